@@ -32,6 +32,16 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides && a.device == b.device;
 }
 
+// For two tensors of this shape. A manifest lets them share bytes only as the same box.
+bool is_same_box(const std::optional<Portion>& a, const std::optional<Portion>& b,
+                 const Dims& shape) {
+  const auto is_whole = [&](const std::optional<Portion>& each) {
+    return !each || each->whole == shape;
+  };
+  if (is_whole(a) || is_whole(b)) return is_whole(a) && is_whole(b);
+  return a->whole == b->whole && a->origin == b->origin;
+}
+
 void refuse_repeated_entries(const State& state) {
   std::unordered_set<std::string_view> names(state.size());
   for (const Entry& entry : state) {
@@ -107,7 +117,7 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
                                 files_.size() < max_own_files);
   std::optional<std::size_t> file;
   Named named{entry.name, std::move(entry.tree)};
-  named.tensors.reserve(entry.tensors.size());
+  named.tensors.reserve(entry.tensors.size());  // `by_address` points into it
 
   for (NamedTensor& each : entry.tensors) {
     Tensor& tensor = each.tensor;
@@ -117,19 +127,21 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
     }
     const auto [first, last] = by_address.equal_range(tensor.data);
     const auto tie = std::find_if(first, last, [&](const auto& other) {
-      return is_same_view(stored_[other.second].tensor, tensor);
+      return is_same_view(stored_[other.second->stored].tensor, tensor) &&
+             is_same_box(other.second->portion, each.portion, tensor.shape);
     });
     if (tie != last) {
-      if (!each.fenced) stored_[tie->second].timing = Timing::at_call;
-      named.tensors.push_back({std::move(each.name), tie->second, std::move(each.portion)});
+      const std::size_t index = tie->second->stored;
+      if (!each.fenced) stored_[index].timing = Timing::at_call;
+      named.tensors.push_back({std::move(each.name), index, std::move(each.portion)});
       continue;
     }
-    if (tensor.bytes() > 0) by_address.emplace(tensor.data, stored_.size());
     if (!file) file = file_named(has_own_file ? entry.name : shared_stem);
     std::string key = each.name.empty() ? entry.name : each.name;
     if (!has_own_file && !each.name.empty()) key.insert(0, entry.name + ".");
     const bool sole = each.portion && each.portion->sole;
     named.tensors.push_back({std::move(each.name), stored_.size(), std::move(each.portion)});
+    if (tensor.bytes() > 0) by_address.emplace(tensor.data, &named.tensors.back());
     stored_.push_back({std::move(tensor), std::move(key),
                        each.fenced ? Timing::by_fence : Timing::at_call, *file, stored_.size(),
                        sole});

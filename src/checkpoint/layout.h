@@ -17,8 +17,7 @@
 
 namespace headrace {
 
-// Tensors with a size that is a multiple of this come first in their file, and so are aligned to
-// it.
+// Tensors whose size is a multiple of this come first in their file, and so are aligned to it.
 inline constexpr std::size_t tensor_alignment = 16;
 
 enum class Timing : std::uint8_t {
@@ -108,7 +107,7 @@ class Layout {
  private:
   Layout() = default;
 
-  using ByAddress = std::unordered_multimap<const void*, std::size_t>;
+  using ByAddress = std::unordered_multimap<const void*, const Name*>;
 
   Named add(Entry entry, ByAddress& by_address);
   std::size_t file_named(std::string_view stem);

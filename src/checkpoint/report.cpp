@@ -90,6 +90,7 @@ class MergedTensor {
       first_ = {{}, held.dtype, held.shape, held.sharded};
     }
     if (held.sharded || first_.sharded) check_form(rank, held, entry);
+    for (const Report::Part& part : held.parts) check_tie(rank, part, entry);
     if (held.sharded) return add_shards(rank, held, places);
     wholes_[{held.dtype, std::move(held.shape),
              places.empty() ? std::nullopt : std::optional(places.front())}]
@@ -120,6 +121,18 @@ class MergedTensor {
     throw RankError(text("the ranks disagree: '", name, "' in entry '", entry, "' is ",
                          words(first_, first_rank_), ", but ", words(held, rank)),
                     {rank});
+  }
+
+  // Tensors that shared only some of their pieces would be read as damage.
+  void check_tie(int rank, const Report::Part& part, const std::string& entry) {
+    if (!first_tie_) first_tie_ = {part.tied_to, rank};
+    if (part.tied_to == first_tie_->first) return;
+    const auto words = [](const std::string& other, int on) {
+      return text(other.empty() ? "nothing" : text("'", other, "'"), " on rank ", on);
+    };
+    fail(Kind::invalid, "a shard of '", name, "' in entry '", entry, "' is tied to ",
+         words(first_tie_->first, first_tie_->second), ", but another to ",
+         words(part.tied_to, rank), "; tie all of them, or none");
   }
 
   void add_shards(int rank, Report::Held& held, std::span<const Place> places) {
@@ -161,6 +174,7 @@ class MergedTensor {
 
   int first_rank_ = 0;
   Report::Held first_;
+  std::optional<std::pair<std::string, int>> first_tie_;  // and its rank
 
   std::map<std::tuple<DType, Dims, std::optional<Place>>, Ranks> wholes_;
 
@@ -185,6 +199,7 @@ std::vector<Report::Entry> describe_entries(const Layout& layout,
   std::vector<Report::Entry> entries;
   for (const auto& named : layout.entries()) {
     Report::Entry& entry = entries.emplace_back(named.entry, named.tree);
+    std::unordered_map<std::size_t, std::string_view> first_names;  // of shards
     for (const auto& [name, index, portion] : named.tensors) {
       const Tensor& tensor = layout.stored()[index].tensor;
       if (entry.tensors.empty() || entry.tensors.back().name != name) {
@@ -195,6 +210,10 @@ std::vector<Report::Entry> describe_entries(const Layout& layout,
       Report::Part& part = entry.tensors.back().parts.emplace_back(places[index]);
       part.origin = portion ? portion->origin : Dims(tensor.shape.size());
       part.shape = tensor.shape;
+      if (!portion || portion->whole == tensor.shape) continue;
+      if (const auto [first, is_new] = first_names.try_emplace(index, name); !is_new) {
+        part.tied_to = first->second;
+      }
     }
   }
   return entries;

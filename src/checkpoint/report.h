@@ -21,9 +21,10 @@ struct Report {
     std::int64_t thing = -1;
     std::int64_t file = -1;  // among the rank's own
     std::uint64_t offset = 0;
+    std::string tied_to{};  // for a shard, an earlier tensor of its entry that has the same box
 
     static auto fields(auto& self) {
-      return std::tie(self.origin, self.shape, self.thing, self.file, self.offset);
+      return std::tie(self.origin, self.shape, self.thing, self.file, self.offset, self.tied_to);
     }
   };
 
