@@ -91,10 +91,13 @@ struct Checkpointer::Impl {
     }
   }
 
+  void refuse_forked_child() const {
+    if (!birth.inherited()) return;
+    fail(Kind::invalid, "the checkpointer of ", root.native(), " belongs to the parent process");
+  }
+
   [[nodiscard]] std::unique_lock<std::mutex> lock_for_writing() {
-    if (birth.inherited()) {
-      fail(Kind::invalid, "the checkpointer of ", root.native(), " belongs to the parent process");
-    }
+    refuse_forked_child();
     std::unique_lock lock(writing);
     if (closed) fail(Kind::invalid, "the checkpointer of ", root.native(), " is closed");
     return lock;
@@ -115,9 +118,7 @@ struct Checkpointer::Impl {
 
   // Held through each call that all ranks make.
   [[nodiscard]] std::unique_lock<std::mutex> lock_for_meeting() {
-    if (joined && birth.inherited()) {
-      fail(Kind::invalid, "the checkpointer of ", root.native(), " belongs to the parent process");
-    }
+    if (joined) refuse_forked_child();
     if (!joined && options.distributed != false) refuse_lone_rank();
     return joined ? std::unique_lock(meeting) : std::unique_lock<std::mutex>();
   }

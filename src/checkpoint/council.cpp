@@ -47,7 +47,7 @@ Statement statement_of(int rank, const std::string& call, const std::exception_p
 }
 
 // What every rank is to hear. It has no call if the calls differ.
-Statement summary_of(const std::vector<std::string>& messages, const std::string& advice) {
+Statement verdict_of(const std::vector<std::string>& messages, const std::string& advice) {
   std::vector<Statement> all;
   all.reserve(messages.size());
   for (const std::string& message : messages) all.push_back(wire::decode<Statement>(message));
@@ -97,15 +97,15 @@ bool Council::agree(const std::string& call, const std::exception_ptr& failure, 
 
 void Council::raise(const std::string& call, const std::exception_ptr& failure) {
   const Statement own = statement_of(rank(), call, failure);
-  const auto summary = wire::decode<Statement>(explained(call, [&] {
+  const auto verdict = wire::decode<Statement>(explained(call, [&] {
     std::vector<std::string> messages = peers_->gather(wire::encode(own), timeout_);
-    if (rank() == 0) messages.assign(messages.size(), wire::encode(summary_of(messages, advice_)));
+    if (rank() == 0) messages.assign(messages.size(), wire::encode(verdict_of(messages, advice_)));
     return peers_->scatter(messages, timeout_);
   }));
-  if (failure && (own.kind != Kind::damaged || summary.kind == Kind::damaged))
+  if (failure && (own.kind != Kind::damaged || verdict.kind == Kind::damaged))
     std::rethrow_exception(failure);
-  if (summary.kind == Kind::damaged) throw Error(Kind::damaged, summary.message);
-  throw RankError(summary.message, summary.ranks);
+  if (verdict.kind == Kind::damaged) throw Error(Kind::damaged, verdict.message);
+  throw RankError(verdict.message, verdict.ranks);
 }
 
 std::string Council::consult(const std::string& call, const std::function<std::string()>& say,

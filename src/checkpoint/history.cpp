@@ -49,10 +49,7 @@ void screen(const Checkpoint& checkpoint, RestorePlan& plan) {
 // Finding nothing there would start the job afresh.
 void refuse_step_folder(const Path& root) {
   std::int64_t step = 0;
-  const auto read_step = [&] {
-    step = parse_summary(read_manifest(File(root, O_RDONLY | O_DIRECTORY))).step;
-  };
-  if (attempt(read_step)) return;
+  if (attempt([&] { step = summary_of(root).step; })) return;
   fail(Kind::invalid, root.native(), " is one step's folder; open the directory that holds it as ",
        folder_name(step), ", and pass step=", step);
 }
@@ -128,9 +125,7 @@ class Restore {
     if (council_.rank() == 0 || (!choice.exists && !damage_.empty())) return;
     std::optional<Summary> seen;
     if (choice.exists) {
-      attempt([&] {
-        seen = parse_summary(read_manifest(File(root_ / choice.folder, O_RDONLY | O_DIRECTORY)));
-      });
+      attempt([&] { seen = summary_of(root_ / choice.folder); });
       if (seen && seen->sequence == choice.sequence) return;
     } else if (Catalog(root_).list().empty()) {
       return;

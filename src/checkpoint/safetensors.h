@@ -24,8 +24,7 @@ class SafetensorsHeader {
 
   // An exported file does not name us as its writer, or its folder would pass for a checkpoint.
   enum class Use : std::uint8_t { checkpoint, exported };
-  SafetensorsHeader() : SafetensorsHeader(Use::checkpoint) {}
-  explicit SafetensorsHeader(Use use);
+  explicit SafetensorsHeader(Use use = Use::checkpoint);
 
   // Tensors lie end to end, in the order in which they are added.
   void add(const std::string& key, const Tensor& tensor);

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "comm/device_call.h"
+#include "comm/device_link.h"
 #include "comm/host_channel.h"
 #include "core/scope.h"
 
@@ -32,17 +34,22 @@ class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
   void close();
 
  private:
-  struct Link;
-  struct Cargo;
-  struct Queued;
-  class Turn;
+  // Holds the mutex. A signal handler may run meanwhile, on the same thread.
+  class Turn {
+   public:
+    explicit Turn(DeviceChannel& channel);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
 
-  std::shared_ptr<Link> open_for_collectives(const Request& request, const CallOptions& options);
-  std::shared_ptr<Link> open_for_messages(const Request& request, const CallOptions& options);
-  Task launch(const std::shared_ptr<Link>& link, const Request& request, const CallOptions& options,
-              std::vector<Task> marks);
+   private:
+    DeviceChannel& channel_;
+  };
+
+  Task launch(const std::shared_ptr<DeviceLink>& link, const Request& request,
+              const CallOptions& options, std::vector<Task> marks);
   Task capture(const Stream& stream, const Request& request, const CallOptions& options);
-  Watch escort(const Queued& captured, const Stream& launching);
+  Watch escort(const DeviceCall& captured, const Stream& launching);
   Task reduce_on_host(const Request& request, const CallOptions& options);
   [[nodiscard]] bool is_my_turn() const { return holder_ == std::this_thread::get_id(); }
 
@@ -51,9 +58,9 @@ class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
 
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
-  std::shared_ptr<Link> collectives_;
+  std::shared_ptr<DeviceLink> collectives_;
   // One for each direction and peer, so that two ranks may both send before they receive.
-  std::map<std::pair<Operation, int>, std::shared_ptr<Link>> messages_;
+  std::map<std::pair<Operation, int>, std::shared_ptr<DeviceLink>> messages_;
 };
 
 }  // namespace headrace

@@ -151,7 +151,7 @@ Group::Group(std::shared_ptr<Rendezvous> rendezvous, int rank, int size, GroupOp
 }
 
 std::optional<Group> Group::subgroup(std::span<const int> ranks) const {
-  const Health& health = state_->host->health;
+  const Health& health = state_->health();
   Board board{state_->board.rendezvous, {}, {}};
   for (const int each : ranks) {
     check_rank(*this, each);
@@ -170,9 +170,9 @@ std::optional<Group> Group::subgroup(std::span<const int> ranks) const {
       State::form(std::move(board), static_cast<int>(own - ranks.begin()), std::move(options)));
 }
 
-int Group::rank() const noexcept { return state_->host->health.members.rank; }
+int Group::rank() const noexcept { return state_->health().members.rank; }
 
-int Group::size() const noexcept { return state_->host->health.members.size(); }
+int Group::size() const noexcept { return state_->health().members.size(); }
 
 std::string_view Group::engine() const noexcept { return state_->host->traits.name; }
 
@@ -250,16 +250,16 @@ void Group::barrier(const CallOptions& options) const {
       .blocking = true, .order = {.follows = options.order.follows}, .timeout = options.timeout};
   if (options.order.stream) inline_call.order.follows.push_back(*options.order.stream);
   if (DeviceChannel* device = state_->birth.inherited() ? nullptr : state_->device_channel()) {
-    state_->host->health.settle(device->last_collective());
+    state_->health().settle(device->last_collective());
   }
   state_->start({}, inline_call);
 }
 
-std::vector<int> Group::awaited() const { return state_->host->health.awaited(); }
+std::vector<int> Group::awaited() const { return state_->health().awaited(); }
 
 void Group::close(std::chrono::nanoseconds grace) const {
   if (state_->birth.inherited()) return;
-  state_->host->health.limit_waits(grace);
+  state_->health().limit_waits(grace);
   if (DeviceChannel* device = state_->device_channel()) device->close();
   state_->host->close();
 }

@@ -37,7 +37,7 @@ Task Group::State::start(const Request& request, const CallOptions& options,
   Task task = device.is_host() ? host->start(request, options, std::move(sender))
                                : channel_of(device).start(request, options);
   if (options.blocking && task.state()) {
-    host->health.settle(task);
+    health().settle(task);
     task.wait();
   }
   return task;
@@ -62,7 +62,7 @@ void Group::State::take_turn_with_programs(Device device) const {
   }
   if (scheduler().is_clear()) return;
   const auto address = reinterpret_cast<std::uintptr_t>(this);
-  for (const Task& run : conflicts({{address, address + 1}}, {})) host->health.settle(run);
+  for (const Task& run : conflicts({{address, address + 1}}, {})) health().settle(run);
 }
 
 DeviceChannel* Group::State::device_channel() {

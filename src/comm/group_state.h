@@ -19,6 +19,7 @@ struct Group::State {
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
   // One task for several that have just been started on one device.
   Task join(std::vector<Task> tasks, const Order& order);
+  [[nodiscard]] Health& health() const noexcept { return host->health; }
   // Null until a call has been made on a device.
   DeviceChannel* device_channel();
 

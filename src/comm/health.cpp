@@ -33,6 +33,12 @@ void Health::fail(const std::exception_ptr& cause) noexcept {
   }
 }
 
+std::exception_ptr Health::give_up(const std::string& charge) {
+  auto cause = std::make_exception_ptr(members.blame({&members.rank, 1}, charge));
+  fail(cause);
+  return cause;
+}
+
 void Health::retire() {
   const std::scoped_lock lock(mutex_);
   if (failed_) return;
@@ -87,8 +93,7 @@ void Patience::keep_waiting(std::chrono::nanoseconds waited, std::span<const int
     health_.options.interrupt();
   } catch (...) {
     // What the program threw is for this call alone.
-    health_.fail(std::make_exception_ptr(
-        members.blame({&members.rank, 1}, "was interrupted in " + describe())));
+    health_.give_up("was interrupted in " + describe());
     throw;
   }
 }

@@ -33,6 +33,18 @@ class Health {
   }
   // The first cause stays, and aborts every engine that is watched.
   void fail(const std::exception_ptr& cause) noexcept;
+  // Fails with an error that blames this rank, and gives that.
+  std::exception_ptr give_up(const std::string& charge);
+  // For work whose failure would leave the other ranks waiting in a call.
+  template <typename Work>
+  void or_fail(const Work& work) {
+    try {
+      work();
+    } catch (...) {
+      fail(std::current_exception());
+      throw;
+    }
+  }
   // Later calls are refused, and the engines are not aborted.
   void retire();
   void watch(const std::shared_ptr<Engine>& engine);

@@ -54,10 +54,8 @@ struct HostChannel::Queued {
   // The other ranks would take our next call for this one.
   ~Queued() {
     if (ran) return;
-    const Members& members = channel->health.members;
-    channel->health.fail(std::make_exception_ptr(members.blame(
-        {&members.rank, 1},
-        text("left out ", request->describe(members), ", after a failure of the work before it"))));
+    const std::string call = request->describe(channel->health.members);
+    channel->health.give_up(text("left out ", call, ", after a failure of the work before it"));
   }
 
   std::shared_ptr<HostChannel> channel;
@@ -243,9 +241,8 @@ void HostChannel::check() {
 
 void HostChannel::close() {
   if (inline_caller_ == std::this_thread::get_id()) {  // a signal handler, with the engine in use
-    const Members& members = health.members;
-    return health.fail(
-        std::make_exception_ptr(members.blame({&members.rank, 1}, "has left the group")));
+    health.give_up("has left the group");
+    return;
   }
   const std::scoped_lock lock(calling_);
   std::vector<Task> pending{collectives_.last()};

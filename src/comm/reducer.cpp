@@ -147,7 +147,7 @@ void Reducer::Impl::add_buckets(std::vector<std::int64_t> turns) {
 }
 
 void Reducer::Impl::report_drift(std::size_t index, std::uint64_t sample) const {
-  const Members& members = group.state().host->health.members;
+  const Members& members = group.state().health().members;
   std::vector<std::uint64_t> all(members.job_ranks.size());
   all[static_cast<std::size_t>(members.rank)] = sample;
   all = combined(group, std::move(all), Reduction::bit_or);
@@ -240,7 +240,7 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
     if (stream != streams.end() && !task.device().is_host()) {
       task.wait_on(*stream);
     } else {
-      self.group.state().host->health.settle(task);
+      self.group.state().health().settle(task);
       task.wait();
     }
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "comm/digest.h"
 #include "core/fail.h"
 #include "transfer/overlap.h"
 
@@ -12,14 +13,8 @@ namespace {
 
 constexpr std::size_t most_items_shown = 8;
 
-// Not for adversaries: it only has to make honest differences show, in a few cycles.
-constexpr std::uint64_t mixed(std::uint64_t hash, std::uint64_t word) {
-  hash = (hash ^ word) * 0x9E3779B97F4A7C15;
-  return (hash ^ (hash >> 29)) + 1;
-}
-
 std::uint64_t share_digest(std::size_t from, std::size_t to, std::size_t bytes) {
-  return mixed(mixed(mixed(mixed(0, from), to), bytes), 0);
+  return Digest().add(from, to, bytes, 0).value();
 }
 
 bool has_meaning(Reduction reduction, DType dtype) {
@@ -97,30 +92,26 @@ void Request::validate() const {
 }
 
 Claim Request::claim(int rank) const noexcept {
-  const auto word = [](auto... bytes) {
-    std::uint64_t packed = 0;
-    ((packed = (packed << 8) | static_cast<std::uint8_t>(bytes)), ...);
-    return packed;
-  };
-  if (is_message()) {
-    return {mixed(mixed(word(dtype(), device().is_host()), bytes_of(shaped())),
-                  static_cast<unsigned>(tag))};
-  }
-  Claim claim{mixed(word(operation, dtype(), reduction, device().is_host()),
-                    static_cast<unsigned>(peer) | static_cast<std::uint64_t>(tag) << 32)};
+  Digest digest;
+  digest.add(dtype(), device().is_host(), tag);
+  if (is_message()) return {digest.add(bytes_of(shaped())).value()};
+
+  digest.add(operation, reduction, peer);
+  std::uint64_t balance = 0;
   const auto me = static_cast<std::size_t>(rank);
   for (std::size_t other = 0; other < in_shares.size(); ++other) {
-    claim.balance +=
+    balance +=
         share_digest(me, other, in_shares[other]) - share_digest(other, me, out_shares[other]);
   }
-  if (!in_shares.empty()) return claim;
+  if (!in_shares.empty()) return {digest.value(), balance};
+
   for (const Tensor& tensor : shaped()) {
     for (const std::int64_t extent : tensor.shape) {
-      if (extent != 1) claim.digest = mixed(claim.digest, static_cast<std::uint64_t>(extent));
+      if (extent != 1) digest.add(extent);
     }
-    claim.digest = mixed(claim.digest, UINT64_MAX);
+    digest.add(UINT64_MAX);
   }
-  return claim;
+  return {digest.value()};
 }
 
 std::string Request::describe(const Members& members) const {

@@ -24,8 +24,7 @@ struct Request {
   int tag = 0;  // in a collective, 1 for the first gradient bucket, so that none passes for another
   std::span<const std::size_t> in_shares{};
   std::span<const std::size_t> out_shares{};
-  // The caller knows that no two of `out` overlap. Among many interleaved boxes that is slow to
-  // see.
+  // The caller knows that no two of `out` overlap, which is slow to see among interleaved boxes.
   bool is_disjoint = false;
   // The call is made inline by an op that has declared these tensors, and must not wait for itself.
   bool is_declared = false;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "comm/digest.h"
 #include "comm/group_state.h"
 #include "core/fail.h"
-#include "shard/digest.h"
 
 namespace headrace::shard {
 namespace {
@@ -80,7 +80,7 @@ void agree(const Group& group, const Intent& intent, Timeout timeout) {
   const auto all_share = [&](std::uint64_t Summary::* field) {
     return std::ranges::all_of(all, [&](const Summary& each) { return each.*field == own.*field; });
   };
-  const Members& members = group.state().host->health.members;
+  const Members& members = group.state().health().members;
 
   if (!all_share(&Summary::call)) {
     const std::string call = text("copy_to of ", intent.items.size(), " tensors through ",

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "comm/digest.h"
 #include "core/fail.h"
-#include "shard/digest.h"
 
 namespace headrace {
 namespace {
@@ -49,7 +49,7 @@ Mesh::Mesh(Dims shape, std::vector<int> ranks) {
       fail(Kind::invalid, "a mesh lists rank ", rank, " twice");
     }
   }
-  state->digest = shard::Digest().add_all(shape).add_all(ranks).value();
+  state->digest = Digest().add_all(shape).add_all(ranks).value();
   state->shape = std::move(shape);
   state->ranks = std::move(ranks);
   state_ = std::move(state);

@@ -5,9 +5,9 @@
 #include <set>
 #include <utility>
 
+#include "comm/digest.h"
 #include "comm/request.h"
 #include "core/fail.h"
-#include "shard/digest.h"
 
 namespace headrace::shard {
 namespace {

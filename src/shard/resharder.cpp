@@ -31,7 +31,7 @@ constexpr std::size_t most_batches_remembered = 1024;
 struct Team {
   Team(const Group& group, const Mesh& ranks) : host(group, ranks) {}
 
-  [[nodiscard]] Health& health() const { return host.whole().state().host->health; }
+  [[nodiscard]] Health& health() const { return host.whole().state().health(); }
 
   Circles host;  // called from the host's line alone
   std::shared_ptr<Circles> device;
@@ -308,9 +308,9 @@ Resharder::Resharder(int rank, Form form, ReshardOptions options)
 
 Resharder::Resharder(const Group& group, ReshardOptions options)
     : Resharder(
-          group.state().host->health.members.job_ranks[static_cast<std::size_t>(group.rank())],
+          group.state().health().members.job_ranks[static_cast<std::size_t>(group.rank())],
           [group](const std::vector<int>& ranks) {
-            const Mesh members(group.state().host->health.members.job_ranks);
+            const Mesh members(group.state().health().members.job_ranks);
             std::vector<int> within;
             for (const int rank : ranks) {
               const auto position = members.position_of(rank);

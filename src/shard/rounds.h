@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shard/carrier.h"
+#include "shard/circles.h"
 #include "shard/plan.h"
 
 namespace headrace::shard {

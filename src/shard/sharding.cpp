@@ -2,10 +2,10 @@
 #include <numeric>
 #include <utility>
 
+#include "comm/digest.h"
 #include "comm/request.h"
 #include "core/fail.h"
 #include "headrace/mesh.h"
-#include "shard/digest.h"
 #include "shard/tiling.h"
 
 namespace headrace {
@@ -127,7 +127,7 @@ std::int64_t Sharding::replicas() const noexcept {
 }
 
 std::uint64_t Sharding::digest() const noexcept {
-  shard::Digest digest;
+  Digest digest;
   digest.add(mesh_.digest());
   for (const Placement& placement : placements_) {
     const auto* partial = std::get_if<Partial>(&placement);

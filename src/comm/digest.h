@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
-namespace headrace::shard {
+namespace headrace {
 
-// Makes honest differences show. It is the same in every process.
+// Makes honest differences show in a few cycles, and is the same in every process.
 class Digest {
  public:
   template <typename... Words>
@@ -29,4 +29,4 @@ class Digest {
   std::uint64_t value_ = 1;
 };
 
-}  // namespace headrace::shard
+}  // namespace headrace
