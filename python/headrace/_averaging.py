@@ -19,14 +19,14 @@ SPARSE = 1
 REPEATED = 2
 
 _serials = itertools.count()
-_averaging: "weakref.WeakSet[Group]" = weakref.WeakSet()  # groups that a wrapper has used
+_taken: "weakref.WeakSet[Group]" = weakref.WeakSet()  # by a wrapper
 
 
 def free_of_wrappers(group: Group) -> Group:
     """Two wrappers' buckets come in no fixed order, so all but the first get a new group."""
-    if group in _averaging:
+    if group in _taken:
         return group.new_group(range(group.size)) or group
-    _averaging.add(group)
+    _taken.add(group)
     return group
 
 

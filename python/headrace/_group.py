@@ -1,6 +1,5 @@
 import weakref
 from collections.abc import Iterable, Sequence
-from types import TracebackType
 from typing import Any, Self, TypedDict, Unpack
 
 from headrace import _exit, _frameworks, _native
@@ -177,12 +176,7 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __repr__(self) -> str:

@@ -1,9 +1,11 @@
 """What one rank holds of a distributed tensor."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from headrace import _native
+from headrace._errors import UsageError
 
 Index = tuple[int, ...]
 # A placement: a dimension and its split factor, a partial reduction's name, or None to replicate.
@@ -39,6 +41,32 @@ def sharding(
     if order is None:
         return _native.Sharding(mesh, placements)
     return _native.Sharding(mesh, placements, order)
+
+
+def plain_shard(dimension: int, dimensions: int, split_factor: int = 1) -> Plain:
+    if not -dimensions <= dimension < dimensions:
+        raise UsageError(f"cannot shard dimension {dimension} of a tensor that has {dimensions}")
+    return dimension % dimensions, split_factor
+
+
+def refuse_terms(placements: Sequence[Any]) -> None:
+    """For either framework's placements."""
+    if any(each.is_partial() for each in placements):
+        raise UsageError(
+            f"a tensor with the placements {placements} holds terms that are still to be "
+            "reduced, not elements; copy it to Replicate or Shard first"
+        )
+
+
+def check_piece(held: Sequence[int], layout: _native.Sharding, shape: Index, rank: int) -> None:
+    """Raises unless the rank's piece has the shape that the layout gives it."""
+    due, parts = local_parts(layout, shape, rank)
+    # Frameworks give an empty piece any of several shapes.
+    if tuple(held) != due and (parts.boxes or 0 not in held):
+        raise UsageError(
+            f"rank {rank} holds a piece of shape {list(held)}, but {layout} gives it "
+            f"{list(due)} of {list(shape)}"
+        )
 
 
 def _placement(plain: Plain) -> _native.Replicate | _native.Shard | _native.Partial:

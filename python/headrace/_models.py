@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace._capture import Encoder, Entry, join
-from headrace._plan import Plan, SavedEntry, framework_of, kind_of
+from headrace._nodes import framework_of, kind_of
+from headrace._plan import Plan, SavedEntry
 from headrace._values import Node
 
 

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from headrace import _native
 from headrace._capture import Encoder, Entry
+from headrace._decoding import restore_generator
 from headrace._errors import UsageError
-from headrace._plan import ABSENT, Decoder, SavedEntry, kind_of, restore_generator
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, Decoder, SavedEntry
 from headrace._values import Node, to_base64
 
 Array = NDArray[Any]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from headrace import _frameworks, _native
 from headrace._capture import entry_name
 from headrace._checks import one_of
+from headrace._decoding import decode
 from headrace._errors import UsageError
 from headrace._plan import ABSENT, Plan, SavedEntry
 
@@ -29,7 +30,7 @@ def plan_restore(
     ranks: int,
 ) -> Plan:
     same_ranks = checkpoint.ranks == ranks
-    plan = Plan(checkpoint, in_place=True, newcomer=None if same_ranks else rank)
+    plan = Plan(checkpoint, decode, in_place=True, newcomer=None if same_ranks else rank)
     plan.has_peers = ranks > 1
     for key, template in state.items():
         name = entry_name(key)
@@ -59,7 +60,7 @@ def plan_restore(
 
 def _needs_choice(plan: Plan, name: str, template: Any) -> bool:
     """Plans the entry on the side, which shows whether only buffers and generators differed."""
-    trial = Plan(plan.checkpoint, in_place=True, newcomer=plan.newcomer)
+    trial = Plan(plan.checkpoint, decode, in_place=True, newcomer=plan.newcomer)
     entry = trial.entry(name, plan.checkpoint.first_rank_with(name))
     assert entry is not None
     entry.restore(template, name)
@@ -69,7 +70,7 @@ def _needs_choice(plan: Plan, name: str, template: Any) -> bool:
 def plan_load(
     checkpoint: _native.Checkpoint, into: dict[Any, Any], only: Iterable[Any] | None, rank: int
 ) -> Plan:
-    plan = Plan(checkpoint, in_place=False)
+    plan = Plan(checkpoint, decode, in_place=False)
     into.clear()
     for name in checkpoint.entry_names() if only is None else map(entry_name, only):
         entry = plan.entry(name, rank)

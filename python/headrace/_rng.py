@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace._plan import ABSENT, SavedEntry, fill_stateful
+from headrace._decoding import fill_stateful
+from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
 
 

@@ -78,20 +78,11 @@ def local(tensor: Tensor) -> Tensor:
     return _memory.new([0], tensor.dtype, _devices.current())
 
 
-def parts_of(tensor: Tensor, piece: Tensor) -> Parts:
-    spec = spec_of(tensor)
-    if any(isinstance(each, str) for each in spec.placements):
-        raise UsageError(
-            f"a tensor with the placements {tensor.placements} holds terms that are still to be "
-            "reduced, not elements; copy it to Replicate or Shard first"
-        )
-    shape, parts = _layouts.local_parts(spec.sharding(), spec.shape, rank())
-    if tuple(piece.shape) != shape and (parts.boxes or 0 not in piece.shape):
-        raise UsageError(
-            f"rank {rank()} holds a piece of shape {list(piece.shape)}, but "
-            f"{spec.sharding()} gives it {list(shape)} of {list(spec.shape)}"
-        )
-    return parts
+def parts_of(tensor: Tensor) -> Parts:
+    spec, own = spec_of(tensor), rank()
+    _layouts.refuse_terms(tensor.placements)
+    _layouts.check_piece(local(tensor).shape, spec.sharding(), spec.shape, own)
+    return _layouts.local_parts(spec.sharding(), spec.shape, own)[1]
 
 
 def new_piece(spec: Spec, dtype: Any, device: str, source: str = _devices.HOST) -> Tensor:
@@ -156,12 +147,7 @@ def _plain(placement: Any, dimensions: int) -> Plain:
     if placement.is_replicated():
         return None
     if placement.is_shard() and placement.get_split_factor() == 1:
-        dimension = placement.get_dim()
-        if not -dimensions <= dimension < dimensions:
-            raise UsageError(
-                f"cannot shard dimension {dimension} of a tensor that has {dimensions}"
-            )
-        return dimension % dimensions, 1
+        return _layouts.plain_shard(placement.get_dim(), dimensions)
     if placement.is_partial() and placement.reduce_type() in _REDUCTIONS:
         return _REDUCTIONS[placement.reduce_type()]
     raise UsageError(f"the placement {placement!r} is not supported")

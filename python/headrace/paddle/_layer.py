@@ -9,7 +9,8 @@ from paddle.nn import Layer
 
 from headrace import _models
 from headrace._capture import Entry
-from headrace._plan import ABSENT, SavedEntry, kind_of
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
 from headrace.paddle._leaves import encode_elements
 from headrace.paddle._parallel import DataParallel

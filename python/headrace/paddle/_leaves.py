@@ -8,9 +8,15 @@ from paddle.base.framework import EagerParamBase as Parameter
 
 from headrace._capture import Entry
 from headrace._errors import UsageError
-from headrace._plan import Decoder, SavedEntry, Stored, kind_of
+from headrace._filling import Filler
+from headrace._plan import Decoder, SavedEntry, Stored
 from headrace._values import Node
 from headrace.paddle import _devices, _distributed, _memory
+
+_FILLER = Filler(
+    Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.obstacle
+)
+fill_elements, fill_tensor = _FILLER.fill_elements, _FILLER.fill_tensor
 
 
 def encode_tensor(entry: Entry, tensor: Tensor, path: str) -> Node:
@@ -31,7 +37,7 @@ def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
     if piece is tensor:
         return node
     try:
-        parts = _distributed.parts_of(tensor, piece)
+        parts = _distributed.parts_of(tensor)
     except UsageError as error:
         raise entry.refusal(path, str(error)) from None
     mesh_size = len(tensor.process_mesh.process_ids)
@@ -43,31 +49,6 @@ def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
 def whole_of(stored: Tensor) -> Tensor:
     """The tensor in the state that `encode_elements` has stored this for."""
     return getattr(stored, "_headrace_whole", stored)
-
-
-def fill_elements(entry: SavedEntry, tensor: Tensor, stored: Stored, path: str) -> None:
-    piece = _distributed.local(tensor)
-    try:
-        parts = None if piece is tensor else _distributed.parts_of(tensor, piece)
-    except UsageError as error:
-        entry.plan.mismatch(path, f"cannot be filled: {error}")
-        return
-    if reason := _memory.obstacle(piece):
-        entry.plan.mismatch(path, f"is {reason}")
-    else:
-        entry.fill(piece, stored, path, parts)
-
-
-def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Tensor:
-    if (stored := entry.stored(node)) is None or "dtype" in node:
-        entry.plan.mismatch(path, f"is a tensor, but was saved as a {kind_of(node)}")
-    else:
-        fill_elements(entry, tensor, stored, path)
-    if isinstance(tensor, Parameter):
-        entry.plan.parameters[path] = tensor
-        if stored is None or _memory.DTYPES.get(stored.dtype) != tensor.dtype:
-            entry.plan.unfit.add(id(tensor))
-    return tensor
 
 
 def dtype_of(stored: Stored, path: str) -> Any:

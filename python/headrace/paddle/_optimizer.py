@@ -12,7 +12,8 @@ from paddle.optimizer.lr import LRScheduler
 from headrace._capture import Entry, join
 from headrace._errors import UsageError
 from headrace._models import match_parameters
-from headrace._plan import ABSENT, SavedEntry, kind_of
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
 from headrace.paddle import _accumulators, _devices, _distributed, _leaves, _memory, _steps
 from headrace.paddle._accumulators import MASTER, State

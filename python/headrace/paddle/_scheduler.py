@@ -6,7 +6,8 @@ from typing import Any
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
 from headrace._capture import Entry
-from headrace._plan import SavedEntry, fill_stateful
+from headrace._decoding import fill_stateful
+from headrace._plan import SavedEntry
 from headrace._values import Node
 
 _CYCLES = "headrace_cycles"

@@ -35,13 +35,10 @@ def group_of(process_group: dist.ProcessGroup) -> Group:
         return process_group.group
     if process_group not in _companions:
         store = dist.distributed_c10d._get_process_group_store(process_group)
-        backend: Any = process_group._get_backend(process_group._device_types[0])
-        timeout = getattr(getattr(backend, "options", None), "_timeout", dist.default_pg_timeout)
+        timeout = _rendezvous.timeout_of(process_group)
         place = (store, process_group.rank(), process_group.size())
         ranks = dist.get_process_group_ranks(process_group)
-        _companions[process_group] = Group._of(
-            _rendezvous.join(place, timeout.total_seconds(), ranks)
-        )
+        _companions[process_group] = Group._of(_rendezvous.join(place, timeout, ranks))
     return _companions[process_group]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from headrace import _native
+from headrace import _layouts, _native
 from headrace._errors import UsageError
 from headrace._layouts import Index, Parts, Plain, local_parts, sharding
 
@@ -42,13 +42,8 @@ def parts_of(dtensor: Any) -> Parts:
         or known.placements is not spec.placements
     ):
         known = _learn(spec)
-    local = dtensor._local_tensor
-    # PyTorch gives an empty piece any of several shapes.
-    if local.shape != known.local_shape and (known.parts.boxes or local.numel()):
-        raise UsageError(
-            f"rank {dist.get_rank()} holds a piece of shape {list(local.shape)}, but "
-            f"{sharding_of(spec)} gives it {list(known.local_shape)} of {list(known.parts.shape)}"
-        )
+    if (held := dtensor._local_tensor.shape) != known.local_shape:
+        _layouts.check_piece(held, sharding_of(spec), known.parts.shape, dist.get_rank())
     return known.parts
 
 
@@ -111,11 +106,7 @@ def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:
 
 
 def _learn(spec: Any) -> _Known:
-    if any(placement.is_partial() for placement in spec.placements):
-        raise UsageError(
-            f"a DTensor with the placements {spec.placements} holds terms that are still to be "
-            "reduced, not elements; copy it to Replicate or Shard first"
-        )
+    _layouts.refuse_terms(spec.placements)
     local_shape, parts = local_parts(sharding_of(spec), tuple(spec.shape), dist.get_rank())
     known = _Known(_watch(spec, _specs), spec.tensor_meta, spec.placements, local_shape, parts)
     _specs[id(spec)] = known
@@ -155,11 +146,8 @@ def _plain(placement: Any, dimensions: int) -> Plain:
     if kind is kinds.Replicate:
         return None
     if kind is kinds.Shard or kind is kinds._StridedShard:
-        if not -dimensions <= placement.dim < dimensions:
-            raise UsageError(
-                f"cannot shard dimension {placement.dim} of a tensor that has {dimensions}"
-            )
-        return placement.dim % dimensions, int(getattr(placement, "split_factor", 1))
+        factor = int(getattr(placement, "split_factor", 1))
+        return _layouts.plain_shard(placement.dim, dimensions, factor)
     if kind is kinds.Partial and placement.reduce_op in _native.Reduction.__members__:
         return str(placement.reduce_op)
     raise UsageError(f"the placement {placement!r} is not supported")

@@ -8,10 +8,16 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from headrace._capture import Encoder, Entry, join
+from headrace._decoding import restore_generator
 from headrace._errors import UsageError
-from headrace._plan import ABSENT, Decoder, SavedEntry, Stored, kind_of, restore_generator
+from headrace._filling import Filler
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, Decoder, SavedEntry
 from headrace._values import Node
 from headrace.torch import _dtensor, _memory
+
+_FILLER = Filler(Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle)
+fill_elements = _FILLER.fill_elements
 
 
 def encode_tensor(entry: Entry, tensor: Tensor, path: str) -> Node:
@@ -50,34 +56,13 @@ def _encode_shards(entry: Entry, tensor: Any, path: str) -> Node:
     return node | {"sharded": True}
 
 
-def fill_elements(entry: SavedEntry, tensor: Tensor, stored: Stored, path: str) -> None:
-    local = _memory.local(tensor)
-    try:
-        parts = None if local is tensor else _dtensor.parts_of(tensor)
-    except UsageError as error:
-        entry.plan.mismatch(path, f"cannot be filled: {error}")
-        return
-    if reason := _memory.obstacle(local):
-        entry.plan.mismatch(path, f"is {reason}")
-    else:
-        entry.fill(local, stored, path, parts)
-
-
 def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any:
     if tensor.layout is torch.sparse_coo and kind_of(node) == "sparse":
         return _fill_sparse(entry, node, tensor, path)
-    if (stored := entry.stored(node)) is None or "dtype" in node:
-        entry.plan.mismatch(path, f"is a tensor, but was saved as a {kind_of(node)}")
-    else:
-        fill_elements(entry, tensor, stored, path)
-    if isinstance(tensor, Parameter):
-        entry.plan.parameters[path] = tensor
-        if stored is None or _memory.DTYPES[stored.dtype] != tensor.dtype:
-            entry.plan.unfit.add(id(tensor))
-    return tensor
+    return _FILLER.fill_tensor(entry, node, tensor, path)
 
 
-def home_of(entry: SavedEntry, device_type: str) -> str:
+def _home_of(entry: SavedEntry, device_type: str) -> str:
     """Where a value with no template goes: to the current device of its type, if there is one."""
     usable = device_type == "cuda" and entry.plan.in_place and torch.cuda.is_available()
     return "cuda" if usable else "cpu"
@@ -94,7 +79,7 @@ def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any
             )
             entry.plan.made[key] = Parameter(elements, requires_grad=node["parameter"])
         else:
-            device = home_of(entry, node.get("device", "cpu"))
+            device = _home_of(entry, node.get("device", "cpu"))
             like = entry.plan.likes.get(path)
             like = like if isinstance(like, Tensor) and _dtensor.is_dtensor(like) else None
             if like is None and "sharded" in node:

@@ -9,7 +9,8 @@ from torch.nn import Module, Parameter
 
 from headrace import _models
 from headrace._capture import Entry
-from headrace._plan import ABSENT, SavedEntry, kind_of
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
 from headrace.torch import _wrappers
 from headrace.torch._leaves import encode_elements

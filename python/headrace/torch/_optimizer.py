@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from headrace._capture import Entry, join
+from headrace._decoding import fill_stateful
 from headrace._models import match_parameters
-from headrace._plan import ABSENT, SavedEntry, fill_stateful, kind_of
+from headrace._nodes import kind_of
+from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
 from headrace.torch import _dtensor, _leaves, _memory
 

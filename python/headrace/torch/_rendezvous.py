@@ -38,6 +38,15 @@ def join_to_save(timeout: float) -> _native.Group | None:
     return join((PrefixStore("checkpointer", store), rank, size), timeout)
 
 
+def timeout_of(process_group: Any) -> float:
+    """In seconds. One of ours is its own back end."""
+    backend = process_group._get_backend(process_group._device_types[0])
+    if backend is process_group:
+        return float(process_group._timeout)
+    options = getattr(backend, "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+
+
 def _place_in_job(timeout: float) -> Place:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()

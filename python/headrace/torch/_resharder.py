@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
@@ -24,7 +23,9 @@ def current() -> _native.Resharder:
         raise UsageError("a copy between ranks needs torch.distributed.init_process_group")
     if job not in _resharders:
         store = dist.distributed_c10d._get_default_store()
-        form = functools.partial(_form, (store, job.rank(), job.size()), _timeout_of(job))
+        form = functools.partial(
+            _form, (store, job.rank(), job.size()), _rendezvous.timeout_of(job)
+        )
         _resharders[job] = _native.Resharder(job.rank(), form)
         weakref.finalize(job, _resharders[job].close).atexit = False
     return _resharders[job]
@@ -34,14 +35,6 @@ def _form(job: _rendezvous.Place, timeout: float, ranks: list[int]) -> _native.G
     store, rank, size = job
     place = PrefixStore(meeting_prefix(ranks, size), store), ranks.index(rank), len(ranks)
     return _rendezvous.join(place, timeout, ranks)
-
-
-def _timeout_of(job: Any) -> float:
-    backend = job._get_backend(job._device_types[0])
-    if backend is job:
-        return float(job._timeout)
-    options = getattr(backend, "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
 @_exit.before_draining
