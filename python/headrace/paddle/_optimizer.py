@@ -78,9 +78,11 @@ def encode_optimizer(entry: Entry, wrapped: Optimizer, path: str) -> Node:
 
 def fill_optimizer(entry: SavedEntry, node: Node, wrapped: Optimizer, path: str) -> Optimizer:
     saved = entry.items(node)
-    if saved is None or not {"state", "params", "learning_rate"} <= saved.keys():
+    if saved is None or not {"state", "params", "has_gradient"} <= saved.keys():
         entry.plan.mismatch(path, "is a Paddle optimizer, but was not saved as one")
     else:
+        # Which of them a rank has used is no reason to refuse another number of ranks.
+        entry.excuse(saved["has_gradient"])
         entry.plan.postponed.append(lambda: _Refill(entry, wrapped, saved, path).plan())
     return wrapped
 
@@ -115,8 +117,6 @@ class _Refill:
             number: self._plan_state(saved_states.get(name), number, live[number], name)
             for name, number in numbers.items()
         }
-        # Which of them a rank has used is no reason to refuse another number of ranks.
-        self.entry.excuse(self.saved["has_gradient"])
         had = dict(zip(names, self.saved["has_gradient"], strict=True))
         gradients = {number: had[name] for name, number in numbers.items()}
         plan.then(path, lambda: self._load(states, gradients))
