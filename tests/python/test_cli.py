@@ -86,7 +86,21 @@ def test_ls_goes_by_content_two_levels_down_and_lists_none_twice(cli, tmp_path):
     (root / "d/manifest.json").write_text('{"name": "of another program"}')
     cli("export", step, root / "exported")
     assert listed(cli, root) == wanted
+    assert "a/epoch=1.ckpt (a-link.ckpt)" in cli("ls", root)
     assert "several folders" in cli("show", root, status=2)
+
+
+def test_what_cannot_be_read_is_named(cli, run, out):
+    (run / "checkpoint-20").mkdir(parents=True)
+    (run / "checkpoint-20/trainer_state.json").touch()
+    (run / "gone.ckpt").symlink_to("step-9")
+    assert "cannot read: checkpoint-20" in cli("ls", run, status=3)
+    assert "from a stock trainer" in cli("show", run / "checkpoint-20", status=3)
+    assert "a link to step-9, which does not" in cli("show", run / "gone.ckpt", status=3)
+    ours = save(run, 10, files={"trainer_state.json": "{}"}).rename(run / "checkpoint-10")
+    for words in (["ls", run], ["verify", run], ["export", run, out]):
+        assert "cannot read: checkpoint-20\n" in cli(*words)
+    assert "warning" not in cli("ls", ours) + cli("show", run, "--step", 10)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +320,16 @@ def test_an_adapter_is_one_file(cli, run, out):
     save(run, 1, state=state, files={"adapter_config.json": "{}"})
     facts = cli("export", run, out, "--max-shard-size", 1, "--json")
     assert facts["files"] == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_no_entry_passes_for_the_adapter_that_peft_wrote(cli, run, out):
+    files = {"adapter_config.json": "{}", "adapter_model.safetensors": "its own"}
+    save(run, 1, state={"trained": {"a.default.weight": torch.ones(2)}}, files=files)
+    assert cli("export", run, out / "a", "--json")["files"] == list(files)
+    assert (out / "a/adapter_model.safetensors").read_text() == "its own"
+    assert "no --dtype" in cli("export", run, out / "b", "--dtype", "float16", status=2)
+    facts = cli("export", run, out / "b", "--entry", "trained", "--json")
+    assert facts["files"] == ["model.safetensors", "model.safetensors.index.json"]
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json"])

@@ -1,11 +1,16 @@
 import errno
+import filecmp
 import gc
 import json
 import os
 import random
+import re
+import runpy
 import shutil
 import signal
+import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +19,13 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType
-from launch import launch
+from support import flip
+from trainers import launch_forks, one_thread  # noqa: F401 (a fixture)
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 import headrace as hr
+from headrace import _releases
+from headrace.cli import main
 from headrace.transformers._output import Output
 
 STEPS = 9  # an epoch has 6
@@ -113,12 +121,6 @@ def assert_same_weights(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-def damage(path):
-    content = bytearray(path.read_bytes())
-    content[-9] ^= 1
-    path.write_bytes(content)
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _cheap_collections():
     """The Trainer collects garbage in each run, which would take longer than the run."""
@@ -182,21 +184,36 @@ def test_a_job_switches_from_the_stock_trainer_past_its_half_written_folder(run)
     ours = trained(run, True, model=tiny_model(1), **arguments | {"save_total_limit": 2})
     assert losses(ours) == losses(stock)
     assert steps_in(run) == [8, 9]
-    assert not (run / "checkpoint-8/optimizer.pt").exists()
+    assert not (run / "checkpoint-8/rng_state.pth").exists()
+
+
+def test_the_stock_trainer_does_not_silently_start_a_new_optimizer(unbroken, run, monkeypatch):
+    whole, folder = unbroken
+    copy = shutil.copytree(folder / "checkpoint-8", run / "checkpoint-8")
+    with pytest.raises(RuntimeError, match=r"resume it with hr\.transformers\.Trainer"):
+        trained(run, True, kind=transformers.Trainer)
+    (copy / "optimizer.pt").unlink()
+    stock = trained(run, True, kind=transformers.Trainer, save_strategy="no")
+    assert (stock.state.global_step, losses(stock)[:8]) == (STEPS, losses(whole)[:8])
+    monkeypatch.setenv("HOME", str(run))
+    assert losses(trained(run, "~/checkpoint-8/", save_strategy="no")) == losses(whole)
 
 
 def test_damage_is_named_and_an_older_checkpoint_is_taken(unbroken, run):
     whole, folder = unbroken
-    for step in (3, 4, 5, 7):
+    for step in range(3, 9):
         shutil.copytree(folder / f"checkpoint-{step}", run / f"checkpoint-{step}")
-    damage(run / "checkpoint-7/optimizer.safetensors")
-    damage(run / "checkpoint-5/model.safetensors")
+    os.truncate(run / "checkpoint-8/trainer_state.json", 50)
+    flip(run / "checkpoint-7/optimizer.safetensors", -9)
+    (run / "checkpoint-6/trainer_state.json").unlink()
+    flip(run / "checkpoint-5/model.safetensors", -9)
     (run / "checkpoint-4/manifest.json").unlink()
     with pytest.raises(hr.DamageError, match=r"checkpoint-7/optimizer\.safetensors"):
         trained(run, run / "checkpoint-7")
     with pytest.warns(UserWarning, match="Resuming from") as caught:
         resumed = trained(run, True, save_strategy="no")
-    assert any("checkpoint-3 instead" in str(each.message) for each in caught)
+    tried = re.findall(r"checkpoint-(\d) instead", " ".join(str(each.message) for each in caught))
+    assert tried == list("76543")
     assert losses(resumed) == losses(whole)
 
 
@@ -222,6 +239,29 @@ def test_the_best_survives_and_is_loaded(run, strategy, limit, left):
     assert steps_in(run) == left
     assert trainer.state.best_model_checkpoint == str(run / "checkpoint-2")
     assert_same_weights(trainer.model, weights["model"])
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree], ids=["moved", "copied"])
+def test_a_run_finds_its_best_in_a_new_place(tmp_path, run, relocate):
+    def job(folder, resume, scores):
+        return trained(
+            folder,
+            resume,
+            options={"compute_metrics": lambda _: {"error": scores.pop(0)}},
+            max_steps=2 if resume else 1,
+            eval_strategy="steps",
+            save_strategy="best",
+            save_total_limit=1,
+            load_best_model_at_end=True,
+            metric_for_best_model="error",
+            greater_is_better=False,
+        )
+
+    best = job(tmp_path / "old", None, [1]).model
+    relocate(tmp_path / "old", run)
+    resumed = job(run, True, [2])
+    assert (resumed.state.best_model_checkpoint, steps_in(run)) == (str(run / "checkpoint-1"), [1])
+    assert_same_weights(resumed.model, best)
 
 
 def tiny_copy(model):
@@ -256,6 +296,13 @@ def test_adapters_resume_and_open_in_peft(tmp_path, unbroken):
     )
     assert losses(resumed) == losses(whole)
     assert_same_weights(resumed.model, whole.model)
+    assert main(["export", str(tmp_path / "a/checkpoint-8"), str(tmp_path / "out")]) == 0
+    for name in ("adapter_model.safetensors", "adapter_config.json"):
+        for path in (name, f"spare/{name}"):
+            assert filecmp.cmp(tmp_path / "out" / path, tmp_path / "a/checkpoint-8" / path, False)
+    flip(tmp_path / "a/checkpoint-4/adapter_model.safetensors", 8)
+    with pytest.raises(hr.DamageError, match="adapter_model"):
+        trained(tmp_path / "c", tmp_path / "a/checkpoint-4", model=lora_model())
     with pytest.raises(hr.MismatchError, match="holds a whole model"):
         trained(tmp_path / "c", unbroken[1] / "checkpoint-4", model=lora_model())
 
@@ -356,7 +403,7 @@ def test_what_is_not_supported_is_left_to_the_stock_code_or_refused(run):
 
     with pytest.warns(UserWarning, match="Custom's own _save, the stock code writes"):
         trained(run, kind=Custom, max_steps=1)
-    assert (run / "checkpoint-1/optimizer.pt").exists()
+    assert (run / "checkpoint-1/rng_state.pth").exists()
     with pytest.raises(hr.UsageError, match="does not work with Custom's own _save"):
         trained(run, kind=Custom, options={"save_when_ready": True}, save_total_limit=1)
     with pytest.raises(hr.UsageError, match="save_total_limit"):
@@ -374,8 +421,29 @@ def test_another_engine_does_not_resume_from_ours(unbroken, run, monkeypatch):
         trainer.train(unbroken[1] / "checkpoint-4")
 
 
+@pytest.mark.parametrize(
+    ("package", "version"),
+    [
+        ("transformers", "4.57.3"),
+        ("transformers", "5.26.9"),
+        ("transformers", "5.28.0.dev0"),
+        ("accelerate", "1.15.0"),
+    ],
+)
+def test_another_release_is_refused(monkeypatch, package, version):
+    monkeypatch.setattr(sys.modules[package], "__version__", version)
+    with pytest.raises(hr.UsageError, match=f"does not work with {package} {version}"):
+        runpy.run_path(hr.transformers.__file__)
+
+
+def test_the_extras_ask_for_the_supported_releases():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    supported = set(map("".join, _releases.SUPPORTED.items()))
+    assert supported <= {*extras["transformers"], *extras["lightning"]}
+
+
 def ddp_job(rank, size, folder):
-    gc.freeze()
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -402,7 +470,6 @@ def ddp_job(rank, size, folder):
 
 
 def killed_job(_rank, _size, folder):
-    gc.freeze()
     publish = Output.publish
 
     def die_before_step_five(self, staged, step, files):
@@ -415,13 +482,16 @@ def killed_job(_rank, _size, folder):
 
 
 def test_two_ranks_and_then_one(tmp_path):
-    launch(f"{__name__}:ddp_job", 2, tmp_path, backend="gloo")
+    launch_forks(ddp_job, 2, tmp_path, backend="gloo")
+    assert main(["export", str(tmp_path / "whole"), str(tmp_path / "out")]) == 0
+    opened = [tmp_path / "out", tmp_path / "whole/checkpoint-5"]
+    assert_same_weights(*map(GPT2LMHeadModel.from_pretrained, opened))
     alone = trained(tmp_path / "whole", True, max_steps=6)
     assert {int(each["step"]) for each in alone.optimizer.state.values()} == {6}
 
 
 def test_the_same_losses_after_sigkill(unbroken, run, tmp_path):
-    launch(f"{__name__}:killed_job", 1, tmp_path, backend=None, killed=[0])
+    launch_forks(killed_job, 1, tmp_path, backend=None, killed=[0])
     assert steps_in(run) == [4]
     resumed = trained(run, True, model=tiny_model(1), save_total_limit=1)
     assert losses(resumed) == losses(unbroken[0])

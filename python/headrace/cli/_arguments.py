@@ -34,6 +34,15 @@ def count(text: str) -> int:
     return int(text)
 
 
+def add_size(parser: argparse.ArgumentParser, option: str, default: str, meaning: str) -> None:
+    text = f"{meaning} (default: {default})"
+    parser.add_argument(option, type=size, default=default, metavar="SIZE", help=text)
+
+
+def add_rank(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rank", type=count, help="whose values, where ranks differed")
+
+
 def add_checkpoint(parser: argparse.ArgumentParser, default_step: str) -> None:
     parser.add_argument("path", type=path, help="a run's folder, or one checkpoint's")
     parser.add_argument("--step", type=count, help=f"which step of a run (default: {default_step})")

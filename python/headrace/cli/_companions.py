@@ -8,38 +8,55 @@ from typing import Any
 from headrace import _native
 from headrace._errors import DamageError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # An index would describe the checkpoint's own files, and a loader would prefer other weights.
 _SUPERSEDED = (".safetensors", ".safetensors.index.json")
 # What Hugging Face writes for a configuration or a tokenizer.
 _LOOSE = (".json", ".txt", ".model", ".jinja")
 
 
-def copy_companions(inspection: _native.Inspection, source: Path, folder: Path) -> list[str]:
-    """Gives the names of those that the manifest does not list, and so could not be checked."""
+def adapters_in(inspection: _native.Inspection, source: Path) -> bool:
+    """Whether PEFT wrote files there. It gives each adapter but the default one a subfolder."""
+    is_attached = any(
+        name == ADAPTER_WEIGHTS and attached for name, _, attached in inspection.files()
+    )
+    return is_attached or any(source.glob(f"*/{ADAPTER_WEIGHTS}"))
+
+
+def copy_companions(
+    inspection: _native.Inspection, source: Path, folder: Path, *, with_adapters: bool
+) -> list[str]:
+    """Gives a warning of those that the manifest does not list, and so could not be checked."""
+    # The configuration of PEFT's own weights would misdescribe any others.
+    adapters = {ADAPTER_CONFIG, ADAPTER_WEIGHTS} if adapters_in(inspection, source) else set()
+
+    def is_wanted(name: str, is_listed: bool) -> bool:
+        if name in adapters:
+            return with_adapters
+        return not name.endswith(_SUPERSEDED) and (is_listed or name.endswith(_LOOSE))
+
     files = inspection.files()
     for index, (name, _, is_attached) in enumerate(files):
-        if is_attached and not name.endswith(_SUPERSEDED):
+        if is_attached and is_wanted(name, True):
             with (folder / name).open("xb") as file:
                 inspection.read(index, file.write)
 
+    listed = {source / name for name in ("manifest.json", *(name for name, _, _ in files))}
     try:
-        return _copy_loose(source, folder, {"manifest.json", *(name for name, _, _ in files)})
+        loose = [
+            path.relative_to(source)
+            for path in sorted([*source.iterdir(), *source.glob("[!.]*/*")])
+            if path not in listed and is_wanted(path.name, False) and path.is_file()
+        ]
+        for path in loose:
+            (folder / path).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / path, folder / path)
     except FileNotFoundError as error:
         raise DamageError(f"{error.filename} went while it was being copied") from None
-
-
-def _copy_loose(source: Path, folder: Path, listed: set[str]) -> list[str]:
-    names = [
-        path.name
-        for path in sorted(source.iterdir())
-        if path.name.endswith(_LOOSE)
-        and not path.name.endswith(_SUPERSEDED)
-        and path.name not in listed
-        and path.is_file()
-    ]
-    for name in names:
-        shutil.copyfile(source / name, folder / name)
-    return names
+    if not source.is_dir():  # a listing that was cut short raises nothing
+        raise DamageError(f"{source} went while it was being copied")
+    return [f"copied with no checksum to compare: {', '.join(map(str, loose))}"] if loose else []
 
 
 def model_config(folder: Path) -> dict[str, Any]:

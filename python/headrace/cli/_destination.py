@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace._errors import StorageError, UsageError
+from headrace._sync import sync
 from headrace.cli._outcome import message_of
 
 
@@ -31,10 +32,10 @@ def building(target: Path) -> Iterator[Path]:
             folder = Path(hidden, "result")
             folder.mkdir()
             yield folder
-            for each in [*folder.iterdir(), folder]:
-                _sync(each)
+            for each in [*folder.rglob("*"), folder]:
+                sync(each)
             _move(folder, final)
-        _sync(final.parent)
+        sync(final.parent)
     except StorageError:
         raise  # from reading, and it names its file
     except OSError as error:
@@ -48,17 +49,6 @@ def _move(folder: Path, final: Path) -> None:
         if error.errno in {errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR}:
             raise _taken(final) from None
         raise
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _taken(target: Path) -> UsageError:

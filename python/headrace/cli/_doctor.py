@@ -27,16 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=".",
         help="where checkpoints will go (default: here)",
     )
-    parser.add_argument(
-        "--size", type=_arguments.size, default="1GB", help="of a checkpoint (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--sample",
-        type=_arguments.size,
-        default="256MB",
-        metavar="SIZE",
-        help="the most to write in one timed save (default: %(default)s)",
-    )
+    _arguments.add_size(parser, "--size", "1GB", "of a checkpoint")
+    _arguments.add_size(parser, "--sample", "256MB", "the most to write in one timed save")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:

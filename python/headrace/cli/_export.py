@@ -4,11 +4,19 @@ import argparse
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 from headrace import _native
 from headrace._errors import DamageError, UsageError
 from headrace.cli import _arguments, _destination, _weights
-from headrace.cli._companions import copy_companions, model_config, record_dtype
+from headrace.cli._companions import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    adapters_in,
+    copy_companions,
+    model_config,
+    record_dtype,
+)
 from headrace.cli._entries import EntryFacts, entries_of
 from headrace.cli._finding import on_newest
 from headrace.cli._outcome import NotFoundError, Outcome
@@ -26,15 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix", default="", help="take only the names that start with this, and remove it"
     )
-    parser.add_argument("--rank", type=_arguments.count, help="whose values, where ranks differed")
+    _arguments.add_rank(parser)
     parser.add_argument("--untie", action="store_true", help="write tied tensors under every name")
-    parser.add_argument(
-        "--max-shard-size",
-        type=_arguments.size,
-        default="5GB",
-        metavar="SIZE",
-        help="of one file, unless a single tensor is larger (default: %(default)s)",
-    )
+    _arguments.add_size(parser, "--max-shard-size", "5GB", "of one file, unless a tensor is larger")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
@@ -46,6 +48,9 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
     inspection, checkpoint = _native.Inspection(source), _native.Checkpoint(source)
     if _native.summary_of(source).sequence != inspection.summary.sequence:
         raise DamageError(f"{source} was replaced while it was being opened")
+    has_model = any(name in _USUAL_ENTRIES for name, _, _ in inspection.entries())
+    if arguments.entry is None and not has_model and adapters_in(inspection, source):
+        return _export_adapters(inspection, source, arguments)
     name, entry = _chosen_entry(inspection, arguments.entry, arguments.rank)
     weights = _weights_of(checkpoint, name, entry, arguments.prefix, CASTS.get(arguments.dtype))
 
@@ -53,38 +58,54 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
     if entry.per_rank and arguments.rank is None:
         warnings.append(f"{name!r} differed between ranks, and this is rank {entry.rank}'s")
     with _destination.building(arguments.output) as folder:
-        if unchecked := copy_companions(inspection, source, folder):
-            warnings.append(f"copied with no checksum to compare: {', '.join(unchecked)}")
+        warnings += copy_companions(inspection, source, folder, with_adapters=False)
         if arguments.dtype:
             record_dtype(folder, arguments.dtype)
         tied: dict[str, str] = {}
         # A loader ties them again, unless its configuration says not to.
         if not arguments.untie and model_config(folder).get("tie_word_embeddings") is not False:
             weights, tied = _without_tied(weights)
-        is_adapter = (folder / "adapter_config.json").exists()
+        is_adapter = (folder / ADAPTER_CONFIG).exists()
         if name in _USUAL_ENTRIES and not is_adapter and not (folder / "config.json").exists():
             warnings.append("the checkpoint has no config.json, which from_pretrained needs")
 
         shards = _shards(weights, arguments.max_shard_size, is_adapter)
         if overflowed := _write(checkpoint, shards, folder, is_adapter):
             warnings.append(f"infinite in {arguments.dtype}: {', '.join(overflowed)}")
-        files = sorted(each.name for each in folder.iterdir())
+        files = _files_in(folder)
 
     size = sum(each.bytes for each in weights)
-    facts = {
-        "path": str(source),
-        "step": checkpoint.step,
-        "entry": name,
-        "output": str(arguments.output),
-        "files": files,
-        "tensors": len(weights),
-        "bytes": size,
-        "tied": tied,
-    }
-    lines = [f"{arguments.output}: {name!r} of step {checkpoint.step}, {size_text(size)}"]
-    lines += [f"  {each}" for each in files]
-    lines += [f"left out {key}, which is tied to {first}" for key, first in tied.items()]
-    return Outcome(facts, lines, warnings=warnings)
+    facts = {"entry": name, "files": files, "tensors": len(weights), "bytes": size, "tied": tied}
+    return _outcome(source, checkpoint.step, arguments.output, facts, warnings)
+
+
+def _export_adapters(
+    inspection: _native.Inspection, source: Path, arguments: argparse.Namespace
+) -> Outcome:
+    """Only PEFT knows the names under which it reads them, so its own files go as they are."""
+    if arguments.dtype or arguments.prefix:
+        raise UsageError(f"{source} holds PEFT's adapters, which take no --dtype or --prefix")
+    with _destination.building(arguments.output) as folder:
+        warnings = copy_companions(inspection, source, folder, with_adapters=True)
+        files = _files_in(folder)
+        size = sum(each.stat().st_size for each in folder.rglob(ADAPTER_WEIGHTS))
+    facts = {"entry": None, "files": files, "tensors": None, "bytes": size, "tied": {}}
+    return _outcome(source, inspection.summary.step, arguments.output, facts, warnings)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_file())
+
+
+def _outcome(
+    source: Path, step: int, output: Path, facts: dict[str, Any], warnings: list[str]
+) -> Outcome:
+    what = "the adapters" if facts["entry"] is None else repr(facts["entry"])
+    lines = [f"{output}: {what} of step {step}, {size_text(facts['bytes'])}"]
+    lines += [f"  {each}" for each in facts["files"]]
+    lines += [f"left out {key}, which is tied to {first}" for key, first in facts["tied"].items()]
+    places = {"path": str(source), "step": step, "output": str(output)}
+    return Outcome(places | facts, lines, warnings=warnings)
 
 
 def _chosen_entry(
@@ -136,7 +157,7 @@ def _without_tied(weights: list[Weight]) -> tuple[list[Weight], dict[str, str]]:
 
 def _shards(weights: list[Weight], most_bytes: int, is_adapter: bool) -> dict[str, list[Weight]]:
     if is_adapter:  # PEFT reads one file, of this name
-        return {"adapter_model.safetensors": weights}
+        return {ADAPTER_WEIGHTS: weights}
     groups = list(_weights.in_groups(weights, lambda each: each.bytes, most_bytes))
     if len(groups) == 1:
         return {"model.safetensors": weights}

@@ -9,7 +9,9 @@ from typing import Any
 
 from headrace import _native
 from headrace._errors import DamageError, Error, StorageError, UsageError
+from headrace._renamed import is_checkpoint
 from headrace.cli._outcome import NotFoundError, Outcome, message_of
+from headrace.cli._stock import is_stock, notes_on_stock
 
 _DEPTH = 2
 # How often to start again after a writer has taken a checkpoint away.
@@ -21,13 +23,14 @@ class Found:
     folder: Path
     # Or else why its manifest cannot be read.
     summary: _native.Summary | Error
+    links: tuple[Path, ...] = ()
 
     @classmethod
-    def at(cls, folder: Path) -> "Found":
+    def at(cls, folder: Path, links: tuple[Path, ...] = ()) -> "Found":
         try:
-            return cls(folder, _native.summary_of(folder))
+            return cls(folder, _native.summary_of(folder), links)
         except Error as error:
-            return cls(folder, error)
+            return cls(folder, error, links)
 
     @property
     def step(self) -> int | None:
@@ -41,7 +44,7 @@ class Found:
 
     def is_gone(self) -> bool:
         """Whether it has been deleted or replaced since it was found."""
-        return Found.at(self.folder).order != self.order or not _is_checkpoint(self.folder)
+        return Found.at(self.folder).order != self.order or not is_checkpoint(self.folder)
 
 
 def facts_of(summary: _native.Summary) -> dict[str, Any]:
@@ -60,12 +63,12 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[Found]:
     if path.name == "manifest.json" and path.is_file():
         path = path.parent
     if not path.is_dir():
-        raise NotFoundError(f"{path} {'is not a folder' if path.exists() else 'does not exist'}")
+        raise _absence(path)
 
     for _ in range(ATTEMPTS):
         search = _Search()
         folders = _without_repeats(path, list(search.below(path, _DEPTH)))
-        seen = [Found.at(folder) for folder in folders]
+        seen = [Found.at(folder, links) for folder, links in folders.items()]
         found = [each for each in seen if each.step is not None or not each.is_gone()]
         # The successor of one that went may have come too late to be listed.
         if len(found) == len(seen) and not search.was_disturbed:
@@ -74,16 +77,25 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[Found]:
         raise StorageError(search.refusals[0])
     warnings += search.refusals
     if not found:
-        raise NotFoundError(f"there is no checkpoint in {path}, or up to {_DEPTH} levels below it")
+        raise _absence(path)
     found.sort(key=lambda each: (each.folder.parent, each.order, each.folder.name))
     return found if step is None else _of_step(found, step, path)
+
+
+def notes_beside(found: list[Found], path: Path) -> list[str]:
+    """Of what else the runs below `path` hold."""
+    runs = {each.folder.parent for each in found if path in each.folder.parents}
+    return notes_on_stock(sorted(runs))
 
 
 def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> Outcome:
     """Runs `work` on one checkpoint's folder, and on the next if a writer takes that away."""
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
-        chosen = _newest(find(path, step, warnings), path, warnings)
+        found = find(path, step, warnings)
+        chosen = _newest(found, path, warnings)
+        if step is None:
+            warnings += notes_beside(found, path)
         try:
             outcome = work(chosen.folder)
         except DamageError:
@@ -111,7 +123,7 @@ class _Search:
         try:
             children = _subfolders(folder) if depth else []
             deeper = [each for child in children for each in self.below(child, depth - 1)]
-            if not deeper and _is_checkpoint(folder):
+            if not deeper and is_checkpoint(folder):
                 deeper = [folder]
             self.was_disturbed |= not folder.exists()
         except FileNotFoundError:
@@ -122,8 +134,17 @@ class _Search:
             yield from deeper
 
 
-def _is_checkpoint(folder: Path) -> bool:
-    return _native.has_our_manifest(folder) or _native.looks_like_checkpoint(folder)
+def _absence(path: Path) -> NotFoundError:
+    if notes := notes_on_stock([path]):
+        return NotFoundError(notes[0])
+    if is_stock(path):
+        return NotFoundError(f"{path} is from a stock trainer, and this command cannot read it")
+    if path.is_dir():
+        return NotFoundError(f"there is no checkpoint in {path}, or up to {_DEPTH} levels below it")
+    if path.exists():
+        return NotFoundError(f"{path} is not a folder")
+    link = f" is a link to {path.readlink()}, which" if path.is_symlink() else ""
+    return NotFoundError(f"{path}{link} does not exist")
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -139,15 +160,16 @@ def _subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names - passed_over) if not name.startswith(".")]
 
 
-def _without_repeats(root: Path, folders: list[Path]) -> list[Path]:
-    """Where links give a folder several names, its own is the one that stays."""
+def _without_repeats(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
+    """Where links give a folder several names, its own is the key, and the links are the value."""
     real_root = root.resolve()
-    by_target: dict[Path, Path] = {}
+    by_target: dict[Path, list[Path]] = {}
     for folder in folders:
         target = folder.resolve()
-        if target not in by_target or target == real_root / folder.relative_to(root):
-            by_target[target] = folder
-    return list(by_target.values())
+        names = by_target.setdefault(target, [])
+        is_own = target == real_root / folder.relative_to(root)
+        names.insert(0 if is_own else len(names), folder)
+    return {own: tuple(filter(Path.is_symlink, others)) for own, *others in by_target.values()}
 
 
 def _of_step(found: list[Found], step: int, path: Path) -> list[Found]:

@@ -1,13 +1,14 @@
 """List the checkpoints in a folder, and up to two levels below it."""
 
 import argparse
+import os
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from headrace._errors import Error
 from headrace.cli import _arguments
-from headrace.cli._finding import ATTEMPTS, Found, facts_of, find, overtaken
+from headrace.cli._finding import ATTEMPTS, Found, facts_of, find, notes_beside, overtaken
 from headrace.cli._outcome import Outcome, message_of, state_after, worst_of
 from headrace.cli._terminal import metrics_text, size_text, table
 
@@ -27,6 +28,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     else:
         raise overtaken(arguments.path)
     warnings += [each["problem"] for each in listed if "problem" in each]
+    warnings += notes_beside(found, arguments.path)
     lines = table(map(_row, listed), ["step", "size", "ranks", "saved", "folder", "metrics"])
     status = worst_of(each["state"] for each in listed)
     return Outcome({"checkpoints": listed}, lines, status, warnings)
@@ -34,7 +36,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 def _describe(found: Found) -> dict[str, Any] | None:
     """None if it has just been deleted."""
-    place = {"path": str(found.folder)}
+    place = {"path": str(found.folder), "links": [str(each) for each in found.links]}
     if isinstance(found.summary, Error):
         return place | {"state": state_after(found.summary), "problem": message_of(found.summary)}
     try:
@@ -52,17 +54,20 @@ def _describe(found: Found) -> dict[str, Any] | None:
 
 
 def _bytes_in(folder: Path) -> int:
-    return sum(each.stat().st_size for each in folder.iterdir() if each.is_file())
+    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
 
 
 def _row(facts: dict[str, Any]) -> list[object]:
+    folder = facts["path"]
+    if links := [os.path.relpath(each, Path(folder).parent) for each in facts["links"]]:
+        folder += f" ({', '.join(links)})"
     if "problem" in facts:
-        return [facts["state"], "", "", "", facts["path"], ""]
+        return [facts["state"], "", "", "", folder, ""]
     return [
         facts["step"],
         size_text(facts["bytes"]),
         facts["ranks"],
         f"{datetime.fromisoformat(facts['saved']):%Y-%m-%d %H:%M}",
-        facts["path"],
+        folder,
         metrics_text(facts["metrics"]),
     ]

@@ -26,6 +26,8 @@ def outline(name: str, entry: EntryFacts, depth: int | None) -> Iterator[Row]:
         elif not children or _is_flat(node):
             yield label, _text(node), "", ""
         else:
+            if len(label) > _LONGEST_VALUE:  # or it would push every row's other columns away
+                label = f"{label[:_LONGEST_VALUE]}..."
             yield label, f"{kind} of {len(children)}", "", ""
             if level != depth:
                 for key, child in children:

@@ -17,7 +17,7 @@ from headrace.cli._terminal import metrics_text, size_text, table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_checkpoint(parser, "the newest")
     parser.add_argument("--entry", help="only this top-level entry")
-    parser.add_argument("--rank", type=_arguments.count, help="whose values, where ranks differed")
+    _arguments.add_rank(parser)
     parser.add_argument("--depth", type=_arguments.count, help="levels to show below each entry")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from headrace import _native
 from headrace._errors import Error
 from headrace.cli import _arguments
-from headrace.cli._finding import ATTEMPTS, Found, find, overtaken
+from headrace.cli._finding import ATTEMPTS, Found, find, notes_beside, overtaken
 from headrace.cli._outcome import Outcome, message_of, state_after, worst_of
 from headrace.cli._terminal import progress
 
@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
         if set(states) != {"deleted"}:
             # A folder that could not be searched may hold more.
             status = worst_of(states + ["unreadable"] * len(warnings))
+            if arguments.step is None:
+                warnings += notes_beside(found, arguments.path)
             return Outcome({"checkpoints": verdicts}, _lines(verdicts), status, warnings)
     raise overtaken(arguments.path)
 

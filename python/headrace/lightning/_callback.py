@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace._checkpointer import Checkpointer
 from headrace._errors import UsageError
-from headrace.lightning import _links
+from headrace.lightning import _links, _marks
 from headrace.lightning._package import VARIABLE, pl
 from headrace.lightning._plugin import Plugin, install
 from headrace.lightning._state import check_hyper_parameters
@@ -83,6 +83,13 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
             return True
         install(trainer).writer.wait()
         return super().file_exists(filepath, trainer)
+
+    def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
+        found = super()._find_last_checkpoints(trainer)
+        is_local = self.dirpath is not None and not _links.is_remote(self.dirpath)
+        if is_local and not any(Path(each).exists() for each in found):
+            _refuse_a_broken_copy(self._run, found, self.CHECKPOINT_NAME_LAST)
+        return found
 
     def _save_topk_checkpoint(
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor]
@@ -157,6 +164,23 @@ def wait(trainer: pl.Trainer) -> None:
 def _tell_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
     for logger in trainer.loggers:
         logger.after_save_checkpoint(callback)
+
+
+def _refuse_a_broken_copy(run: Path, dangling: set[str], last: str) -> None:
+    """Lightning, which finds no last checkpoint there, would start afresh."""
+    for name in dangling:
+        _links.refuse_dangling(Path(name))
+    saved_as_last = {
+        number: step
+        for step in set(run.glob("step-*")) - set(_marks.marked_in(run))
+        if (number := _links.number_of(step)) is not None
+        and any(name.name.startswith(last) for name in _links.first_names(step))
+    }
+    if saved_as_last and not _links.is_named(step := saved_as_last[max(saved_as_last)]):
+        raise UsageError(
+            f"{step} was saved as the last checkpoint, but its links are gone, as after a copy "
+            "that leaves links out. Pass it as ckpt_path, or delete the steps to start afresh"
+        )
 
 
 def _refuse_uploads(trainer: pl.Trainer) -> None:

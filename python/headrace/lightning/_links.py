@@ -1,12 +1,14 @@
 """Lightning's file names, as symbolic links to the folders of steps."""
 
-import errno
+import itertools
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from headrace._errors import StorageError, UsageError
+from headrace._sync import sync
 
 # Attached to each step: the names that it was saved under, relative to its run.
 NAMES_FILE = "lightning.json"
@@ -26,46 +28,77 @@ def names_file(run: Path, names: Iterable[Path]) -> dict[str, str]:
     return {NAMES_FILE: json.dumps({"names": [os.path.relpath(name, run) for name in names]})}
 
 
+def first_names(step: Path) -> list[Path]:
+    """Those that it was saved under; none if that record is damaged."""
+    try:
+        return [step.parent / name for name in json.loads((step / NAMES_FILE).read_text())["names"]]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def number_of(folder: Path) -> int | None:
+    """Its step, if it is the folder of one that was saved through Lightning."""
+    prefix, _, digits = folder.name.partition("-")
+    is_step = prefix == "step" and digits.isdecimal() and (folder / NAMES_FILE).is_file()
+    return int(digits) if is_step else None
+
+
 def step_behind(name: Path) -> Path | None:
-    """The step's folder, if `name` is a link to one that was saved through Lightning."""
+    """The step's folder, if `name` is a link to one."""
     folder = Path(os.path.realpath(name))
-    is_step = folder.name.removeprefix("step-").isdecimal() and (folder / NAMES_FILE).is_file()
-    return folder if is_step and name.is_symlink() else None
+    return folder if name.is_symlink() and number_of(folder) is not None else None
 
 
-def is_named(folder: Path) -> bool:
+def is_named(step: Path) -> bool:
     """Whether one of its first names, or any link beside it, still leads to a step's folder."""
-    first_names = json.loads((folder / NAMES_FILE).read_text())["names"]
-    names = [*(folder.parent / name for name in first_names), *folder.parent.iterdir()]
-    return any(step_behind(name) == folder for name in names if name.is_symlink())
+    names = itertools.chain(first_names(step), step.parent.iterdir())
+    return any(step_behind(name) == step for name in names if name.is_symlink())
+
+
+def is_copy(name: Path) -> bool:
+    """Whether it is a step's folder in its link's place, as `scp -r` and `cp -L` leave them."""
+    has_files = all((name / each).is_file() for each in (NAMES_FILE, "manifest.json"))
+    return has_files and not name.is_symlink() and number_of(name) is None
 
 
 def refuse_folder(name: Path) -> None:
-    if name.is_dir() and not name.is_symlink():
-        raise UsageError(f"{name} is a folder, which a link cannot replace at once; move it away")
+    if name.is_dir() and not name.is_symlink() and not is_copy(name):
+        raise UsageError(f"{name} is a folder, and not a checkpoint's name; move it away")
+
+
+def refuse_dangling(name: Path) -> None:
+    if name.is_symlink() and not name.exists():
+        raise UsageError(
+            f"{name} is a link to {name.readlink()}, which is not there; "
+            "copy a run as a whole, or one checkpoint with `cp -rL`"
+        )
 
 
 def point(name: Path, target: Path) -> None:
     """Makes or replaces a link, atomically and durably."""
     draft = name.with_name(".headrace-link")
+    # A link cannot replace a folder at once, but Lightning takes this too for a "last".
+    aside = name.with_stem(f"{name.stem}.replaced")
     try:
         name.parent.mkdir(parents=True, exist_ok=True)
         draft.unlink(missing_ok=True)
         draft.symlink_to(os.path.relpath(target, name.parent))
+        if is_copy(name):
+            name.rename(aside)
         draft.replace(name)
         sync(name.parent)
     except OSError as error:
         raise StorageError(
             error.errno, f"cannot make {name} a symbolic link to {target}: {error.strerror}"
         ) from error
+    if os.path.lexists(aside) and is_copy(aside):
+        delete_copy(aside)
 
 
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS}:  # some mounts cannot
-            raise
-    finally:
-        os.close(descriptor)
+def delete_copy(name: Path) -> None:
+    """It loses its name first, so that a kill leaves no part of it there."""
+    doomed = name.with_name(".headrace-removing")
+    shutil.rmtree(doomed, ignore_errors=True)
+    name.rename(doomed)
+    sync(name.parent)
+    shutil.rmtree(doomed)

@@ -1,16 +1,15 @@
 """Reads checkpoints, with no Trainer."""
 
 import io
-import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 
 from headrace._checkpointer import Checkpointer
-from headrace._errors import DamageError, UsageError
+from headrace._errors import UsageError
+from headrace._renamed import is_checkpoint, reader_of
 from headrace.lightning import _links
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_checkpoint
@@ -36,37 +35,37 @@ def load(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict
 def load_from_checkpoint(
     kind: type[Loadable], path: str | os.PathLike[str], **arguments: Any
 ) -> Loadable:
-    """`kind.load_from_checkpoint(path, **arguments)`, for our checkpoints as well as stock ones."""
-    source: Any = path
-    if _is_folder(path):
-        # Lightning takes only what torch.load does. This pickle is our own, so it can be trusted.
-        source = io.BytesIO()
-        torch.save(load(path), source)
-        source.seek(0)
-        arguments["weights_only"] = False
-    return cast(Loadable, kind.load_from_checkpoint(source, **arguments))
+    """`kind.load_from_checkpoint(path, **arguments)`, in a program that has only imported `hr`."""
+    return cast(Loadable, kind.load_from_checkpoint(path, **arguments))
+
+
+def extend_load_from_checkpoint() -> None:
+    """Lightning's goes past every plug-in, to a function that fails on any folder."""
+    saving: Any = pl.core.saving
+    load_file = saving.pl_load
+
+    def load_file_or_folder(path: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(path, str | os.PathLike) and _is_folder(path):
+            # So that map_location works as ever. This pickle is our own, and can be trusted.
+            content = io.BytesIO()
+            torch.save(load(path), content)
+            content.seek(0)
+            return load_file(content, *args, **options | {"weights_only": False})
+        return load_file(path, *args, **options)
+
+    saving.pl_load = load_file_or_folder
 
 
 def _is_folder(path: str | os.PathLike[str]) -> bool:
-    return not _links.is_remote(path) and Path(path).expanduser().is_dir()
+    if _links.is_remote(path):
+        return False
+    local = Path(path).expanduser()
+    _links.refuse_dangling(local)
+    return local.is_dir()
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    if not (folder / _links.NAMES_FILE).exists() and not (folder / "manifest.json").exists():
+    if not is_checkpoint(folder):
         return Checkpointer(folder, distributed=False).load()
-    step = _step_of(folder / "manifest.json")
-    if folder.name == f"step-{step}":
-        return Checkpointer(folder.parent, distributed=False).load(step)
-    # A copy that followed the link has the link's name, and readers go by a step's own.
-    with tempfile.TemporaryDirectory() as run:
-        reader = Checkpointer(run, distributed=False)
-        reader.path(step).symlink_to(folder)
+    with reader_of(folder, distributed=False) as (reader, step):
         return reader.load(step)
-
-
-def _step_of(manifest: Path) -> int:
-    try:
-        with manifest.open("rb") as file:
-            return int(json.loads(file.readline().rstrip(b",\n") + b"}")["headrace"]["step"])
-    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
-        raise DamageError(f"{manifest} is missing or damaged") from error

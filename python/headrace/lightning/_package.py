@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from headrace._checks import one_of
+from headrace._releases import check_release
 
 VARIABLE = "HEADRACE_LIGHTNING"
 _MODULES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -24,5 +25,7 @@ if TYPE_CHECKING:
     import lightning.pytorch as pl
 else:
     pl = importlib.import_module(_MODULES[_in_use()])
+
+check_release(pl, "lightning")
 
 __all__ = ["VARIABLE", "pl"]

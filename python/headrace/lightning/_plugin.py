@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace import _signals
 from headrace._errors import UsageError
-from headrace.lightning import _links
+from headrace.lightning import _links, _marks
 from headrace.lightning._loading import load
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_state
@@ -44,7 +44,13 @@ class Plugin(pl.plugins.CheckpointIO):
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
         self.writer.wait()
-        return load(path, weights_only)
+        checkpoint = load(path, weights_only)
+        if not _links.is_remote(path):
+            # What a job starts from is never tidied away, even if a kill left it with no name.
+            folder = Path(path).expanduser().resolve()
+            for step in (folder, *_marks.marked_in(folder)):
+                _marks.unmark(step)
+        return checkpoint
 
     def remove_checkpoint(self, path: str | Path) -> None:
         self.writer.wait()

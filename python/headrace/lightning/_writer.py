@@ -1,17 +1,19 @@
 """Saves a step, and changes names only once it is committed."""
 
+import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from headrace._checkpointer import Checkpointer
+from headrace._sync import sync
 from headrace._task import Task
-from headrace.lightning import _links
+from headrace.lightning import _links, _marks
 
 _log = logging.getLogger("headrace")
 
@@ -49,7 +51,7 @@ class Writer:
         files = _links.names_file(change.run, change.names)
         task = checkpointer.save(free, state, change.metrics, files)
         thread = ThreadPoolExecutor(1, "headrace-links")
-        self._in_flight = thread.submit(self._finish, task, change), change
+        self._in_flight = thread.submit(self._finish, task, checkpointer.path(free), change), change
         thread.shutdown(wait=False)
 
     def link(self, name: Path, existing: Path) -> None:
@@ -88,36 +90,49 @@ class Writer:
             self._open[run] = Checkpointer(run, distributed=False, overwrite=True, **options)
         return self._open[run]
 
-    def _finish(self, task: Task[Path], change: Change) -> None:
+    def _finish(self, task: Task[Path], step: Path, change: Change) -> None:
         try:
+            _marks.mark(step)
             self._rename(task.result(), change.names, change.obsolete)
+            for each in _marks.marked_in(change.run):  # this step, and any that a kill left
+                self._drop_if_unnamed(each)
         except Exception as error:
             # If another exception is ending the job, it may never come to `wait`.
             _log.error("saving %s failed: %s", change.names[0], error)
             raise
 
     def _rename(self, target: Path, names: list[Path], obsolete: list[Path]) -> None:
-        replaced = {name: _links.step_behind(name) for name in names}
-        for name in names:
-            _links.point(name, target)
-        for name in obsolete:
-            if name not in names:
-                self._remove(name)
-        for name, folder in replaced.items():
-            if folder:
-                self._drop_if_unnamed(folder, name)
+        with self._releasing(names):
+            for name in names:
+                _links.point(name, target)
+            for name in obsolete:
+                if name not in names:
+                    self._remove(name)
 
     def _remove(self, name: Path) -> None:
-        if not name.is_symlink():
+        if name.is_symlink():
+            with self._releasing([name]):
+                name.unlink()
+                sync(name.parent)
+        elif _links.is_copy(name):
+            _links.delete_copy(name)
+        else:
             self._remove_other(name)
-            return
-        folder = _links.step_behind(name)
-        name.unlink()
-        _links.sync(name.parent)
-        if folder:
-            self._drop_if_unnamed(folder, name)
 
-    def _drop_if_unnamed(self, folder: Path, name: Path) -> None:
+    @contextlib.contextmanager
+    def _releasing(self, names: list[Path]) -> Iterator[None]:
+        """Around a change to `names`. The steps behind them go, if that leaves them no link."""
+        behind = {name: _links.step_behind(name) for name in names}
         # A link into another run does not own what it leads to.
-        if folder.parent in name.parents and folder.exists() and not _links.is_named(folder):
-            self._checkpointer(folder.parent).remove(int(folder.name.removeprefix("step-")))
+        steps = {step for name, step in behind.items() if step and step.parent in name.parents}
+        for step in steps:
+            _marks.mark(step)
+        yield
+        for step in steps:
+            self._drop_if_unnamed(step)
+
+    def _drop_if_unnamed(self, step: Path) -> None:
+        number = _links.number_of(step)
+        if number is not None and not _links.is_named(step):
+            self._checkpointer(step.parent).remove(number)
+        _marks.unmark(step)

@@ -1,5 +1,14 @@
 """The Hugging Face Trainer, with checkpoints that are written while it trains."""
 
-from headrace.transformers._trainer import Trainer
+import accelerate
+import transformers
+
+from headrace._releases import check_release
+
+# First, since another release may lack what the other modules import.
+check_release(transformers)
+check_release(accelerate)
+
+from headrace.transformers._trainer import Trainer  # noqa: E402
 
 __all__ = ["Trainer"]

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace._errors import StorageError
+from headrace._sync import sync
 from headrace.transformers._folders import folder_of, folders_in, is_finished
 
 # The Trainer pushes all of its output folder to the Hub, but for names that start like this.
@@ -25,7 +26,7 @@ def undo_broken_replacements(run: Path) -> None:
     for folder in folders_in(run / WORKSHOP / "replaced"):
         if not (run / folder.name).exists():
             folder.rename(run / folder.name)
-            _sync(run)
+            sync(run)
 
 
 class Output:
@@ -37,7 +38,7 @@ class Output:
         self._published: list[Path] = []
         with _storage_errors():
             self._workshop.mkdir(parents=True, exist_ok=True)
-            _sync(run.parent)
+            sync(run.parent)
             self._lock = (self._workshop / "lock").open("wb")
             try:
                 self._take_lock()
@@ -65,12 +66,12 @@ class Output:
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
             for path in {each for name in files for each in (Path(name), *Path(name).parents)}:
-                _sync(staged / path)
+                sync(staged / path)
             if os.path.lexists(target):
                 self._replace(staged, target)
             else:
                 staged.rename(target)
-                _sync(self._run)
+                sync(self._run)
         self._published = [*(each for each in self._published if each != target), target]
 
     def rotate(self, limit: int, protected: set[Path]) -> None:
@@ -110,16 +111,16 @@ class Output:
     def _replace(self, staged: Path, target: Path) -> None:
         aside = self._workshop / "replaced"
         aside.mkdir()
-        _sync(self._workshop)
+        sync(self._workshop)
         target.rename(aside / target.name)
-        _sync(aside)
+        sync(aside)
         staged.rename(target)
-        _sync(self._run)
+        sync(self._run)
         self._delete(aside)
 
     def _delete(self, folder: Path) -> None:
         doomed = folder.rename(self._workshop / "removing")
-        _sync(folder.parent)  # or a power cut could bring the folder back without its files
+        sync(folder.parent)  # or a power cut could bring the folder back without its files
         shutil.rmtree(doomed)
 
 
@@ -131,14 +132,3 @@ def _storage_errors() -> Iterator[None]:
         if isinstance(error, StorageError) or error.errno is None:
             raise
         raise StorageError(error.errno, error.strerror, error.filename) from error
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some mounts cannot sync a folder
-            raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        os.close(descriptor)

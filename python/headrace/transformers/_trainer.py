@@ -1,7 +1,9 @@
 """Where the Trainer's saving and resuming are handed to us."""
 
+import functools
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +11,11 @@ import transformers
 
 from headrace._checkpointer import Checkpointer
 from headrace._errors import DamageError, MismatchError, UsageError
+from headrace._renamed import is_checkpoint
 from headrace.torch._rng import Rng
 from headrace.transformers import _setups
 from headrace.transformers._files import Files
-from headrace.transformers._folders import Saved, folder_of, folders_in, is_finished, is_ours
+from headrace.transformers._folders import Saved, folder_of, folders_in, is_finished
 from headrace.transformers._output import undo_broken_replacements
 from headrace.transformers._position import Position
 from headrace.transformers._ranks import from_each_rank
@@ -58,7 +61,7 @@ class Trainer(transformers.Trainer):
         if self._save_when_ready and (obstacle := _setups.obstacle(self, Trainer)):
             raise UsageError(f"save_when_ready does not work with {obstacle}")
         *older, newest = self._candidates(resume_from_checkpoint)
-        if newest and is_ours(Path(newest)) and (engine := _setups.foreign_engine(self)):
+        if newest and is_checkpoint(Path(newest)) and (engine := _setups.foreign_engine(self)):
             raise UsageError(
                 f"{newest} cannot be resumed with {engine}; its weights open with from_pretrained"
             )
@@ -95,13 +98,14 @@ class Trainer(transformers.Trainer):
             if self.args.process_index != 0:
                 return []
             undo_broken_replacements(run)
-            return [str(each) for each in folders_in(run) if is_finished(each)]
+            folders = folders_in(run)
+            return [str(each) for each in folders if is_finished(each) or is_checkpoint(each)]
 
         if wanted is None or wanted is False:
             return [None]
         found = from_each_rank(self.args.world_size, look)[0]
         if wanted is not True:
-            return [str(wanted)]
+            return [os.path.expanduser(wanted)]  # noqa: PTH111 (Path would read "" as ".")
         if not found:
             raise UsageError(f"No valid checkpoint found in output directory ({run})")
         return found
@@ -181,34 +185,40 @@ class Trainer(transformers.Trainer):
 
     # Resuming
 
-    def _load_weights(self, saved: Saved, model: Any) -> None:
-        state = weights_of(self, model)
-        if not state.keys() <= saved.entries:
+    def _load_weights(self, folder: str, model: Any, load_as_stock: Callable[[], None]) -> None:
+        saved = Saved.found_in(folder)
+        if saved is None:
+            return load_as_stock()
+        if not weights_of(self, model).keys() <= saved.entries:
             held = "a whole model" if "model" in saved.entries else "adapters"
             raise MismatchError(f"{saved.folder} holds {held}, unlike this Trainer")
-        saved.restore(state, together=self._training and self.args.world_size > 1)
+        together = self._training and self.args.world_size > 1
+        if _setups.is_peft_model(self.model):
+            # PEFT's files also have what is not trained, such as buffers and other adapters.
+            saved.restore({}, together=together)  # which checks them, as PEFT would not
+            load_as_stock()
+        return saved.restore(weights_of(self, model), together=together)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        saved = Saved.found_in(resume_from_checkpoint)
-        if self._needs_stock_loader(saved):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if saved:
-            self._load_weights(saved, self.model if model is None else model)
-
-    def _needs_stock_loader(self, saved: Saved | None) -> bool:
-        """PEFT's files also have what is not trained, such as buffers and other adapters."""
-        return saved is None or ("trained" in saved.entries and _setups.is_peft_model(self.model))
+        stock = functools.partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        self._load_weights(resume_from_checkpoint, self.model if model is None else model, stock)
 
     def _load_best_model(self) -> None:
-        best = str(self.state.best_model_checkpoint)
         if self._writer:
             self._writer.wait()
-        saved = Saved.found_in(best)
-        if self._needs_stock_loader(saved):
-            super()._load_best_model()
-        if saved:
-            self._load_weights(saved, self.model)
+        best = str(self.state.best_model_checkpoint)
+        self._load_weights(best, self.model, super()._load_best_model)
         self._drop_all_but_best()
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
+        if resume_from_checkpoint and (step := self.state.best_global_step):
+            # The recorded path is out of date if the run was moved or copied.
+            best = folder_of(Path(resume_from_checkpoint).parent, step)
+            if is_finished(best):
+                self.state.best_model_checkpoint = str(best)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         saved = Saved.found_in(checkpoint)
@@ -249,7 +259,7 @@ class Trainer(transformers.Trainer):
         return super().get_batch_samples(self._position.watch(epoch_iterator), *args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and is_ours(Path(checkpoint)):
+        if checkpoint is not None and is_checkpoint(Path(checkpoint)):
             self._take_up_rng()
         else:
             super()._load_rng_state(checkpoint)

@@ -12,6 +12,7 @@ from headrace.transformers._folders import folder_of
 from headrace.transformers._index import index_files
 from headrace.transformers._output import Output, staging_in
 from headrace.transformers._ranks import from_each_rank
+from headrace.transformers._signposts import signposts
 
 
 class Writer:
@@ -57,9 +58,11 @@ class Writer:
 
         from_each_rank(self._ranks, prepare)
         # A manifest has no names for files in subfolders.
-        nested = {name: files.pop(name) for name in list(files) if "/" in name}
+        unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
+        if "optimizer" in state:
+            unlisted |= signposts()  # which the user may delete
         task = self._checkpointer.save(step, state, metrics, files)
-        self._in_flight = self._background.submit(self._finish, task, step, nested, best)
+        self._in_flight = self._background.submit(self._finish, task, step, unlisted, best)
 
     def ready(self) -> bool:
         """True when a save would not wait for storage, on any rank."""
@@ -90,11 +93,11 @@ class Writer:
             in_flight.result()
 
     def _finish(
-        self, task: Task[Path], step: int, nested: dict[str, bytes], best: Path | None
+        self, task: Task[Path], step: int, unlisted: dict[str, bytes], best: Path | None
     ) -> None:
         staged = task.result()
         self._checkpointer.wait()
         if self._output:
-            self._output.publish(staged, step, nested | index_files(staged))
+            self._output.publish(staged, step, unlisted | index_files(staged))
             if self._limit:
                 self._output.rotate(self._limit, {folder_of(self.run, step), *filter(None, [best])})

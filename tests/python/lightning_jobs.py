@@ -1,0 +1,94 @@
+"""A small Lightning job, and what it leaves."""
+
+import copy
+
+import lightning.pytorch as pl
+import torch
+
+import headrace as hr
+from headrace.torch import _guard
+
+Stock = pl.callbacks.ModelCheckpoint
+SCORES = [3.0, 1.0, 4.0, 2.0, 5.0, 0.5]
+BATCHES = 2
+
+
+class Model(pl.LightningModule):
+    """Its first weight is large enough to be guarded."""
+
+    def __init__(self, lr=0.01, extra=None):  # noqa: ARG002 (Lightning reads the frame)
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(128, 128), torch.nn.BatchNorm1d(128), torch.nn.Linear(128, 1)
+        )
+
+    def training_step(self, batch):
+        self.log("score", SCORES[self.current_epoch])
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("output", self.net(batch).sum())
+
+    test_step = validation_step
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def batches(seed=0):
+    data = torch.randn(BATCHES, 4, 128, generator=torch.Generator().manual_seed(seed))
+    return torch.utils.data.DataLoader(data, batch_size=None)
+
+
+def trainer_with(*callbacks, epochs=1, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return pl.Trainer(
+        callbacks=list(callbacks),
+        max_epochs=epochs,
+        **{"accelerator": "cpu", "limit_val_batches": 0} | quiet | options,
+    )
+
+
+def fit(*callbacks, model=None, resume=None, **options):
+    trainer = trainer_with(*callbacks, **options)
+    trainer.fit(model or Model(), batches(trainer.global_rank), ckpt_path=resume)
+    return trainer
+
+
+def after_batch(action):
+    return pl.callbacks.LambdaCallback(on_train_batch_end=lambda trainer, *_: action(trainer))
+
+
+def snapshot(trainer):
+    moments = trainer.optimizers[0].state_dict()["state"]
+    return copy.deepcopy((trainer.lightning_module.state_dict(), moments))
+
+
+def contents(path):
+    checkpoint = hr.lightning.load(path)
+    return checkpoint["state_dict"], checkpoint["optimizer_states"][0]["state"]
+
+
+def names(run):
+    return sorted(str(path.relative_to(run)) for path in run.rglob("*.ckpt"))
+
+
+def steps(run):
+    return hr.Checkpointer(run, distributed=False).steps()
+
+
+def watch_guards(monkeypatch):
+    """Gives a list of whether each tensor that was worth guarding could be."""
+    outcomes = []
+    guard = _guard.guard
+
+    def watched(*arguments):
+        clone = guard(*arguments)
+        outcomes.append(clone is not None)
+        return clone
+
+    monkeypatch.setattr(_guard, "guard", watched)
+    return outcomes

@@ -1,0 +1,187 @@
+"""Links and steps, through kills, failures and copies."""
+
+import contextlib
+import itertools
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from lightning_jobs import Stock, contents, fit, names, snapshot, steps
+from support import assert_same, flip
+from trainers import one_thread  # noqa: F401 (a fixture)
+
+import headrace as hr
+from headrace.cli import main
+from headrace.lightning import ModelCheckpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+@pytest.fixture
+def kills(run, tmp_path):
+    """Around a job: gives copies of its folder, as a kill before each change would leave it."""
+
+    @contextlib.contextmanager
+    def watching():
+        copies = []
+
+        def copying_first(function):
+            def wrapped(*arguments, **options):
+                copies.append(shutil.copytree(run, tmp_path / f"{len(copies)}", symlinks=True))
+                return function(*arguments, **options)
+
+            return wrapped
+
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("replace", "rename", "unlink"):
+                patch.setattr(Path, name, copying_first(getattr(Path, name)))
+            patch.setattr(hr.Checkpointer, "remove", copying_first(hr.Checkpointer.remove))
+            yield copies
+
+    return watching
+
+
+def unnamed(run):
+    linked = {(run / name).resolve() for name in names(run)}
+    return sorted(step.name for step in run.glob("step-*") if step not in linked)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_last_is_whole_between_any_two_changes_to_the_folder(run, kills, save_last):
+    fit(ModelCheckpoint(run, save_last=save_last))
+    with kills() as copies:
+        fit(ModelCheckpoint(run, save_last=save_last), epochs=3, resume="last")
+    found = [hr.lightning.load(each / "last.ckpt")["global_step"] for each in copies]
+    assert [step for step, _ in itertools.groupby(found)] == [2, 4, 6]
+    assert all(hr.lightning.load(each / name) for each in copies for name in names(each))
+
+
+def test_the_next_job_deletes_what_a_kill_left_with_no_name(run, kills):
+    with kills() as copies:
+        fit(ModelCheckpoint(run, save_last=True), epochs=2)
+    cases = {(*unnamed(each), *names(each)): each for each in copies if unnamed(each)}
+    assert list(cases) == [
+        ("step-2",),
+        ("step-4", "epoch=0-step=2.ckpt", "last.ckpt"),
+        ("step-2", "epoch=1-step=4.ckpt", "last.ckpt"),
+    ]
+    for folder in cases.values():
+        fit(ModelCheckpoint(folder, save_last=True), epochs=3, resume="last")
+        assert unnamed(folder) == []
+        assert [each.name for each in (folder / ".headrace").iterdir()] == ["lock"]
+
+
+@pytest.mark.parametrize("start", [".", "step-2"])
+def test_a_step_with_no_name_stays_if_a_job_starts_from_it(run, kills, start):
+    with kills() as copies:
+        fit(ModelCheckpoint(run, save_last=True))
+    fit(ModelCheckpoint(copies[0]), epochs=2, resume=copies[0] / start)
+    assert unnamed(copies[0]) == ["step-2"]
+
+
+def test_a_copy_that_followed_the_links_trains_on(run, tmp_path, kills):
+    options = {"monitor": "score", "save_last": True}
+    fit(ModelCheckpoint(run, **options))
+    shutil.copytree(run.rename(tmp_path / "original"), run)
+    with kills() as copies:
+        trainer = fit(ModelCheckpoint(run, **options), epochs=2, resume="last")
+    assert names(run) == ["epoch=1-step=4.ckpt", "last.ckpt"]
+    assert_same(contents(run / "last.ckpt"), snapshot(trainer))
+    assert all(list(each.glob("last*.ckpt")) for each in copies)
+    assert all(hr.lightning.load(each / name) for each in copies for name in names(each))
+
+
+def test_a_copy_with_no_links_or_only_links_does_not_start_afresh(run, tmp_path):
+    fit(ModelCheckpoint(run, save_last=True))
+    (links := tmp_path / "links").mkdir()
+    for name in names(run):
+        (run / name).rename(links / name)
+    with pytest.raises(hr.UsageError, match="step-2 was saved as the last checkpoint"):
+        fit(ModelCheckpoint(run, save_last=True), resume="last")
+    for path in ("last", links / "last.ckpt"):
+        with pytest.raises(hr.UsageError, match="a link to step-2, which is not there"):
+            fit(ModelCheckpoint(links, save_last=True), resume=path)
+    fit(ModelCheckpoint(run, save_last=True))
+    assert unnamed(run) == ["step-2"]
+
+
+def test_the_command_reads_a_run(run, tmp_path, capsys):
+    fit(Stock(run, "stock"))
+    trainer = fit(ModelCheckpoint(run, save_last=True))
+    assert main(["ls", str(run)]) == main(["verify", str(run)]) == 0
+    out, err = capsys.readouterr()
+    assert "step-2 (epoch=0-step=2.ckpt, last.ckpt)" in out
+    assert "cannot read: stock.ckpt" in err
+    assert main(["export", str(run / "last.ckpt"), str(tmp_path / "out"), "--prefix", "net"]) == 0
+    weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    torch.testing.assert_close(weights, dict(trainer.model.net.state_dict()), rtol=0, atol=0)
+
+
+def test_a_failed_save_is_raised_and_the_older_checkpoint_stays(run, monkeypatch):
+    fit(ModelCheckpoint(run, save_last=True))
+    before = names(run)
+    save = hr.Checkpointer.save
+
+    def save_onto_a_file(self, step, *arguments):
+        self.path(step).touch()  # the commit cannot rename a folder over it
+        return save(self, step, *arguments)
+
+    monkeypatch.setattr(hr.Checkpointer, "save", save_onto_a_file)
+    with pytest.raises(hr.StorageError, match="step-4"):
+        fit(ModelCheckpoint(run, save_last=True), epochs=2, resume="last")
+    assert names(run) == before
+    assert hr.lightning.load(run / "last.ckpt")["global_step"] == 2
+
+
+def test_a_mount_without_links_is_an_error(run, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(1, "Operation not permitted")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    with pytest.raises(hr.StorageError, match="symbolic link"):
+        fit(ModelCheckpoint(run))
+
+
+def test_callbacks_share_a_folder_also_with_a_stock_one(run):
+    fit(
+        ModelCheckpoint(run, "best", monitor="score"),
+        ModelCheckpoint(run, "weights", every_n_epochs=2, save_weights_only=True),
+        Stock(run, "newest-{epoch}", save_last="link"),
+        epochs=3,
+    )
+    saved = {name: hr.lightning.load(run / name) for name in names(run)}
+    assert {name: (each["epoch"], "callbacks" in each) for name, each in saved.items()} == {
+        "best.ckpt": (1, True),
+        "weights.ckpt": (1, False),
+        "newest-epoch=2.ckpt": (2, True),
+        "last.ckpt": (2, True),
+    }
+    assert len(steps(run)) == 3
+
+
+def test_steps_that_a_user_saved_or_linked_are_never_deleted(tmp_path, run):
+    with hr.Checkpointer(run) as own:
+        own.save(2, {"mine": 1})
+    trainer = fit(ModelCheckpoint(run, save_top_k=0))
+    trainer.save_checkpoint(run / "a.ckpt")
+    (run / "kept").symlink_to((run / "a.ckpt").readlink())
+    trainer.save_checkpoint(run / "a.ckpt")
+    (tmp_path / "b").mkdir()
+    (run / "a.ckpt").unlink()
+    (tmp_path / "b/b.ckpt").symlink_to(run / "step-4")
+    trainer.save_checkpoint(tmp_path / "b/b.ckpt")
+    assert steps(run) == [2, 3, 4]
+    assert own.load(2) == {"mine": 1}
+
+
+def test_moved_runs_and_copied_checkpoints_open_and_damage_is_found(tmp_path, run):
+    wanted = snapshot(fit(ModelCheckpoint(run, save_last=True)))
+    moved = run.rename(tmp_path / "moved é")
+    copied = shutil.copytree(moved / "last.ckpt", tmp_path / "copy.ckpt")
+    for path in (moved, moved / "last.ckpt", moved / "step-2", copied):
+        assert_same(contents(path), wanted)
+    flip(moved / "last.ckpt/model.safetensors", -1)
+    with pytest.raises(hr.DamageError, match=r"model\.safetensors"):
+        fit(ModelCheckpoint(moved), resume="last")
