@@ -89,7 +89,13 @@ def _export_adapters(
         warnings = copy_companions(inspection, source, folder, with_adapters=True)
         files = _files_in(folder)
         size = sum(each.stat().st_size for each in folder.rglob(ADAPTER_WEIGHTS))
-    facts = {"entry": None, "files": files, "tensors": None, "bytes": size, "tied": {}}
+    facts: dict[str, Any] = {
+        "entry": None,
+        "files": files,
+        "tensors": None,
+        "bytes": size,
+        "tied": {},
+    }
     return _outcome(source, inspection.summary.step, arguments.output, facts, warnings)
 
 

@@ -36,7 +36,7 @@ def load_from_checkpoint(
     kind: type[Loadable], path: str | os.PathLike[str], **arguments: Any
 ) -> Loadable:
     """`kind.load_from_checkpoint(path, **arguments)`, in a program that has only imported `hr`."""
-    return cast(Loadable, kind.load_from_checkpoint(path, **arguments))
+    return cast(Loadable, kind.load_from_checkpoint(os.fspath(path), **arguments))
 
 
 def extend_load_from_checkpoint() -> None:
