@@ -29,6 +29,9 @@ target_compile_options(headrace_internal INTERFACE
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees an overlap in `"literal" + std::string`.
   target_compile_options(headrace_internal INTERFACE -Wno-restrict)
+elseif(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
+  # GCC's library uses what it has deprecated, and a sanitizer's checks keep loops from vectorising.
+  target_compile_options(headrace_internal INTERFACE -Wno-deprecated-declarations -Wno-pass-failed)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS

@@ -14,6 +14,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CTEST_PARALLEL_LEVEL := $(JOBS)
 # Ninja cannot join the job server of make 4.3, and would say so on every run.
 unexport MAKEFLAGS
+# Nothing is compiled to bytecode until it is imported, and then it should be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The sanitizers of GCC before 14 crash under the address randomisation of recent kernels.
@@ -61,7 +63,7 @@ soak: build-dev
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools
-	PYTHON=$(PYTHON) scripts/package-check $(ARGS)
+	scripts/package-check $(ARGS)
 
 # mypy reads the types of all that the demo and the benchmarks import.
 lint: build-dev package $(STAMPS)/extra-lint $(STAMPS)/extra-demo $(STAMPS)/extra-bench
@@ -81,13 +83,15 @@ format: $(STAMPS)/extra-lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-# All that test, lint and sanitize need. With -j, the downloads go on beside the compilers.
-prepare: $(addprefix $(STAMPS)/extra-,tests lint demo bench) $(PADDLE)/extra-tests
-prepare: build-dev build-asan build-tsan
+# What test and lint need, but for the package. With -j, the downloads go on beside the compiler.
+prepare: build-dev $(addprefix $(STAMPS)/extra-,tests lint demo bench) $(PADDLE)/extra-tests
+
+# Clang builds for the sanitizers in little over half of GCC's time.
+build-asan build-tsan: COMPILER = CXX=$$(scripts/find-clang || echo c++)
 
 build-dev build-asan build-tsan: build-%: $(STAMPS)/tools
-	$(BIN)/cmake --preset $* --log-level=WARNING
-	$(FIXED_ADDRESSES) $(BIN)/cmake --build --preset $* $(if $(TARGETS),--target $(TARGETS))
+	$(COMPILER) $(BIN)/cmake --preset $* --log-level=WARNING
+	nice $(BIN)/cmake --build --preset $* $(if $(TARGETS),--target $(TARGETS))
 
 package: $(STAMPS)/package
 
@@ -98,10 +102,9 @@ $(STAMPS)/package: $(STAMPS)/tools $(NATIVE_SOURCES)
 	  --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 	@touch $@
 
-# The lock keeps two pips out of one environment. Little of what they install is ever imported.
+# The lock keeps two installers out of one environment.
 $(STAMPS)/extra-%: $(STAMPS)/tools
-	$(BIN)/python scripts/requirements.py $* > $@.txt
-	flock $(STAMPS) $(PIP) --no-compile --requirement $@.txt
+	flock $(STAMPS) scripts/python-packages .venv $*
 	@touch $@
 
 # Paddle's environment has no PyTorch, and gets the package as links to what is already built.
@@ -110,20 +113,17 @@ paddle-package: package $(PADDLE)/pyvenv.cfg
 	  cp -rs $(CURDIR)/python/headrace $$site && \
 	  ln -sf $$($(BIN)/python -c 'from headrace import _native; print(_native.__file__)') $$site/headrace
 
-# Compiling all of Paddle to bytecode would take longer than its tests.
 $(PADDLE)/extra-%: $(PADDLE)/pyvenv.cfg $(STAMPS)/tools
-	$(BIN)/python scripts/requirements.py paddle-$* > $@.txt
-	flock $(PADDLE) $(BIN)/python -m pip --python $(PADDLE)/bin/python install --quiet \
-	  --disable-pip-version-check --no-compile --requirement $@.txt
+	scripts/python-packages $(PADDLE) paddle-$*
 	@touch $@
 
 $(PADDLE)/pyvenv.cfg: | $(STAMPS)/tools
 	$(BIN)/python -m venv --without-pip $(PADDLE)
 
-$(STAMPS)/tools: pyproject.toml
+$(STAMPS)/tools: pyproject.toml scripts/python-packages
 	PYTHON=$(PYTHON) scripts/system-packages
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@mkdir -p $(STAMPS)
 	$(BIN)/python scripts/requirements.py > $@.txt
-	$(PIP) --requirement $@.txt 'cmake>=3.25' ninja
+	$(PIP) --no-compile --requirement $@.txt build 'cmake>=3.25' ninja uv
 	@touch $@

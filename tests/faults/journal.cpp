@@ -75,7 +75,7 @@ void Journal::apply(const Change& change, Nodes& nodes) {
   for (const auto& [folder, name, to] : change.links) {
     // An inode has one name, even if the change that took its last away was lost.
     for (Node& node : nodes) {
-      std::erase_if(node.names, [to = to](const auto& each) { return each.second == to; });
+      std::erase_if(node.names, [&](const auto& each) { return each.second == to; });
     }
     nodes[folder].names.erase(name);
     if (to != none) nodes[folder].names[name] = to;

@@ -10,7 +10,7 @@
 #include "support/programs.h"
 #include "support/ranks.h"
 
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#ifndef HEADRACE_SANITIZED
 namespace {
 std::atomic<std::size_t> allocations = 0;
 }

@@ -12,6 +12,10 @@ import headrace as hr
 
 os.environ.setdefault("HEADRACE_CHECK", "1")
 
+# Sums then round alike here and in children, and no idle thread spins on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

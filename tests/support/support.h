@@ -33,12 +33,10 @@ inline constexpr bool under_tsan = __has_feature(thread_sanitizer);
 inline constexpr bool under_tsan = false;
 #endif
 
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef HEADRACE_SANITIZED
 inline constexpr bool sanitized = true;
-#elif defined(__has_feature)
-inline constexpr bool sanitized = under_tsan || __has_feature(address_sanitizer);
 #else
-inline constexpr bool sanitized = under_tsan;
+inline constexpr bool sanitized = false;
 #endif
 
 // The device that HEADRACE_TEST_DEVICE names; by default the host.
