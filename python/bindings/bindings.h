@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cmath>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "headrace/headrace.h"
@@ -20,6 +21,7 @@ void bind_errors(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_views(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_group(nb::module_& module);
@@ -58,6 +60,9 @@ struct Views {
   // Makes `hold` the owner of every tensor, and leaves none here.
   std::vector<Tensor> take(const std::shared_ptr<Hold>& hold);
 };
+
+// Throws if there is none of that name.
+DType dtype_called(std::string_view name);
 
 struct PyTask {
   Task task;

@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
   bind_runtime(module);
   bind_trace(module);
   bind_views(module);
+  bind_dlpack(module);
   bind_transfer(module);
   bind_program(module);
   bind_group(module);

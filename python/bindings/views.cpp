@@ -23,15 +23,12 @@ void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
   for (const nb::handle each : rows) {
     const auto row = nb::cast<nb::tuple>(each);
     if (row.size() != 5) fail(Kind::invalid, "a row has five items");
-    const auto name = nb::cast<std::string_view>(row[1]);
-    const auto dtype = dtype_named(name);
-    if (!dtype) fail(Kind::invalid, "there is no dtype ", name);
+    const DType dtype = dtype_called(nb::cast<std::string_view>(row[1]));
     Tensor& tensor = views.tensors.emplace_back(
-        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(row[0])), *dtype, dims_from(row[2]),
+        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(row[0])), dtype, dims_from(row[2]),
         dims_from(row[3]), nb::cast<const Device&>(row[4]));
     if (strides_in_bytes) continue;
-    for (std::int64_t& stride : tensor.strides)
-      stride *= static_cast<std::int64_t>(size_of(*dtype));
+    for (std::int64_t& stride : tensor.strides) stride *= static_cast<std::int64_t>(size_of(dtype));
   }
   views.owners.append(owner);
 }
@@ -51,6 +48,12 @@ Views packed_like(const Views& like, std::uintptr_t address, Device device,
 }
 
 }  // namespace
+
+DType dtype_called(std::string_view name) {
+  const auto dtype = dtype_named(name);
+  if (!dtype) fail(Kind::invalid, "there is no dtype ", name);
+  return *dtype;
+}
 
 std::vector<Tensor> Views::take(const std::shared_ptr<Hold>& hold) {
   for (Tensor& tensor : tensors) tensor.owner = hold;

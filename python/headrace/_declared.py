@@ -88,19 +88,21 @@ class Places:
             for tensor, place in zip(declared.tensors, declared.places, strict=True):
                 first.setdefault(id(tensor), (name, tensor, place))
         seen = sorted(first.values(), key=lambda each: id(_adapter_of(each[1])))
-        self._names = [name for name, _, _ in seen]
+        self._named = [(name, tensor) for name, tensor, _ in seen]
         self._places = [place for _, _, place in seen]
         self._runs = list(_by_adapter([tensor for _, tensor, _ in seen]))
 
     def check(self) -> None:
-        places = [place for adapter, run in self._runs for place in adapter.places(run)]
+        places = []
+        for adapter, run in self._runs:
+            places += adapter.places(run)
         if places == self._places:
             return
-        for name, then, now in zip(self._names, self._places, places, strict=True):
+        for (name, tensor), then, now in zip(self._named, self._places, places, strict=True):
             if then != now:
                 raise UsageError(
-                    f"a tensor of {name!r}, of shape {list(then[1])}, has been resized or moved "
-                    "since it was declared; update tensors in place, or make the program again"
+                    f"a tensor of {name!r}, now of shape {list(tensor.shape)}, has been resized or "
+                    "moved since it was declared; update it in place, or make the program again"
                 )
 
 

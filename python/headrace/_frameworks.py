@@ -38,7 +38,7 @@ class Adapter(Protocol):
         """Adds the tensors to `views`, and gives the devices that they are on, but for the host."""
 
     def places(self, tensors: Sequence[Any]) -> list[Any]:
-        """For each tensor, a tuple of its address, shape and strides."""
+        """For each tensor, a value that changes with its address, shape or strides."""
 
     def aliases(self, tensors: Sequence[Any]) -> list[Any]:
         """What to hold so that the library itself never moves these."""

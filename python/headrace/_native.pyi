@@ -53,6 +53,19 @@ class Views:
     @property
     def nbytes(self) -> int: ...
 
+# A framework's `__dlpack_c_exchange_api__`. It must be given only that framework's tensors.
+class Exchange:
+    def __init__(self, capsule: object, /) -> None: ...
+    def describe(
+        self,
+        views: Views,
+        tensors: list[Any],
+        addresses: list[int],
+        kind_of: Callable[[Any], tuple[str, Device]],
+        /,
+    ) -> None: ...
+    def places(self, tensors: list[Any], /) -> list[bytes]: ...
+
 class Order:
     def __init__(self, stream: Stream | None, follows: Sequence[Stream]) -> None: ...
 

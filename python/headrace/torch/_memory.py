@@ -30,12 +30,12 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PACKED_BYTES = 1 << 20
 
 _HOST = _native.Device("cpu")
+_EXCHANGE = _native.Exchange(Tensor.__dlpack_c_exchange_api__)
 
 _peaks: dict[torch.device, int] = {}
 
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
-_device = operator.attrgetter("device")
 
 
 @functools.cache
@@ -84,32 +84,31 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
         return []
     if type(tensors[0]).__name__ == "AsyncCollectiveTensor":
         return describe([tensor.wait() for tensor in tensors], views, _writable)  # type: ignore[attr-defined]
+    devices: list[str] = []
+
+    def kind_of(tensor: Tensor) -> tuple[str, _native.Device]:
+        device = _HOST
+        if not tensor.is_cpu:
+            device = _native_device(tensor.device)
+            devices.append(device.name)
+        return _NAMES[tensor.dtype], device
+
     # Column by column, since a loop in Python would cost more than copying a small tensor.
     try:
         if is_wrapper(type(tensors[0])) or any(map(Tensor.is_conj, tensors)):
             raise ValueError
         if any(map(Tensor.is_neg, tensors)):
             raise ValueError
-        devices = list(map(_device, tensors))
-        found = {device: _native_device(device) for device in set(devices)}
         # Asking for a writable address ends any copy-on-write sharing, so the address will last.
-        addresses = map(Tensor.data_ptr, tensors)
-        rows = zip(
-            addresses,
-            map(_NAMES.__getitem__, map(_dtype, tensors)),
-            map(_shape, tensors),
-            map(Tensor.stride, tensors),
-            map(found.__getitem__, devices),
-            strict=True,
-        )
+        _EXCHANGE.describe(views, list(tensors), list(map(Tensor.data_ptr, tensors)), kind_of)
         # The storage, since assigning to `tensor.data` lets go of the tensor's memory.
-        views.extend(rows, False, list(map(Tensor.untyped_storage, tensors)))
-    except (KeyError, ValueError, RuntimeError) as error:
+        views.hold(list(map(Tensor.untyped_storage, tensors)))
+    except (KeyError, ValueError, RuntimeError, BufferError) as error:
         reason = next(filter(None, map(obstacle, tensors)), None)
         if reason is None:
             raise
         raise UsageError(f"cannot copy a tensor that is {reason}") from error
-    return [device.name for device in found.values() if not device.is_host]
+    return devices
 
 
 def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
@@ -142,8 +141,7 @@ def peek(tensors: Sequence[Tensor]) -> _native.Views:
 
 
 def places(tensors: Sequence[Tensor]) -> list[Any]:
-    addresses, strides = map(Tensor.data_ptr, tensors), map(Tensor.stride, tensors)
-    return list(zip(addresses, map(_shape, tensors), strides, strict=True))
+    return _EXCHANGE.places(list(tensors))
 
 
 def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -202,9 +200,11 @@ def _pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -
 
 
 def _carve(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-    if shapes.count(shapes[0]) == len(shapes):
-        return list(flat.view(len(shapes), *shapes[0]).unbind())
-    pieces = flat.split_with_sizes([shape.numel() for shape in shapes])
+    """Autograd takes the pieces for tensors of their own, which also makes them cheaper."""
+    first = shapes[0]
+    if first and shapes.count(first) == len(shapes):
+        return list(flat.view(-1, *first[1:]).unsafe_split(first[0]))
+    pieces = flat.unsafe_split_with_sizes([shape.numel() for shape in shapes])
     return [p if len(s) == 1 else p.view(s) for p, s in zip(pieces, shapes, strict=True)]
 
 

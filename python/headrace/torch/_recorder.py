@@ -68,10 +68,11 @@ class Recorder:
         """Raises if the graph would use memory that is no longer its tensors'."""
         places = _memory.places(self._used)
         if places != self._places:
-            shape = next(a[1] for a, b in zip(self._places, places, strict=True) if a != b)
+            pairs = zip(self._used, self._places, places, strict=True)
+            shape = next(tensor.shape for tensor, then, now in pairs if then != now)
             raise UsageError(
-                f"a tensor of shape {list(shape)} that the graph uses has been resized or moved "
-                "since the capture; update tensors in place, or capture again"
+                f"a tensor that the graph uses, now of shape {list(shape)}, has been resized or "
+                "moved since the capture; update tensors in place, or capture again"
             )
         states = self._optimizer_states()
         if list(map(id, states)) != list(map(id, self._states)):

@@ -1,0 +1,104 @@
+// Reads a framework's tensors through DLPack's C exchange table, several times faster than through
+// their attributes.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "bindings.h"
+#include "core/fail.h"
+
+namespace headrace::python {
+namespace {
+
+using Exported = nb::dlpack::dltensor;
+
+// DLPackExchangeAPI, as far as we use it.
+struct ExchangeTable {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const ExchangeTable* older;
+  void* owning_calls[3];
+  int (*view)(void* object, Exported* out);
+};
+
+class Exchange {
+ public:
+  explicit Exchange(const nb::capsule& capsule)
+      : table_(static_cast<const ExchangeTable*>(capsule.data("dlpack_exchange_api"))) {
+    while (table_ != nullptr && table_->major_version != 1) table_ = table_->older;
+    if (table_ == nullptr || table_->view == nullptr) {
+      fail(Kind::invalid, "the framework does not export views by version 1 of DLPack");
+    }
+  }
+
+  // `kind_of(tensor)` gives a dtype's name and a device, and is asked only where those change.
+  void describe(Views& views, const nb::list& tensors, const nb::list& addresses,
+                const nb::callable& kind_of) const {
+    if (addresses.size() != tensors.size()) fail(Kind::invalid, "each tensor has one address");
+    std::optional<Exported> last;
+    DType dtype{};
+    Device device;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      Exported exported = view_of(tensors[i]);
+      if (!last || !is_same_kind(*last, exported)) {
+        const auto [name, on] = nb::cast<std::pair<std::string, Device>>(kind_of(tensors[i]));
+        dtype = dtype_called(name);
+        device = on;
+        last = exported = view_of(tensors[i]);  // any Python code ends the life of a view
+      }
+      Tensor& tensor = views.tensors.emplace_back(
+          reinterpret_cast<void*>(nb::cast<std::uintptr_t>(addresses[i])), dtype,
+          Dims(exported.shape, exported.shape + exported.ndim),
+          Dims(exported.strides, exported.strides + exported.ndim), device);
+      for (std::int64_t& stride : tensor.strides) {
+        stride *= static_cast<std::int64_t>(size_of(dtype));
+      }
+    }
+  }
+
+  // For each tensor, its address, shape and strides as one string of bytes.
+  [[nodiscard]] nb::list places(const nb::list& tensors) const {
+    nb::list all;
+    Dims words;
+    for (const nb::handle tensor : tensors) {
+      const Exported exported = view_of(tensor);
+      words.assign({reinterpret_cast<std::int64_t>(exported.data),
+                    static_cast<std::int64_t>(exported.byte_offset)});
+      words.insert(words.end(), exported.shape, exported.shape + exported.ndim);
+      words.insert(words.end(), exported.strides, exported.strides + exported.ndim);
+      all.append(nb::bytes(words.data(), words.size() * sizeof(std::int64_t)));
+    }
+    return all;
+  }
+
+ private:
+  static bool is_same_kind(const Exported& a, const Exported& b) {
+    return a.dtype == b.dtype && a.device.device_type == b.device.device_type &&
+           a.device.device_id == b.device.device_id;
+  }
+
+  // The framework trusts that it is one of its tensors.
+  [[nodiscard]] Exported view_of(nb::handle tensor) const {
+    Exported exported;
+    if (table_->view(tensor.ptr(), &exported) != 0) throw nb::python_error();
+    return exported;
+  }
+
+  const ExchangeTable* table_;  // lives as long as the process
+};
+
+}  // namespace
+
+void bind_dlpack(nb::module_& module) {
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<const nb::capsule&>())
+      .def("describe", &Exchange::describe)
+      .def("places", &Exchange::places);
+}
+
+}  // namespace headrace::python
