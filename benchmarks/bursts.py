@@ -18,8 +18,6 @@ from dataclasses import dataclass
 from benchmarks.saver import Saver, Trainable
 from benchmarks.timing import timed
 
-SAVES_IN_A_BURST = 2
-
 
 @dataclass(frozen=True)
 class Burst:

@@ -9,6 +9,8 @@ from tabulate import tabulate
 
 from benchmarks.estimate import Estimate
 
+Target = tuple[Literal["<", "<=", ">="], float]
+
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
 
 
@@ -17,7 +19,7 @@ class Figure:
     what: str
     estimate: Estimate
     unit: str
-    target: tuple[Literal["<", "<=", ">="], float] | None = None
+    target: Target | None = None
 
     @property
     def verdict(self) -> str:

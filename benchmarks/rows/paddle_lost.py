@@ -4,17 +4,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import paddle
 
-from benchmarks.bursts import SAVES_IN_A_BURST, Burst, Bursts
+from benchmarks.contest import Contest
 from benchmarks.disk import CORES, fsync
-from benchmarks.estimate import Estimate
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Target
 from benchmarks.paddle_job import PaddleJob
 from benchmarks.saver import Headrace, Peer, Saver
-from benchmarks.settings import Settings, rotated
+from benchmarks.settings import Settings
 
 
 class PaddleSave(Peer[PaddleJob]):
@@ -71,7 +70,7 @@ class AwaitedAsyncSave(AsyncSave):
         self._waiter.shutdown()
 
 
-TARGETS: dict[type[Peer[PaddleJob]], tuple[Literal["<", "<="], float] | None] = {
+TARGETS: dict[type[Peer[PaddleJob]], Target | None] = {
     PaddleSave: ("<=", 0.25),
     AsyncSave: ("<", 1),
     AwaitedAsyncSave: None,
@@ -84,25 +83,14 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
     kinds: list[type[Saver]] = [Headrace, Saver, *TARGETS]
     with ExitStack() as stack:
-        ours, control, *peers = savers = [
+        ours, control, *peers = (
             stack.enter_context(closing(kind(job, settings.directory / kind.__name__)))
             for kind in kinds
-        ]
-        bursts = Bursts(job)
-        for saver in (ours, *peers):
-            first = bursts.run(saver, saves=1).lost_per_save
-            yield Figure(f"{label}: lost to the first save, {saver.name}", Estimate(first), "s")
-
-        taken: dict[Saver, list[Burst]] = {saver: [] for saver in savers}
+        )
+        contest = Contest(label, job, ours, [control, *peers])
+        yield from contest.first_saves([ours, *peers])
         for index in settings.each_round():
-            for saver in rotated([ours, peers[0], control, ours, *peers[1:]], index):
-                taken[saver].append(bursts.run(saver, SAVES_IN_A_BURST))
+            contest.play([ours, peers[0], control, ours, *peers[1:]], index)
 
-    quiet = Estimate.median([burst.quiet_step for burst in taken[ours]])
-    yield Figure(f"{label}: a step with no save", quiet, "s")
-    lost = {saver: Estimate.mean([b.lost_per_save for b in taken[saver]]) for saver in savers}
-    for saver in savers:
-        yield Figure(f"{label}: lost per checkpoint, {saver.name}", lost[saver], "s")
-    for peer, target in zip(peers, TARGETS.values(), strict=True):
-        what = f"{label}: time lost, ours / {peer.name}"
-        yield Figure(what, lost[ours].over(lost[peer]), "x", target)
+    yield from contest.results()
+    yield from map(contest.ratio, peers, TARGETS.values())

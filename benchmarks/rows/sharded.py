@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks import disk
-from benchmarks.bursts import SAVES_IN_A_BURST, Bursts
+from benchmarks.contest import Contest
 from benchmarks.estimate import Estimate
 from benchmarks.figure import Figure
 from benchmarks.job import Job
@@ -24,7 +24,7 @@ from benchmarks.pair import Pair, on_two_ranks
 from benchmarks.rows.restore import LOADERS, Stored
 from benchmarks.saver import Headrace, Saver
 from benchmarks.savers import Dcp, DcpStager
-from benchmarks.settings import Settings, rotated
+from benchmarks.settings import Settings
 from benchmarks.timing import interleaved
 
 
@@ -80,30 +80,17 @@ def _on_both(answer: bool) -> bool:
 def _lost(pair: Pair, settings: Settings) -> Iterator[Figure]:
     job = _build(pair, settings)
     with ExitStack() as stack:
-        ours, *peers = savers = [
+        ours, *peers = (
             _InStep(stack.enter_context(closing(kind(job, settings.directory / kind.__name__))))
             for kind in (Headrace, Dcp, DcpStager)
-        ]
-        bursts = Bursts(job)
-        for saver in savers:
-            bursts.run(saver, saves=1)
-        taken: dict[Saver, list[float]] = {saver: [] for saver in savers}
-        for index in pair.each_round(settings):
-            for saver in rotated([ours, peers[0], ours, peers[1]], index):
-                burst = bursts.run(saver, SAVES_IN_A_BURST)
-                taken[saver].append(burst.lost_per_save)
-
-    yield Figure("FSDP2: a step with no save", Estimate(burst.quiet_step), "s")
-    costs = {saver: Estimate.mean(samples) for saver, samples in taken.items()}
-    for each, cost in costs.items():
-        yield Figure(f"FSDP2: lost per checkpoint, {each.name}", cost, "s")
-    for peer in peers:
-        yield Figure(
-            f"FSDP2: time lost, ours / {peer.name}",
-            costs[ours].over(costs[peer]),
-            "x",
-            ("<=", 0.25),
         )
+        contest = Contest("FSDP2", job, ours, peers)
+        yield from contest.first_saves([ours, *peers])
+        for index in pair.each_round(settings):
+            contest.play([ours, peers[0], ours, peers[1]], index)
+
+    yield from contest.results()
+    yield from (contest.ratio(peer, ("<=", 0.25)) for peer in peers)
 
 
 def _restore(pair: Pair, settings: Settings) -> Iterator[Figure]:

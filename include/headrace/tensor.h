@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,8 @@ struct Tensor {
   // From the lowest byte of any element to just past the highest.
   [[nodiscard]] Range range() const noexcept;
 };
+
+std::vector<Range> ranges_of(std::span<const Tensor> tensors);
 
 // Byte strides of a row-major tensor.
 Dims row_major_strides(const Dims& shape, DType dtype);

@@ -6,7 +6,7 @@ from headrace import _exit, _frameworks, _native
 from headrace._checks import seconds, whole_number
 from headrace._errors import UsageError
 from headrace._native import Operation, Reduction
-from headrace._stream import native_stream
+from headrace._stream import native_order
 from headrace._task import Task
 
 _REDUCTIONS = {each.name: each for each in Reduction} | {"average": Reduction.avg}
@@ -216,10 +216,7 @@ class Group:
         device = devices[0] if devices else None
         order = None
         if device or stream is not None:
-            order = _native.Order(
-                None if stream is None else native_stream(stream),
-                _frameworks.current_streams(device) if device else [],
-            )
+            order = native_order(stream, device)
         if timeout is not None:
             timeout = seconds("timeout", timeout, may_be_zero=True)
         native = self._native.start(

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace import _frameworks, _native, _transfer
 from headrace._errors import UsageError
-from headrace._stream import native_stream
+from headrace._stream import native_order
 from headrace._task import Task
 
 # A tensor's name and whole shape, and its layouts before and after.
@@ -62,10 +62,7 @@ def start(
     sources, source_devices = _frameworks.describe(pieces)
     destinations, devices = _frameworks.describe(results)
     used = next(iter(devices or source_devices), None)
-    order = _native.Order(
-        None if stream is None else native_stream(stream),
-        [] if used is None else _frameworks.current_streams(used),
-    )
+    order = native_order(stream, used)
     return Task(resharder.copy(destinations, sources, order, rows), make_value, used, bool(devices))
 
 

@@ -50,3 +50,11 @@ def native_stream(stream: Any) -> _native.Stream:
         if borrowed := adapter.borrow(stream):
             return borrowed
     raise UsageError(f"expected a stream, not {stream!r}")
+
+
+def native_order(stream: Any, device: str | None) -> _native.Order:
+    """On `stream`, or else a side stream, after what the frameworks have queued on `device`."""
+    return _native.Order(
+        None if stream is None else native_stream(stream),
+        [] if device is None else _frameworks.current_streams(device),
+    )

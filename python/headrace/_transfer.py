@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from headrace import _frameworks, _native
 from headrace._checks import whole_number
 from headrace._errors import UsageError
-from headrace._stream import device_name, native_stream
+from headrace._stream import device_name, native_order
 from headrace._task import Task
 
 
@@ -135,9 +135,6 @@ def _start(
     *arguments: int,
 ) -> Task[Any]:
     device = next(iter(dst.devices or src.devices), None)
-    order = _native.Order(
-        None if stream is None else native_stream(stream),
-        [] if device is None else _frameworks.current_streams(device),
-    )
+    order = native_order(stream, device)
     native = operation(dst.views, src.views, order, *arguments)
     return Task(native, make_value, device, on_device=bool(dst.devices))

@@ -16,6 +16,7 @@
 #include "checkpoint/sigterm.h"
 #include "checkpoint/stall.h"
 #include "core/fail.h"
+#include "core/launch.h"
 #include "core/scope.h"
 #include "core/timeline.h"
 
@@ -29,15 +30,10 @@ constexpr const char* all_ranks_advice =
 
 // Each would otherwise take itself for the whole job.
 void refuse_lone_rank() {
-  for (const char* name :
-       {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    const char* ranks = std::getenv(name);
-    if (ranks != nullptr && std::strtol(ranks, nullptr, 10) > 1) {
-      fail(
-          Kind::invalid, "this job has ", ranks, " ranks (", name,
-          "), and the checkpointer cannot reach the others: initialize torch.distributed first (in "
-          "C++, call join), or pass distributed=False to save from this process alone");
-    }
+  if (const auto launch = launch_among_several()) {
+    fail(Kind::invalid, "this job has ", launch->ranks, " ranks (", launch->variable,
+         "), and the checkpointer cannot reach the others: initialize torch.distributed first (in "
+         "C++, call join), or pass distributed=False to save from this process alone");
   }
 }
 

@@ -37,12 +37,6 @@ std::string listed(std::span<const Item> items, const Show& show) {
   return words;
 }
 
-std::vector<Range> ranges_of(std::span<const Tensor> tensors) {
-  std::vector<Range> ranges(tensors.size());
-  std::ranges::transform(tensors, ranges.begin(), &Tensor::range);
-  return ranges;
-}
-
 }  // namespace
 
 std::string_view name_of(Operation operation) noexcept {

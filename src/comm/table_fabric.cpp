@@ -38,17 +38,8 @@ class TableFabric final : public Fabric {
 };
 
 hr_collectives checked_copy(const hr_collectives& given) {
-  constexpr std::size_t required = offsetof(hr_collectives, broadcast);
-  if (given.size >= offsetof(hr_collectives, name) && given.abi != HR_COLLECTIVES_ABI) {
-    fail(Kind::invalid, "its table of collectives is too ",
-         given.abi < HR_COLLECTIVES_ABI ? "old" : "new", ": it is of ABI ", given.abi,
-         ", and this headrace takes ABI ", HR_COLLECTIVES_ABI,
-         "; build it again with this collectives.h");
-  }
-  if (given.size < required || given.size % sizeof(void*) != 0) {
-    fail(Kind::invalid, "its table of collectives is too short: `size` is ", given.size,
-         ", and the required entries take ", required, " bytes; set it to sizeof(hr_collectives)");
-  }
+  check_table(given, {"table of collectives", "hr_collectives", "collectives.h", HR_COLLECTIVES_ABI,
+                      offsetof(hr_collectives, broadcast)});
   hr_collectives table{};
   std::memcpy(&table, &given, std::min(given.size, sizeof table));
   const auto require = [](auto entry, const char* name) {

@@ -44,19 +44,6 @@ Availability availability_of(const hr_backend& table) {
   return {table.name, present, present == 0 ? "there is no such device here" : ""};
 }
 
-void check_table(const hr_backend& backend) {
-  constexpr std::size_t required = offsetof(hr_backend, event_query);
-  if (backend.size >= offsetof(hr_backend, name) && backend.abi != HR_BACKEND_ABI) {
-    fail(Kind::invalid, "its table is too ", backend.abi < HR_BACKEND_ABI ? "old" : "new",
-         ": it is of ABI ", backend.abi, ", and this headrace takes ABI ", HR_BACKEND_ABI,
-         "; build it again with this backend.h");
-  }
-  if (backend.size < required || backend.size % sizeof(void*) != 0) {
-    fail(Kind::invalid, "its table is too short: `size` is ", backend.size,
-         ", and the required entries take ", required, " bytes; set it to sizeof(hr_backend)");
-  }
-}
-
 void check_entries(hr_backend& table) {
 #define HEADRACE_REQUIRE(entry) \
   if (table.entry == nullptr) fail(Kind::invalid, "its table lacks the required entry `" #entry "`")
@@ -144,7 +131,8 @@ std::vector<Availability> available_backends() {
 }
 
 void register_backend(const hr_backend& backend) {
-  check_table(backend);
+  check_table(backend, {"table", "hr_backend", "backend.h", HR_BACKEND_ABI,
+                        offsetof(hr_backend, event_query)});
   auto node = std::make_unique<Registered>();
   hr_backend& table = node->table;
   std::memcpy(&table, &backend, std::min(backend.size, sizeof table));

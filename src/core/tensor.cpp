@@ -76,6 +76,12 @@ Dims row_major_strides(const Dims& shape, DType dtype) {
   return strides;
 }
 
+std::vector<Range> ranges_of(std::span<const Tensor> tensors) {
+  std::vector<Range> ranges(tensors.size());
+  std::ranges::transform(tensors, ranges.begin(), &Tensor::range);
+  return ranges;
+}
+
 std::string describe(DType dtype, const Dims& shape) {
   std::string result = std::string(name_of(dtype)) + "[";
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {

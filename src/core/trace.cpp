@@ -1,6 +1,5 @@
 #include "headrace/trace.h"
 
-#include <cstdlib>
 #include <exception>
 #include <iostream>
 #include <mutex>
@@ -9,6 +8,7 @@
 
 #include "core/backlog.h"
 #include "core/fail.h"
+#include "core/launch.h"
 #include "core/process.h"
 #include "core/trace_events.h"
 #include "core/trace_file.h"
@@ -22,17 +22,8 @@ using Path = std::filesystem::path;
 constexpr std::chrono::milliseconds write_interval{250};
 
 std::optional<int> launchers_rank() {
-  const auto number = [](const char* name) {
-    const char* value = std::getenv(name);
-    return value == nullptr ? -1 : static_cast<int>(std::strtol(value, nullptr, 10));
-  };
-  for (const auto& [rank, ranks] : {std::pair("RANK", "WORLD_SIZE"),
-                                    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                                    {"PMI_RANK", "PMI_SIZE"},
-                                    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
-    if (number(rank) >= 0 && number(ranks) > 1) return number(rank);
-  }
-  return {};
+  const auto launch = launch_among_several();
+  return launch && launch->rank >= 0 ? launch->rank : std::nullopt;
 }
 
 Path file_for(const Path& given, std::optional<int> rank) {

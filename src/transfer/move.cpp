@@ -25,12 +25,6 @@ Device device_of(std::span<const Tensor> tensors, const char* role) {
   return tensors.front().device;
 }
 
-std::vector<Range> ranges_of(std::span<const Tensor> tensors) {
-  std::vector<Range> ranges(tensors.size());
-  std::ranges::transform(tensors, ranges.begin(), &Tensor::range);
-  return ranges;
-}
-
 std::shared_ptr<const void> owners_of(std::span<const Tensor> dst, std::span<const Tensor> src) {
   auto owners = std::make_shared<std::vector<std::shared_ptr<const void>>>();
   for (const auto tensors : {dst, src}) {

@@ -60,7 +60,7 @@ def describe_copy(dtensor: Any, mesh: Any = None, placements: Any = None) -> str
     """What this rank would do in `copy_to`, in words. It needs no other rank."""
     return "\n".join(
         _native.describe_plan(
-            _memory._NAMES[move.dtensor.dtype],
+            _memory.DTYPE_NAMES[move.dtensor.dtype],
             move.spec.shape,
             move.source,
             move.result,
@@ -162,5 +162,7 @@ def _new_piece(move: _Move, piece: Tensor, device: torch.device | None, rank: in
         device = piece.device if same else _indexed(kind)
     shape, dtype = move.result.local_shape(move.spec.shape, rank), move.dtensor.dtype
     if device.type == "cpu" and not piece.is_cpu:
-        return _memory._pinned(math.prod(shape) * dtype.itemsize, torch.empty, shape, dtype=dtype)
+        return _memory.make_pinned(
+            math.prod(shape) * dtype.itemsize, torch.empty, shape, dtype=dtype
+        )
     return torch.empty(shape, dtype=dtype, device=device)

@@ -25,7 +25,7 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F4X2": torch.float4_e2m1fn_x2,
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Results of one offload share an allocation if they are no larger than this on average.
 _PACKED_BYTES = 1 << 20
 
@@ -57,7 +57,7 @@ def obstacle(tensor: Tensor) -> str | None:
         return "not initialized yet"
     if tensor.layout is not torch.strided or tensor.is_nested:
         return "sparse or nested"
-    if tensor.dtype not in _NAMES:
+    if tensor.dtype not in DTYPE_NAMES:
         return f"of {tensor.dtype}, which is not supported"
     if not (tensor.is_cpu or tensor.is_cuda):
         return f"on {tensor.device}, which is not supported"
@@ -91,7 +91,7 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
         if not tensor.is_cpu:
             device = _native_device(tensor.device)
             devices.append(device.name)
-        return _NAMES[tensor.dtype], device
+        return DTYPE_NAMES[tensor.dtype], device
 
     # Column by column, since a loop in Python would cost more than copying a small tensor.
     try:
@@ -116,7 +116,7 @@ def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return False
     try:
-        row = (tensor.data_ptr(), _NAMES[tensor.dtype], tensor.shape, tensor.stride(), _HOST)
+        row = (tensor.data_ptr(), DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), _HOST)
         views.extend((row,), False, tensor.untyped_storage())
     except (KeyError, RuntimeError):
         return False
@@ -129,7 +129,7 @@ def peek(tensors: Sequence[Tensor]) -> _native.Views:
     rows = [
         (
             torch._C._data_address(each) + each.storage_offset() * each.itemsize,  # type: ignore[attr-defined]
-            _NAMES[each.dtype],
+            DTYPE_NAMES[each.dtype],
             each.shape,
             each.stride(),
             _native_device(each.device),
@@ -178,12 +178,12 @@ def empty_like(
         dtypes = set(map(_dtype, tensors))
         if len(dtypes) == 1:
             dtype = dtypes.pop()
-            flat = _pinned(size, torch.empty, size // dtype.itemsize, dtype=dtype)
+            flat = make_pinned(size, torch.empty, size // dtype.itemsize, dtype=dtype)
             packed = views.packed(flat.data_ptr(), _native_device(flat.device), flat)
             return functools.partial(_carve, flat, list(map(_shape, tensors))), packed
 
     if pinned:
-        outs = [_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
+        outs = [make_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
     else:
         outs = [torch.empty_like(tensor, device=torch_name(device)) for tensor in tensors]
     described = _native.Views()
@@ -191,7 +191,7 @@ def empty_like(
     return outs.copy, described
 
 
-def _pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def make_pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """From PyTorch's allocator, which knows not to reuse it under one of PyTorch's own copies."""
     reservation = _native.Reservation(size and 1 << (size - 1).bit_length())  # as it rounds
     tensor = make(*args, **kwargs, device="cpu", pin_memory=True)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+
+namespace headrace {
+
+// What torchrun, mpirun or srun has told this process of its job.
+struct Launch {
+  const char* variable;  // that gave `ranks`
+  int ranks;
+  std::optional<int> rank;
+};
+
+// None unless the job has several ranks.
+std::optional<Launch> launch_among_several();
+
+}  // namespace headrace
