@@ -223,9 +223,3 @@ int in_child(const std::function<void()>& body) {
 }
 
 }  // namespace headrace::test
-
-// The references to an exception are counted inside libstdc++, where TSan cannot see. So it takes
-// the last one's release for a race with a thread that had read the message.
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:std::__exception_ptr::exception_ptr::_M_release\nrace:__cxa_end_catch\n";
-}
