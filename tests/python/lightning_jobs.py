@@ -6,7 +6,6 @@ import lightning.pytorch as pl
 import torch
 
 import headrace as hr
-from headrace.torch import _guard
 
 Stock = pl.callbacks.ModelCheckpoint
 SCORES = [3.0, 1.0, 4.0, 2.0, 5.0, 0.5]
@@ -78,17 +77,3 @@ def names(run):
 
 def steps(run):
     return hr.Checkpointer(run, distributed=False).steps()
-
-
-def watch_guards(monkeypatch):
-    """Gives a list of whether each tensor that was worth guarding could be."""
-    outcomes = []
-    guard = _guard.guard
-
-    def watched(*arguments):
-        clone = guard(*arguments)
-        outcomes.append(clone is not None)
-        return clone
-
-    monkeypatch.setattr(_guard, "guard", watched)
-    return outcomes

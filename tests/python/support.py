@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import headrace as hr
+from headrace.torch import _guard
 
 
 def bits(tensor):
@@ -82,3 +83,17 @@ def flip(path, offset):
         byte = file.read(1)[0]
         file.seek(-1, 1)
         file.write(bytes([byte ^ 1]))
+
+
+def watch_guards(monkeypatch):
+    """Gives a list of whether each tensor that was worth guarding could be."""
+    outcomes = []
+    guard = _guard.guard
+
+    def watched(*arguments):
+        clone = guard(*arguments)
+        outcomes.append(clone is not None)
+        return clone
+
+    monkeypatch.setattr(_guard, "guard", watched)
+    return outcomes

@@ -24,9 +24,8 @@ from lightning_jobs import (
     names,
     snapshot,
     trainer_with,
-    watch_guards,
 )
-from support import assert_same
+from support import assert_same, watch_guards
 from trainers import launch_forks, one_thread  # noqa: F401 (a fixture)
 
 import headrace as hr

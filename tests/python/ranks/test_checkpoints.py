@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from launch import ENGINES, gathered, launch, on_ranks
 from safetensors import safe_open
-from support import assert_same, flip
+from support import assert_same, flip, watch_guards
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -23,7 +23,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import headrace as hr
-from headrace.torch import _guard
 
 
 def shard(model, mesh):
@@ -123,16 +122,7 @@ def test_a_job_resumes_on_any_ranks_and_layout(tmp_path):
 
 
 def resume_exactly(rank, size, folder, layout, optimizer=torch.optim.AdamW):
-    guarded = []
-    guard = _guard.guard
-
-    def watched(*arguments):
-        kept = guard(*arguments)
-        guarded.append(kept is not None)
-        return kept
-
-    _guard.guard = watched
-
+    guarded = watch_guards(pytest.MonkeyPatch())
     unbroken = Job(layout, rank, size, optimizer=optimizer).train(2)
     with hr.Checkpointer(folder / "run") as ckpt:
         ckpt.save(2, unbroken.state)

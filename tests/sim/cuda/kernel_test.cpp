@@ -97,7 +97,7 @@ TEST(Arithmetic, TransposesOfEveryWordHaveRaggedEdgesAndPlanes) {
   for (const std::int64_t word : {1, 2, 4, 8, 16}) {
     for (const auto& [rows, columns] : {std::pair{16L, 16L}, {64L, 128L}, {131L, 65L}}) {
       const std::int64_t plane = rows * columns * word;
-      const auto make = [&, rows = rows, columns = columns](std::byte* dst, const std::byte* src) {
+      const auto make = [&](std::byte* dst, const std::byte* src) {
         const auto size = [](std::int64_t value) { return static_cast<std::uint64_t>(value); };
         return std::vector<hr_box>{{dst,
                                     src + (5 * plane),
