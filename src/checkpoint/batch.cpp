@@ -10,14 +10,20 @@
 #include "simd/kernels.h"
 
 namespace headrace {
+namespace {
+
+// Taking turns then delays a commit by at most a quarter.
+constexpr int slow_storage_copies = 4;
+
+}  // namespace
 
 void Batch::start(const Path& folder, const Task& made, const std::shared_ptr<const void>& holds) {
+  takes_turns_ = crew_.is_short_of_cores && crew_.storage_was_slow && snapshot.fits_at_once();
   opened_ = submit(crew_.writers.front(), {.after = {made},
                                            .run = [this, &folder] { open_files(folder); },
                                            .holds = holds,
                                            .name = "open files"});
-  snapshot.take(
-      crew_, [this, holds](Staged staged) { write_when_ready(std::move(staged), holds); }, holds);
+  snapshot.take(crew_, [this, holds](Staged staged) { accept(std::move(staged), holds); }, holds);
 }
 
 void Batch::open_files(const Path& folder) {
@@ -38,6 +44,15 @@ void Batch::open_files(const Path& folder) {
   }
 }
 
+void Batch::accept(Staged staged, const std::shared_ptr<const void>& holds) {
+  const std::scoped_lock lock(mutex_);
+  unwritten_.push_back(std::move(staged));
+  ++accepted_;
+  if (takes_turns_ && accepted_ < snapshot.block_count()) return;
+  if (writes_.empty()) first_write_at_ = Clock::now();
+  for (Staged& each : std::exchange(unwritten_, {})) write_when_ready(std::move(each), holds);
+}
+
 void Batch::write_when_ready(Staged staged, const std::shared_ptr<const void>& holds) {
   Op op{.after = staged.arrivals,
         .holds = holds,
@@ -50,12 +65,12 @@ void Batch::write_when_ready(Staged staged, const std::shared_ptr<const void>& h
     files_[slice.file].write(staged.block->data(), round_up(slice.end - slice.begin, io_alignment),
                              records_[slice.file].header_bytes + slice.begin);
   };
-  const std::scoped_lock lock(mutex_);
   writes_.push_back(submit(crew_.writers[writes_.size() % crew_.writers.size()], std::move(op)));
 }
 
 void Batch::settle() {
   snapshot.settle();
+  unwritten_.clear();  // of a snapshot that failed
   opened_.settle();
   for (const Task& write : writes_) write.settle();
 }
@@ -71,6 +86,8 @@ std::vector<FileRecord> Batch::finish() {
   }
   const timeline::Span span("sync");
   for (const File& file : files) file.sync();
+  crew_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
+                                                   slow_storage_copies * snapshot.copy_time();
   return std::move(records_);
 }
 

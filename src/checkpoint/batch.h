@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <cstddef>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,6 +16,10 @@
 namespace headrace {
 
 // Some tensors on their way into files: each block is written as soon as it is staged.
+//
+// But writing takes a core too, the kernel's or a hypervisor's, and with just one to spare, doing
+// both at once takes the job's. So there they take turns, if storage is so slow that their overlap
+// would gain little.
 class Batch {
  public:
   Batch(Layout layout, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
@@ -34,7 +40,11 @@ class Batch {
   Snapshot snapshot;
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   void open_files(const Path& folder);
+  void accept(Staged staged, const std::shared_ptr<const void>& holds);
+  // Under the mutex.
   void write_when_ready(Staged staged, const std::shared_ptr<const void>& holds);
 
   Crew& crew_;
@@ -42,7 +52,12 @@ class Batch {
   std::vector<File> files_;
   Task opened_;
 
+  bool takes_turns_ = false;
+
   std::mutex mutex_;
+  std::size_t accepted_ = 0;
+  std::vector<Staged> unwritten_;
+  Clock::time_point first_write_at_;
   std::vector<Task> writes_;
 };
 

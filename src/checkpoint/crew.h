@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -22,6 +23,7 @@ struct Crew {
       copiers.push_back(background_stream("checkpoint copier"));
     }
     background_copiers = std::clamp(cores / 4, 1U, most);
+    is_short_of_cores = cores <= 2;
   }
 
   static Stream background_stream(const char* name) { return Stream(Device(), 1, name); }
@@ -45,6 +47,9 @@ struct Crew {
   std::vector<Stream> copiers;
   // How many of the copiers work while the caller computes; all do while it waits.
   unsigned background_copiers;
+  bool is_short_of_cores;
+  // In the last save, storage took several times as long as the copy.
+  std::atomic<bool> storage_was_slow = false;
   std::vector<Stream> offloads;
   std::optional<Stream> envoy_stream;
 };

@@ -81,6 +81,7 @@ void Snapshot::cut_slices(std::optional<std::size_t> budget,
   // those of the snapshot that is still to come.
   if (!devices_.empty() || staged_beside) needed = std::max(needed, pool_->budget());
   pool_->set_budget(std::min(needed, budget.value_or(needed)));
+  fits_at_once_ = devices_.empty() && !staged_beside && needed <= budget.value_or(needed);
   for (const FileLayout& file : layout_.files()) {
     checksums_.emplace_back((file.bytes + chunk_bytes_ - 1) / chunk_bytes_);
   }
@@ -144,6 +145,7 @@ Staged Snapshot::stage(const Slice& slice) {
     return pool_->acquire(block_bytes_for(slice));
   };
   Staged staged{slice, acquire()};
+  const auto begin = std::chrono::steady_clock::now();
   std::byte* data = staged.block->data();
   std::fill(data + (slice.end - slice.begin),
             data + round_up(slice.end - slice.begin, io_alignment), std::byte{});
@@ -153,6 +155,7 @@ Staged Snapshot::stage(const Slice& slice) {
     on_host = on_host && stored.tensor.device.is_host();
   });
   on_host ? gather_on_host(staged) : gather_from_devices(staged);
+  copy_nanoseconds_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - begin).count();
   return staged;
 }
 

@@ -42,6 +42,15 @@ class Snapshot {
            Crew& crew, std::optional<std::size_t> staged_beside);
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_bytes_; }
+  [[nodiscard]] std::size_t block_count() const noexcept {
+    return at_call_.slices.size() + later_.slices.size();
+  }
+  // Whether it is all on the host, and can be staged with no block coming back meanwhile.
+  [[nodiscard]] bool fits_at_once() const noexcept { return fits_at_once_; }
+  // Spent on filling blocks so far, without the time to get them.
+  [[nodiscard]] std::chrono::nanoseconds copy_time() const noexcept {
+    return std::chrono::nanoseconds(copy_nanoseconds_.load());
+  }
   [[nodiscard]] const Layout& layout() const noexcept { return layout_; }
   [[nodiscard]] std::size_t chunk_bytes() const noexcept { return chunk_bytes_; }
 
@@ -85,7 +94,9 @@ class Snapshot {
   std::size_t block_bytes_ = 0;
   std::size_t chunk_bytes_ = 0;
   std::size_t staging_bytes_ = 0;
+  bool fits_at_once_ = false;
   bool shares_owners_;  // with another snapshot, whose guards go only when both have let go
+  std::atomic<std::int64_t> copy_nanoseconds_ = 0;
   Queue at_call_;
   Queue later_;
   std::vector<std::vector<std::uint64_t>> checksums_;
