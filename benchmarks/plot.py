@@ -13,6 +13,7 @@ OURS, THEIRS = "#1f6fb2", "#a9afb6"
 
 _NUMBER = r"(-?[\d,]*\.?\d+)"
 _CELL = re.compile(rf"{_NUMBER}[^(]*\({_NUMBER} to {_NUMBER}\)")
+_NAMES_US = re.compile(r"headrace|\bhr\.")
 
 
 class Panel(NamedTuple):
@@ -30,7 +31,11 @@ class Bar(NamedTuple):
 
 
 PANELS = [
-    Panel("Seconds lost per checkpoint, host", "Training time lost per checkpoint", "One core"),
+    Panel(
+        "Seconds lost per checkpoint, fast disk", "Training time lost per checkpoint", "One core"
+    ),
+    Panel("Seconds lost per checkpoint, slow disk", "On a slow disk", "One core"),
+    Panel("Seconds lost by the Trainer", "The Hugging Face Trainer", "Seconds"),
     Panel("Seconds added to a step by averaging", "Averaging gradients", "Seconds"),
     Panel("All-reduce, speed / Open MPI", "All-reduce from C++", "Speed", are_all_ours=True),
     Panel("Nanoseconds to replay a node, host", "Replay on the host", "Trivial"),
@@ -52,7 +57,7 @@ def bars(page: str, panel: Panel) -> list[Bar]:
 
 def draw(axes: Axes, panel: Panel, drawn: list[Bar]) -> None:
     names, values, lows, highs = zip(*drawn, strict=True)
-    colours = [OURS if panel.are_all_ours or "headrace" in name else THEIRS for name in names]
+    colours = [OURS if panel.are_all_ours or _NAMES_US.search(name) else THEIRS for name in names]
     axes.barh(names, values, color=colours, height=0.7)
     axes.hlines(names, lows, highs, color="#30353b", linewidth=0.8)
     for name, value, high in zip(names, values, highs, strict=True):
