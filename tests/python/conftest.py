@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -51,6 +52,25 @@ def run(tmp_path):
 def ckpt(run):
     with hr.Checkpointer(run) as checkpointer:
         yield checkpointer
+
+
+@pytest.fixture
+def cli(capsys):
+    """Checks the exit code, and gives all that was printed."""
+    from headrace.cli import main  # an offline GPU machine may lack what it imports
+
+    def call(*words, status=0):
+        got = main(list(map(str, words)))
+        out, err = capsys.readouterr()
+        assert got == status, out + err
+        return json.loads(out) if "--json" in words else out + err
+
+    return call
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
 
 
 @pytest.fixture

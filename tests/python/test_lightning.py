@@ -26,7 +26,7 @@ from lightning_jobs import (
     trainer_with,
 )
 from support import assert_same, watch_guards
-from trainers import launch_forks, one_thread  # noqa: F401 (a fixture)
+from trainers import launch_forks
 
 import headrace as hr
 from headrace.lightning import ModelCheckpoint, _links, _package

@@ -10,7 +10,6 @@ import safetensors.torch
 import torch
 from lightning_jobs import Stock, contents, fit, names, snapshot, steps
 from support import assert_same, flip
-from trainers import one_thread  # noqa: F401 (a fixture)
 
 import headrace as hr
 from headrace.cli import main

@@ -14,7 +14,6 @@ import pytest
 import torch
 from lightning_jobs import Model, Stock, batches, fit, trainer_with
 from support import assert_same
-from trainers import one_thread  # noqa: F401 (a fixture)
 
 import headrace as hr
 from headrace.lightning import ModelCheckpoint

@@ -1,132 +1,39 @@
-import errno
 import filecmp
-import gc
 import json
 import os
-import random
 import re
-import runpy
 import shutil
 import signal
-import sys
-import threading
-import tomllib
 from pathlib import Path
 
-import numpy as np
 import peft
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType
 from support import flip
-from trainers import launch_forks, one_thread  # noqa: F401 (a fixture)
-from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+from trainers import launch_forks
+from transformers import GPT2LMHeadModel
+from transformers_jobs import (
+    STEPS,
+    At,
+    Samples,
+    _cheap_collections,  # noqa: F401 (a fixture)
+    assert_same_weights,
+    fail_to_publish,
+    lora_model,
+    losses,
+    make,
+    steps_in,
+    tiny_model,
+    trained,
+)
 
 import headrace as hr
-from headrace import _releases
 from headrace.cli import main
 from headrace.transformers._output import Output
 
-STEPS = 9  # an epoch has 6
-
 pytestmark = pytest.mark.filterwarnings("ignore:training waits", "ignore:fan_in_fan_out")
-
-
-class Samples(torch.utils.data.Dataset):
-    def __init__(self, noisy=True, size=12):
-        self.noisy, self.size = noisy, size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        tokens = (torch.arange(8) * range(1, self.size + 1)[index]) % 32
-        if self.noisy:
-            tokens[:3] = torch.tensor(
-                [random.randrange(32), np.random.randint(32), torch.randint(32, ())]  # noqa: NPY002
-            )
-        return {"input_ids": tokens, "labels": tokens}
-
-
-class At(TrainerCallback):
-    """Calls `action` at the end of a step, ahead of that step's save."""
-
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def on_step_end(self, _args, state, _control, **_):
-        if state.global_step == self.step:
-            self.action()
-
-
-class BreakError(Exception):
-    pass
-
-
-def interrupt():
-    raise BreakError
-
-
-def tiny_model(seed=0):
-    torch.manual_seed(seed)
-    config = GPT2Config(
-        n_layer=1, n_embd=16, n_head=2, vocab_size=32, n_positions=8, bos_token_id=0, eos_token_id=0
-    )
-    return GPT2LMHeadModel(config)
-
-
-def lora_model(seed=0):
-    base = tiny_model()
-    torch.manual_seed(seed)
-    return peft.get_peft_model(base, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
-
-
-def make(run, kind=None, model=None, data=None, callbacks=(), options=None, **arguments):
-    defaults = {
-        "max_steps": STEPS,
-        "per_device_train_batch_size": 2,
-        "learning_rate": 0.01,
-        "logging_steps": 1,
-        "save_steps": 1,
-        "use_cpu": True,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-    return (kind or hr.transformers.Trainer)(
-        model or tiny_model(),
-        TrainingArguments(str(run), **defaults | arguments),
-        train_dataset=data or Samples(),
-        eval_dataset=Samples(noisy=False, size=2),
-        callbacks=list(callbacks),
-        **options or {},
-    )
-
-
-def trained(run, resume=None, **arguments):
-    trainer = make(run, **arguments)
-    trainer.train(resume_from_checkpoint=resume)
-    return trainer
-
-
-def losses(trainer):
-    return [each["loss"] for each in trainer.state.log_history if "loss" in each]
-
-
-def steps_in(run):
-    return sorted(int(each.name.split("-")[1]) for each in run.glob("checkpoint-*"))
-
-
-def assert_same_weights(model, other):
-    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _cheap_collections():
-    """The Trainer collects garbage in each run, which would take longer than the run."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -307,93 +214,10 @@ def test_adapters_resume_and_open_in_peft(tmp_path, unbroken):
         trained(tmp_path / "c", unbroken[1] / "checkpoint-4", model=lora_model())
 
 
-def hold_publication(monkeypatch, step):
-    """That step's checkpoint appears only once the event is set."""
-    release, publish = threading.Event(), Output.publish
-
-    def held(self, staged, number, files):
-        if number == step:
-            assert release.wait(60)
-        publish(self, staged, number, files)
-
-    monkeypatch.setattr(Output, "publish", held)
-    return release
-
-
-def test_saving_when_ready_trains_on_and_keeps_the_older_meanwhile(run, monkeypatch):
-    release, seen = hold_publication(monkeypatch, 2), []
-    trainer = make(
-        run,
-        callbacks=[
-            At(2, lambda: trainer._writer.wait()),
-            At(6, lambda: (seen.extend(steps_in(run)), release.set(), trainer._writer.wait())),
-        ],
-        options={"save_when_ready": True},
-        max_steps=6,
-        save_strategy="no",
-        save_total_limit=1,
-    )
-    trainer.train()
-    assert (seen, steps_in(run)) == ([1], [6])
-
-
-def test_on_save_finds_the_whole_checkpoint(run):
-    found = []
-
-    class Reader(TrainerCallback):
-        def on_save(self, _args, state, _control, model, **_):
-            folder = run / f"checkpoint-{state.global_step}"
-            assert_same_weights(GPT2LMHeadModel.from_pretrained(folder), model)
-            found.append(steps_in(run))
-
-    with pytest.warns(UserWarning, match=r"waits for each checkpoint, for Reader\.on_save"):
-        trained(run, callbacks=[Reader()], max_steps=3, save_total_limit=1)
-    assert found == [[1], [2], [3]]
-
-
-def test_an_exception_still_finishes_the_save(run):
-    with pytest.raises(BreakError):
-        trained(run, callbacks=[At(3, interrupt)], save_steps=2)
-    assert steps_in(run) == [2]
-    assert [each.name for each in (run / "_headrace").iterdir()] == ["lock"]
-
-
-def fail_to_publish(step):
-    publish = Output.publish
-
-    def failing(self, staged, number, files):
-        if number == step:
-            raise hr.StorageError(errno.ENOSPC, "the disk is full")
-        publish(self, staged, number, files)
-
-    return failing
-
-
-@pytest.mark.parametrize("max_steps", [2, 4])
-def test_a_failed_save_is_raised_and_costs_no_older_one(run, monkeypatch, max_steps):
-    monkeypatch.setattr(Output, "publish", fail_to_publish(2))
-    with pytest.raises(hr.StorageError, match="the disk is full"):
-        trained(run, max_steps=max_steps, save_total_limit=1)
-    assert steps_in(run) == [1]
-
-
 def test_a_checkpoint_that_was_being_replaced_comes_back(unbroken, run):
     whole, folder = unbroken
     shutil.copytree(folder / "checkpoint-7", run / "_headrace/replaced/checkpoint-7")
     assert losses(trained(run, True)) == losses(whole)
-
-
-def test_a_just_in_time_checkpoint_is_whole_on_return(run):
-    def request():
-        callbacks = trainer.callback_handler.callbacks
-        manager = next(each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
-        manager.is_checkpoint_requested = True
-
-    trainer = make(run, callbacks=[At(2, request)], enable_jit_checkpoint=True, save_strategy="no")
-    trainer.train()
-    [folder] = run.glob("checkpoint-*")
-    assert (folder / "manifest.json").exists()
-    assert not (folder / "checkpoint-is-incomplete.txt").exists()
 
 
 def test_what_is_not_supported_is_left_to_the_stock_code_or_refused(run):
@@ -419,28 +243,6 @@ def test_another_engine_does_not_resume_from_ours(unbroken, run, monkeypatch):
     monkeypatch.setattr(Accelerator, "distributed_type", DistributedType.DEEPSPEED)
     with pytest.raises(hr.UsageError, match="cannot be resumed with DEEPSPEED"):
         trainer.train(unbroken[1] / "checkpoint-4")
-
-
-@pytest.mark.parametrize(
-    ("package", "version"),
-    [
-        ("transformers", "4.57.3"),
-        ("transformers", "5.26.9"),
-        ("transformers", "5.28.0.dev0"),
-        ("accelerate", "1.15.0"),
-    ],
-)
-def test_another_release_is_refused(monkeypatch, package, version):
-    monkeypatch.setattr(sys.modules[package], "__version__", version)
-    with pytest.raises(hr.UsageError, match=f"does not work with {package} {version}"):
-        runpy.run_path(hr.transformers.__file__)
-
-
-def test_the_extras_ask_for_the_supported_releases():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    supported = set(map("".join, _releases.SUPPORTED.items()))
-    assert supported <= {*extras["transformers"], *extras["lightning"]}
 
 
 def ddp_job(rank, size, folder):

@@ -4,17 +4,7 @@ import multiprocessing
 from unittest import mock
 
 import launch
-import pytest
 import torch
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """For models this small, more threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def launch_forks(job, size, folder, **options):
