@@ -58,6 +58,16 @@ def assert_averaged(wrapper, passes):
 
 
 @on_pair
+def test_a_parameter_marked_no_sync_stays_each_ranks_own(rank, _folder):
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4 + rank, bias_attr=False))
+    layers[1].weight.no_sync = True
+    model = hr.paddle.DataParallel(layers)
+    x = paddle.full([1, 4], rank + 1.0)
+    model(x).sum().backward()
+    np.testing.assert_allclose(layers[1].weight.grad[:, 0].numpy(), layers[0](x)[0].numpy())
+
+
+@on_pair
 def test_gradients_are_averaged_whichever_parameters_each_rank_uses(rank, _folder):
     paddle.seed(rank)
     model = hr.paddle.DataParallel(Branches(), bucket_bytes=64)

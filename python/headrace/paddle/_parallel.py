@@ -1,5 +1,5 @@
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import paddle
@@ -22,6 +22,7 @@ class DataParallel(Layer):
 
     Every rank wraps its copy, which takes rank 0's parameters and buffers, and runs the same number
     of backward passes. Which parameters a pass uses is free to vary by rank and by step.
+    Parameters with a true `no_sync` attribute stay each rank's own.
 
     Args:
         layers: Stays at hand as `._layers`, as in `paddle.DataParallel`.
@@ -74,7 +75,7 @@ class DataParallel(Layer):
         raise UsageError("a DataParallel cannot be copied or pickled, but its ._layers can")
 
     def _new_averager(self, known: set[int]) -> Averager:
-        named = self._layers.named_parameters()
+        named = _shared(self._layers.named_parameters())
         chosen = {name: each for name, each in named if not each.stop_gradient or id(each) in known}
         if strided := [name for name, each in chosen.items() if not each.is_contiguous()]:
             raise UsageError(f"cannot average {strided[0]!r}, which is not contiguous")
@@ -86,7 +87,8 @@ class DataParallel(Layer):
 
     def _follow_the_model(self) -> bool:
         """Parameters may be unfrozen, added, cast or moved. Gives whether any are trained."""
-        trainable = [each for each in self._layers.parameters() if not each.stop_gradient]
+        shared = _shared(self._layers.named_parameters())
+        trainable = [each for _, each in shared if not each.stop_gradient]
         if amp_global_state().use_master_grad or any(hasattr(p, "main_grad") for p in trainable):
             raise UsageError("DataParallel does not support master_grad, nor a main_grad")
         if any(self._forms.get(id(each)) != _form(each) for each in trainable):
@@ -122,9 +124,14 @@ def _form(parameter: Tensor) -> tuple[Any, ...]:
     return parameter.dtype, parameter.place, tuple(parameter.shape)
 
 
+def _shared(named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Leaves out the tensors that are marked as each rank's own, as `paddle.DataParallel` does."""
+    return [(name, each) for name, each in named if not getattr(each, "no_sync", False)]
+
+
 def _replicable(layers: Layer) -> list[tuple[str, Tensor]]:
-    for name, parameter in layers.named_parameters():
+    parameters, buffers = _shared(layers.named_parameters()), _shared(layers.named_buffers())
+    for name, parameter in parameters:
         if reason := _memory.obstacle(parameter):
             raise UsageError(f"cannot replicate {name!r}, which is {reason}")
-    buffers = [(name, each) for name, each in layers.named_buffers() if not _memory.obstacle(each)]
-    return [*layers.named_parameters(), *buffers]
+    return parameters + [(name, each) for name, each in buffers if not _memory.obstacle(each)]

@@ -21,6 +21,7 @@ class DataParallel(Module):
 
     Every rank wraps its copy, which takes rank 0's parameters and buffers, and runs the same number
     of backward passes. Which parameters a pass uses is free to vary by rank and by step.
+    Parameters and buffers on DDP's list to ignore stay each rank's own.
 
     Args:
         module: Stays at hand as `.module`.
@@ -35,7 +36,9 @@ class DataParallel(Module):
         self.module = module
         self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes, least=1)
         self.group = free_of_wrappers(_chosen(group))
-        replicate(self.group, _replicable([*module.named_parameters(), *module.named_buffers()]))
+        self._ignored = _ignored_names(module)
+        shared = self._shared([*module.named_parameters(), *module.named_buffers()])
+        replicate(self.group, _replicable(shared))
         self._averager = self._new_averager(known=set())
         # These two must run as they are, also when the wrapper is compiled.
         self._before_forward = torch.compiler.disable(DataParallel._follow_the_model)
@@ -56,8 +59,12 @@ class DataParallel(Module):
     def __getstate__(self) -> NoReturn:
         raise UsageError("a DataParallel cannot be copied or pickled, but its .module can")
 
+    def _shared(self, named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Leaves out the tensors that are each rank's own."""
+        return [(name, each) for name, each in named if name not in self._ignored]
+
     def _new_averager(self, known: set[int]) -> Averager:
-        named = self.module.named_parameters()
+        named = self._shared(self.module.named_parameters())
         chosen = {name: each for name, each in named if each.requires_grad or id(each) in known}
         embeddings = (
             each for each in self.module.modules() if getattr(each, "sparse", None) is True
@@ -72,7 +79,8 @@ class DataParallel(Module):
         if not torch.is_grad_enabled() or _backward.is_running():
             return
         # Under `functional_call`, some are plain tensors.
-        parameters = (each for each in self.module.parameters() if isinstance(each, Parameter))
+        named = self.module.named_parameters()
+        parameters = (p for n, p in named if isinstance(p, Parameter) and n not in self._ignored)
         trainable = [each for each in parameters if each.requires_grad]
         self._trains = bool(trainable)
         if any(self._forms.get(id(each)) != _form(each) for each in trainable):
@@ -100,6 +108,20 @@ class DataParallel(Module):
         for output in (*leaves, *tree_leaves(members)):
             if isinstance(output, Tensor) and output.grad_fn is not None:
                 output.grad_fn.register_prehook(reached)
+
+
+def _ignored_names(module: Module) -> set[str]:
+    """Gives the names on DDP's list of tensors to ignore, and the other names of those tensors."""
+    # DDP spells a parameter of the root with a leading dot when it builds its buckets.
+    listed = {
+        name.removeprefix(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    }
+    named = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    ids = {id(each) for name, each in named if name in listed}
+    return listed | {name for name, each in named if id(each) in ids}
 
 
 def _form(parameter: Parameter) -> tuple[Any, ...]:

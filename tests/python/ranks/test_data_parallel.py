@@ -235,6 +235,22 @@ def test_a_dropped_model_is_freed_and_a_functional_call_passes(_rank, _size):
     assert weight() is None
 
 
+@on_ranks(2)
+def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(rank, _size):
+    torch.manual_seed(rank)
+    layers = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4 + rank, bias=False))
+    layers.load = nn.Buffer(torch.tensor(rank))
+    ddp = nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(layers, ["1.weight", "load"])
+    model = hr.torch.DataParallel(layers)
+    averager, alone = model._averager, copy.deepcopy(layers)
+    for each in (model, alone):
+        each(torch.full((4,), rank + 1.0)).sum().backward()
+    assert (layers.load, model._averager) == (rank, averager)
+    assert torch.equal(layers[1].weight.grad, alone[1].weight.grad)
+    assert not torch.equal(layers[0].weight.grad, alone[0].weight.grad)
+
+
 @on_ranks(3)
 def test_ranks_that_drift_apart_raise(rank, _size):
     model = hr.torch.DataParallel(nn.Linear(4, 4))
