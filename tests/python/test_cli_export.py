@@ -46,9 +46,11 @@ def test_a_cast_rounds_as_pytorch_does(cli, run, out, dtype):
     }
     for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"):
         model[kind] = torch.arange(256).byte().view(getattr(torch, f"float8_{kind}"))
+    for name, values in model.items():  # those that overflow are refused
+        overflows = values.to(getattr(torch, dtype)).isinf() & values.double().isfinite()
+        model[name] = values.view(torch.uint8).view(len(values), -1)[~overflows].view(values.dtype)
     save(run, 1, state={"model": model})
-    printed = cli("export", run, out, "--dtype", dtype)
-    assert ("infinite in" in printed) == (dtype != "float32")
+    cli("export", run, out, "--dtype", dtype)
     for name, got in exported(out).items():
         wanted = model[name].to(getattr(torch, dtype))
         assert_same(got.isnan(), wanted.isnan(), name)
@@ -86,10 +88,14 @@ def test_from_pretrained_opens_an_export(cli, run, out):
 
 @pytest.mark.parametrize(
     ("config", "options"),
-    [("{}", ["--untie"]), ('{"model_type": "x", "tie_word_embeddings": false}', [])],
+    [
+        ('{"model_type": "x", "tie_word_embeddings": true}', ["--untie"]),
+        ('{"model_type": "x", "tie_word_embeddings": false}', []),
+        ("{}", []),
+    ],
 )
 def test_tied_weights_can_go_under_every_name(cli, run, out, config, options):
-    model = dict.fromkeys("ab", torch.ones(2))
+    model = dict.fromkeys(["wte.weight", "lm_head.weight"], torch.ones(2))
     save(run, 1, state={"model": model}, files={"config.json": config})
     cli("export", run, out, *options)
     assert_same(exported(out), model)

@@ -71,9 +71,11 @@ def model_config(folder: Path) -> dict[str, Any]:
 def record_dtype(folder: Path, dtype: str) -> None:
     """Or `from_pretrained` would cast the weights back to what the configuration names."""
     if config := model_config(folder):
+        before = json.dumps(config)
         config.setdefault("dtype", dtype)
         _replace_dtype(config, dtype)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        if json.dumps(config) != before:
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _replace_dtype(config: dict[str, Any], dtype: str) -> None:

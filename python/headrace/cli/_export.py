@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._errors import DamageError, UsageError
-from headrace.cli import _arguments, _destination, _weights
+from headrace.cli import _arguments, _destination, _fidelity, _weights
 from headrace.cli._companions import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -20,8 +20,9 @@ from headrace.cli._companions import (
 from headrace.cli._entries import EntryFacts, entries_of
 from headrace.cli._finding import on_newest
 from headrace.cli._outcome import NotFoundError, Outcome
+from headrace.cli._pretrained import ties_again
 from headrace.cli._terminal import progress, size_text
-from headrace.cli._weights import CASTS, FLOATS, Weight
+from headrace.cli._weights import CASTS, Weight
 
 _USUAL_ENTRIES = ("model", "adapter_model", "state_dict")
 
@@ -52,26 +53,33 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
     if arguments.entry is None and not has_model and adapters_in(inspection, source):
         return _export_adapters(inspection, source, arguments)
     name, entry = _chosen_entry(inspection, arguments.entry, arguments.rank)
-    weights = _weights_of(checkpoint, name, entry, arguments.prefix, CASTS.get(arguments.dtype))
+    stored = _weights_of(checkpoint, name, entry, arguments.prefix)
+    _fidelity.check_storable(entry.tree, stored)
 
-    warnings = []
+    warnings = _fidelity.omissions(entry.tree, arguments.prefix)
     if entry.per_rank and arguments.rank is None:
         warnings.append(f"{name!r} differed between ranks, and this is rank {entry.rank}'s")
     with _destination.building(arguments.output) as folder:
         warnings += copy_companions(inspection, source, folder, with_adapters=False)
-        if arguments.dtype:
-            record_dtype(folder, arguments.dtype)
-        tied: dict[str, str] = {}
-        # A loader ties them again, unless its configuration says not to.
-        if not arguments.untie and model_config(folder).get("tie_word_embeddings") is not False:
-            weights, tied = _without_tied(weights)
+        config = model_config(folder)
+        warnings += _fidelity.check_layout(entry.tree, stored, config)
+        weights, dtype, doubts = _fidelity.choose_dtypes(
+            [*stored.values()], config, arguments.dtype
+        )
+        warnings += doubts
+        if dtype:
+            record_dtype(folder, dtype)
+        weights, tied = _without_tied(weights, {} if arguments.untie else config)
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         if name in _USUAL_ENTRIES and not is_adapter and not (folder / "config.json").exists():
             warnings.append("the checkpoint has no config.json, which from_pretrained needs")
 
         shards = _shards(weights, arguments.max_shard_size, is_adapter)
         if overflowed := _write(checkpoint, shards, folder, is_adapter):
-            warnings.append(f"infinite in {arguments.dtype}: {', '.join(overflowed)}")
+            raise UsageError(
+                f"{_fidelity.listed(overflowed)} would become infinite in {arguments.dtype}; "
+                "choose a --dtype with a wider range, or none"
+            )
         files = _files_in(folder)
 
     size = sum(each.bytes for each in weights)
@@ -127,38 +135,42 @@ def _chosen_entry(
 
 
 def _weights_of(
-    checkpoint: _native.Checkpoint, name: str, entry: EntryFacts, prefix: str, cast: str | None
-) -> list[Weight]:
+    checkpoint: _native.Checkpoint, name: str, entry: EntryFacts, prefix: str
+) -> dict[str, Weight]:
+    """Gives them by their stored names, in their stored dtypes."""
     stored = checkpoint.entry(name, entry.rank, False)
     assert stored is not None
     prefix = prefix and prefix.removesuffix(".") + "."
-    weights = [
-        Weight(
+    weights = {
+        key: Weight(
             key=key.removeprefix(prefix) or name,  # an entry that is a bare tensor has no key
             id=number,
             shape=tuple(shape),
             stored_dtype=dtype,
             stored_width=entry.tensors[key].bytes // max(math.prod(shape), 1),
-            dtype=cast if cast and dtype in FLOATS else dtype,
+            dtype=dtype,
         )
         for key, (number, dtype, shape, _) in stored[1].items()
         if key.startswith(prefix)
-    ]
+    }
     if not weights:
         raise NotFoundError(f"no tensor of {name!r} has a name that starts with {prefix!r}")
-    keys = {each.key for each in weights}
+    keys = {each.key for each in weights.values()}
     if "__metadata__" in keys or len(keys) < len(weights):
         raise UsageError(f"{name!r} has a tensor whose name a safetensors file cannot take")
     return weights
 
 
-def _without_tied(weights: list[Weight]) -> tuple[list[Weight], dict[str, str]]:
-    """Also gives, for each name that goes, the one that stays."""
-    firsts: dict[int, Weight] = {}
+def _without_tied(
+    weights: list[Weight], config: dict[str, Any]
+) -> tuple[list[Weight], dict[str, str]]:
+    """Leaves out the names that the loader ties again. Also gives the name that each is tied to."""
+    firsts: dict[int, str] = {}
+    tied = {}
     for each in weights:
-        firsts.setdefault(each.id, each)
-    tied = {each.key: firsts[each.id].key for each in weights if firsts[each.id] is not each}
-    return list(firsts.values()), tied
+        if ties_again(config, each.key, first := firsts.setdefault(each.id, each.key)):
+            tied[each.key] = first
+    return [each for each in weights if each.key not in tied], tied
 
 
 def _shards(weights: list[Weight], most_bytes: int, is_adapter: bool) -> dict[str, list[Weight]]:
