@@ -83,6 +83,20 @@ def test_two_resumes_in_one_epoch(tmp_path, arguments):
     assert_same_weights(resumed.model, whole.model)
 
 
+def test_the_end_of_an_epoch_is_evaluated_once_whichever_side_of_it_the_save_was(tmp_path):
+    def evaluations(trainer):
+        return [(e["step"], e["eval_loss"]) for e in trainer.state.log_history if "eval_loss" in e]
+
+    for strategy in ("steps", "epoch"):
+        arguments = {"eval_strategy": "epoch", "save_strategy": strategy, "save_steps": 6}
+        whole = trained(tmp_path / strategy, **arguments)
+        resumed = trained(
+            tmp_path / f"{strategy}-again", tmp_path / strategy / "checkpoint-6", **arguments
+        )
+        assert (losses(resumed), evaluations(resumed)) == (losses(whole), evaluations(whole))
+        assert_same_weights(resumed.model, whole.model)
+
+
 def test_a_job_switches_from_the_stock_trainer_past_its_half_written_folder(run):
     arguments = {"data": Samples(noisy=False), "save_steps": 4, "save_total_limit": 3}
     stock = trained(run, kind=transformers.Trainer, **arguments)

@@ -22,12 +22,22 @@ class Position:
         self._at_last_fetch: Any = None
         self._epoch: Iterator[Any] | None = None
         self._to_replay = 0
+        # The last step that was logged, evaluated or saved after, and whether the same has since
+        # been done for the end of an epoch.
+        self._step: int | None = None
+        self.has_ended_epoch = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"first": self._at_first_fetch, "last": self._at_last_fetch}
+        fetches = {"first": self._at_first_fetch, "last": self._at_last_fetch}
+        return fetches | {"ended_epoch": self.has_ended_epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._at_first_fetch, self._at_last_fetch = state["first"], state["last"]
+        self.has_ended_epoch = state.get("ended_epoch", True)
+
+    def reach(self, step: int) -> None:
+        """Notes a chance to log, evaluate and save. A second one at a step ends an epoch."""
+        self.has_ended_epoch, self._step = step == self._step, step
 
     def watch(self, epoch: Iterator[Any]) -> Iterator[Any]:
         while True:

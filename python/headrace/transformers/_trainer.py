@@ -1,6 +1,7 @@
 """Where the Trainer's saving and resuming are handed to us."""
 
 import functools
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -113,6 +114,7 @@ class Trainer(transformers.Trainer):
     # Saving
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._position.reach(self.state.global_step)
         if self._save_when_ready and self._saved_step != self.state.global_step:
             ready = self._writer is None or self._writer.ready()
             self.control.should_save |= ready or self.control.should_training_stop
@@ -245,10 +247,38 @@ class Trainer(transformers.Trainer):
             self._total_loss_scalar -= unlogged["loss"].item()
             self._globalstep_last_logged = unlogged["since"]
             self._unlogged = {}
+        if self._resumed_rng and not self._position.has_ended_epoch:
+            call = inspect.signature(transformers.Trainer._run_epoch).bind(self, *args, **kwargs)
+            if self._end_saved_epoch(call.arguments):
+                return None
         try:
             return super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
             self._position.end_epoch()
+
+    def _end_saved_epoch(self, epoch: dict[str, Any]) -> bool:
+        """Logs, evaluates and saves by epoch, if the save came just before that was due.
+
+        The stock code skips this after a resume, but an evaluation draws random numbers, and may
+        step a scheduler. `epoch` has the arguments of `_run_epoch`. Gives whether training stops.
+        """
+        step = self.state.global_step
+        if step % epoch["num_update_steps_per_epoch"]:
+            return False
+        self._take_up_rng()
+        self._position.reach(step)
+        self._saved_step = step
+        transformers.DefaultFlowCallback().on_epoch_end(self.args, self.state, self.control)
+        self._maybe_log_save_evaluate(
+            self._tr_loss,
+            None,
+            epoch["model"],
+            epoch["trial"],
+            epoch["epoch"] - 1,
+            epoch["ignore_keys_for_eval"],
+            epoch["start_time"],
+        )
+        return self.control.should_training_stop
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return super().get_resumed_dataloader(dataloader, self._position.plan_replay(num_batches))
