@@ -90,8 +90,11 @@ class Entry:
         if self._depth == MAX_DEPTH:
             raise self.refusal(path, f"it is nested over {MAX_DEPTH} deep, or contains itself")
         self._depth += 1
-        node = _encoder_for(kind)(self, value, path)
+        encoder, is_object = _treatment_of(kind)
+        node = encoder(self, value, path)
         self._depth -= 1
+        if is_object and self._depth and type(node) is dict:
+            node["object"] = True
         return node
 
     def encode_all(self, values: Iterable[Any], path: str) -> list[Node]:
@@ -139,6 +142,11 @@ def entry_name(key: Any) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
+def _treatment_of(kind: type) -> tuple[Encoder, bool]:
+    """Gives a type's encoder, and whether its instances are stored as their state dicts."""
+    return _encoder_for(kind), _values.is_stateful(kind)
+
+
 def _encoder_for(kind: type) -> Encoder:
     if kind is list:
         return Entry.encode_all

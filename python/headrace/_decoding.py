@@ -1,22 +1,33 @@
 """Matches a saved tree with the caller's state: containers here, and the rest through adapters."""
 
 import collections
+import contextlib
 import functools
 import json
 import random
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from headrace import _frameworks, _values
+from headrace._attributes import held_by
 from headrace._capture import join
 from headrace._nodes import COLLECTION_TYPES, FRAMEWORK_KINDS, MAPPING_TYPES, framework_of, kind_of
-from headrace._plan import ABSENT, Decoder, Plan, SavedEntry
+from headrace._plan import ABSENT, Decoder, SavedEntry
 from headrace._values import Node
 
 
 def decode(entry: SavedEntry, node: Node, template: Any, path: str) -> Any:
     """The decoder for a node of any kind."""
+    if entry.is_for_loader and template is ABSENT and type(node) is dict:
+        if path in entry.plan.nested:
+            with _for_loader(entry, False):
+                return decode(entry, node, entry.plan.nested.pop(path), path)
+        if "object" in node:
+            entry.plan.mismatch(
+                path,
+                "was saved as an object inside another's state dict, which now has no object "
+                "there; create the object before restoring",
+            )
     if template is not ABSENT and (filler := _filler_of(template)):
         return filler(entry, node, template, path)
     kind = kind_of(node)
@@ -76,24 +87,71 @@ def _can_fill(kind: str, container: Any) -> bool:
 
 
 def fill_stateful(entry: SavedEntry, node: Node, target: Any, path: str, last: bool = False) -> Any:
-    """Its `state_dict` may have effects, so it is asked for only where tensors may be sharded."""
-    if (
-        not last
-        and (entry.plan.has_peers or entry.plan.newcomer is not None)
-        and '"tensor":' in json.dumps(node)
-    ):
-        _note_likes(entry.plan, target.state_dict(), path)
-    state = entry.decode(node, ABSENT, path)
-    entry.plan.then(path, lambda: _values.load_state(target, state), last=last)
+    """Plans a call to the `load_state_dict` of `target`.
+
+    Its `state_dict` may have effects, so that is called only to find objects or sharded tensors.
+    """
+    plan, live = entry.plan, None
+    if not last:
+        text = json.dumps(node)
+        may_be_sharded = (plan.has_peers or plan.newcomer is not None) and '"tensor":' in text
+        if may_be_sharded or '"object":' in text or _names_an_object(entry, node, target):
+            live = target.state_dict()
+            plan.likes.update(_leaves_of(live, path) if may_be_sharded else ())
+    state = decode_for_loader(entry, state_dict_node(node), live, path)
+    plan.loaders[path] = target
+
+    def load() -> None:
+        if path not in plan.left_out:
+            with contextlib.ExitStack() as stack:
+                for adapter in _frameworks.training():
+                    stack.enter_context(adapter.loading(target))
+                _values.load_state(target, state)
+
+    plan.then(path, load, last=last)
     return target
 
 
-def _note_likes(plan: Plan, value: Any, path: str) -> None:
-    if isinstance(value, dict | list | tuple):
+def _names_an_object(entry: SavedEntry, node: Node, target: Any) -> bool:
+    """Whether a saved key names an attribute with an object. Old checkpoints do not mark those."""
+    attributes = getattr(target, "__dict__", {})
+    named = [attributes[key] for key in entry.items(node) or () if key in attributes]
+    return bool(held_by(named))
+
+
+def decode_for_loader(entry: SavedEntry, node: Node, live: Any, path: str) -> Any:
+    """Gives a new value to hand to an object's loader. `live` is what the object has there now.
+
+    A saved object cannot be made anew, so the one at the same place in `live` is filled and given.
+    """
+    entry.plan.nested.update(
+        (where, each) for where, each in _leaves_of(live, path) if _values.is_stateful(type(each))
+    )
+    with _for_loader(entry, True):
+        return entry.decode(node, ABSENT, path)
+
+
+def state_dict_node(node: Node) -> Node:
+    """Gives the node of an object's state dict, which is the object's own without its mark."""
+    return {k: v for k, v in node.items() if k != "object"} if type(node) is dict else node
+
+
+@contextlib.contextmanager
+def _for_loader(entry: SavedEntry, value: bool) -> Iterator[None]:
+    before, entry.is_for_loader = entry.is_for_loader, value
+    try:
+        yield
+    finally:
+        entry.is_for_loader = before
+
+
+def _leaves_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    is_container = isinstance(value, dict | list | tuple | collections.deque)
+    if is_container and not _values.is_stateful(type(value)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _note_likes(plan, item, join(path, key))
+            yield from _leaves_of(item, join(path, key))
     else:
-        plan.likes[path] = value
+        yield path, value
 
 
 def _decode_mapping(entry: SavedEntry, node: Node, template: Any, path: str) -> Any:
@@ -111,12 +169,9 @@ def _decode_mapping(entry: SavedEntry, node: Node, template: Any, path: str) -> 
     kind = MAPPING_TYPES[kind_of(node)]
     factory = [_values.FACTORIES[node["factory"]]] if kind is collections.defaultdict else []
     mapping = kind(*factory, values | unsaved)
-    if {"state", "param_groups"} <= had.keys():
-        warnings.warn(
-            f"{path} is an optimizer's state dict, and restoring it does not reach the optimizer; "
-            "put the optimizer itself in the state, or call its load_state_dict afterwards",
-            stacklevel=1,
-        )
+    if had:
+        for adapter in _frameworks.training():
+            adapter.follow_state_dict(entry.plan, had, path)
     if not entry.plan.claim(template, kind):
         return mapping
     entry.plan.then(path, lambda: _replace_items(template, mapping))
@@ -189,10 +244,14 @@ def restore_generator(
     generator: Any,
     put: Callable[[Any], object],
 ) -> Any:
-    """Gives a generator of the type `name` its state, through `put`."""
+    """Gives a generator of the type `name` its state, through `put`.
+
+    That comes last, since other objects may draw as they load. One that is made for an object's
+    loader gets its state first, since the loader may copy it.
+    """
     if kind_of(node) == "generator" and node["type"] == name:
         state = entry.decode(node["generator"], ABSENT, path)
-        entry.plan.then(path, lambda: put(state), last=True)
+        entry.plan.then(path, lambda: put(state), last=not entry.is_for_loader)
     else:
         entry.plan.mismatch(path, f"is a generator of type {name}, but was not saved as one")
     return generator

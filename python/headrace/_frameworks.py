@@ -15,7 +15,7 @@ from headrace._errors import UsageError
 
 if TYPE_CHECKING:
     from headrace._capture import Capture, Encoder
-    from headrace._plan import Decoder
+    from headrace._plan import Decoder, Plan
 
 T = TypeVar("T")
 
@@ -101,6 +101,12 @@ class TrainingAdapter(Adapter, Protocol):
 
     def spare_bytes(self, device: str, earlier_saves: int) -> int:
         """Memory on the device that the job's next steps will not need."""
+
+    def loading(self, owner: Any) -> AbstractContextManager[object]:
+        """Surrounds a call to the loader of `owner`, to keep the state of its optimizers exact."""
+
+    def follow_state_dict(self, plan: "Plan", template: dict[Any, Any], path: str) -> None:
+        """Hears that a dict is to be filled, which may be an object's state dict."""
 
     def restored(self, tensors: Sequence[Any]) -> None:
         """Hears that these now hold a checkpoint's values."""

@@ -4,10 +4,14 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from headrace._attributes import held_by
 from headrace._capture import Encoder, Entry, join
 from headrace._nodes import framework_of, kind_of
-from headrace._plan import Plan, SavedEntry
+from headrace._plan import Plan, SavedEntry, Stored
 from headrace._values import Node
+
+# The key, in an optimizer's tree, of the values of parameters that only the optimizer holds.
+WEIGHTS = "param_values"
 
 
 def encode_model(
@@ -81,7 +85,12 @@ def match_parameters(
     unnamed = number_of.keys().isdisjoint(map(id, plan.parameters.values()))
     provable = unnamed and shapes is not None and len(set(shapes)) == len(shapes)
     if unnamed and not provable and any(isinstance(name, str) for name in names):
-        plan.mismatch(path, "needs its model in the same state, to name its parameters")
+        example = next(name for name in names if isinstance(name, str))
+        plan.mismatch(
+            path,
+            f"needs its model in the same state, to name parameters such as {example}; put the "
+            "model itself there, and not its state dict, under the key that it was saved with",
+        )
         return {}
     if plan.reordered and not all(isinstance(name, str) for name in names):
         plan.mismatch(path, "was saved by position, and the layers have changed order")
@@ -109,3 +118,64 @@ def match_parameters(
         name = name_of.get(id(parameters[number]), number)
         plan.mismatch(path, f"was saved without parameter {name}")
     return numbers
+
+
+def is_reordered(names: Sequence[Any], numbers: Mapping[Any, int]) -> bool:
+    """Whether an optimizer's parameters come in another order than their saved `names`."""
+    order = [numbers[name] for name in names if name in numbers]
+    return order != sorted(order)
+
+
+def refuse_reordered(plan: Plan, path: str) -> None:
+    plan.mismatch(
+        path,
+        "keeps state by its parameters' positions, and those have changed order; give it the "
+        "parameters in the saved order",
+    )
+
+
+def leave_out_followers(plan: Plan, optimizer: Any, path: str) -> None:
+    """Refuses schedulers and other objects that hold an optimizer whose groups have moved."""
+    for where, follower in plan.loaders.items():
+        if any(each is optimizer for each in held_by(follower)):
+            plan.left_out.add(where)
+            plan.mismatch(
+                where,
+                f"keeps its settings by the order of the parameter groups of {path}, which has "
+                "changed; give the optimizer the saved groups in the saved order",
+            )
+
+
+def add_weights(
+    entry: Entry, node: Node, weights: Mapping[int, Any], elements: Encoder, path: str
+) -> None:
+    """Adds parameters, by their positions, to the mapping `node` of their optimizer."""
+    items: list[Node] = []
+    for position, weight in weights.items():
+        items += [position, elements(entry, weight, join(join(path, WEIGHTS), position))]
+    node[kind_of(node)] += [WEIGHTS, {"dict": items}]
+
+
+def fill_weights(
+    entry: SavedEntry,
+    node: Node,
+    parameters: Mapping[int, Any],
+    fill: Callable[[SavedEntry, Any, Stored, str], None],
+    path: str,
+) -> None:
+    """Fills an optimizer's parameters, given by their saved positions, from what was added."""
+    for position, item in (entry.items(node) or {}).items():
+        where = join(join(path, WEIGHTS), position)
+        if position in parameters and (stored := entry.stored(item)):
+            fill(entry, parameters[position], stored, where)
+        else:
+            entry.plan.mismatch(where, "is not among the optimizer's parameters")
+
+
+def warn_of_unsaved_weights(path: str, count: int) -> None:
+    warnings.warn(
+        f"{path} updates {count} tensors that this restore does not fill, and the checkpoint has "
+        "no values for them; if they are master weights, copy the restored model's weights into "
+        "them before the next step",
+        stacklevel=1,
+    )

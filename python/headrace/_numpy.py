@@ -103,9 +103,11 @@ def _encode_dtype(entry: Entry, dtype: np.dtype[Any], path: str) -> Node:
 
 def _encode_array(entry: Entry, array: Array, path: str) -> Node:
     if array.dtype in _NAMES:
-        return {"array": entry.add(array, path)}
-    dtype = _encode_dtype(entry, array.dtype, path)
-    return {"array": entry.add(_as_bytes(array), path), "dtype": dtype}
+        node: Node = {"array": entry.add(array, path)}
+    else:
+        dtype = _encode_dtype(entry, array.dtype, path)
+        node = {"array": entry.add(_as_bytes(array), path), "dtype": dtype}
+    return node | {"order": "F"} if array.flags.fnc else node
 
 
 def _encode_scalar(entry: Entry, scalar: np.generic, path: str) -> Node:
@@ -174,7 +176,8 @@ def _new_array(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
         raise ValueError(f"{dtype} is not the size of the stored elements")
     key = (stored.id, dtype)
     if key not in entry.plan.made:
-        array = np.empty(stored.shape[:-1] if raw else stored.shape, dtype)
+        shape = stored.shape[:-1] if raw else stored.shape
+        array = np.empty(shape, dtype, "F" if node.get("order") == "F" else "C")
         entry.plan.made[key] = _fill_array(entry, node, array, path)
     return entry.plan.made[key]
 

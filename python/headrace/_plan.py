@@ -58,6 +58,12 @@ class Plan:
         self.made: dict[Any, Any] = {}
         # Sharded tensors by their full paths, for new ones to be sharded alike.
         self.likes: dict[str, Any] = {}
+        # Objects in the state dicts of other objects, by their full paths.
+        self.nested: dict[str, Any] = {}
+        # Objects that load their own state dicts, by their full paths, and the paths of those that
+        # are not to, because the optimizer that they follow has other groups.
+        self.loaders: dict[str, Any] = {}
+        self.left_out: set[str] = set()
         self.made_whole: list[str] = []  # though they were saved sharded
         # Each parameter under each of its full paths.
         self.parameters: dict[str, Any] = {}
@@ -129,6 +135,10 @@ class SavedEntry:
         self._excused: set[int] = set()
         # Even if it was equal on all, as a position in a share of the data.
         self.depends_on_ranks = False
+        # Whether it holds one rank's part of a whole, for which rank 0's is no substitute.
+        self.needs_same_ranks = False
+        # Whether the value being decoded will be handed to an object's `load_state_dict`.
+        self.is_for_loader = False
 
     def excuse(self, node: Node) -> None:
         """Says that its template knows what to do if it differed between ranks.

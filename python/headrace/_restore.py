@@ -35,11 +35,18 @@ def plan_restore(
     for key, template in state.items():
         name = entry_name(key)
         entry = plan.entry(name, rank if same_ranks else checkpoint.first_rank_with(name))
+        trial = _try_entry(plan, name, template) if entry and not same_ranks else None
         choice = "first"
-        if entry and not same_ranks and _needs_choice(plan, name, template):
+        if trial and trial.differs_between_ranks():
             choice = (per_rank.get(key) if isinstance(per_rank, Mapping) else per_rank) or "ask"
         if entry is None:
             plan.mismatch(name, "is not in the checkpoint")
+        elif trial and trial.needs_same_ranks and choice != "skip":
+            plan.mismatch(
+                name,
+                f"was partitioned among {checkpoint.ranks} ranks, and there are {ranks} now; "
+                f'resume on {checkpoint.ranks}, or leave it out with per_rank={{{key!r}: "skip"}}',
+            )
         elif choice == "ask":
             plan.mismatch(
                 name,
@@ -58,13 +65,13 @@ def plan_restore(
     return plan.complete()
 
 
-def _needs_choice(plan: Plan, name: str, template: Any) -> bool:
+def _try_entry(plan: Plan, name: str, template: Any) -> SavedEntry:
     """Plans the entry on the side, which shows whether only buffers and generators differed."""
     trial = Plan(plan.checkpoint, decode, in_place=True, newcomer=plan.newcomer)
     entry = trial.entry(name, plan.checkpoint.first_rank_with(name))
     assert entry is not None
     entry.restore(template, name)
-    return entry.differs_between_ranks()
+    return entry
 
 
 def plan_load(

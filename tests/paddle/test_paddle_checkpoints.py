@@ -359,3 +359,39 @@ def test_an_optimizer_may_list_a_parameter_twice(ckpt):
     ckpt.save(1, live)
     ckpt.restore(fresh)
     assert step(fresh) == step(live)
+
+
+def test_parameters_that_only_the_optimizer_holds_are_saved_with_it(ckpt):
+    def make():
+        model, outside = Net(), nn.Linear(2, 3)
+        return {"model": model, "optim": adamw(model.parameters() + outside.parameters())}, outside
+
+    (saved, theirs), (fresh, ours) = make(), make()
+    ckpt.save(0, saved)
+    ckpt.restore(fresh)
+    assert bits(ours) == bits(theirs)
+
+
+def test_a_layers_own_loader_may_reset_it_and_gets_its_objects(ckpt):
+    class Resets(nn.Linear):
+        def state_dict(self, *args, **kwargs):
+            return super().state_dict(*args, **kwargs) | {"schedule": self.schedule}
+
+        def set_state_dict(self, state):
+            self.weight.set_value(paddle.zeros([2, 2]))
+            self.weight.set_value(state["weight"])
+            self.schedule = state["schedule"]
+
+    saved, fresh = Resets(2, 2), Resets(2, 2)
+    saved.schedule, fresh.schedule = (optimizer.lr.StepDecay(0.1, 2) for _ in range(2))
+    saved.schedule.step()
+    ckpt.save(0, {"model": saved})
+    ckpt.restore({"model": fresh})
+    assert fresh.weight.equal_all(saved.weight)
+    assert fresh.schedule.last_epoch == 1
+
+
+def test_a_flat_history_is_refused_for_reordered_parameters(ckpt):
+    ckpt.save(0, job(lambda each: optimizer.LBFGS(parameters=each)))
+    with pytest.raises(hr.MismatchError, match="in the saved order"):
+        ckpt.restore(job(lambda each: optimizer.LBFGS(parameters=each[::-1])))

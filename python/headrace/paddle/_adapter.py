@@ -1,5 +1,6 @@
 """The Paddle adapter: see `headrace._frameworks.TrainingAdapter`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 from headrace import _native
 from headrace._capture import Capture, Encoder
 from headrace._frameworks import Distributed
-from headrace._plan import Decoder
+from headrace._plan import Decoder, Plan
 from headrace._rng import fill_rng
 from headrace.paddle import (
     _devices,
@@ -43,6 +44,11 @@ uses = _devices.uses
 restored = _steps.STEPS.forget_unfinished
 steps_as_spans = _steps.steps_as_spans
 watch = _steps.watch
+loading = contextlib.nullcontext  # Paddle's loaders convert nothing
+
+
+def follow_state_dict(_plan: Plan, _template: dict[Any, Any], _path: str) -> None:
+    """Nothing in one of Paddle's state dicts shows which object made it."""
 
 
 def encoder_for(kind: type) -> Encoder | None:

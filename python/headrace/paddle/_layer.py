@@ -9,8 +9,9 @@ from paddle.nn import Layer
 
 from headrace import _models
 from headrace._capture import Entry
+from headrace._decoding import decode_for_loader
 from headrace._nodes import kind_of
-from headrace._plan import ABSENT, SavedEntry
+from headrace._plan import SavedEntry
 from headrace._values import Node
 from headrace.paddle._leaves import encode_elements
 from headrace.paddle._parallel import DataParallel
@@ -74,9 +75,19 @@ def fill_layer(entry: SavedEntry, node: Node, wrapped: Layer, path: str) -> Laye
         # On another number of ranks, buffers are rank 0's. Batch statistics are parameters here.
         if is_tensor and value.stop_gradient:
             entry.excuse(item)
-        state[keys[position]] = entry.decode(item, value if is_tensor else ABSENT, where)
+        if is_tensor:
+            state[keys[position]] = entry.decode(item, value, where)
+        else:
+            state[keys[position]] = decode_for_loader(entry, item, value, where)
 
     # The live tensors are filled directly, so this is only for what the layer adds to them.
-    if _has_own_state_dict(layer) or type(layer).set_state_dict is not Layer.set_state_dict:
+    if type(layer).set_state_dict is not Layer.set_state_dict:
+        entry.plan.then(path, lambda: layer.set_state_dict(_copies_of(state)))
+    elif _has_own_state_dict(layer):
         entry.plan.then(path, lambda: layer.set_state_dict(state))
     return wrapped
+
+
+def _copies_of(state: dict[str, Any]) -> dict[str, Any]:
+    """Copies the tensors, since a layer's own loader may reset it before it reads them."""
+    return {k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in state.items()}

@@ -9,9 +9,10 @@ from paddle import Tensor
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
+from headrace import _models
 from headrace._capture import Entry, join
+from headrace._decoding import decode_for_loader
 from headrace._errors import UsageError
-from headrace._models import match_parameters
 from headrace._nodes import kind_of
 from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
@@ -71,6 +72,15 @@ def encode_optimizer(entry: Entry, wrapped: Optimizer, path: str) -> Node:
             "class": _stock_class(optimizer),
         }
         node.update(entry.encode(named, path))
+        if unnamed := [i for i, name in enumerate(names) if not isinstance(name, str)]:
+            stored = {id(_leaves.whole_of(each)) for each in capture.tensors()}
+            weights = {
+                i: parameters[i]
+                for i in unnamed
+                if id(parameters[i]) not in stored
+                and (states[i] or not parameters[i].stop_gradient)
+            }
+            _models.add_weights(entry, node, weights, _leaves.encode_elements, path)
 
     capture.postponed.append(encode)
     return node
@@ -104,9 +114,13 @@ class _Refill:
             plan.mismatch(path, f"is a {now}, but was saved as a {was}")
             return
         names, shapes = self._decode("params"), self._decode("param_shapes")
-        numbers = match_parameters(
+        numbers = _models.match_parameters(
             plan, path, dict(enumerate(self.parameters)), names, shapes, _has_shape
         )
+        if now == "LBFGS" and _models.is_reordered(names, numbers):
+            _models.refuse_reordered(plan, path)
+            return
+        self._plan_weights(names, numbers)
         optimizer._accumulators_holder, pending = {}, optimizer._accumulators_holder
         try:  # what is pending will be dropped, whether or not it fits
             live = _accumulators.states_of(optimizer)
@@ -122,6 +136,17 @@ class _Refill:
         plan.then(path, lambda: self._load(states, gradients))
         self._plan_learning_rate()
         self._plan_the_rest()
+
+    def _plan_weights(self, names: list[Any], numbers: dict[Any, int]) -> None:
+        """Fills the parameters that only the optimizer holds."""
+        unnamed = {n: self.parameters[numbers[n]] for n in names if type(n) is int and n in numbers}
+        if _models.WEIGHTS in self.saved:
+            weights = self.saved[_models.WEIGHTS]
+            _models.fill_weights(self.entry, weights, unnamed, _leaves.fill_elements, self.path)
+        elif unnamed:
+            filled = set(map(id, self.entry.plan.tensors))
+            if count := sum(id(p) not in filled and not p.stop_gradient for p in unnamed.values()):
+                _models.warn_of_unsaved_weights(self.path, count)
 
     def _decode(self, key: str, template: Any = ABSENT) -> Any:
         return self.entry.decode(self.saved[key], template, join(self.path, key))
@@ -181,7 +206,9 @@ class _Refill:
                 template = live if isinstance(live, Optimizer) else ABSENT
                 attributes[key] = entry.decode(node, template, f"{self.path}.attributes.{key}")
         entry.plan.then(self.path, lambda: vars(optimizer).update(attributes))
-        if added := self._decode("added"):
+        if entry.items(self.saved["added"]):
+            live, where = _added_by_subclass(optimizer), join(self.path, "added")
+            added = decode_for_loader(entry, self.saved["added"], live, where)
             entry.plan.then(self.path, lambda: self._load_added(added))
 
     def _load(self, states: dict[int, State], gradients: dict[int, bool]) -> None:

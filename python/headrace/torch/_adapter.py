@@ -15,6 +15,7 @@ from headrace._frameworks import Distributed
 from headrace._plan import Decoder
 from headrace._rng import fill_rng
 from headrace.torch import (
+    _bare_state_dicts,
     _dtensor,
     _guard,
     _leaves,
@@ -22,6 +23,7 @@ from headrace.torch import (
     _memory,
     _module,
     _optimizer,
+    _optimizer_loading,
     _steps,
     _tracing,
 )
@@ -37,6 +39,8 @@ describe = _memory.describe
 device_name = _memory.device_name
 empty = _memory.empty
 empty_like = _memory.empty_like
+follow_state_dict = _bare_state_dicts.follow_state_dict
+loading = _optimizer_loading.loading
 note_write = _memory.note_write
 places = _memory.places
 stream_in_use = _memory.stream_in_use

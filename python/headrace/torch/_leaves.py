@@ -15,6 +15,7 @@ from headrace._nodes import kind_of
 from headrace._plan import ABSENT, Decoder, SavedEntry
 from headrace._values import Node
 from headrace.torch import _dtensor, _memory
+from headrace.torch._strides import strides_for
 
 _FILLER = Filler(Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle)
 fill_elements = _FILLER.fill_elements
@@ -40,7 +41,10 @@ def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
         if reason := _memory.obstacle(tensor):
             raise entry.refusal(path, f"it is {reason}")
     name = entry.add(tensor, path)
-    return {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
+    node: Node = {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
+    if not tensor.is_contiguous():
+        node["strides"] = list(tensor.stride())
+    return node
 
 
 def _encode_shards(entry: Entry, tensor: Any, path: str) -> Node:
@@ -52,6 +56,7 @@ def _encode_shards(entry: Entry, tensor: Any, path: str) -> Node:
     if reason := _memory.obstacle(local):
         raise entry.refusal(path, f"it is {reason}")
     node = encode_elements(entry, local, path)
+    node.pop("strides", None)  # they are those of this rank's shard
     entry.parts[node["tensor"]] = parts.among(tensor.device_mesh.size(), entry.capture.ranks)
     return node | {"sharded": True}
 
@@ -66,6 +71,14 @@ def _home_of(entry: SavedEntry, device_type: str) -> str:
     """Where a value with no template goes: to the current device of its type, if there is one."""
     usable = device_type == "cuda" and entry.plan.in_place and torch.cuda.is_available()
     return "cuda" if usable else "cpu"
+
+
+def new_strided(
+    shape: torch.Size, saved: list[int] | None, dtype: torch.dtype, device: Any
+) -> Tensor:
+    """Makes a tensor with the saved strides, which can be updated outside inference mode too."""
+    with torch.inference_mode(False):
+        return torch.empty_strided(shape, strides_for(shape, saved), dtype=dtype, device=device)
 
 
 def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
@@ -85,9 +98,12 @@ def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any
             if like is None and "sharded" in node:
                 entry.plan.made_whole.append(path)
             shape, dtype = torch.Size(stored.shape), _memory.DTYPES[stored.dtype]
-            tensor = _memory.trainable_empty(
-                shape, dtype, device if like is None else like.device, like
-            )
+            if like is not None:
+                tensor = _memory.trainable_empty(shape, dtype, like.device, like)
+            elif "strides" in node:
+                tensor = new_strided(shape, node["strides"], dtype, device)
+            else:
+                tensor = _memory.trainable_empty(shape, dtype, device)
             fill_elements(entry, tensor, stored, path)
             entry.plan.made[key] = tensor
     return entry.plan.made[key]

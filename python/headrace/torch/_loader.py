@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from headrace._capture import Entry
-from headrace._plan import ABSENT, SavedEntry
+from headrace._decoding import decode_for_loader, state_dict_node
+from headrace._plan import SavedEntry
 from headrace._values import Node
 
 _GENERATORS = "headrace_generators"
@@ -34,7 +35,7 @@ def encode_loader(entry: Entry, loader: Any, path: str) -> Node:
 
 
 def fill_loader(entry: SavedEntry, node: Node, loader: Any, path: str) -> Any:
-    state = entry.decode(node, ABSENT, path)
+    state = decode_for_loader(entry, state_dict_node(node), None, path)
     entry.depends_on_ranks |= state.keys() != {_GENERATORS}  # it had started
     entry.plan.then(path, lambda: _load(loader, state))
     return loader

@@ -9,11 +9,13 @@ from torch.nn import Module, Parameter
 
 from headrace import _models
 from headrace._capture import Entry
+from headrace._decoding import decode_for_loader
 from headrace._nodes import kind_of
-from headrace._plan import ABSENT, SavedEntry
+from headrace._plan import SavedEntry
 from headrace._values import Node
 from headrace.torch import _wrappers
 from headrace.torch._leaves import encode_elements
+from headrace.torch._module_loading import load_module
 from headrace.torch._parallel import DataParallel
 
 # Attributes that only wrappers have. Data-parallel ones use "module", which any module may.
@@ -65,6 +67,15 @@ def _loads_its_own_way(module: Module) -> bool:
     )
 
 
+def _registered_names(module: Module) -> set[str]:
+    """The names of its parameters and buffers, without those of wrappers."""
+    named = (
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    )
+    return set(_plain_names(module, [name for name, _ in named]))
+
+
 def encode_module(entry: Entry, module: Module, path: str) -> Node:
     state = _state_of(module)
     _wrappers.note_users(module, entry.capture)
@@ -84,6 +95,14 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
     members = list(zip(_plain_names(module, keys), live.values(), strict=True))
     custom = [each for each in module.modules() if _loads_its_own_way(each)]
     resizable = {id(buffer) for each in custom for buffer in each.buffers(recurse=False)}
+    # What a layer adds to its state dict, such as packed quantization settings, may vary in size.
+    if custom:
+        registered = _registered_names(module)
+        resizable.update(
+            id(value)
+            for name, value in members
+            if name not in registered and not isinstance(value, Parameter)
+        )
 
     loaded: Any = collections.OrderedDict()
     loaded._metadata = getattr(live, "_metadata", None)
@@ -100,9 +119,12 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
             or torch.nn.parameter.is_lazy(value)
             or (stored is not None and stored.shape != list(value.shape))
         )
-        loaded[key] = entry.decode(item, ABSENT if takes_any_form else value, where)
+        if takes_any_form:
+            loaded[key] = decode_for_loader(entry, item, value, where)
+        else:
+            loaded[key] = entry.decode(item, value, where)
 
     # The live tensors are filled directly, so only custom loading needs this quadratic call.
     if custom:
-        plan.then(path, lambda: module.load_state_dict(loaded, strict=False))
+        plan.then(path, lambda: load_module(module, loaded))
     return module

@@ -1,6 +1,6 @@
 """Optimizers in a tree. Their state follows each parameter's name, and keeps its dtype."""
 
-import contextlib
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from headrace import _models
 from headrace._capture import Entry, join
-from headrace._decoding import fill_stateful
-from headrace._models import match_parameters
+from headrace._decoding import decode_for_loader, fill_stateful
 from headrace._nodes import kind_of
 from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
-from headrace.torch import _dtensor, _leaves, _memory
+from headrace.torch import _dtensor, _leaves, _master_weights, _memory
+from headrace.torch._optimizer_loading import loading
+from headrace.torch._strides import strides_for
 
 # Stock algorithms whose state does not have its parameter's shape.
 _FACTORED = ("Adafactor", "LBFGS")
-_LONG_GROUP = 1000
 
 
 def _pairs(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
@@ -62,7 +63,7 @@ def encode_optimizer(entry: Entry, optimizer: Optimizer, path: str) -> Node:
         return part
     state = optimizer.state_dict()
     if not _has_stock_form(optimizer, state):
-        return entry.encode(state, path)
+        return _master_weights.add_later(entry, entry.encode(state, path), optimizer, path)
     capture = entry.capture
     node: Node = {}
 
@@ -85,20 +86,32 @@ def encode_optimizer(entry: Entry, optimizer: Optimizer, path: str) -> Node:
             "param_shapes": [p.shape for p in parameters.values()],
             "class": _stock_class(optimizer),
         }
+        if strided := {
+            names[number]: list(each.stride())
+            for number, each in parameters.items()
+            if not each.is_contiguous() and not _memory.obstacle(each)
+        }:
+            named["param_strides"] = strided
         node.update(entry.encode(named, path))
 
     capture.postponed.append(encode)
-    return node
+    return _master_weights.add_later(entry, node, optimizer, path)
 
 
 def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: str) -> Optimizer:
-    if isinstance(node, dict) and "partition" in node and (partition := _partition_of(optimizer)):
+    is_partition = isinstance(node, dict) and "partition" in node
+    entry.needs_same_ranks |= is_partition
+    if is_partition and (partition := _partition_of(optimizer)):
         fill_optimizer(entry, node, partition, path)
         entry.plan.then(path, lambda: _copy_settings(partition, optimizer), last=True)
         return optimizer
     state = optimizer.state_dict()
     if not _has_stock_form(optimizer, state):
-        fill_stateful(entry, node, optimizer, path)
+        rest, weights = _master_weights.split(node)
+        fill_stateful(entry, rest, optimizer, path)
+        if weights is not None:
+            by_position = dict(enumerate(_master_weights.parameters_of(optimizer)))
+            _models.fill_weights(entry, weights, by_position, _leaves.fill_elements, path)
         return optimizer
     saved = entry.items(node)
     if saved is None or not {"state", "param_groups"} <= saved.keys():
@@ -118,6 +131,8 @@ class _Refill:
         # What load_state_dict will get. All that does not match stays as it is.
         self.state = state
         self.parameters = dict(_pairs(optimizer, self.state))
+        # Tensors by their stored ids, so that those that several parameters shared stay shared.
+        self.made: dict[int, Tensor] = {}
 
     def plan(self, saved: dict[str, Node]) -> None:
         entry, path = self.entry, self.path
@@ -131,22 +146,46 @@ class _Refill:
         saved_states = entry.items(saved.pop("state")) or {}
         if shapes is None and now not in {None, *_FACTORED}:  # a state dict that was saved by hand
             shapes = [self._shape_in(saved_states.get(name)) for name in names]
-        numbers = match_parameters(entry.plan, path, self.parameters, names, shapes, _has_shape)
+        plan = entry.plan
+        numbers = _models.match_parameters(plan, path, self.parameters, names, shapes, _has_shape)
         self._plan_groups(groups, numbers)
+        strides = entry.decode(saved.pop("param_strides", None), ABSENT, path) or {}
+        self._plan_weights(saved.pop(_models.WEIGHTS, None), names, numbers)
+        known = set(names)
+        # State that is not filed under its own parameter may go by position, as LBFGS's does.
+        is_positional = now == "LBFGS" or any(
+            isinstance(each, dict | list)
+            for each in (*saved.values(), *(v for k, v in saved_states.items() if k not in known))
+        )
+        if is_positional and _models.is_reordered(names, numbers):
+            _models.refuse_reordered(plan, path)
+            return
 
         matched = set(numbers.values())
         states = {key: each for key, each in self.state["state"].items() if key not in matched}
-        known = set(names)
         for name, node in saved_states.items():
             where = join(join(path, "state"), name)
             if name in numbers:
-                states[numbers[name]] = self._plan_state(node, numbers[name], where)
+                states[numbers[name]] = self._plan_state(
+                    node, numbers[name], strides.get(name), where
+                )
             elif name not in known:  # some optimizers keep state of their own there
-                states[name] = entry.decode(node, ABSENT, where)
+                states[name] = decode_for_loader(entry, node, states.get(name), where)
         self.state["state"] = states
         for key, node in saved.items():
-            self.state[key] = entry.decode(node, ABSENT, join(path, key))
+            self.state[key] = decode_for_loader(entry, node, self.state.get(key), join(path, key))
         entry.plan.then(path, self._load)
+
+    def _plan_weights(self, weights: Node, names: list[Any], numbers: dict[Any, int]) -> None:
+        unnamed = {
+            position: self.parameters[numbers[name]]
+            for position, name in enumerate(names)
+            if name in numbers and not isinstance(name, str)
+        }
+        if weights is not None:
+            _models.fill_weights(self.entry, weights, unnamed, _leaves.fill_elements, self.path)
+        elif unnamed:
+            _master_weights.warn_if_unfilled(self.entry.plan, self.optimizer, unnamed, self.path)
 
     def _shape_in(self, state: Node) -> torch.Size | None:
         """A parameter's shape, as far as its saved state shows it."""
@@ -161,25 +200,36 @@ class _Refill:
             for name in group["params"]
             if name in numbers
         }
-        for index, packed in enumerate(self.state["param_groups"]):
-            sources = {saved_in[number] for number in packed["params"] if number in saved_in}
-            if not packed["params"] and index < len(groups):
-                sources = {index}
+        plan, live = self.entry.plan, self.state["param_groups"]
+        sources = [
+            {saved_in[number] for number in packed["params"] if number in saved_in}
+            if packed["params"] or index >= len(groups)
+            else {index}
+            for index, packed in enumerate(live)
+        ]
+        takers = collections.Counter(source for each in sources for source in each)
+        for index, (packed, each) in enumerate(zip(live, sources, strict=True)):
             where = f"{self.path}.param_groups.{index}"
-            if len(sources) > 1:
-                self.entry.plan.mismatch(where, "has parameters that were in different groups")
-            elif sources:
-                settings = groups[sources.pop()]
+            remedy = "give the optimizer the groups that it was saved with"
+            if len(each) > 1:
+                plan.mismatch(where, f"has parameters that were in different groups; {remedy}")
+            elif each and takers[source := min(each)] > 1:
+                plan.mismatch(where, f"has only a part of the saved group {source}; {remedy}")
+            elif each:
                 packed.update(
-                    {k: v for k, v in settings.items() if k not in {"params", "param_names"}}
+                    {k: v for k, v in groups[source].items() if k not in {"params", "param_names"}}
                 )
+        if len(live) != len(groups) or any(each - {i} for i, each in enumerate(sources)):
+            _models.leave_out_followers(plan, self.optimizer, self.path)
 
-    def _plan_state(self, node: Node, number: int, path: str) -> Any:
+    def _plan_state(
+        self, node: Node, number: int, parameter_strides: list[int] | None, path: str
+    ) -> Any:
         entry, parameter = self.entry, self.parameters[number]
         saved = entry.items(node)
-        if saved is None:
-            return entry.decode(node, ABSENT, path)
         live = self.state["state"].get(number, {})
+        if saved is None or "object" in node:
+            return decode_for_loader(entry, node, live, path)
         was_on_device = any(
             kind_of(each) == "tensor" and "device" in each for each in saved.values()
         )
@@ -188,35 +238,34 @@ class _Refill:
         for key, each in saved.items():
             stored = entry.stored(each) if kind_of(each) == "tensor" else None
             if stored is None:
-                values[key] = entry.decode(each, ABSENT, join(path, key))
+                values[key] = decode_for_loader(entry, each, live.get(key), join(path, key))
+                continue
+            if stored.id in self.made and 0 not in stored.shape:
+                values[key] = self.made[stored.id]
                 continue
             # What was on the host beside state on a device, such as a counter, stays there.
             on_host = "device" not in each and (was_on_device or key == "step")
             device = torch.device("cpu") if on_host else parameter.device
             form = (_memory.DTYPES[stored.dtype], torch.Size(stored.shape), device)
             like = None if key == "step" else parameter
-            values[key] = _tensor_of(form, live.get(key), like, "sharded" in each)
+            # State that was laid out as its parameter follows that, which fused steps require.
+            follows = form[1] == _shape_of(parameter) and each.get("strides") == parameter_strides
+            if follows or "sharded" in each or _dtensor.is_dtensor(parameter) or key == "step":
+                old = live.get(key)
+                if follows and _can_reuse(old, form) and not _is_laid_out_as(old, parameter):
+                    old = None
+                values[key] = _tensor_of(form, old, like, "sharded" in each)
+            else:
+                values[key] = _strided_tensor_of(form, live.get(key), each.get("strides"))
+            self.made[stored.id] = values[key]
             _leaves.fill_elements(entry, values[key], stored, join(path, key))
         return values
 
     def _load(self) -> None:
         optimizer = self.optimizer
         old_groups = optimizer.param_groups
-        for group in self.state["param_groups"]:
-            # It looks each parameter up in its group, which in a list would be quadratic.
-            numbers = group["params"]
-            if len(numbers) > _LONG_GROUP and numbers == list(range(numbers[0], numbers[-1] + 1)):
-                group["params"] = range(numbers[0], numbers[-1] + 1)
-        preserve = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
-        with preserve():
+        with loading(optimizer):
             optimizer.load_state_dict(self.state)
-
-        # It casts state to each parameter's dtype and device, so put ours back. It rightly moves
-        # `step` to where the settings need it.
-        for number, parameter in self.parameters.items():
-            values, loaded = self.state["state"].get(number), optimizer.state.get(parameter)
-            if isinstance(values, dict) and isinstance(loaded, dict):
-                loaded.update({k: v for k, v in values.items() if k in loaded and k != "step"})
         # A captured graph may hold the address of a setting that is a tensor.
         for old, new in zip(old_groups, optimizer.param_groups, strict=True):
             for key, value in new.items():
@@ -224,23 +273,45 @@ class _Refill:
                     new[key] = old[key].copy_(value)
 
 
+def _shape_of(parameter: Tensor) -> torch.Size | None:
+    return None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
+
+
 def _has_shape(parameter: Tensor, shape: torch.Size) -> bool:
-    return torch.nn.parameter.is_lazy(parameter) or parameter.shape == shape
+    return _shape_of(parameter) in {None, shape}
 
 
 def _has_form(value: Any, dtype: torch.dtype, shape: torch.Size) -> bool:
     return isinstance(value, Tensor) and value.dtype == dtype and value.shape == shape
 
 
+def _strided_tensor_of(
+    form: tuple[torch.dtype, torch.Size, torch.device], live: Any, saved: list[int] | None
+) -> Any:
+    dtype, shape, device = form
+    if _can_reuse(live, form) and live.stride() == strides_for(shape, saved):
+        return live
+    return _leaves.new_strided(shape, saved, dtype, device)
+
+
+def _is_laid_out_as(state: Tensor, parameter: Tensor) -> bool:
+    return parameter.is_sparse or state.stride() == parameter.stride()
+
+
+def _can_reuse(live: Any, form: tuple[torch.dtype, torch.Size, torch.device]) -> bool:
+    dtype, shape, device = form
+    return (
+        _has_form(live, dtype, shape)
+        and live.device == device
+        and not _memory.obstacle(_memory.local(live))
+    )
+
+
 def _tensor_of(
     form: tuple[torch.dtype, torch.Size, torch.device], live: Any, like: Any, sharded: bool
 ) -> Any:
     dtype, shape, device = form
-    if (
-        _has_form(live, dtype, shape)
-        and live.device == device
-        and not _memory.obstacle(_memory.local(live))
-    ):
+    if _can_reuse(live, form):
         return live
     if (
         like is not None

@@ -309,6 +309,12 @@ def test_each_rank_keeps_its_partition_of_a_zero_optimizer(rank, size, folder):
         ckpt.restore(resumed.state)
     assert_same(resumed.train(2).whole(), unbroken.whole())
 
+    alone, state = hr.Checkpointer(folder / "run", distributed=False), {"optim": resumed.optim}
+    for choice in (None, "first"):
+        with pytest.raises(hr.MismatchError, match="partitioned among 2 ranks"):
+            alone.restore(state, per_rank=choice)
+    assert alone.restore(state, per_rank={"optim": "skip"}) == 0
+
 
 @on_ranks(2, engines=["Gloo"])
 def test_a_dropped_checkpointer_finishes_and_one_ranks_refusal_reaches_all(rank, _size, folder):

@@ -1,0 +1,24 @@
+"""Quantization state of bitsandbytes' layers, which their own loaders do not take."""
+
+from typing import Any
+
+from torch.nn import Module
+
+
+def load_quantization(layer: Module, prefix: str, state: dict[str, Any]) -> None:
+    """Gives `layer` its quantization state, and removes that from `state`.
+
+    It does nothing for other layers. `prefix` starts the layer's keys in the state dict.
+    """
+    weight: Any = dict(layer._parameters.items()).get("weight")  # a scripted layer's is no dict
+    kind = type(weight).__name__
+    if kind == "Int8Params":
+        # The scales were filled in place. The loader fails on them after a forward pass.
+        state.pop(f"{prefix}SCB", None)
+    elif kind == "Params4bit" and weight.quant_state is not None:
+        # Some of it is in the state dict only as a copy, and the loader ignores all of it.
+        saved = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}weight.")}
+        if saved:
+            loaded = type(weight.quant_state).from_dict(saved, weight.device)
+            vars(weight.quant_state).update(vars(loaded))
+            weight.blocksize = loaded.blocksize

@@ -1,0 +1,81 @@
+"""Parameters that only an optimizer holds, such as float32 copies of a bfloat16 model's weights.
+
+An optimizer's state dict leaves its parameters out, so these are saved beside it.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from headrace import _models
+from headrace._capture import Entry
+from headrace._nodes import MAPPING_TYPES, kind_of
+from headrace._plan import Plan
+from headrace._values import Node
+from headrace.torch import _leaves, _memory
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    groups = getattr(optimizer, "param_groups", ())  # a wrapper may have none
+    return [each for group in groups for each in group["params"]]
+
+
+def add_later(entry: Entry, node: Node, optimizer: Optimizer, path: str) -> Node:
+    """Adds them to the optimizer's `node`, once the rest of the state is known. Gives `node`."""
+    capture = entry.capture
+
+    def add() -> None:
+        unnamed = {
+            position: each
+            for position, each in enumerate(parameters_of(optimizer))
+            if id(each) not in capture.parameter_names
+        }
+        if unnamed and kind_of(node) in MAPPING_TYPES:
+            weights = _not_among(capture.tensors(), optimizer, unnamed)
+            _models.add_weights(entry, node, weights, _leaves.encode_elements, path)
+
+    capture.postponed.append(add)
+    return node
+
+
+def split(node: Node) -> tuple[Node, Node]:
+    """Gives an optimizer's node without what `add_later` added, and that or None."""
+    kind = kind_of(node)
+    if kind in MAPPING_TYPES and node[kind][-2:-1] == [_models.WEIGHTS]:
+        return node | {kind: node[kind][:-2]}, node[kind][-1]
+    return node, None
+
+
+def warn_if_unfilled(
+    plan: Plan, optimizer: Optimizer, parameters: Mapping[int, Tensor], path: str
+) -> None:
+    """Warns of master weights that an earlier release, or a state dict saved by hand, left out."""
+    if unfilled := _not_among(plan.tensors, optimizer, parameters):
+        _models.warn_of_unsaved_weights(path, len(unfilled))
+
+
+def _not_among(
+    tensors: Iterable[Any], optimizer: Optimizer, parameters: Mapping[int, Tensor]
+) -> dict[int, Tensor]:
+    """Gives the `parameters` that are trained, and that none of `tensors` is or is an alias of."""
+    taken = {_extent(each) for each in tensors if isinstance(each, Tensor)} | {None}
+    states = getattr(optimizer, "state", {})
+
+    def is_frozen(each: Tensor) -> bool:
+        return isinstance(each, Parameter) and not each.requires_grad and not states.get(each)
+
+    return {
+        position: each
+        for position, each in parameters.items()
+        if not is_frozen(each) and _extent(_memory.local(each)) not in taken
+    }
+
+
+def _extent(tensor: Tensor) -> tuple[Any, ...] | None:
+    if _memory.obstacle(tensor):
+        return None
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
