@@ -8,6 +8,8 @@
 
 namespace headrace {
 
+class WriteGuard;
+
 // Where a rank's box lies in a tensor that the ranks share.
 struct Portion {
   Dims whole;  // its shape
@@ -34,6 +36,9 @@ struct NamedTensor {
   // For a shard. A rank lists its boxes of one tensor together, under one name; if it has none, it
   // lists an empty one.
   std::optional<Portion> portion{};
+  // Set by a framework's adapter, which cannot promise the above for a fenced host tensor. It keeps
+  // the values through an early write, and lives as long as the tensor's owner.
+  WriteGuard* guard = nullptr;
 };
 
 // One top-level part of a job's state, such as "model".

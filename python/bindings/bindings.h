@@ -22,6 +22,7 @@ void bind_runtime(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_views(nb::module_& module);
 void bind_dlpack(nb::module_& module);
+void bind_torch_storage(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_group(nb::module_& module);
@@ -52,12 +53,18 @@ class Hold {
   Hold* next_ = nullptr;
 };
 
+class StorageHolds;
+class StorageGuards;
+using HeldStorages = std::vector<std::shared_ptr<StorageHolds>>;
+
 // A list of a framework's tensors as C++ sees them.
 struct Views {
   std::vector<Tensor> tensors;
   nb::list owners;
+  HeldStorages storages;                  // `owners` release these
+  std::shared_ptr<StorageGuards> guards;  // these must end before `owners` go
 
-  // Makes `hold` the owner of every tensor, and leaves none here.
+  // Makes `hold` the owner of every tensor, together with the guards, and leaves none here.
   std::vector<Tensor> take(const std::shared_ptr<Hold>& hold);
 };
 
@@ -68,6 +75,8 @@ struct PyTask {
   Task task;
   // A device may be seen to have finished before our thread lets go of the memory.
   std::weak_ptr<Hold> hold{};
+  HeldStorages written{};
+  HeldStorages read{};
 };
 
 // Repeats a timed wait without the GIL, and lets signal handlers run in between, so Ctrl-C works.

@@ -12,6 +12,7 @@
 #include "checkpoint/stall.h"
 #include "core/timeline.h"
 #include "rendezvous.h"
+#include "torch_storage.h"
 
 namespace headrace::python {
 namespace {
@@ -64,6 +65,7 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
             const std::vector<bool>& fenced, const nb::list& parts, Metrics metrics,
             const std::map<std::string, nb::bytes>& files,
             const std::vector<std::pair<Stream, std::size_t>>& devices) {
+  const StorageGuards* guards = views.guards.get();  // the tensors keep them
   std::vector<Tensor> tensors = views.take(Hold::of(views.owners));
   State state;
   std::size_t next = 0;
@@ -72,11 +74,13 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
         state.emplace_back(Entry{.name = std::move(entry_name), .tree = std::move(tree)});
     entry.tensors.reserve(names.size());
     for (const std::string& name : names) {
-      for_each_box(
-          std::move(tensors.at(next)), parts[next],
-          [&](Tensor box, std::optional<Portion> portion) {
-            entry.tensors.push_back({name, std::move(box), fenced.at(next), std::move(portion)});
-          });
+      const bool may_be_guarded = guards != nullptr && fenced.at(next);
+      WriteGuard* guard = may_be_guarded ? guards->find(tensors.at(next).data) : nullptr;
+      for_each_box(std::move(tensors.at(next)), parts[next],
+                   [&](Tensor box, std::optional<Portion> portion) {
+                     entry.tensors.push_back(
+                         {name, std::move(box), fenced.at(next), std::move(portion), guard});
+                   });
       ++next;
     }
   }
@@ -86,7 +90,7 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
   for (const auto& [stream, spare] : devices) options.devices.push_back({stream, spare});
 
   const nb::gil_scoped_release released;
-  return {self.save(step, std::move(state), std::move(options))};
+  return {.task = self.save(step, std::move(state), std::move(options)), .read = views.storages};
 }
 
 template <typename Call>

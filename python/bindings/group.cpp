@@ -75,7 +75,8 @@ PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, R
   if (timeout) options.timeout = duration_of(*timeout);
   Hold::drop_released();
   const nb::gil_scoped_release released;
-  return {dispatch(group, {operation, to, from, reduction, peer, tag, sender}, options), hold};
+  return {dispatch(group, {operation, to, from, reduction, peer, tag, sender}, options), hold,
+          outs.storages, ins != nullptr ? ins->storages : HeldStorages()};
 }
 
 void bind_names(nb::module_& module) {

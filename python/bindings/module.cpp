@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {
   bind_trace(module);
   bind_views(module);
   bind_dlpack(module);
+  bind_torch_storage(module);
   bind_transfer(module);
   bind_program(module);
   bind_group(module);

@@ -6,7 +6,9 @@
 
 #include "bindings.h"
 #include "core/builtin_backends.h"
+#include "core/fail.h"
 #include "core/scope.h"
+#include "torch_storage.h"
 
 namespace headrace::python {
 namespace {
@@ -17,6 +19,22 @@ bool let_go_if(bool ended, const PyTask& self) {
   if (const auto hold = may_drop ? self.hold.lock() : nullptr) hold->drop_now();
   Hold::drop_released();
   return ended;
+}
+
+// Throws if the task's result is in memory that its destination no longer has.
+void check_destination(const PyTask& self) {
+  if (std::ranges::none_of(self.written, &StorageHolds::has_moved)) return;
+  fail(Kind::invalid,
+       "a destination was resized or moved to shared memory while its task was pending, so it may "
+       "not hold the result; wait for the task first");
+}
+
+// A framework reuses device memory in the order of its current stream. Once that stream follows the
+// task, a resize may free the memory at once, as FSDP counts on.
+void release_device_memory(const PyTask& self) {
+  for (const auto& holds : self.written) holds->release(true);
+  for (const auto& holds : self.read) holds->release(true);
+  check_destination(self);
 }
 
 void bind_task(nb::module_& module) {
@@ -31,10 +49,14 @@ void bind_task(nb::module_& module) {
              return let_go_if(done(), self);
            })
       .def("wait",
-           [](const PyTask& self, double seconds) {
+           [](PyTask& self, double seconds) {
              const auto wait_for = [&](auto timeout) { return self.task.wait_for(timeout); };
-             return let_go_if(wait_interruptibly(wait_for, seconds), self);
+             if (!let_go_if(wait_interruptibly(wait_for, seconds), self)) return false;
+             check_destination(self);
+             self.written.clear();
+             return true;
            })
+      .def("release_device_memory", &release_device_memory)
       .def(
           "settle", [](const PyTask& self) { self.task.settle(); }, WithoutGil())
       .def("settle_interruptibly",

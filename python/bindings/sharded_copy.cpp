@@ -37,7 +37,7 @@ PyTask start_copy(const Resharder& resharder, Views& dst, Views& src, const Orde
     sources.push_back({std::move(pieces.at(i)), shape, *from, name});
   }
   const nb::gil_scoped_release released;
-  return {resharder.copy(results, sources, {.order = order}), hold};
+  return {resharder.copy(results, sources, {.order = order}), hold, dst.storages, src.storages};
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ PyTask transfer(Views& dst, Views& src, const Order& order, const Start& start) 
   const Tensors to = dst.take(hold);
   const Tensors from = src.take(hold);
   const nb::gil_scoped_release released;
-  return {start(to, from, order), hold};
+  return {start(to, from, order), hold, dst.storages, src.storages};
 }
 
 }  // namespace

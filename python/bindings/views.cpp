@@ -56,7 +56,13 @@ DType dtype_called(std::string_view name) {
 }
 
 std::vector<Tensor> Views::take(const std::shared_ptr<Hold>& hold) {
-  for (Tensor& tensor : tensors) tensor.owner = hold;
+  struct Guarded {
+    std::shared_ptr<Hold> hold;
+    std::shared_ptr<StorageGuards> guards;  // destroyed first
+  };
+  std::shared_ptr<const void> owner = hold;
+  if (guards) owner = std::make_shared<Guarded>(Guarded{hold, std::move(guards)});
+  for (Tensor& tensor : tensors) tensor.owner = owner;
   owners = nb::list();
   return std::exchange(tensors, {});
 }

@@ -212,6 +212,8 @@ class Checkpointer:
                 attachments,
                 uses,
             )
+        if self._wants_spare_memory:  # the current stream then follows every read on a device
+            task.release_device_memory()
         self._saves += 1
         return task
 

@@ -41,7 +41,7 @@ class Adapter(Protocol):
         """For each tensor, a value that changes with its address, shape or strides."""
 
     def aliases(self, tensors: Sequence[Any]) -> list[Any]:
-        """What to hold so that the library itself never moves these."""
+        """What to hold so that no save guards these, since a program writes them unannounced."""
 
     def note_write(self, tensors: Sequence[Any]) -> None:
         """Tells autograd that these are about to change."""

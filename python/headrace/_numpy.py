@@ -1,6 +1,7 @@
 """The NumPy adapter."""
 
 import base64
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,8 +46,15 @@ def describe(tensors: Sequence[Array], views: _native.Views, writable: bool) -> 
     are_bits = bool(tensors) and type(tensors[0]) is _BFloat16Bits
     names: dict[np.dtype[Any], str] = {np.dtype(np.uint16): "BF16"} if are_bits else _NAMES
     rows = ((a.ctypes.data, names[a.dtype], a.shape, a.strides, _HOST) for a in tensors)
-    views.extend(rows, True, list(tensors))
+    # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
+    views.extend(rows, True, [*tensors, *map(weakref.ref, map(_owner_of, tensors))])
     return []
+
+
+def _owner_of(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 def places(arrays: Sequence[Any]) -> list[Any]:

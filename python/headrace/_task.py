@@ -62,6 +62,7 @@ class Task(Generic[T]):
         elif self._device is not None:
             for current in _frameworks.current_streams(self._device):
                 self._native.wait_on(current)
+            self._native.release_device_memory()
         else:
             self.wait()
 

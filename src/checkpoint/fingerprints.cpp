@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "checkpoint/layout.h"
 #include "core/timeline.h"
 #include "headrace/memory.h"
 #include "memory/pages.h"
@@ -85,20 +84,24 @@ Op fingerprint_op(Device device, std::span<const Tensor* const> tensors, Tensor&
           .name = "fingerprint"};
 }
 
-Fingerprints::Fingerprints(std::vector<Tensor> tensors, std::span<const Stream> streams)
+Fingerprints::Fingerprints(std::vector<const Stored*> tensors, std::span<const Stream> streams)
     : tensors_(std::move(tensors)) {
   for (const Stream& stream : streams) {
-    if (std::ranges::count(tensors_, stream.device(), &Tensor::device) == 0) continue;
+    const auto is_there = [&](const Stored* each) {
+      return each->tensor.device == stream.device();
+    };
+    if (std::ranges::none_of(tensors_, is_there)) continue;
     const bool has_kernel = can_fingerprint(stream);
     Queued& queued = queued_.emplace_back();
     std::vector<const Tensor*> taken;
     std::vector<Range> reads;
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      if (tensors_[i].device != stream.device()) continue;
-      reads.push_back(tensors_[i].range());
-      if (!has_kernel || !can_fingerprint(tensors_[i])) continue;
+      if (!is_there(tensors_[i])) continue;
+      const Tensor& tensor = tensors_[i]->tensor;
+      reads.push_back(tensor.range());
+      if (!has_kernel || !can_fingerprint(tensor)) continue;
       queued.indices.push_back(i);
-      taken.push_back(&tensors_[i]);
+      taken.push_back(&tensor);
     }
     Op op = fingerprint_op(stream.device(), taken, queued.sums);
     op.reads = std::move(reads);
@@ -116,9 +119,9 @@ std::vector<std::uint64_t> Fingerprints::take() const {
   }
   std::vector<std::uint64_t> all;
   all.reserve(tensors_.size());
-  for (const Tensor& tensor : tensors_) {
+  for (const Stored* stored : tensors_) {
     const auto& found = known[all.size()];
-    all.push_back(found ? *found : fingerprint_on_host(tensor));
+    all.push_back(found ? *found : fingerprint_on_host(stored->read()));
   }
   return all;
 }

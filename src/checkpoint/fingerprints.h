@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "checkpoint/layout.h"
 #include "headrace/op.h"
 #include "headrace/stream.h"
 #include "headrace/tensor.h"
@@ -21,10 +22,10 @@ Op fingerprint_op(Device device, std::span<const Tensor* const> tensors, Tensor&
 // The fingerprints of any tensors, each as it would lie in a file.
 class Fingerprints {
  public:
-  // Queues what it can on the caller's streams, one for each device.
-  Fingerprints(std::vector<Tensor> tensors, std::span<const Stream> streams);
+  // Queues what it can on the caller's streams, one for each device. The tensors must outlive this.
+  Fingerprints(std::vector<const Stored*> tensors, std::span<const Stream> streams);
 
-  // Blocks, and reads the rest. Nothing may write the tensors until it returns.
+  // Blocks, and reads the rest. Nothing may write an unguarded tensor until it returns.
   [[nodiscard]] std::vector<std::uint64_t> take() const;
 
  private:
@@ -34,7 +35,7 @@ class Fingerprints {
     Task task;
   };
 
-  std::vector<Tensor> tensors_;
+  std::vector<const Stored*> tensors_;
   std::vector<Queued> queued_;
 };
 

@@ -59,7 +59,9 @@ void check_tensors(const Entry& entry, bool alone) {
   std::unordered_set<std::string_view> names(entry.tensors.size());
   std::size_t held = 0;  // of the tensor that the latest boxes belong to
   for (auto each = entry.tensors.begin(); each != entry.tensors.end(); ++each) {
-    const auto& [name, tensor, fenced, portion] = *each;
+    const std::string& name = each->name;
+    const Tensor& tensor = each->tensor;
+    const std::optional<Portion>& portion = each->portion;
     const auto refuse = [&](const auto&... why) {
       fail(Kind::invalid, "'", each->name, "' in entry '", entry.name, "' ", why...);
     };
@@ -145,6 +147,7 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
     stored_.push_back({std::move(tensor), std::move(key),
                        each.fenced ? Timing::by_fence : Timing::at_call, *file, stored_.size(),
                        sole});
+    stored_.back().guard = each.guard;
   }
   return named;
 }

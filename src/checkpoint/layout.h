@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "headrace/state.h"
+#include "memory/write_guard.h"
 
 namespace headrace {
 
@@ -35,6 +36,10 @@ struct Stored {
   bool sole = false;      // no other rank holds it
   std::size_t begin = 0;  // within the file's data
   std::size_t end = 0;
+  WriteGuard* guard = nullptr;
+
+  // Gives the view to read a host tensor through. See WriteGuard::read.
+  [[nodiscard]] Tensor read() const { return guard != nullptr ? guard->read(tensor) : tensor; }
 };
 
 struct FileLayout {

@@ -45,9 +45,9 @@ Replicas::Replicas(Layout& layout, std::span<const DeviceUse> uses,
     copy(restless, bytes, streams, layout);
   }
 
-  std::vector<Tensor> tensors;
+  std::vector<const Stored*> tensors;
   tensors.reserve(indices_.size());
-  for (const std::size_t index : indices_) tensors.push_back(layout.stored()[index].tensor);
+  for (const std::size_t index : indices_) tensors.push_back(&layout.stored()[index]);
   fingerprints_.emplace(std::move(tensors), streams);
 }
 
@@ -70,6 +70,7 @@ void Replicas::copy(std::span<Stored* const> restless, std::size_t bytes,
       Box::row_major(tensor).pack(0, tensor.bytes(), next, boxes);
       tensor = Tensor::over(next, tensor.dtype, tensor.shape);
       stored->timing = Timing::any_time;
+      stored->guard = nullptr;
       next += round_up(tensor.bytes(), tensor_alignment);
     }
     return boxes;

@@ -28,12 +28,10 @@ std::byte* place_of(const Staged& staged, const Stored& stored, std::size_t begi
 
 void prepare_to_read(const Layout& layout, std::span<const DeviceUse> uses) {
   std::vector<Range> all;
-  std::vector<Range> fenced;
   for (const Stored& stored : layout.stored()) {
     const Device device = stored.tensor.device;
     if (device.is_host()) {
       all.push_back(stored.tensor.range());
-      if (stored.timing == Timing::by_fence) fenced.push_back(all.back());
     } else if (std::ranges::none_of(
                    uses, [&](const DeviceUse& use) { return use.stream.device() == device; })) {
       fail(Kind::invalid, "'", stored.key, "' is on ", device.name(),
@@ -41,8 +39,6 @@ void prepare_to_read(const Layout& layout, std::span<const DeviceUse> uses) {
     }
   }
   for (const Task& writer : conflicts(std::move(all), {})) writer.wait();
-  // A copy-on-write guard may move a fenced tensor, so no op may still hold its address.
-  for (const Task& reader : conflicts({}, std::move(fenced))) reader.settle();
 }
 
 Snapshot::Snapshot(Layout layout, std::span<const DeviceUse> uses,
@@ -118,7 +114,8 @@ void Snapshot::take(Crew& crew, const Sink& sink, const std::shared_ptr<const vo
   taken_ = submit(first, {.run =
                               [this] {
                                 for (DeviceSnapshot& device : devices_) device.settle();
-                                owners_.clear();
+                                const Owners dropped = std::exchange(owners_, {});
+                                check_guards();
                               },
                           .holds = holds});
 
@@ -130,6 +127,15 @@ void Snapshot::take(Crew& crew, const Sink& sink, const std::shared_ptr<const vo
     fence_ = taken_;
   } else if (std::ranges::any_of(devices_, &DeviceSnapshot::needs_fence)) {
     fence_ = queued_;
+  }
+}
+
+void Snapshot::check_guards() const {
+  for (const Stored& stored : layout_.stored()) {
+    if (stored.guard == nullptr || stored.guard->is_intact()) continue;
+    fail(Kind::torn, "'", stored.key,
+         "' lost its write guard while it was being saved, as it does ",
+         "to torch._lazy_clone; wait for the save before such a call");
   }
 }
 
@@ -164,11 +170,13 @@ void Snapshot::gather_on_host(const Staged& staged) {
   const timeline::Span span("snapshot", slice.end - slice.begin);
   std::vector<simd::Run> runs;
   std::vector<hr_box> strided;
+  std::vector<Tensor> sources;  // these hold off writers until the chunk is copied
   for (std::size_t from = slice.begin; from < slice.end; from += chunk_bytes_) {
     runs.clear();
     strided.clear();
+    sources.clear();
     const auto add_run = [&](const Stored& stored, std::size_t begin, std::size_t end) {
-      const Tensor& tensor = stored.tensor;
+      const Tensor& tensor = sources.emplace_back(stored.read());
       if (tensor.is_row_major()) {
         runs.push_back({static_cast<const std::byte*>(tensor.data) + begin, end - begin});
       } else {
@@ -186,16 +194,19 @@ void Snapshot::gather_on_host(const Staged& staged) {
 void Snapshot::gather_from_devices(Staged& staged) {
   const Slice& slice = staged.slice;
   const timeline::Span span("queue snapshot");
+  std::vector<Tensor> sources;  // these hold off writers until the host's part is copied
   const auto boxes_from = [&](Device device) {
     std::vector<hr_box> boxes;
     const auto add = [&](const Stored& stored, std::size_t begin, std::size_t end) {
       if (stored.tensor.device != device) return;
-      Box::row_major(stored.tensor).pack(begin, end, place_of(staged, stored, begin), boxes);
+      const Tensor& tensor = sources.emplace_back(stored.read());
+      Box::row_major(tensor).pack(begin, end, place_of(staged, stored, begin), boxes);
     };
     layout_.for_each_in(slice.file, slice.begin, slice.end, add);
     return boxes;
   };
   copy_now(boxes_from(Device()), false);
+  sources.clear();
   for (DeviceSnapshot& device : devices_) {
     if (auto boxes = boxes_from(device.device()); !boxes.empty()) {
       staged.arrivals.push_back(
@@ -246,6 +257,7 @@ void Snapshot::settle() {
 void Snapshot::verify() const {
   if (failure_) std::rethrow_exception(failure_);
   for (const Task& task : copying_) task.wait();
+  taken_.wait();
   for (const DeviceSnapshot& device : devices_) device.verify();
 }
 

@@ -81,6 +81,7 @@ class Snapshot {
 
   void cut_slices(std::optional<std::size_t> budget, std::optional<std::size_t> staged_beside);
   [[nodiscard]] std::size_t block_bytes_for(const Slice& slice) const;
+  void check_guards() const;
   void work_off(Queue& queue, const Sink& sink);
   Staged stage(const Slice& slice);
   void gather_on_host(const Staged& staged);

@@ -38,11 +38,12 @@ def test_concat_and_split_are_inverses():
     assert hr.concat(pieces, axis=1).result().equal_all(grid())
 
 
-def test_a_source_may_let_go_of_its_memory(monkeypatch):
+@pytest.mark.parametrize("release", ["_clear", "_clear_data", "_clear_dataptr"])
+def test_a_source_may_let_go_of_its_memory(monkeypatch, release):
     monkeypatch.setenv("HEADRACE_REORDER", "7")
     source = paddle.full([1 << 20], 3.0)
     task = hr.offload(source, stream=hr.Stream("cpu"))
-    source._clear_data()
+    getattr(source, release)()
     _others = [paddle.zeros([1 << 20]) for _ in range(3)]
     assert (task.result() == 3).all()
 

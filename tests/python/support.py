@@ -9,6 +9,9 @@ from torch import nn
 import headrace as hr
 from headrace.torch import _guard
 
+# Earlier releases have no hook for a guard, so their host tensors are copied at the call.
+HAS_GUARDS = torch.__version__ >= "2.13"
+
 
 def bits(tensor):
     return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
@@ -91,9 +94,8 @@ def watch_guards(monkeypatch):
     guard = _guard.guard
 
     def watched(*arguments):
-        clone = guard(*arguments)
-        outcomes.append(clone is not None)
-        return clone
+        outcomes.append(guard(*arguments))
+        return outcomes[-1]
 
     monkeypatch.setattr(_guard, "guard", watched)
     return outcomes

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from commands import CHUNK, FIXTURES, HEADER, SHARDED, contents, exported, listed, save
-from support import flip
+from support import HAS_GUARDS, flip
 
 import headrace as hr
 from headrace import _native
@@ -234,7 +234,8 @@ def test_reading_beside_a_job_that_saves_and_deletes(cli, run, out):
 def test_doctor_reports_and_leaves_nothing(cli, tmp_path):
     facts = cli("doctor", tmp_path / "not/yet", "--size", "2GB", "--sample", "1MB", "--json")
     assert facts["devices"] == hr.devices()
-    assert facts["torch"]["guard"] is facts["collectives"]["Gloo"] is True
+    assert facts["torch"]["guard"] is HAS_GUARDS
+    assert facts["torch"]["holds_memory"] is facts["collectives"]["Gloo"] is True
     storage = facts["storage"]
     written = storage["seconds_per_checkpoint"] * storage["bytes_per_second"]
     assert (storage["sample_bytes"], written) == (10**6, pytest.approx(2e9, rel=0.01))

@@ -25,7 +25,7 @@ from lightning_jobs import (
     snapshot,
     trainer_with,
 )
-from support import assert_same, watch_guards
+from support import HAS_GUARDS, assert_same, watch_guards
 from trainers import launch_forks
 
 import headrace as hr
@@ -106,7 +106,7 @@ def test_top_k_and_last_are_one_guarded_save_that_training_does_not_wait_for(run
 
     fit(ModelCheckpoint(run, save_last=True), after_batch(look), epochs=2)
     assert seen == [[], ["epoch=0-step=2.ckpt", "last.ckpt"]]
-    assert guards == [True] * 3 * 2  # a weight and its moments, in each epoch
+    assert guards == [HAS_GUARDS] * 3 * 2  # a weight and its moments, in each epoch
 
 
 @pytest.mark.usefixtures("_slow_streams")
@@ -230,7 +230,7 @@ def resume_and_compare(rank, size, folder):
     assert Path(resumed.ckpt_path).name == "last.ckpt"
     saved = contents(callback.best_model_path)  # on every rank, as soon as fit has returned
     assert_same(saved, launch.gathered(snapshot(unbroken))[0])
-    assert set(guards) == ({True} if rank == 0 else set())
+    assert set(guards) == ({HAS_GUARDS} if rank == 0 else set())
 
 
 def test_a_killed_ddp_job_resumes_exactly(tmp_path):

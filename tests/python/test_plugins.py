@@ -70,3 +70,31 @@ def test_a_missing_runtime_gives_its_reason_and_is_never_the_host(script):
         print(*sorted(found))
     """
     assert "cuda" in script(code)
+
+
+def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
+    code = """
+        import torch
+        from headrace import _native
+        from headrace.torch import _storage
+
+        def is_mapped(address):  # an allocation this large has a mapping of its own
+            ranges = (line.split()[0].split("-") for line in open("/proc/self/maps"))
+            return any(int(begin, 16) <= address < int(end, 16) for begin, end in ranges)
+
+        for early in False, True:
+            source, target = torch.ones(1 << 24), np.zeros(1 << 24, np.float32)
+            address, storage, views = source.data_ptr(), source.untyped_storage(), _native.Views()
+            views.extend([(address, "F32", (1 << 24,), (1,), _native.Device("toy"))], False, source)
+            _storage.hold([storage], views)
+            if early:
+                storage.resize_(0)
+            written, _ = hr._frameworks.describe([target])
+            task = _native.copy(written, views, _native.Order(None, []))
+            task.settle()
+            task.release_device_memory()
+            assert target.all() and is_mapped(address) != early
+            storage.resize_(0)
+            assert not is_mapped(address)
+    """
+    script(code, HEADRACE_PLUGINS=str(build("examples/plugin/toy.c")))

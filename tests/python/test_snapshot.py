@@ -1,17 +1,20 @@
 """A checkpoint is the state at the call, and saving never changes what training computes."""
 
 import gc
+import os
 import signal
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
 import torch
-from support import Job, assert_same, network
+from support import HAS_GUARDS, Job, assert_same, network, watch_guards
 
 import headrace as hr
-from headrace.torch import _guard
+from headrace.torch import _guard, _storage
 
 pytestmark = pytest.mark.usefixtures("_slow_streams")
 
@@ -28,6 +31,19 @@ def clamp(job):
             parameter.clamp_(-0.001, 0.001)
 
 
+def read_into(job):
+    with open("/dev/zero", "rb", buffering=0) as zeros:
+        for parameter in job.model.parameters():
+            assert zeros.readinto(parameter.detach().numpy()) == parameter.nbytes
+
+
+def reuse_after(release, job):
+    """Makes each parameter give up its memory, and lets new tensors take that."""
+    for parameter in job.model.parameters():
+        release(parameter)
+    return [torch.zeros(1024, 1024) for _ in range(4)]
+
+
 WRITES = {
     "step": lambda job: job.optim.step(),
     "forward": Job.backward,
@@ -38,6 +54,10 @@ WRITES = {
     "dlpack": lambda job: [torch.from_dlpack(p.detach()).zero_() for p in job.model.parameters()],
     "load": lambda job: job.model.load_state_dict(network(1024).state_dict()),
     "moments": lambda job: [each["exp_avg"].zero_() for each in job.optim.state.values()],
+    "system call": read_into,
+    "free": lambda job: reuse_after(lambda p: p.untyped_storage().resize_(0), job),
+    "grow": lambda job: reuse_after(lambda p: p.detach().resize_(2 * p.numel()).zero_(), job),
+    "share": lambda job: reuse_after(lambda p: p.share_memory_().detach().zero_(), job),
     "our copy": lambda job: [
         hr.copy(p, torch.zeros_like(p)).wait() for p in job.model.parameters()
     ],
@@ -90,6 +110,7 @@ def test_a_tensor_that_refuses_the_guard_is_copied_at_the_call(ckpt, kind):
 
 def test_everything_is_copied_at_the_call_if_the_probe_fails(ckpt, monkeypatch):
     monkeypatch.setattr(torch, "_lazy_clone", torch.clone)
+    monkeypatch.setattr(_storage, "offsets", _storage.offsets.__wrapped__)
     monkeypatch.setattr(_guard, "works", _guard.works.__wrapped__)
     assert not _guard.works()
     job = Job(network(1024)).train()
@@ -105,22 +126,77 @@ def large_tensors(job):
 
 
 @pytest.mark.parametrize("closure", [False, True])
-def test_an_ordinary_loop_guards_its_large_tensors_and_moves_none(ckpt, closure):
+def test_an_ordinary_loop_guards_its_large_tensors(ckpt, closure, monkeypatch):
+    guarded = watch_guards(monkeypatch)
     job = Job(network(1024), fused=True).train()
-    addresses = [tensor.data_ptr() for tensor in large_tensors(job)]
     for step in range(3):
         ckpt.save(step, job.state)
-        assert all(map(torch._C._is_cow_tensor, large_tensors(job)))
         job.optim.step(job.backward) if closure else job.train()
-        assert [tensor.data_ptr() for tensor in large_tensors(job)] == addresses
+    assert guarded == [HAS_GUARDS] * 3 * 6  # two weights and their moments, in each save
 
 
-def test_no_guard_is_taken_whose_copy_would_break_the_budget(run):
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("savers", [1, 2])
+def test_threads_may_touch_guarded_tensors_at_once_and_none_moves(tmp_path, savers, writes):
+    job = Job(network(1024)).train()
+    tensors = large_tensors(job)
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    start = threading.Barrier(4)
+
+    def touch(part):
+        start.wait()
+        for tensor in tensors if writes else ():
+            tensor.detach().chunk(4)[part].add_(1)
+        return [tensor.data_ptr() for tensor in tensors]
+
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(4))
+        ckpts = [stack.enter_context(hr.Checkpointer(tmp_path / f"{i}")) for i in range(savers)]
+        for step in range(3):
+            expected = job.snapshot()
+            for ckpt in ckpts:
+                ckpt.save(step, job.state)
+            assert list(pool.map(touch, range(4))) == [addresses] * 4
+            for ckpt in ckpts:
+                assert_same(restored(ckpt), expected)
+
+
+def test_a_forked_child_may_write_and_free_guarded_tensors(ckpt):
+    job = Job(network(1024)).train()
+    expected = job.snapshot()
+    ckpt.save(0, job.state)
+    if (child := os.fork()) == 0:
+        try:
+            clamp(job)
+            job.model[3].weight.untyped_storage().resize_(0)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same(restored(ckpt), expected)
+
+
+def test_a_lazy_clone_that_displaces_a_guard_never_gives_a_wrong_checkpoint(ckpt):
+    job = Job(network(1024)).train()
+    expected = job.snapshot()
+    task = ckpt.save(0, job.state)
+    for tensor in large_tensors(job):
+        with suppress(RuntimeError):  # some releases refuse
+            torch._lazy_clone(tensor.detach())
+    for tensor in large_tensors(job):
+        tensor.detach().zero_()
+    with suppress(hr.TornError):
+        task.wait()
+        assert_same(restored(ckpt), expected)
+
+
+def test_no_guard_is_taken_whose_copy_would_break_the_budget(run, monkeypatch):
+    guarded = watch_guards(monkeypatch)
     job = Job(network(1024)).train()
     expected = job.snapshot()
     with hr.Checkpointer(run, memory_budget=1 << 20) as ckpt:
         ckpt.save(0, job.state)
-        assert not any(map(torch._C._is_cow_tensor, large_tensors(job)))
+        assert not guarded
         clamp(job)
         assert_same(restored(ckpt), expected)
 

@@ -65,11 +65,16 @@ def _torch() -> dict[str, Any]:
     try:
         import torch
 
-        from headrace.torch import _guard
+        from headrace.torch import _guard, _storage
     except Exception as error:  # a broken installation can raise anything
         return {"problem": f"PyTorch cannot be imported: {error}"}
     has_gloo = torch.distributed.is_available() and torch.distributed.is_gloo_available()
-    return {"version": str(torch.__version__), "guard": _guard.works(), "gloo": has_gloo}
+    return {
+        "version": str(torch.__version__),
+        "guard": _guard.works(),
+        "holds_memory": _storage.offsets() is not None,
+        "gloo": has_gloo,
+    }
 
 
 def _collectives(devices: dict[str, int | str], torch: dict[str, Any]) -> dict[str, bool | str]:
@@ -118,6 +123,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "guard" in torch:
         fallback = "does not work on this PyTorch, so saves copy host tensors at the call"
         yield "  save guard", "works" if torch["guard"] else fallback
+        danger = "unsafe on this PyTorch, so wait for a task before you resize its tensors"
+        yield "  early resize", "safe" if torch["holds_memory"] else danger
     yield "Devices", ""
     for backend, count in facts["devices"].items():
         yield f"  {backend}", str(count) if isinstance(count, int) else f"none: {count}"

@@ -89,7 +89,7 @@ def spare_bytes(device: str, earlier_saves: int) -> int:
 def fence(
     capture: Capture, _views: _native.Views, saver: _native.Checkpointer, _room: float
 ) -> set[int]:
-    """Paddle has no copy-on-write to guard host memory with, so that is copied at the call."""
+    """Paddle cannot tell a guard of a write, so host tensors are copied at the call."""
     tensors = [tensor for tensor in capture.tensors() if isinstance(tensor, Tensor)]
     _steps.STEPS.refuse_unfinished(tensors)
     optimized = (each for each in tensors if id(_leaves.whole_of(each)) in capture.optimized)

@@ -95,7 +95,6 @@ def fence(
     _steps.STEPS.refuse_unfinished(tensors.values())
 
     fenced = set()
-    guards = []
     devices = set()
     for key, tensor in tensors.items():
         if key not in capture.optimized or not isinstance(tensor, Tensor):
@@ -107,11 +106,8 @@ def fence(
         # A write before the fence copies a guarded tensor, and that copy needs room in the budget.
         size = tensor.nbytes
         known = capture.known_holders.get(key, 0), capture.known_views.get(key, 0)
-        guard = _guard.guard(tensor, *known) if _guard.SMALLEST_BYTES <= size <= room else None
-        if guard is not None:
-            guards.append(guard)
+        if _guard.SMALLEST_BYTES <= size <= room and _guard.guard(tensor, views, *known):
             fenced.add(key)
             room -= size
-    views.hold(guards)
     _steps.STEPS.fence_before_next(saver, list(map(str, devices)))
     return fenced

@@ -1,7 +1,8 @@
-"""Copy-on-write guards, which let a host tensor be copied after `save` has returned.
+"""Write guards, which let a host tensor be copied after `save` has returned.
 
-While a lazy clone lives, a write through PyTorch moves the live tensor to new memory, and leaves
-the old bytes to us. Once the clone is dropped, the next write takes the memory back where it is.
+PyTorch calls a storage's guard before it gives out a writable pointer, and the guard then copies
+the bytes aside for the save. The tensor itself never moves. A pointer that was given out earlier
+would get past the guard, so a tensor that may have such an alias is copied at the call.
 """
 
 import functools
@@ -10,34 +11,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace import _native
+from headrace.torch import _storage
+
 # Below this, copying at the call takes less time than guarding.
 SMALLEST_BYTES = 64 << 10
 
 
-def guard(tensor: Tensor, holders: int = 0, views: int = 0) -> Tensor | None:
-    """What to hold while the memory is read; None if it has to be copied at the call.
+def guard(tensor: Tensor, views: _native.Views, holders: int = 0, own_views: int = 0) -> bool:
+    """Guards a tensor that `views` describes, or gives False if it has to be copied at the call.
 
-    `holders` of the tensor and `views` of its memory are known to be no foreign aliases.
+    `holders` of the tensor and `own_views` of its memory are known to be no foreign aliases.
     """
-    return _clone_unless_aliased(tensor, holders, views) if works() else None
+    offsets = _storage.offsets()
+    if offsets is None or not works() or _may_be_aliased(tensor, holders, own_views):
+        return False
+    storage = tensor.untyped_storage()
+    return offsets.guard(views, storage, storage.nbytes())
 
 
-def _clone_unless_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> Tensor | None:
+def _may_be_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> bool:
     storage = tensor.untyped_storage()
     # `.numpy()` marks the storage for good. A view or a DLPack export shows in the counts, where
     # the tensor and `storage` are the two expected users. A write to part would copy the whole.
-    if (
+    return (
         not storage.resizable()
         or not tensor.nbytes <= storage.nbytes() <= (2 if views else 1) * tensor.nbytes  # or padded
         or torch._C._storage_Use_Count(storage._cdata) != 2 + views
         or _has_unknown_holder(tensor, holders)
-    ):
-        return None
-    try:
-        with torch.no_grad():
-            return torch._lazy_clone(tensor)
-    except RuntimeError:  # pinned, shared or mapped memory
-        return None
+    )
 
 
 def _has_unknown_holder(tensor: Tensor, holders: int) -> bool:
@@ -54,21 +56,23 @@ def _has_unknown_holder(tensor: Tensor, holders: int) -> bool:
 @functools.cache
 def works() -> bool:
     """These calls are private, so each thing that we count on is tried once."""
+    offsets = _storage.offsets()
     try:
         with torch.inference_mode(False), torch.device("cpu"):
-            return _isolates_writes() and _sees_aliases()
+            return offsets is not None and _sees_writes(offsets) and _sees_aliases()
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
-def _isolates_writes() -> bool:
+def _sees_writes(offsets: _native.StorageOffsets) -> bool:
+    """A storage takes one guard at a time, and PyTorch removes a guard once it has called it."""
     tensor = torch.zeros(16)
-    address = tensor.data_ptr()
-    clone = _clone_unless_aliased(tensor)
-    tensor.data.add_(1)
-    if clone is None:
+    first, second = _native.Views(), _native.Views()
+    guarded = tensor.untyped_storage(), tensor.nbytes
+    if not offsets.guard(first, *guarded) or offsets.guard(second, *guarded):
         return False
-    return torch._C._data_address(clone) == address and not clone.any()  # type: ignore[attr-defined]
+    tensor.data.add_(1)
+    return offsets.guard(second, *guarded)
 
 
 def _sees_aliases() -> bool:
@@ -76,6 +80,6 @@ def _sees_aliases() -> bool:
     for export in exports:
         tensor = torch.zeros(16)
         _alias = export(tensor)
-        if _clone_unless_aliased(tensor) is not None:
+        if not _may_be_aliased(tensor):
             return False
-    return True
+    return not _may_be_aliased(torch.zeros(16))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace import _native, _spare
 from headrace._errors import UsageError
+from headrace.torch import _storage
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -99,10 +100,10 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
             raise ValueError
         if any(map(Tensor.is_neg, tensors)):
             raise ValueError
-        # Asking for a writable address ends any copy-on-write sharing, so the address will last.
+        # Asking for a writable address ends any lazy clone, and tells a save's guard of the write.
         _EXCHANGE.describe(views, list(tensors), list(map(Tensor.data_ptr, tensors)), kind_of)
         # The storage, since assigning to `tensor.data` lets go of the tensor's memory.
-        views.hold(list(map(Tensor.untyped_storage, tensors)))
+        _storage.hold(list(map(Tensor.untyped_storage, tensors)), views)
     except (KeyError, ValueError, RuntimeError, BufferError) as error:
         reason = next(filter(None, map(obstacle, tensors)), None)
         if reason is None:
@@ -117,7 +118,9 @@ def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
         return False
     try:
         row = (tensor.data_ptr(), DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), _HOST)
-        views.extend((row,), False, tensor.untyped_storage())
+        storages = [tensor.untyped_storage()]
+        views.extend((row,), False, storages)
+        _storage.hold(storages, views)
     except (KeyError, RuntimeError):
         return False
     return True
@@ -145,7 +148,7 @@ def places(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A save guards no tensor that has one, since a guard may move it."""
+    """A save guards no tensor that has one, so an operation may write to a kept address."""
     return list(map(Tensor.detach, tensors))
 
 

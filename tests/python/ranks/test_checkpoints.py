@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from launch import ENGINES, gathered, launch, on_ranks
 from safetensors import safe_open
-from support import assert_same, flip, watch_guards
+from support import HAS_GUARDS, assert_same, flip, watch_guards
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -128,8 +128,7 @@ def resume_exactly(rank, size, folder, layout, optimizer=torch.optim.AdamW):
         ckpt.save(2, unbroken.state)
         addresses = unbroken.addresses()
         unbroken.train(2)
-        assert guarded
-        assert all(guarded), "parameters and moments leave during the next step"
+        assert set(guarded) == {HAS_GUARDS}, "parameters and moments leave during the next step"
         assert unbroken.addresses() == addresses
         resumed = Job(layout, rank, size, seed=9, optimizer=optimizer)
         ckpt.restore(resumed.state)

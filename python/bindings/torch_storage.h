@@ -1,0 +1,117 @@
+// Access to the fields of PyTorch's c10::StorageImpl. PyTorch has no public way to keep a storage's
+// memory through a resize, or to hear of a write, and this module does not link to it.
+// headrace/torch/_storage.py finds the fields at run time.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "bindings.h"
+#include "core/process.h"
+
+namespace headrace::python {
+
+using StorageCallback = void (*)(void*);
+
+// Offsets in bytes. The last two are 0 where PyTorch has no materializer.
+struct StorageOffsets {
+  std::size_t data;
+  std::size_t deleter;
+  std::size_t context;
+  std::size_t materializer;
+  std::size_t checks_writes;
+};
+
+// Points to a storage that someone else keeps alive.
+class TorchStorage {
+ public:
+  // `storage` is a torch.UntypedStorage.
+  TorchStorage(nb::handle storage, const StorageOffsets& offsets)
+      : offsets_(offsets), address_(address_of(storage)) {}
+
+  [[nodiscard]] void* address() const noexcept { return address_; }
+  [[nodiscard]] auto data() const noexcept { return field<void*>(offsets_.data); }
+  // PyTorch frees the memory by calling the deleter on the context, unless the context is null.
+  [[nodiscard]] auto deleter() const noexcept { return field<StorageCallback>(offsets_.deleter); }
+  [[nodiscard]] auto context() const noexcept { return field<void*>(offsets_.context); }
+  // If `checks_writes` is set, PyTorch calls the materializer with the storage's address before it
+  // gives out a writable pointer, and then sets the materializer to null.
+  [[nodiscard]] auto materializer() const noexcept {
+    return field<StorageCallback>(offsets_.materializer);
+  }
+  [[nodiscard]] auto checks_writes() const noexcept { return field<bool>(offsets_.checks_writes); }
+
+ private:
+  static std::byte* address_of(nb::handle storage) {
+    static const nb::handle name = PyUnicode_InternFromString("_cdata");
+    return reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(nb::getattr(storage, name)));
+  }
+
+  template <typename T>
+  [[nodiscard]] std::atomic_ref<T> field(std::size_t offset) const noexcept {
+    return std::atomic_ref(*reinterpret_cast<T*>(address_ + offset));
+  }
+
+  StorageOffsets offsets_;
+  std::byte* address_;
+};
+
+// Sets a field only if it has the expected value, since PyTorch may change it on another thread.
+template <typename T>
+bool replace_field(std::atomic_ref<T> field, std::type_identity_t<T> expected,
+                   std::type_identity_t<T> value) noexcept {
+  return field.compare_exchange_strong(expected, value);
+}
+
+// Keeps the memory that some storages have now. They may be resized or moved to shared memory
+// meanwhile, and their old memory is then freed on release. Every method needs the GIL.
+class StorageHolds {
+ public:
+  void add(nb::handle storage, const StorageOffsets& offsets, bool on_host);
+  void release(bool devices_only) noexcept;
+  // Whether a storage took other memory before its release. One that was only freed does not count.
+  [[nodiscard]] bool has_moved() const noexcept;
+
+ private:
+  struct Held {
+    TorchStorage storage;
+    void* data;
+    void* context;
+    bool on_host;
+
+    [[nodiscard]] bool has_moved() const noexcept;
+  };
+
+  static void let_go(const Held& held) noexcept;
+
+  Birth birth_;
+  std::vector<Held> held_;
+  bool moved_ = false;
+};
+
+class StorageGuard;
+
+// The write guards of one save. Any thread may destroy this, while the storages still live.
+class StorageGuards {
+ public:
+  StorageGuards() = default;
+  StorageGuards(const StorageGuards&) = delete;
+  StorageGuards& operator=(const StorageGuards&) = delete;
+  ~StorageGuards();
+
+  // Gives false if the storage is shared, pinned or mapped, or if another guard is in the way.
+  bool add(const TorchStorage& storage, std::size_t bytes);
+  // Gives the guard of the storage that this host address lies in, or null.
+  [[nodiscard]] WriteGuard* find(const void* address) const;
+
+ private:
+  Birth birth_;
+  std::map<const void*, std::shared_ptr<StorageGuard>, std::greater<>> by_data_;
+};
+
+}  // namespace headrace::python
