@@ -41,9 +41,9 @@ void delete_unless_held(void* context) {
 void hold_storages(const StorageOffsets& offsets, Views& views, const nb::list& storages) {
   struct Owner {
     nb::list storages;
-    std::shared_ptr<StorageHolds> holds = std::make_shared<StorageHolds>();
+    std::shared_ptr<StorageHolds> holds;
   };
-  auto* owner = new Owner{storages};
+  auto* owner = new Owner{storages, std::make_shared<StorageHolds>(storages.size())};
   views.owners.append(nb::capsule(owner, [](void* pointer) noexcept {
     const std::unique_ptr<Owner> dropped(static_cast<Owner*>(pointer));
     dropped->holds->release(false);

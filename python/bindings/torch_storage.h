@@ -72,6 +72,8 @@ bool replace_field(std::atomic_ref<T> field, std::type_identity_t<T> expected,
 // meanwhile, and their old memory is then freed on release. Every method needs the GIL.
 class StorageHolds {
  public:
+  explicit StorageHolds(std::size_t expected) { held_.reserve(expected); }
+
   void add(nb::handle storage, const StorageOffsets& offsets, bool on_host);
   void release(bool devices_only) noexcept;
   // Whether a storage took other memory before its release. One that was only freed does not count.

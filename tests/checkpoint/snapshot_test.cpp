@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "headrace/transfer.h"
+#include "memory/write_guard.h"
 #include "support/checkpoints.h"
 
 namespace headrace::test {
@@ -28,6 +29,41 @@ TEST_F(Snapshot, WritesAfterTheCallOrAfterTheFenceNeverReachTheCheckpoint) {
       EXPECT_TRUE(resumes_at(step));
     }
   }
+}
+
+TEST_F(Snapshot, AGuardKeepsTheValuesThroughWritesFromSeveralThreads) {
+  Checkpointer checkpointer(root, {.memory_budget = small_budget});
+  for (std::int64_t step = 0; step < 5; ++step) {
+    State state = sample(step);
+    NamedTensor& weight = state[0].tensors[0];
+    WriteGuard guard(weight.tensor.data, weight.tensor.bytes());
+    weight.guard = &guard;
+    checkpointer.save(step, state);
+    const auto write = [&](std::int64_t row) {
+      guard.before_write();
+      scribble(weight.tensor.slice(0, row, row + 50));
+    };
+    std::thread other(write, 50);
+    write(0);
+    other.join();
+    checkpointer.wait();
+    EXPECT_TRUE(resumes_at(step));
+  }
+}
+
+TEST_F(Snapshot, AGuardThatMayHaveMissedAWriteFailsTheSave) {
+  struct Displaced : WriteGuard {
+    using WriteGuard::WriteGuard;
+    [[nodiscard]] bool is_intact() const noexcept override { return false; }
+  };
+  Checkpointer checkpointer(root);
+  State state = sample(1);
+  NamedTensor& weight = state[0].tensors[0];
+  Displaced guard(weight.tensor.data, weight.tensor.bytes());
+  weight.guard = &guard;
+  EXPECT_TRUE(throws(Error::Kind::torn, "'weight' lost its write guard",
+                     [&] { checkpointer.save(1, state).wait(); }));
+  EXPECT_TRUE(checkpointer.steps().empty());
 }
 
 TEST_F(Snapshot, TensorsLiveUntilTheyAreCopiedAndNoLonger) {

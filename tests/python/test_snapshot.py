@@ -1,6 +1,7 @@
 """A checkpoint is the state at the call, and saving never changes what training computes."""
 
 import gc
+import io
 import os
 import signal
 import threading
@@ -32,7 +33,7 @@ def clamp(job):
 
 
 def read_into(job):
-    with open("/dev/zero", "rb", buffering=0) as zeros:
+    with io.FileIO("/dev/zero") as zeros:
         for parameter in job.model.parameters():
             assert zeros.readinto(parameter.detach().numpy()) == parameter.nbytes
 
