@@ -37,8 +37,8 @@ void announce_write(void* storage) {
 
 class StorageGuard final : public WriteGuard {
  public:
-  StorageGuard(const TorchStorage& guarded, std::size_t bytes)
-      : WriteGuard(guarded.data(), bytes), storage(guarded) {}
+  explicit StorageGuard(const TorchStorage& guarded)
+      : WriteGuard(guarded.data(), guarded.bytes()), storage(guarded) {}
 
   // A resize may take the materializer away too, but leaves the old memory to us alone.
   [[nodiscard]] bool is_intact() const noexcept override {
@@ -49,7 +49,7 @@ class StorageGuard final : public WriteGuard {
   const TorchStorage storage;
 };
 
-bool StorageGuards::add(const TorchStorage& storage, std::size_t bytes) {
+bool StorageGuards::add(const TorchStorage& storage) {
   auto& [mutex, by_storage] = per_process<ActiveGuards>();
   const std::scoped_lock lock(mutex);
   // Only memory from the ordinary allocator has its address as its context. Other processes write
@@ -61,7 +61,7 @@ bool StorageGuards::add(const TorchStorage& storage, std::size_t bytes) {
   if (earlier != by_storage.end() && earlier->second.sole_thread != std::this_thread::get_id()) {
     return false;
   }
-  const auto guard = std::make_shared<StorageGuard>(storage, bytes);
+  const auto guard = std::make_shared<StorageGuard>(storage);
   if (!by_data_.emplace(storage.data(), guard).second) return false;
   by_storage[storage.address()] = {guard};
   storage.materializer() = &announce_write;

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/fail.h"
 #include "torch_storage.h"
 
 namespace headrace::python {
@@ -50,16 +51,21 @@ void hold_storages(const StorageOffsets& offsets, Views& views, const nb::list& 
   }));
   std::size_t index = views.tensors.size() - storages.size();
   for (const nb::handle storage : storages) {
-    owner->holds->add(storage, offsets, views.tensors.at(index++).device.is_host());
+    owner->holds->add(storage, offsets, views.tensors.at(index++));
   }
   views.storages.push_back(owner->holds);
 }
 
 }  // namespace
 
-void StorageHolds::add(nb::handle object, const StorageOffsets& offsets, bool on_host) {
+void StorageHolds::add(nb::handle object, const StorageOffsets& offsets, const Tensor& tensor) {
   const TorchStorage storage(object, offsets);
   void* const data = storage.data();
+  if (tensor.range().end > reinterpret_cast<std::uintptr_t>(data) + storage.bytes()) {
+    fail(Kind::invalid, "the storage of a tensor of ", describe(tensor.dtype, tensor.shape),
+         " has been freed or shrunk to ", storage.bytes(), " bytes; resize it to fit first");
+  }
+  const bool on_host = tensor.device.is_host();
   void* const present = storage.context();
   // A device's allocator uses the address as the context, and other device memory is never resized.
   void* const context = on_host ? present : data;
@@ -131,12 +137,12 @@ bool StorageHolds::Held::has_moved() const noexcept {
 void bind_torch_storage(nb::module_& module) {
   using Offset = std::size_t;
   nb::class_<StorageOffsets>(module, "StorageOffsets")
-      .def(nb::init<Offset, Offset, Offset, Offset, Offset>())
+      .def(nb::init<Offset, Offset, Offset, Offset, Offset, Offset>())
       .def("hold", &hold_storages)
-      .def("guard", [](const StorageOffsets& self, Views& views, nb::handle storage, Offset bytes) {
+      .def("guard", [](const StorageOffsets& self, Views& views, nb::handle storage) {
         if (!views.guards) views.guards = std::make_shared<StorageGuards>();
         views.owners.append(storage);
-        return self.materializer != 0 && views.guards->add(TorchStorage(storage, self), bytes);
+        return self.materializer != 0 && views.guards->add(TorchStorage(storage, self));
       });
 }
 

@@ -23,6 +23,7 @@ struct StorageOffsets {
   std::size_t data;
   std::size_t deleter;
   std::size_t context;
+  std::size_t bytes;
   std::size_t materializer;
   std::size_t checks_writes;
 };
@@ -36,6 +37,7 @@ class TorchStorage {
 
   [[nodiscard]] void* address() const noexcept { return address_; }
   [[nodiscard]] auto data() const noexcept { return field<void*>(offsets_.data); }
+  [[nodiscard]] std::size_t bytes() const noexcept { return field<std::size_t>(offsets_.bytes); }
   // PyTorch frees the memory by calling the deleter on the context, unless the context is null.
   [[nodiscard]] auto deleter() const noexcept { return field<StorageCallback>(offsets_.deleter); }
   [[nodiscard]] auto context() const noexcept { return field<void*>(offsets_.context); }
@@ -74,7 +76,8 @@ class StorageHolds {
  public:
   explicit StorageHolds(std::size_t expected) { held_.reserve(expected); }
 
-  void add(nb::handle storage, const StorageOffsets& offsets, bool on_host);
+  // Throws unless the storage has all of the tensor's bytes.
+  void add(nb::handle object, const StorageOffsets& offsets, const Tensor& tensor);
   void release(bool devices_only) noexcept;
   // Whether a storage took other memory before its release. One that was only freed does not count.
   [[nodiscard]] bool has_moved() const noexcept;
@@ -107,7 +110,7 @@ class StorageGuards {
   ~StorageGuards();
 
   // Gives false if the storage is shared, pinned or mapped, or if another guard is in the way.
-  bool add(const TorchStorage& storage, std::size_t bytes);
+  bool add(const TorchStorage& storage);
   // Gives the guard of the storage that this host address lies in, or null.
   [[nodiscard]] WriteGuard* find(const void* address) const;
 

@@ -71,10 +71,17 @@ class Exchange:
 # Where the fields of PyTorch's storages are: see python/bindings/torch_storage.h.
 class StorageOffsets:
     def __init__(
-        self, data: int, deleter: int, context: int, materializer: int, checks_writes: int, /
+        self,
+        data: int,
+        deleter: int,
+        context: int,
+        size: int,
+        materializer: int,
+        checks_writes: int,
+        /,
     ) -> None: ...
     def hold(self, views: Views, storages: list[Any], /) -> None: ...
-    def guard(self, views: Views, storage: Any, nbytes: int, /) -> bool: ...
+    def guard(self, views: Views, storage: Any, /) -> bool: ...
 
 class Order:
     def __init__(self, stream: Stream | None, follows: Sequence[Stream]) -> None: ...

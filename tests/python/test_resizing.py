@@ -88,6 +88,16 @@ def test_a_destination_that_gives_up_its_memory_harms_no_other_tensor(call, rele
     assert not any(map(torch.any, others))
 
 
+@pytest.mark.parametrize("size", [0, 4 * COUNT - 1])
+def test_a_tensor_whose_storage_is_already_too_small_is_refused(ckpt, size):
+    view = values()[1:]
+    view.untyped_storage().resize_(size)
+    calls = hr.offload, lambda t: hr.copy([t], [values()[1:]]), lambda t: ckpt.save(0, {"t": t})
+    for call in calls:
+        with pytest.raises(hr.UsageError, match=f"freed or shrunk to {size} bytes"):
+            call(view)
+
+
 def test_a_storage_is_as_it_was_once_its_task_has_ended():
     tensor, shared = values(), values().share_memory_()
     with stalled_stream() as stream:

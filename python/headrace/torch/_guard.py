@@ -26,8 +26,7 @@ def guard(tensor: Tensor, views: _native.Views, holders: int = 0, own_views: int
     offsets = _storage.offsets()
     if offsets is None or not works() or _may_be_aliased(tensor, holders, own_views):
         return False
-    storage = tensor.untyped_storage()
-    return offsets.guard(views, storage, storage.nbytes())
+    return offsets.guard(views, tensor.untyped_storage())
 
 
 def _may_be_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> bool:
@@ -68,11 +67,11 @@ def _sees_writes(offsets: _native.StorageOffsets) -> bool:
     """A storage takes one guard at a time, and PyTorch removes a guard once it has called it."""
     tensor = torch.zeros(16)
     first, second = _native.Views(), _native.Views()
-    guarded = tensor.untyped_storage(), tensor.nbytes
-    if not offsets.guard(first, *guarded) or offsets.guard(second, *guarded):
+    storage = tensor.untyped_storage()
+    if not offsets.guard(first, storage) or offsets.guard(second, storage):
         return False
     tensor.data.add_(1)
-    return offsets.guard(second, *guarded)
+    return offsets.guard(second, storage)
 
 
 def _sees_aliases() -> bool:

@@ -29,14 +29,16 @@ def hold(storages: list[UntypedStorage], views: _native.Views) -> None:
 
 @functools.cache
 def offsets() -> _native.StorageOffsets | None:
-    storage = UntypedStorage(64, device="cpu")
-    address = storage.data_ptr()
+    storage = UntypedStorage(1234, device="cpu")
+    words, address = _words(storage), storage.data_ptr()
     # The default allocator uses the address as the context, and the deleter lies between the two.
-    places = [i * _WORD for i, word in enumerate(_words(storage)) if word == address]
-    if len(places) != 2 or places[1] - places[0] != 2 * _WORD:
+    places = [i * _WORD for i, word in enumerate(words) if word == address]
+    if len(places) != 2 or places[1] - places[0] != 2 * _WORD or words.count(storage.nbytes()) != 1:
         return None
-    data, context = places
-    return _native.StorageOffsets(data, data + _WORD, context, *_materializer_offsets(storage))
+    (data, context), size = places, words.index(storage.nbytes()) * _WORD
+    return _native.StorageOffsets(
+        data, data + _WORD, context, size, *_materializer_offsets(storage)
+    )
 
 
 def _materializer_offsets(storage: UntypedStorage) -> tuple[int, int]:
