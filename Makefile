@@ -33,7 +33,7 @@ help:
 	@echo "make paddle-demo  the same for PaddlePaddle, on two ranks"
 	@echo "make test      the C++ tests, then the Python tests"
 	@echo "make bench     every figure, beside its peers (ARGS=--help lists the rows)"
-	@echo "make soak      kills, power cuts, endurance and fuzzing, at full length"
+	@echo "make soak      kills, preemptions, power cuts, endurance and fuzzing, at full length"
 	@echo "make packages  a wheel, an sdist and a git install, and the tests on the oldest torch"
 	@echo "make lint      clang-format, ruff, mypy and clang-tidy"
 	@echo "make sanitize  the C++ tests under ASan with UBSan, and under TSan"
@@ -56,10 +56,11 @@ bench: package $(STAMPS)/extra-bench paddle-package $(PADDLE)/extra-bench
 	$(BIN)/cmake --build --preset dev --target timers
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: build-dev
+soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='*Kills*'
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='Endurance.*'
 	HEADRACE_SOAK=1 build/dev/tests/faults/faults_test --gtest_filter='*PowerCut*'
+	HEADRACE_SOAK=1 $(BIN)/python -m pytest -s tests/python/test_preempted_job.py
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools

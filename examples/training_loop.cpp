@@ -56,7 +56,9 @@ std::vector<float> train(const std::filesystem::path& directory, std::int64_t st
     model.backward(step);
     checkpointer.fence();
     model.update();
-    if (checkpointer.ready()) checkpointer.save(step, state);
+    const bool stopping = checkpointer.stopping();  // SIGTERM has come
+    if (stopping || step == steps - 1 || checkpointer.ready()) checkpointer.save(step, state);
+    if (stopping) break;
   }
   checkpointer.close();
   return model.weights;

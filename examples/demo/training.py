@@ -62,7 +62,7 @@ def train(job: FineTuning, steps: int, directory: Path) -> Iterator[tuple[int, f
         last = ckpt.restore(state)
         for step in range(0 if last is None else last + 1, steps):
             loss = job.step()
-            if ckpt.ready():
+            if step == steps - 1 or ckpt.ready():
                 ckpt.save(step, state)
             yield step, loss
 

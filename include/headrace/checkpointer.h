@@ -42,6 +42,9 @@ struct CheckpointerOptions {
   std::function<void(const std::string&)> warn{};
   // How long a rank waits for another, also while that is still writing.
   std::chrono::nanoseconds timeout = std::chrono::minutes(10);
+  // The signals that `stopping` reports, caught from the constructor on. By default it reports
+  // SIGTERM, which is caught from its first call on.
+  std::vector<int> signals{};
 };
 
 // How the caller uses a device that holds some of the state.
@@ -119,8 +122,8 @@ class Checkpointer {
   [[nodiscard]] bool ready(std::chrono::nanoseconds timeout = {}) const;
   // The same for this rank alone.
   [[nodiscard]] bool ready_here(std::chrono::nanoseconds timeout = {}) const;
-  // True once SIGTERM has come to any rank. The first call installs the handler, and `close`
-  // removes it.
+  // True once one of the options' `signals` has come to any rank. Each call installs the handler if
+  // it is not in place. `close` removes it, and delivers a signal that no call has reported.
   bool stopping();
 
   // Committed steps, oldest commit first.

@@ -32,6 +32,7 @@ void bind_sharded_copy(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_inspection(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
+void bind_signals(nb::module_& module);
 
 // Throws one of our Python errors as the C++ error that it stands for, and any other as it is.
 [[noreturn]] void rethrow_as_native(nb::python_error& error);

@@ -154,13 +154,14 @@ void bind_checkpointer(nb::module_& module) {
           "__init__",
           [](Checkpointer* self, const std::filesystem::path& directory, std::optional<Keep> keep,
              std::optional<std::size_t> budget, std::optional<bool> distributed, bool overwrite,
-             bool fenced, double timeout) {
+             bool fenced, double timeout, std::vector<int> signals) {
             const auto mode = fenced ? SnapshotMode::fenced : SnapshotMode::automatic;
-            new (self) Checkpointer(directory, {std::move(keep), budget, distributed, overwrite,
-                                                mode, warn, duration_of(timeout)});
+            new (self)
+                Checkpointer(directory, {std::move(keep), budget, distributed, overwrite, mode,
+                                         warn, duration_of(timeout), std::move(signals)});
           },
           "directory"_a, "keep"_a.none(), "budget"_a.none(), "distributed"_a.none(), "overwrite"_a,
-          "fenced"_a, "timeout"_a)
+          "fenced"_a, "timeout"_a, "signals"_a)
       .def(
           "join", [](Checkpointer& self, const Group& group) { self.join(peers_in(group)); },
           WithoutGil())

@@ -18,4 +18,5 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_inspection(module);
   bind_checkpointer(module);
+  bind_signals(module);
 }

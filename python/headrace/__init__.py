@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from headrace import _loader_workers
 from headrace._checkpointer import Checkpointer
 from headrace._devices import devices
 from headrace._errors import (
@@ -64,6 +65,8 @@ __all__ = [
     "split",
     "trace",
 ]
+
+_loader_workers.protect_future_workers()
 
 
 def __getattr__(name: str) -> ModuleType:

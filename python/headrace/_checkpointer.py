@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
-from headrace import _exit, _frameworks, _native, _running, _signals
+from headrace import _exit, _frameworks, _native, _preemption, _running, _signals
 from headrace._capture import Capture
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
@@ -32,6 +32,8 @@ class Checkpointer:
         snapshot: For tensors on a device. "auto" copies them there, as far as spare memory goes.
             "fenced" takes no device memory, and fails a save whose parameters or optimizer state
             are written before the next optimizer step.
+        signals: What `stopping` reports, by number or name, caught from now on. By default it
+            reports SIGTERM, which is caught from its first call on.
     """
 
     def __init__(
@@ -43,12 +45,15 @@ class Checkpointer:
         timeout: float = 600,
         overwrite: bool = False,
         snapshot: Literal["auto", "fenced"] = "auto",
+        signals: _preemption.Signals | None = None,
     ) -> None:
         one_of("snapshot", snapshot, ("auto", "fenced"))
         one_of("distributed", distributed, (None, True, False))
         self._timeout = seconds("timeout", timeout)
         if memory_budget is not None:
             memory_budget = whole_number("memory_budget", memory_budget)
+
+        stop_signals = _preemption.signal_numbers(signals)
 
         self._budget = memory_budget
         self._alone = distributed is not None and not distributed
@@ -63,7 +68,11 @@ class Checkpointer:
             bool(overwrite),
             snapshot == "fenced",
             self._timeout,
+            stop_signals,
         )
+        self._listener = _preemption.Listener(stop_signals)
+        if stop_signals:
+            self._listener.arm()
         _watch_steps()
 
     def save(
@@ -137,9 +146,15 @@ class Checkpointer:
         return self._native.ready()
 
     def stopping(self) -> bool:
-        """True once SIGTERM has come, to any rank. The first call installs the handler."""
+        """True once SIGTERM, or one of `signals`, has come to any rank.
+
+        From the first call on, the signal no longer ends the process. If no call reports it,
+        `close` delivers it.
+        """
         self._join("stopping")
-        return self._native.stopping()
+        stopping = self._native.stopping()
+        self._listener.arm()
+        return stopping
 
     def steps(self) -> list[int]:
         """The committed steps, oldest commit first."""
@@ -162,7 +177,8 @@ class Checkpointer:
         """Waits, then gives up the directory, threads and memory. Reading still works."""
         self._native.await_ready()
         try:
-            self._native.close()
+            with self._listener.closing():
+                self._native.close()
         finally:
             _native.drop_released()
 

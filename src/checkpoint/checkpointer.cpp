@@ -13,7 +13,7 @@
 #include "checkpoint/restore.h"
 #include "checkpoint/retention.h"
 #include "checkpoint/save.h"
-#include "checkpoint/sigterm.h"
+#include "checkpoint/signals.h"
 #include "checkpoint/stall.h"
 #include "core/fail.h"
 #include "core/launch.h"
@@ -58,7 +58,9 @@ struct Writer {
 
 struct Checkpointer::Impl {
   Impl(Path directory, CheckpointerOptions given)
-      : root(std::move(directory)), options(std::move(given)) {}
+      : root(std::move(directory)), options(std::move(given)) {
+    if (!options.signals.empty()) listener = std::make_unique<SignalListener>(options.signals);
+  }
 
   struct InFlight {
     std::weak_ptr<Save> save;
@@ -131,9 +133,12 @@ struct Checkpointer::Impl {
     settle();
     writer.reset();
     background = {};
-    const std::scoped_lock state_lock(mutex);
-    terminated = terminated || (sigterm && !joined && SigtermWatch::received());
-    sigterm.reset();
+    std::unique_lock state_lock(mutex);
+    terminated = terminated || (listener && !joined && listener->received());
+    const auto last =
+        std::move(listener);  // it may wait for saves as it goes, so not under `mutex`
+    state_lock.unlock();
+    restore_signal_handlers();
   }
 
   const Birth birth;
@@ -152,7 +157,7 @@ struct Checkpointer::Impl {
 
   mutable std::mutex mutex;  // never held while blocked
   InFlight current;
-  std::optional<SigtermWatch> sigterm;
+  std::unique_ptr<SignalListener> listener;
   bool terminated = false;
 };
 
@@ -281,11 +286,14 @@ bool Checkpointer::stopping() {
   Impl& self = *impl_;
   if (self.birth.inherited()) return false;
   std::unique_lock lock(self.mutex);
-  if (self.closed && !self.sigterm) return self.terminated;
-  if (!self.sigterm) self.sigterm.emplace();
+  if (self.closed && !self.listener) return self.terminated;
+  if (!self.listener) self.listener = std::make_unique<SignalListener>(std::vector{SIGTERM});
+  reinstall_signal_handlers();
+  const bool received = self.listener->received();
   lock.unlock();
-  const bool terminated = self.any_rank("stopping", SigtermWatch::received());
+  const bool terminated = self.any_rank("stopping", received);
   lock.lock();
+  if (terminated && self.listener) self.listener->mark_reported();
   return self.terminated = terminated;
 }
 

@@ -77,6 +77,7 @@ Save::Save(std::int64_t step, Layout layout, SaveOptions given, const Site& site
 std::string Save::call() const { return text("the save of step ", step_); }
 
 Save::Tasks Save::start() {
+  termination_delay_.emplace();
   const auto self = shared_from_this();
   Crew& crew = site_.crew;
   const bool caller_waits = replicas_ && replicas_->timing() == Timing::at_call;
@@ -104,8 +105,10 @@ Save::Tasks Save::start() {
     if (failure && self->committed_) std::rethrow_exception(failure);
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
   };
-  return {submit(crew.committer, {.run = [self] { self->commit(); }, .name = "finish save"}),
-          submit(crew.committer, {.run = tidy, .name = "delete old files"})};
+  const Task committed =
+      submit(crew.committer, {.run = [self] { self->commit(); }, .name = "finish save"});
+  termination_delay_->report_failure_of(committed);
+  return {committed, submit(crew.committer, {.run = tidy, .name = "delete old files"})};
 }
 
 void Save::divide_replicas() {

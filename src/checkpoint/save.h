@@ -16,6 +16,7 @@
 #include "checkpoint/directory.h"
 #include "checkpoint/replicas.h"
 #include "checkpoint/report.h"
+#include "checkpoint/signals.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {
@@ -64,6 +65,7 @@ class Save : public std::enable_shared_from_this<Save> {
   const std::int64_t step_;
   const Site site_;
   SaveOptions given_;
+  std::optional<TerminationDelay> termination_delay_;  // from `start` until its last op has ended
 
   std::optional<Batch> own_;
   // With other ranks: the whole state, and those of its tensors that they may hold too.

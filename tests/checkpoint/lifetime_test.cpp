@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 
 #include "support/checkpoints.h"
@@ -101,6 +102,52 @@ TEST_F(Lifetime, SigtermSetsAFlagUntilTheCheckpointerCloses) {
   struct sigaction now{};
   ASSERT_EQ(sigaction(SIGTERM, nullptr, &now), 0);
   EXPECT_TRUE(now.sa_handler == SIG_DFL);
+}
+
+TEST_F(Forking, CloseDeliversAChosenSignalThatWasNeverReported) {
+  const auto job = [&] {
+    Checkpointer checkpointer(root, {.signals = {SIGUSR1}});
+    EXPECT_EQ(raise(SIGUSR1), 0);
+    checkpointer.save(1, sample(1));
+    checkpointer.close();
+  };
+  EXPECT_EQ(in_child(job), -SIGUSR1);
+  EXPECT_EQ(steps(), Steps{1});
+}
+
+TEST_F(Forking, SigtermWaitsForTheSaveInFlight) {
+  const auto job = [&] {
+    const Stream own{mock_device()};
+    std::optional<Gate> closed(std::in_place, own);
+    Checkpointer checkpointer(root);
+    checkpointer.save(1, {{"late", {{"t", noisy(DType::u8, {16}, 1, own.device())}}}},
+                      {.devices = {{own}}});
+    EXPECT_EQ(raise(SIGTERM), 0);
+    closed.reset();
+    pause();
+  };
+  EXPECT_EQ(in_child(job), -SIGTERM);
+  EXPECT_EQ(steps(), Steps{1});
+}
+
+TEST_F(Forking, ALaterHandlerThatCallsOursRunsOnce) {
+  static struct sigaction ours;
+  static std::atomic<int> calls;
+  const auto job = [&] {
+    Checkpointer checkpointer(root, {.signals = {SIGTERM}});
+    struct sigaction theirs{};
+    theirs.sa_flags = SA_SIGINFO;
+    theirs.sa_sigaction = [](int number, siginfo_t* info, void* context) {
+      ++calls;
+      ours.sa_sigaction(number, info, context);
+    };
+    ASSERT_EQ(sigaction(SIGTERM, &theirs, &ours), 0);
+    EXPECT_FALSE(checkpointer.stopping());
+    EXPECT_EQ(raise(SIGTERM), 0);
+    EXPECT_TRUE(checkpointer.stopping());
+    EXPECT_EQ(calls, 1);
+  };
+  EXPECT_EQ(in_child(job), 0);
 }
 
 TEST_F(Forking, AChildStillDiesOfSigterm) {

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace._checkpointer import Checkpointer
+from headrace._preemption import termination_delayed
 from headrace._sync import sync
 from headrace._task import Task
 from headrace.lightning import _links, _marks
@@ -49,9 +50,11 @@ class Writer:
         # Other names may lead to an earlier save of this step, so that is never replaced.
         free = next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))
         files = _links.names_file(change.run, change.names)
-        task = checkpointer.save(free, state, change.metrics, files)
-        thread = ThreadPoolExecutor(1, "headrace-links")
-        self._in_flight = thread.submit(self._finish, task, checkpointer.path(free), change), change
+        with termination_delayed(lambda: self._in_flight[0] if self._in_flight else None):
+            task = checkpointer.save(free, state, change.metrics, files)
+            thread = ThreadPoolExecutor(1, "headrace-links")
+            finished = thread.submit(self._finish, task, checkpointer.path(free), change)
+            self._in_flight = finished, change
         thread.shutdown(wait=False)
 
     def link(self, name: Path, existing: Path) -> None:

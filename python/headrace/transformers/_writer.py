@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace._checkpointer import Checkpointer
+from headrace._preemption import termination_delayed
 from headrace._task import Task
 from headrace.transformers._folders import folder_of
 from headrace.transformers._index import index_files
@@ -61,8 +62,9 @@ class Writer:
         unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
         if "optimizer" in state:
             unlisted |= signposts()  # which the user may delete
-        task = self._checkpointer.save(step, state, metrics, files)
-        self._in_flight = self._background.submit(self._finish, task, step, unlisted, best)
+        with termination_delayed(lambda: self._in_flight):
+            task = self._checkpointer.save(step, state, metrics, files)
+            self._in_flight = self._background.submit(self._finish, task, step, unlisted, best)
 
     def ready(self) -> bool:
         """True when a save would not wait for storage, on any rank."""
