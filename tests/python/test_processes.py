@@ -288,7 +288,7 @@ def test_a_save_from_finally_works_whenever_the_loader_workers_die(script, run, 
             finally:
                 ckpt.save(2, job.state | {"unlucky": Unlucky()})
     """
-    assert "DataLoader worker" in script(code, moment, status=1)
+    assert "DataLoader worker" in script(code, moment, status=-signal.SIGTERM)
     assert hr.Checkpointer(run).steps() == [1, 2]
 
 
