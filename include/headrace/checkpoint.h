@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -17,6 +18,22 @@
 namespace headrace {
 
 using Metrics = std::map<std::string, double>;
+
+// Identifies a commit, in any directory. Identifiers are ordered as the commits were.
+struct CheckpointId {
+  // Microseconds since 1970, but always above that of the commits that the job could see.
+  std::int64_t sequence = 0;
+  std::int64_t step = 0;
+  // A branch is the commits that one job made in a row, with no resume in between. This is the
+  // sequence of its first, or 0 for all checkpoints that record no history.
+  std::int64_t branch = 0;
+
+  friend auto operator<=>(const CheckpointId&, const CheckpointId&) = default;
+};
+
+// The commits that lead to a checkpoint, as the last of them on each branch, oldest first. It stays
+// meaningful when those checkpoints have been deleted.
+using History = std::vector<CheckpointId>;
 
 // One committed checkpoint, open for reading. Its members throw Error::Kind::damaged, naming the
 // file, when stored bytes are not the ones that were written.

@@ -35,10 +35,11 @@ struct CheckpointerOptions {
   std::optional<std::size_t> memory_budget{};
   // Unless this is false, a process that a launcher started with other ranks must `join` them.
   std::optional<bool> distributed{};
-  // Allows saving at or below an earlier run's newest step without restoring first.
+  // Lets this job replace, and `keep` delete, the steps of a run that it did not resume. It also
+  // lets `restore` start afresh beside another tool's checkpoints.
   bool overwrite = false;
   SnapshotMode snapshot = SnapshotMode::automatic;
-  // Hears of skipped checkpoints and entries. By default they go to stderr.
+  // Hears the warnings, within a call on the caller's thread. By default they go to stderr.
   std::function<void(const std::string&)> warn{};
   // How long a rank waits for another, also while that is still writing.
   std::chrono::nanoseconds timeout = std::chrono::minutes(10);
@@ -66,7 +67,9 @@ struct RestoreOptions {
   std::optional<std::int64_t> step{};         // by default the newest whole checkpoint
   bool strict = true;                         // false takes what matches, and warns of the rest
   std::map<std::string, PerRank> per_rank{};  // by entry; without it, that is a mismatch
-  bool alone = false;  // no other rank takes part, as when one of them only looks
+  // No other rank takes part, as when one of them only looks. The job counts as resumed only if
+  // its next save is at or above the step that it read.
+  bool alone = false;
 };
 
 // What to do with one checkpoint. Making a plan changes nothing of the caller's.
@@ -109,13 +112,18 @@ class Checkpointer {
   // Blocks for at most `timeout`, and says whether `fence` would now return promptly.
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout = {}) const;
 
-  // Fills the tensors and trees of `state`, and gives the step: none if nothing was ever committed.
-  // With no step given, it warns of damaged checkpoints and takes the newest whole one. `streams`
-  // are the caller's, on each device in the state. Blocks, also for the save in flight.
+  // Fills the tensors and trees of `state`, and gives the step: none only on a first run. With no
+  // step given, it takes the newest whole checkpoint that no rollback has abandoned, and warns of
+  // what it skips. `streams` are the caller's, on each device in the state. Blocks, also for the
+  // save in flight.
   std::optional<std::int64_t> restore(State& state, const RestoreOptions& options = {},
                                       const std::vector<Stream>& streams = {});
   // The same for a state of any other form; `planner` sees each checkpoint that is tried.
   std::optional<std::int64_t> restore(const Planner& planner, const RestoreOptions& options = {});
+
+  // Makes the next save continue a checkpoint that the job has read by other means, as a trainer
+  // does. `newest_sequence` is that of the newest commit which the job knew of at the time.
+  void continue_from(History history, std::int64_t newest_sequence);
 
   // True when a save would not wait for storage on any rank. Blocks for at most `timeout`, and for
   // the other ranks.

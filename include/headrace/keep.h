@@ -6,7 +6,8 @@
 
 namespace headrace {
 
-// Which checkpoints stay after a commit. One that any rule names is kept.
+// Which checkpoints stay after a commit. One that any rule names is kept, and so is the newest
+// whose parameters have no NaN. Only those of the job's own run are deleted.
 struct Keep {
   enum class Mode : std::uint8_t { min, max };
 

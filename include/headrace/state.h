@@ -39,6 +39,8 @@ struct NamedTensor {
   // Set by a framework's adapter, which cannot promise the above for a fenced host tensor. It keeps
   // the values through an early write, and lives as long as the tensor's owner.
   WriteGuard* guard = nullptr;
+  // A save looks for NaN in parameters, so that a diverged run keeps its last checkpoint without.
+  bool parameter = false;
 };
 
 // One top-level part of a job's state, such as "model".

@@ -22,11 +22,9 @@ using namespace nb::literals;
 using EntryNames = std::tuple<std::string, std::string, std::vector<std::string>>;
 
 void warn(const std::string& message) {
-  constexpr int users_frame = 3;
   const nb::gil_scoped_acquire gil;
-  nb::module_::import_("warnings")
-      .attr("warn")(nb::steal(PyUnicode_DecodeFSDefault(message.c_str())),
-                    "stacklevel"_a = users_frame);
+  nb::module_::import_("headrace._errors")
+      .attr("warn_caller")(nb::steal(PyUnicode_DecodeFSDefault(message.c_str())));
 }
 
 // Calls `add` with each box of a rank's local tensor, and its portion. `parts` has the members of
@@ -62,8 +60,8 @@ void await_all(Checkpointer& self) {
 }
 
 PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entries, Views& views,
-            const std::vector<bool>& fenced, const nb::list& parts, Metrics metrics,
-            const std::map<std::string, nb::bytes>& files,
+            const std::vector<bool>& fenced, const std::vector<bool>& parameters,
+            const nb::list& parts, Metrics metrics, const std::map<std::string, nb::bytes>& files,
             const std::vector<std::pair<Stream, std::size_t>>& devices) {
   const StorageGuards* guards = views.guards.get();  // the tensors keep them
   std::vector<Tensor> tensors = views.take(Hold::of(views.owners));
@@ -78,8 +76,8 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
       WriteGuard* guard = may_be_guarded ? guards->find(tensors.at(next).data) : nullptr;
       for_each_box(std::move(tensors.at(next)), parts[next],
                    [&](Tensor box, std::optional<Portion> portion) {
-                     entry.tensors.push_back(
-                         {name, std::move(box), fenced.at(next), std::move(portion), guard});
+                     entry.tensors.push_back({name, std::move(box), fenced.at(next),
+                                              std::move(portion), guard, parameters.at(next)});
                    });
       ++next;
     }
@@ -174,6 +172,17 @@ void bind_checkpointer(nb::module_& module) {
              self.fence(streams);
            })
       .def("restore", &restore, "make_plan"_a, "step"_a.none(), "strict"_a, "alone"_a)
+      .def(
+          "continue_from",
+          [](Checkpointer& self,
+             const std::vector<std::tuple<std::int64_t, std::int64_t, std::int64_t>>& rows,
+             std::int64_t newest) {
+            History history;
+            for (const auto& [sequence, step, branch] : rows)
+              history.push_back({sequence, step, branch});
+            self.continue_from(std::move(history), newest);
+          },
+          WithoutGil())
       .def("ready",
            [](const Checkpointer& self) {
              const bool ready = [&] {

@@ -11,6 +11,7 @@
 
 #include "bindings.h"
 #include "checkpoint/catalog.h"
+#include "checkpoint/lineage.h"
 #include "checkpoint/safetensors.h"
 
 namespace headrace::python {
@@ -80,6 +81,18 @@ nb::list fault_rows(Inspection& self, const nb::callable& advance) {
 
 void bind_inspection(nb::module_& module) {
   nb::class_<Summary>(module, "Summary")
+      .def("__init__",
+           [](Summary* self, std::int64_t step, std::int64_t sequence, std::int64_t branch) {
+             new (self) Summary{.step = step, .sequence = sequence, .branch = branch};
+           })
+      .def_prop_ro("history",
+                   [](const Summary& self) {
+                     nb::list rows;
+                     for (const auto& [sequence, step, branch] : history_of(self))
+                       rows.append(nb::make_tuple(sequence, step, branch));
+                     return rows;
+                   })
+      .def_ro("nan", &Summary::nan)
       .def_ro("version", &Summary::version)
       .def_ro("step", &Summary::step)
       .def_ro("sequence", &Summary::sequence)

@@ -17,6 +17,7 @@ NB_MODULE(_native, module) {
   bind_sharded_copy(module);
   bind_checkpoint(module);
   bind_inspection(module);
+  bind_directory(module);
   bind_checkpointer(module);
   bind_signals(module);
 }

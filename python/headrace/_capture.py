@@ -58,6 +58,22 @@ class Capture:
     def tensors(self) -> list[Any]:
         return [tensor for entry in self.entries for tensor in entry.tensors.values()]
 
+    def parameter_flags(self) -> list[bool]:
+        """For each tensor, whether it is a parameter.
+
+        A state dict or a tree of arrays does not tell. If the state has no other parameters, the
+        tensors of its entry "model" count.
+        """
+        if not self.parameter_names:
+            return [entry.name == "model" for entry in self.entries for _ in entry.tensors]
+        known = self.parameter_names
+        paths = set(known.values())  # a shard is another object than its parameter
+        return [
+            id(tensor) in known or (name in entry.parts and entry.full_path(name) in paths)
+            for entry in self.entries
+            for name, tensor in entry.tensors.items()
+        ]
+
     def parts(self) -> list[Any]:
         return [entry.parts.get(name) for entry in self.entries for name in entry.tensors]
 

@@ -28,7 +28,8 @@ class Checkpointer:
         distributed: `False` saves from this process alone. Otherwise the job's ranks save together,
             and each of them calls `save`, `restore`, `ready` and `stopping`.
         timeout: Seconds to wait for another rank, also while that is still writing.
-        overwrite: Allows saving at or below an earlier run's newest step without restoring first.
+        overwrite: Lets this job replace, and `keep` delete, the steps of a run that it did not
+            resume. It also lets `restore` start afresh beside another tool's checkpoints.
         snapshot: For tensors on a device. "auto" copies them there, as far as spare memory goes.
             "fenced" takes no device memory, and fails a save whose parameters or optimizer state
             are written before the next optimizer step.
@@ -104,12 +105,13 @@ class Checkpointer:
         strict: bool = True,
         per_rank: PerRank = None,
     ) -> int | None:
-        """Fills `state` in place, and gives the step: `None` only if nothing was ever committed.
+        """Fills `state` in place, and gives the step: `None` only on a first run.
 
-        With no `step`, it warns of damaged checkpoints and takes the newest whole one. Mismatches
-        are all listed before anything is written; `strict=False` warns of them instead. On
-        another number of ranks, for an entry that differed between those that saved it, `per_rank`
-        is "first" or "skip", or a dict of those by entry.
+        With no `step`, it takes the newest whole checkpoint that no rollback has abandoned, and
+        warns of what it skips. Mismatches are all listed before anything is written;
+        `strict=False` warns of them instead. On another number of ranks, for an entry that
+        differed between those that saved it, `per_rank` is "first" or "skip", or a dict of those
+        by entry.
         """
         _check_state(state, MutableMapping)
         check_per_rank(per_rank)
@@ -128,17 +130,10 @@ class Checkpointer:
         """The saved tree, on the host. Modules and other such objects come as their state dicts.
 
         `only` lists the top-level entries to read, and `rank` says whose per-rank values. Sharded
-        tensors come whole, and no other rank takes part.
+        tensors come whole, and no other rank takes part. The job counts as resumed only if its
+        next save is at or above the loaded step.
         """
-        rank = whole_number("rank", rank, most=2**31 - 1)
-        keys = None if only is None else [only] if isinstance(only, str) else list(only)
-        tree: dict[Any, Any] = {}
-        if (
-            self._read(lambda found: plan_load(found, tree, keys, rank), step, True, alone=True)
-            is None
-        ):
-            raise UsageError(f"{self._native.path(0).parent} has no checkpoint")
-        return tree
+        return self._load(step, only, rank)[1]
 
     def ready(self) -> bool:
         """True when a save would not wait for storage, on any rank."""
@@ -223,6 +218,7 @@ class Checkpointer:
                 capture.outline(),
                 views,
                 fenced,
+                capture.parameter_flags(),
                 capture.parts(),
                 numbers,
                 attachments,
@@ -252,6 +248,18 @@ class Checkpointer:
             for device, adapter in owners.items()
         ]
         return views, [id(tensor) in fenced for tensor in tensors], uses
+
+    def _load(
+        self, step: int | None, only: Iterable[Any] | None, rank: int
+    ) -> tuple[int, dict[Any, Any]]:
+        """Gives the step that it took, and the tree."""
+        rank = whole_number("rank", rank, most=2**31 - 1)
+        keys = None if only is None else [only] if isinstance(only, str) else list(only)
+        tree: dict[Any, Any] = {}
+        taken = self._read(lambda found: plan_load(found, tree, keys, rank), step, True, alone=True)
+        if taken is None:
+            raise UsageError(f"{self._native.path(0).parent} has no checkpoint")
+        return taken, tree
 
     def _read(self, make_plan: Any, step: int | None, strict: bool, *, alone: bool) -> int | None:
         chosen = None if step is None else whole_number("step", step)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
+from headrace import _native
 from headrace._errors import UsageError
 
 
@@ -42,8 +43,9 @@ def expanded_path(name: str, value: Any) -> str:
         path = os.fsdecode(value)
     except TypeError as error:
         raise UsageError(f"{name} must be a path, not {value!r}") from error
-    if "://" in path or "\0" in path:
-        raise UsageError(f"{path!r} is not a path on a mounted file system")
+    if "\0" in path:
+        raise UsageError(f"{name} cannot hold a null character, as {path!r} does")
+    _native.refuse_url(os.fsencode(path))
     return os.path.expanduser(path)  # noqa: PTH111 (Path would read "" as ".")
 
 

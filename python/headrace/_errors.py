@@ -1,7 +1,10 @@
 """The package's errors. Each message names the file, entry, device or rank."""
 
 import functools
+import sys
+import warnings
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 
@@ -59,6 +62,15 @@ class OperationError(Error):
 
     def __reduce__(self) -> Any:
         return OperationError, (str(self),)
+
+
+def warn_caller(message: str) -> None:
+    """Gives a warning that points at the nearest line outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("headrace."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def failure_in(operation: str, error: Exception, is_captured: bool) -> OperationError:

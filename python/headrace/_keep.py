@@ -9,6 +9,8 @@ from headrace._errors import UsageError
 class Keep:
     """Which checkpoints stay after a commit. One that any rule names is kept.
 
+    So is the newest whose parameters have no NaN. Only those of the job's own run are deleted.
+
     Attributes:
         last: This many of the most recent commits.
         every: Steps that are multiples of this.

@@ -76,7 +76,7 @@ void Batch::settle() {
 }
 
 std::vector<FileRecord> Batch::finish() {
-  const std::vector<File> files = std::move(files_);
+  std::vector<File> files = std::move(files_);
   opened_.wait();
   for (const Task& write : writes_) write.wait();
   snapshot.verify();
@@ -85,7 +85,7 @@ std::vector<FileRecord> Batch::finish() {
     files[i].truncate(records_[i].header_bytes + records_[i].data_bytes);
   }
   const timeline::Span span("sync");
-  for (const File& file : files) file.sync();
+  for (File& file : files) file.finish();
   crew_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
                                                    slow_storage_copies * snapshot.copy_time();
   return std::move(records_);

@@ -7,6 +7,8 @@
 #include <charconv>
 #include <tuple>
 
+#include "checkpoint/foreign.h"
+#include "checkpoint/lineage.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
 
@@ -19,7 +21,8 @@ Summary summary_in(const File& folder, std::int64_t step) {
   try {
     Summary summary = parse_summary(read_manifest(folder));
     if (summary.step != step) {
-      fail(Kind::damaged, "it belongs to step ", summary.step, ", so its folder was renamed");
+      fail(Kind::damaged, "it records step ", summary.step, ", but the folder is named ",
+           folder.path().filename().native(), "; rename the folder to ", folder_name(summary.step));
     }
     return summary;
   } catch (const Error& error) {
@@ -82,7 +85,9 @@ bool is_our_safetensors(const Path& path) {
 bool was_checkpoint(const Path& folder) {
   const std::vector<std::string> names = names_in(folder);
   const auto is_ours = [&](const std::string& name) { return is_our_safetensors(folder / name); };
-  return std::ranges::count(names, manifest_name) > 0 || std::ranges::any_of(names, is_ours);
+  return (std::ranges::count(names, manifest_name) > 0 &&
+          !is_foreign_checkpoint_file(folder / manifest_name)) ||
+         std::ranges::any_of(names, is_ours);
 }
 
 bool has_our_manifest(const Path& folder) {
@@ -110,6 +115,27 @@ void blame(const Path& file, const Error& error) {
   throw Error(lost ? Kind::damaged : error.kind(), error.what(), code);
 }
 
+std::int64_t newest_sequence(const std::vector<Listed>& listed) {
+  return listed.empty() || !listed.back().summary ? 0 : listed.back().summary->sequence;
+}
+
+void mark_abandoned(const Path& directory, std::vector<Listed>& listed) {
+  Heads heads;
+  for (const Listed& each : listed) {
+    if (each.summary) heads.add(*each.summary);
+  }
+  // The second is the private folder of the Hugging Face Trainer's directory.
+  for (const char* folder : {private_folder, "_headrace"}) {
+    // Without the record, the checkpoints themselves still show the rollback.
+    std::ignore = attempt([&] {
+      const Path record = directory / folder / rollback_name;
+      if (!status_of(record)) return;
+      heads.add(parse_summary(File(record, O_RDONLY | O_NONBLOCK).read_start(2 << 20)));
+    });
+  }
+  for (Listed& each : listed) each.abandoned = each.summary && heads.abandons(*each.summary);
+}
+
 std::vector<Listed> Catalog::list() {
   std::optional<std::vector<Listed>> listed;
   std::set<std::string> suspects;
@@ -117,6 +143,7 @@ std::vector<Listed> Catalog::list() {
   std::ranges::sort(*listed, {}, [](const Listed& each) {
     return std::tuple(each.summary ? each.summary->sequence : -1, each.step);
   });
+  mark_abandoned(root_, *listed);
   return std::move(*listed);
 }
 
@@ -132,8 +159,11 @@ std::optional<std::vector<Listed>> Catalog::try_to_list(std::set<std::string>& s
     const std::string stem = name.substr(0, name.size() - (replaced ? replaced_suffix.size() : 0));
     const auto step = step_named(stem);
     if (!step || (replaced && std::ranges::binary_search(names, stem))) continue;
-    if (const auto known = known_.find(name); known != known_.end()) {
-      listed.push_back(known->second);
+    std::optional<FileStatus> manifest;
+    std::ignore = attempt([&] { manifest = status_of(root_ / name / manifest_name); });
+    if (const auto known = known_.find(name);
+        known != known_.end() && known->second.first == manifest) {
+      listed.push_back(known->second.second);
       continue;
     }
 
@@ -150,8 +180,9 @@ std::optional<std::vector<Listed>> Catalog::try_to_list(std::set<std::string>& s
       continue;  // a file, or a link to nowhere
     }
     try {
-      found.summary = summary_in(*folder, *step);
-      listed.push_back(known_[name] = std::move(found));
+      found.summary = std::make_shared<Summary>(summary_in(*folder, *step));
+      if (manifest) known_[name] = {*manifest, found};
+      listed.push_back(std::move(found));
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
       found.damage = error.what();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,6 +16,12 @@
 #include "headrace/error.h"
 
 namespace headrace {
+
+// The folder, within a directory, where its writer keeps the lock and unfinished work.
+inline constexpr const char* private_folder = ".headrace";
+// A file there with the summary of the latest commit that abandoned others. It keeps them
+// abandoned if that commit is later damaged or deleted.
+inline constexpr const char* rollback_name = "rollback";
 
 // Where a file system cannot exchange two names, a step's old folder waits under this suffix while
 // the new one takes its place.
@@ -47,15 +54,23 @@ bool looks_like_checkpoint(const Path& folder);
 struct Listed {
   std::int64_t step = 0;
   Path folder;
-  std::optional<Summary> summary{};  // none if the manifest is damaged
+  std::shared_ptr<const Summary> summary{};  // null if the manifest is damaged
   std::string damage{};
+  bool abandoned = false;  // a rollback has left it behind
 };
+
+// The sequence of the newest commit among these, or 0 if there is none.
+std::int64_t newest_sequence(const std::vector<Listed>& listed);
+
+// Sets `abandoned` on checkpoints that lie in `directory`, under any names.
+void mark_abandoned(const Path& directory, std::vector<Listed>& listed);
 
 class Catalog {
  public:
   explicit Catalog(Path root) : root_(std::move(root)) {}
 
-  // Oldest commit first, after those whose manifest is damaged. Each folder is read once.
+  // Oldest commit first, after those whose manifest is damaged. A manifest is read again only if it
+  // has changed.
   std::vector<Listed> list();
   // Call when a step's folder has been replaced.
   void forget(std::int64_t step) { known_.erase(folder_name(step)); }
@@ -65,7 +80,7 @@ class Catalog {
   std::optional<std::vector<Listed>> try_to_list(std::set<std::string>& suspects);
 
   Path root_;
-  std::map<std::string, Listed> known_;
+  std::map<std::string, std::pair<FileStatus, Listed>> known_;
 };
 
 }  // namespace headrace

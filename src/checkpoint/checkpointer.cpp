@@ -4,12 +4,12 @@
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
-#include <set>
 #include <tuple>
 #include <utility>
 
 #include "checkpoint/exit_check.h"
 #include "checkpoint/history.h"
+#include "checkpoint/mount.h"
 #include "checkpoint/restore.h"
 #include "checkpoint/retention.h"
 #include "checkpoint/save.h"
@@ -40,25 +40,18 @@ void refuse_lone_rank() {
 // What a checkpointer holds from its first save until it is closed.
 struct Writer {
   Writer(const Path& root, bool leads) {
-    if (!leads) return;
-    for (const Listed& listed : directory.emplace(root).list()) {
-      earlier_steps.insert(listed.step);
-      earlier_newest = listed.step;
-    }
+    if (leads) directory.emplace(root);
   }
 
   std::optional<Directory> directory;  // on rank 0
   Crew crew;
-  // What earlier runs left.
-  std::set<std::int64_t> earlier_steps;
-  std::int64_t earlier_newest = -1;
 };
 
 }  // namespace
 
 struct Checkpointer::Impl {
   Impl(Path directory, CheckpointerOptions given)
-      : root(std::move(directory)), options(std::move(given)) {
+      : root(std::move(directory)), options(std::move(given)), history(root, options.overwrite) {
     if (!options.signals.empty()) listener = std::make_unique<SignalListener>(options.signals);
   }
 
@@ -101,15 +94,39 @@ struct Checkpointer::Impl {
     return lock;
   }
 
+  // Refuses at the call what can be told cheaply. The commit checks all of it again.
+  void check_save(Directory& directory, std::int64_t step) {
+    directory.check_target(step);
+    if (directory.needs_renewal()) {
+      settle();  // the last save's sweep uses the lock
+      if (directory.renew_lock()) {
+        warnings.add_once("gone", text(root.native(),
+                                       " was moved or deleted while this job held it; "
+                                       "the job has made it again, without the earlier steps"));
+      }
+    }
+    if (history.is_unsettled() || step <= last_step || status_of(root / folder_name(step))) {
+      history.check_save(step, directory.list());
+    }
+    last_step = step;
+  }
+
+  // Tells the user early, since the first save may be hours away.
+  void warn_of_lock() {
+    if (foreground.rank() != 0 || !DirectoryLock::is_taken(root / private_folder)) return;
+    warnings.add_once("lock", text("another writer holds ", root.native(),
+                                   ". If that is an earlier job that has not ended, end it, since "
+                                   "this one cannot save there until then"));
+  }
+
+  void deliver_warnings() {
+    if (!birth.inherited()) warnings.deliver(options.warn);
+  }
+
   // A refused first save leaves the directory free.
   Writer& writer_for(std::int64_t step) {
     auto first = writer ? nullptr : std::make_unique<Writer>(root, background.rank() == 0);
-    const Writer& found = writer ? *writer : *first;
-    if (!resumed && !options.overwrite &&
-        (step <= found.earlier_newest || found.earlier_steps.contains(step))) {
-      fail(Kind::invalid, root.native(), " holds step ", std::max(step, found.earlier_newest),
-           " of an earlier run; restore before saving step ", step, ", or pass overwrite=True");
-    }
+    if (auto& directory = (writer ? writer : first)->directory) check_save(*directory, step);
     if (first) writer = std::move(first);
     return *writer;
   }
@@ -144,11 +161,13 @@ struct Checkpointer::Impl {
   const Birth birth;
   const Path root;
   const CheckpointerOptions options;
-  std::atomic<bool> resumed = false;
+  JobHistory history;
+  PendingWarnings warnings;
 
   std::mutex writing;  // held through a save, a removal or a close
   std::atomic<bool> closed = false;
   std::unique_ptr<Writer> writer;
+  std::int64_t last_step = -1;  // of the latest save
   Council background;
 
   std::atomic<bool> joined = false;
@@ -165,6 +184,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
   if (directory.empty() || directory.native().find('\0') != std::string::npos) {
     fail(Kind::invalid, "the directory's name is empty, or holds a null character");
   }
+  refuse_url(directory);
   if (options.keep) validate(*options.keep);
   if (options.memory_budget && *options.memory_budget < smallest_budget) {
     fail(Kind::invalid, "the memory budget is in bytes, and must be at least ", smallest_budget);
@@ -180,6 +200,7 @@ Checkpointer::~Checkpointer() {
     std::ignore = impl_.release();  // its threads and its lock stayed in the parent
   } else {
     impl_->release();
+    impl_->warnings.deliver({});  // the caller's sink may be gone by now
   }
 }
 
@@ -209,8 +230,8 @@ void Checkpointer::decline(std::int64_t step, const std::string& reason) {
 Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   refuse_inside_operation("save");
   Impl& self = *impl_;
-  const auto lock = self.lock_for_writing();
-  const auto meeting = self.lock_for_meeting();
+  auto lock = self.lock_for_writing();
+  auto meeting = self.lock_for_meeting();
   const timeline::Span span("save");
   std::shared_ptr<Save> save;
   const auto prepare = [&] {
@@ -221,9 +242,9 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     self.report();
     Writer& writer = self.writer_for(step);
     Directory* directory = writer.directory ? &*writer.directory : nullptr;
-    save = std::make_shared<Save>(
-        step, std::move(layout), std::move(options),
-        Save::Site{self.root, self.options, writer.crew, self.background, directory});
+    save = std::make_shared<Save>(step, std::move(layout), std::move(options),
+                                  Save::Site{self.root, self.options, writer.crew, self.background,
+                                             directory, self.history, self.warnings});
   };
   self.foreground.agree(text("save of step ", step), attempt(prepare));
 
@@ -236,6 +257,9 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   }
   check_at_exit(committed);
   check_at_exit(tidied);
+  lock = {};
+  meeting = {};
+  self.deliver_warnings();
   return committed;
 }
 
@@ -268,10 +292,21 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   const timeline::Span span("restore");
   Council nobody;
   const auto lock = options.alone ? std::unique_lock<std::mutex>() : impl_->lock_for_meeting();
-  const auto step = restore_from(impl_->root, planner, options, impl_->options,
-                                 options.alone ? nobody : impl_->foreground);
-  if (step) impl_->resumed = true;
+  // A forked child reads for itself, and may not take its parent's mutexes.
+  JobHistory childs(impl_->root, false);
+  const bool is_child = impl_->birth.inherited();
+  const auto step =
+      restore_from(impl_->root, planner, options, impl_->options,
+                   options.alone ? nobody : impl_->foreground, is_child ? childs : impl_->history);
+  if (!options.alone && !is_child) impl_->warn_of_lock();
+  impl_->deliver_warnings();
   return step;
+}
+
+void Checkpointer::continue_from(History history, std::int64_t newest_sequence) {
+  impl_->refuse_forked_child();
+  impl_->in_flight().committed.settle();
+  impl_->history.restored({std::move(history), newest_sequence});
 }
 
 bool Checkpointer::ready(std::chrono::nanoseconds timeout) const {
@@ -319,6 +354,7 @@ void Checkpointer::remove(std::int64_t step) {
   }
   // Until it saves, a checkpointer is no writer, and holds the lock only for this.
   std::optional<Directory> borrowed;
+  if (self.writer) self.writer->directory->renew_lock();
   Directory& directory = self.writer ? *self.writer->directory : borrowed.emplace(self.root);
   directory.retire(step);
   directory.sweep();
@@ -327,12 +363,14 @@ void Checkpointer::remove(std::int64_t step) {
 void Checkpointer::wait() {
   impl_->settle();
   impl_->report();
+  impl_->deliver_warnings();
 }
 
 bool Checkpointer::wait_for(std::chrono::nanoseconds timeout) {
   const std::vector<Task> tasks = impl_->in_flight().unreported;
   if (!tasks.empty() && !tasks.back().settle_for(timeout)) return false;  // they end in order
   impl_->report();
+  impl_->deliver_warnings();
   return true;
 }
 
@@ -340,6 +378,7 @@ void Checkpointer::close() {
   if (impl_->birth.inherited()) return;
   impl_->release();
   impl_->report();
+  impl_->deliver_warnings();
 }
 
 }  // namespace headrace

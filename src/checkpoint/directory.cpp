@@ -2,14 +2,16 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <exception>
-#include <limits>
 #include <random>
 #include <string>
 #include <tuple>
 
-#include "checkpoint/retention.h"
+#include "checkpoint/lineage.h"
+#include "checkpoint/mount.h"
+#include "checkpoint/unlisted.h"
 #include "core/fail.h"
 
 namespace headrace {
@@ -17,8 +19,10 @@ namespace {
 
 using std::filesystem::file_type;
 
-// In the workshop, all in a saving folder is ours; a removing one may also hold the user's files.
+// In the workshop, all in a saving or discarded folder is ours. A removing one may also hold the
+// user's files.
 constexpr std::string_view saving_prefix = "saving-";
+constexpr std::string_view discarded_prefix = "discarded-";
 constexpr std::string_view removing_prefix = "removing-";
 
 bool is_taken(const Path& path) { return type_of(path) != file_type::not_found; }
@@ -29,16 +33,19 @@ Path first_free(const Path& path) {
   return candidate;
 }
 
-File take_lock(const Path& workshop) {
-  make_folders(workshop);
-  File lock(workshop / "lock", O_RDWR | O_CREAT);
-  if (!lock.try_lock()) {
-    throw Error(Kind::storage,
-                text("another writer holds ", workshop.parent_path().native(),
-                     "; close it, or save to another directory"),
-                EBUSY);
-  }
-  return lock;
+// Gives a mount's refusal to rename a folder its cause.
+template <typename Rename>
+void explain_rename(const Path& root, const Rename& rename) try {
+  rename();
+} catch (const Error& error) {
+  const int code = error.system_code();
+  if (!is_unsupported(code) && code != EXDEV) throw;
+  throw Error(Kind::storage,
+              text(describe_mount(root),
+                   " cannot rename a folder, which is how a checkpoint is "
+                   "committed; save to a local disk, NFS or Lustre (",
+                   error.what(), ")"),
+              code);
 }
 
 // In an order in which to delete them, so that after a kill the rest can still be told apart.
@@ -75,7 +82,7 @@ void or_undo(const Step& step, const Undo& undo) {
 }  // namespace
 
 Directory::Directory(const Path& root)
-    : root_(root), workshop_(root / ".headrace"), lock_(take_lock(workshop_)), catalog_(root) {
+    : root_(root), workshop_(root / private_folder), lock_(root, workshop_), catalog_(root) {
   finish_replacements();
 }
 
@@ -83,31 +90,49 @@ Path Directory::vacancy(std::string_view prefix, std::int64_t step) const {
   return first_free(workshop_ / text(prefix, folder_name(step)));
 }
 
-Path Directory::begin(std::int64_t step, bool for_others) {
+void Directory::check_target(std::int64_t step) const {
+  lock_.refuse_replaced();
+  const Path target = root_ / folder_name(step);
+  if (type_of(target) == file_type::directory && is_foreign_step(target)) {
+    fail(Kind::invalid, target.native(),
+         " holds another tool's checkpoint, which headrace never "
+         "writes into; move it away, or save to another directory");
+  }
+}
+
+void Directory::refuse_without_lock() const {
+  lock_.refuse_replaced();
+  if (lock_.is_held()) return;
+  throw Error(Kind::storage,
+              text(workshop_.native(),
+                   " was moved or deleted while this job was writing there; "
+                   "the next save will make it again"),
+              ENOENT);
+}
+
+Path Directory::begin(std::int64_t step) {
   // Frees what a killed run left. That must not stop a save, and the sweep after it will report.
   std::ignore = attempt([this] { sweep(); });
-  Path folder = vacancy(saving_prefix, step);
-  if (std::random_device source; for_others) folder += text("-", std::hex, source(), source());
-  make_folder(folder);
+  std::random_device source;
+  Path folder =
+      workshop_ / text(saving_prefix, folder_name(step), "-", std::hex, source(), source());
+  try {
+    make_folder(folder);
+  } catch (const Error& error) {
+    if (error.system_code() != EEXIST) throw;  // else NFS has sent our request twice
+  }
   return folder;
 }
 
-std::int64_t Directory::next_sequence() {
-  const std::vector<Listed> listed = list();
-  const auto newest = listed.empty() ? std::nullopt : listed.back().summary;
-  if (newest && newest->sequence == std::numeric_limits<std::int64_t>::max()) {
-    fail(Kind::damaged, listed.back().folder.native(), " has an impossible sequence number");
-  }
-  return newest ? newest->sequence + 1 : 1;
-}
-
 void Directory::commit(const Path& staged, std::int64_t step) {
+  refuse_without_lock();
+  check_target(step);
   const Path target = root_ / folder_name(step);
   catalog_.forget(step);
   const file_type type = type_of(target);
-  if (type == file_type::directory) return replace(staged, step);
+  if (type == file_type::directory) return explain_rename(root_, [&] { replace(staged, step); });
   if (type != file_type::not_found) fail_on(target, "replace the link or file", EEXIST);
-  rename_path(staged, target);
+  explain_rename(root_, [&] { rename_path(staged, target); });
   or_undo([&] { sync_folder(root_); }, [&] { rename_path(target, staged); });
 }
 
@@ -143,6 +168,7 @@ void Directory::finish_replacements() {
 }
 
 void Directory::retire(std::int64_t step) {
+  refuse_without_lock();
   const Path folder = root_ / folder_name(step);
   if (type_of(folder) != file_type::directory) fail_on(folder, "delete through the link", ENOTDIR);
   finish_replacements();  // or an older copy of this step would come back
@@ -150,14 +176,14 @@ void Directory::retire(std::int64_t step) {
   rename_path(folder, vacancy(removing_prefix, step));
 }
 
-void Directory::retire_expired(const Keep& keep) {
-  for (const std::int64_t step : expired(list(), keep)) {
-    // A link leads to another run's checkpoint.
-    if (type_of(root_ / folder_name(step)) == file_type::directory) retire(step);
-  }
+void Directory::retire_if_possible(std::int64_t step) try {
+  if (type_of(root_ / folder_name(step)) == file_type::directory) retire(step);
+} catch (const Error& error) {
+  if (error.system_code() != EBUSY) throw;  // else the next commit tries again
 }
 
 void Directory::sweep() {
+  if (!lock_.is_held()) return;  // what is there now may be another writer's
   finish_replacements();
   std::exception_ptr first_failure;
   for (const std::string& name : names_in(workshop_)) {
@@ -165,8 +191,14 @@ void Directory::sweep() {
     const auto failure = attempt([&] {
       if (type_of(folder) != file_type::directory) return;
       if (name.starts_with(saving_prefix)) {
-        for (const std::string& file : names_in(folder)) remove_path(folder / file);
-        remove_path(folder);
+        // On a mount without locks, its writer may be alive. Renamed first, it cannot be committed
+        // with only some of its files.
+        const Path discarded =
+            workshop_ / text(discarded_prefix, name.substr(saving_prefix.size()));
+        rename_path(folder, discarded);
+        remove_tree(discarded);
+      } else if (name.starts_with(discarded_prefix)) {
+        remove_tree(folder);
       } else if (name.starts_with(removing_prefix)) {
         const std::string stem = name.substr(0, name.find('.'));
         if (const auto step = step_named(stem.substr(removing_prefix.size())))
@@ -181,15 +213,51 @@ void Directory::sweep() {
 void Directory::dismantle(const Path& folder, std::int64_t step) {
   sync_folder(root_);  // or a power cut could bring the folder back without its files
   for (const std::string& name : our_files_in(folder)) {
-    if (type_of(folder / name) != file_type::directory) remove_path(folder / name);
+    // The manifest has to stay for as long as it is needed to tell our files from the user's.
+    if (type_of(folder / name) != file_type::directory && !remove_path(folder / name)) return;
   }
-  if (const auto foreign = names_in(folder); !foreign.empty()) {
-    const Path home = root_ / folder_name(step);
-    make_folders(home);
-    for (const std::string& name : foreign) rename_path(folder / name, first_free(home / name));
-    sync_folder(home);
+  for (const std::string& name : names_in(folder)) {
+    if (is_deleted_but_open(name)) remove_path(folder / name);
   }
+  const std::vector<std::string> left = names_in(folder);
+  if (std::ranges::all_of(left, is_deleted_but_open)) {
+    remove_path(folder);
+    return;
+  }
+
+  // The rest is the user's. It goes back in one rename if it can, so a kill leaves no empty step.
+  const Path home = root_ / folder_name(step);
+  if (!is_taken(home)) {
+    sync_folder(folder);
+    rename_path(folder, home);
+    return sync_folder(root_);
+  }
+  for (const std::string& name : left) {
+    if (!is_deleted_but_open(name)) rename_path(folder / name, first_free(home / name));
+  }
+  sync_folder(home);
   remove_path(folder);
+}
+
+void record_rollback(const Path& private_path, const Summary& head,
+                     const std::vector<Listed>& listed) {
+  // A record that is there already has to follow the run, which may have taken up again what the
+  // record abandons.
+  const Path record = private_path / rollback_name;
+  const bool begins_branch = head.branch == head.sequence && !head.continues.empty();
+  const bool abandons = std::ranges::any_of(listed, [&](const Listed& each) {
+    return each.abandoned && run_of(*each.summary) == run_of(head);
+  });
+  if (!begins_branch || !(abandons || status_of(record))) return;
+
+  Summary summary = head;
+  summary.metrics.clear();
+  const std::string content = to_text({summary, {}, {}});
+  File draft(text(record.native(), ".new"), O_WRONLY | O_CREAT | O_TRUNC);
+  draft.write(content.data(), content.size(), 0);
+  draft.finish();
+  rename_path(draft.path(), record);
+  sync_folder(private_path);
 }
 
 }  // namespace headrace

@@ -1,14 +1,19 @@
 #include "checkpoint/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
+#include <fstream>
+#include <iomanip>
 #include <mutex>
 #include <system_error>
 #include <tuple>
@@ -26,7 +31,19 @@ auto uninterrupted(const Call& call) {
   return result;
 }
 
-bool unsupported(int code) { return code == EINVAL || code == ENOSYS || code == EOPNOTSUPP; }
+bool is_transient(int code) { return code == EIO || code == ESTALE; }
+
+template <typename Call>
+auto retried(const Call& call) {
+  const auto result = uninterrupted(call);
+  return result < 0 && is_transient(errno) ? uninterrupted(call) : result;
+}
+
+FileStatus status_from(const struct stat& status) {
+  return {status.st_dev, status.st_ino, S_ISREG(status.st_mode),
+          static_cast<std::uint64_t>(status.st_size),
+          (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec};
+}
 
 // The descriptors that a forked child closes.
 class OpenFiles {
@@ -64,6 +81,12 @@ class OpenFiles {
 
 }  // namespace
 
+bool is_unsupported(int code) {
+  constexpr int enotsupp = 524;  // the kernel's own code, which NFS and Lustre let out
+  return code == EINVAL || code == ENOSYS || code == EOPNOTSUPP || code == ENOLCK ||
+         code == enotsupp;
+}
+
 void fail_on(const Path& path, std::string_view action, int code) {
   throw Error(
       Kind::storage,
@@ -81,8 +104,13 @@ File::File(int folder, const Path& name, Path path, int flags) : path_(std::move
     return uninterrupted([&] { return openat(folder, name.c_str(), chosen | O_CLOEXEC, 0666); });
   };
   descriptor_ = open_with(flags);
-  if (descriptor_ < 0 && (flags & O_DIRECT) != 0 && unsupported(errno)) {
+  if (descriptor_ < 0 && (flags & O_DIRECT) != 0 && is_unsupported(errno)) {
     descriptor_ = open_with(flags & ~(O_DIRECT | O_EXCL));  // the refused call may have created it
+  }
+  if (descriptor_ < 0 && (flags & O_EXCL) == 0 && is_transient(errno)) {
+    // By its whole path, since the folder's handle may be the stale one.
+    descriptor_ = uninterrupted(
+        [&] { return openat(AT_FDCWD, path_.c_str(), (flags & ~O_DIRECT) | O_CLOEXEC, 0666); });
   }
   if (descriptor_ < 0) fail_on(path_, (flags & O_CREAT) != 0 ? "create" : "open", errno);
   OpenFiles::all().add(descriptor_);
@@ -99,21 +127,29 @@ File::~File() {
   // A child that has just been forked may not have closed its copy yet.
   if (locked_) std::ignore = flock(descriptor_, LOCK_UN);
   OpenFiles::all().remove(descriptor_);
-  std::ignore = close(descriptor_);  // what had to be durable was synced, and that was checked
+  std::ignore = close(descriptor_);  // a file whose bytes matter is closed by `finish`
+}
+
+FileStatus File::status() const {
+  struct stat status{};
+  if (uninterrupted([&] { return fstat(descriptor_, &status); }) == 0) return status_from(status);
+  const int code = errno;
+  if (const auto again = is_transient(code) ? status_of(path_) : std::nullopt) return *again;
+  fail_on(path_, "inspect", code);
 }
 
 std::optional<std::uint64_t> File::size() const {
-  struct stat status{};
-  if (fstat(descriptor_, &status) != 0) fail_on(path_, "inspect", errno);
-  if (!S_ISREG(status.st_mode)) return std::nullopt;
-  return status.st_size;
+  const FileStatus found = status();
+  return found.is_regular ? std::optional(found.bytes) : std::nullopt;
 }
 
 bool File::is_in_place() const {
-  struct stat opened{};
-  struct stat named{};
-  return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
-         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+  bool same = false;
+  std::ignore = attempt([&] {
+    const auto named = status_of(path_);
+    same = named && named->is_same_file(status());
+  });
+  return same;
 }
 
 bool File::is_cached(std::uint64_t offset, std::size_t bytes) const noexcept {
@@ -138,7 +174,17 @@ bool File::stop_direct_io() const noexcept {
   return flags >= 0 && fcntl(descriptor_, F_SETFL, flags & ~O_DIRECT) == 0;
 }
 
-std::size_t File::read(void* data, std::size_t bytes, std::uint64_t offset) const {
+std::size_t File::read(void* data, std::size_t bytes, std::uint64_t offset) const try {
+  return read_once(data, bytes, offset);
+} catch (const Error& error) {
+  if (!is_transient(error.system_code())) throw;
+  // A stale handle stays stale, so the file is opened again if it still has its name.
+  std::optional<File> reopened;
+  std::ignore = attempt([&] { reopened.emplace(path_, O_RDONLY | O_NONBLOCK); });
+  return (reopened ? *reopened : *this).read_once(data, bytes, offset);
+}
+
+std::size_t File::read_once(void* data, std::size_t bytes, std::uint64_t offset) const {
   std::size_t done = 0;
   const auto read_rest = [&] {
     return pread(descriptor_, static_cast<char*>(data) + done, bytes - done,
@@ -177,7 +223,7 @@ void File::write(const void* data, std::size_t bytes, std::uint64_t offset) cons
 void File::reserve(std::uint64_t bytes) const {
   const int result =
       uninterrupted([&] { return fallocate(descriptor_, 0, 0, static_cast<off_t>(bytes)); });
-  if (result != 0 && !unsupported(errno)) fail_on(path_, "make room for", errno);
+  if (result != 0 && !is_unsupported(errno)) fail_on(path_, "make room for", errno);
 }
 
 void File::truncate(std::uint64_t bytes) const {
@@ -190,9 +236,32 @@ void File::sync() const {
   if (uninterrupted([&] { return fsync(descriptor_); }) != 0) fail_on(path_, "sync", errno);
 }
 
+void File::finish() {
+  sync();
+  OpenFiles::all().remove(descriptor_);
+  // Linux has closed the file even after EINTR, but then it may not have stored the data.
+  if (close(std::exchange(descriptor_, -1)) != 0) fail_on(path_, "close", errno);
+}
+
+bool File::is_locked_by_another() const {
+  const FileStatus file = status();
+  const std::string id =
+      text(" ", std::hex, std::setfill('0'), std::setw(2), major(file.device), ":", std::setw(2),
+           minor(file.device), ":", std::dec, file.inode, " ");
+  std::ifstream locks("/proc/locks");  // each line has the holder's process before the file
+  for (std::string line; std::getline(locks, line);) {
+    if (line.find(id) != std::string::npos)
+      return line.find(text(" ", getpid(), id)) == std::string::npos;
+  }
+  // A network mount makes a lock of the whole range from ours, and answers for other machines.
+  struct flock range{};
+  range.l_type = F_WRLCK;
+  return fcntl(descriptor_, F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
+}
+
 bool File::try_lock() {
   locked_ = uninterrupted([&] { return flock(descriptor_, LOCK_EX | LOCK_NB); }) == 0;
-  if (locked_ || unsupported(errno)) return true;  // some cluster mounts have no locks at all
+  if (locked_ || is_unsupported(errno)) return true;  // some cluster mounts have no locks at all
   if (errno != EWOULDBLOCK) fail_on(path_, "lock", errno);
   return false;
 }
@@ -220,46 +289,78 @@ void sync_folder(const Path& path) {
   try {
     folder.sync();
   } catch (const Error& error) {
-    if (!unsupported(error.system_code())) throw;
+    if (!is_unsupported(error.system_code())) throw;
   }
 }
 
 std::vector<std::string> names_in(const Path& folder) {
   std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator each(folder, error); !error && each != end(each);
-       each.increment(error)) {
-    names.push_back(each->path().filename());
-  }
-  if (error && error.value() != ENOENT) fail_on(folder, "list", error.value());
+  const auto list = [&] {
+    names.clear();
+    std::error_code error;
+    for (std::filesystem::directory_iterator each(folder, error); !error && each != end(each);
+         each.increment(error)) {
+      names.push_back(each->path().filename());
+    }
+    errno = error.value();
+    return error ? -1 : 0;
+  };
+  if (retried(list) != 0 && errno != ENOENT) fail_on(folder, "list", errno);
   return names;
 }
 
 std::filesystem::file_type type_of(const Path& path) {
   std::error_code error;
-  const auto type = symlink_status(path, error).type();
+  auto type = symlink_status(path, error).type();
+  if (is_transient(error.value())) type = symlink_status(path, error).type();
   if (type == std::filesystem::file_type::none) fail_on(path, "inspect", error.value());
   return type;
 }
 
+std::optional<FileStatus> status_of(const Path& path) {
+  struct stat status{};
+  if (retried([&] { return stat(path.c_str(), &status); }) == 0) return status_from(status);
+  if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return std::nullopt;
+  fail_on(path, "inspect", errno);
+}
+
 void rename_path(const Path& from, const Path& to) {
-  if (uninterrupted([&] { return std::rename(from.c_str(), to.c_str()); }) != 0) {
-    const int code = errno;
-    fail_on(to, text("move ", from.native(), " to"), code);
-  }
+  const auto source = status_of(from);
+  if (uninterrupted([&] { return std::rename(from.c_str(), to.c_str()); }) == 0) return;
+  const int code = errno;
+  // NFS sends a request again if its reply was lost, and reports that the second one failed.
+  const auto target = status_of(to);
+  if (source && target && source->is_same_file(*target) && !status_of(from)) return;
+  fail_on(to, text("move ", from.native(), " to"), code);
 }
 
 bool exchange_paths(const Path& a, const Path& b) {
+  // Some FUSE file systems ignore the request to exchange, and rename one over the other.
+  struct statfs system{};
+  if (retried([&] { return statfs(b.c_str(), &system); }) != 0) fail_on(b, "inspect", errno);
+  if (system.f_type == FUSE_SUPER_MAGIC) return false;
   const int result = uninterrupted(
       [&] { return renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE); });
-  if (result != 0 && !unsupported(errno)) fail_on(b, "replace", errno);
+  if (result != 0 && !is_unsupported(errno)) fail_on(b, "replace", errno);
   return result == 0;
 }
 
-void remove_path(const Path& path) {
-  if (uninterrupted([&] { return std::remove(path.c_str()); }) != 0 && errno != ENOENT) {
-    fail_on(path, "delete", errno);
+bool remove_path(const Path& path) {
+  if (uninterrupted([&] { return std::remove(path.c_str()); }) == 0 || errno == ENOENT) return true;
+  if (errno == EBUSY || errno == ENOTEMPTY || errno == EEXIST) return false;
+  fail_on(path, "delete", errno);
+}
+
+bool remove_tree(const Path& path) {
+  if (type_of(path) == std::filesystem::file_type::directory) {
+    for (const std::string& name : names_in(path)) remove_tree(path / name);
   }
+  return remove_path(path);
+}
+
+bool is_deleted_but_open(std::string_view name) {
+  return name.starts_with(".nfs") || name.starts_with(".fuse_hidden") ||
+         name.starts_with(".smbdelete") || name.starts_with(".__smb");
 }
 
 }  // namespace headrace

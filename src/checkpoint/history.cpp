@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-#include <iostream>
+#include <algorithm>
 #include <map>
 #include <set>
 #include <string>
@@ -11,6 +11,11 @@
 #include <vector>
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/lineage.h"
+#include "checkpoint/mount.h"
+#include "checkpoint/retention.h"
+#include "checkpoint/unlisted.h"
+#include "checkpoint/warnings.h"
 #include "checkpoint/wire.h"
 #include "core/fail.h"
 #include "core/timeline.h"
@@ -24,6 +29,16 @@ std::string bullets(const std::vector<std::string>& lines) {
   std::string out;
   for (const std::string& line : lines) out += "\n  " + line;
   return out;
+}
+
+// The same for a list whose end adds little, since a directory may have thousands of names.
+std::string first_bullets(std::vector<std::string> lines) {
+  constexpr std::size_t most = 10;
+  if (lines.size() > most + 1) {
+    lines[most] = text("and ", lines.size() - most, " more");
+    lines.resize(most + 1);
+  }
+  return bullets(lines);
 }
 
 // Moves the targets that cannot take their stored tensor to the mismatches, and drops repeats.
@@ -59,11 +74,12 @@ struct Choice {
   bool exists = false;
   std::int64_t step = 0;
   std::int64_t sequence = 0;
-  std::string folder{};  // its name
-  std::string root{};    // as rank 0 knows it
+  std::string folder{};                 // its name
+  std::string root{};                   // as rank 0 knows it
+  std::vector<std::string> warnings{};  // to give if it is taken, or if there is none
 
   static auto fields(auto& self) {
-    return std::tie(self.exists, self.step, self.sequence, self.folder, self.root);
+    return std::tie(self.exists, self.step, self.sequence, self.folder, self.root, self.warnings);
   }
 };
 
@@ -77,25 +93,28 @@ struct Briefing {
 class Restore {
  public:
   Restore(const Path& root, const Planner& planner, const RestoreOptions& restore,
-          const CheckpointerOptions& options, Council& council)
+          const CheckpointerOptions& options, Council& council, JobHistory& history)
       : root_(root),
         planner_(planner),
         restore_(restore),
         options_(options),
         council_(council),
+        history_(history),
         call_(restore.step ? text("restore of step ", *restore.step) : "restore") {}
 
   std::optional<std::int64_t> run() try {
     for (;;) {
       const Choice next = agree_on_choice();
-      if (!next.exists) break;
-      if (try_to_use(next)) return next.step;
+      if (!next.exists && !damage_.empty()) {
+        fail(Kind::damaged, "no checkpoint in ", root_.native(), " is whole:", bullets(damage_),
+             first_bullets(next.warnings));
+      }
+      if (next.exists && !try_to_use(next)) continue;
+      restore_.alone ? history_.loaded(reading_) : history_.restored(reading_);
+      for (const std::string& message : std::exchange(warnings_, {})) warn(message);
+      for (const std::string& message : next.warnings) warn(message);
+      return next.exists ? std::optional(next.step) : std::nullopt;
     }
-    if (damage_.empty()) {
-      refuse_step_folder(root_);
-      return std::nullopt;
-    }
-    fail(Kind::damaged, "no checkpoint in ", root_.native(), " is whole:", bullets(damage_));
   } catch (const RankError& error) {
     if (!overwritten_) throw;
     throw RankError(text(error.what(), partly_overwritten), error.ranks());
@@ -107,10 +126,7 @@ class Restore {
  private:
   Choice agree_on_choice() {
     const auto decide = [this](const std::vector<std::string>& said) {
-      Choice choice{.root = root_};
-      if (const std::optional<Listed> next = choose()) {
-        choice = {true, next->step, next->summary->sequence, next->folder.filename(), root_};
-      }
+      const Choice choice = choose();
       return std::vector(said.size(), wire::encode(Briefing{choice, damage_}));
     };
     auto [choice, damage] =
@@ -120,16 +136,17 @@ class Restore {
     return choice;
   }
 
-  // Throws unless this rank sees in the directory what rank 0 does.
+  // Throws unless this rank sees in the directory what rank 0 does, or comes to see it.
   void check_sight(const Choice& choice) const {
     if (council_.rank() == 0 || (!choice.exists && !damage_.empty())) return;
     std::optional<Summary> seen;
-    if (choice.exists) {
+    const auto sees_the_same = [&] {
+      if (!choice.exists) return Catalog(root_).list().empty();
       attempt([&] { seen = summary_of(root_ / choice.folder); });
-      if (seen && seen->sequence == choice.sequence) return;
-    } else if (Catalog(root_).list().empty()) {
+      return seen && seen->sequence == choice.sequence;
+    };
+    if (await_visible(sees_the_same, visibility_limit(root_ == choice.root, options_.timeout)))
       return;
-    }
     throw RankError(
         text("the ranks cannot see the same directory: rank 0 finds ",
              choice.exists ? text("step ", choice.step) : "no checkpoint", " in ", choice.root,
@@ -139,21 +156,79 @@ class Restore {
   }
 
   // The directory is listed afresh each time, since a writer may be changing it.
-  std::optional<Listed> choose() {
-    std::optional<Listed> chosen;
-    for (Listed& each : Catalog(root_).list()) {
+  Choice choose() {
+    refuse_dangling_link(root_);
+    const std::vector<Listed> listed = Catalog(root_).list();
+    const Listed* chosen = nullptr;
+    for (const Listed& each : listed) {
       if (restore_.step ? each.step != *restore_.step : skipped_.contains(each.step)) continue;
-      if (each.summary) {
-        chosen = std::move(each);
-      } else {
+      if (!each.summary) {
         skip(each.step, Error(Kind::damaged, each.damage));
+      } else if (restore_.step || !each.abandoned) {
+        chosen = &each;
       }
     }
-    if (restore_.step && !chosen) {
-      refuse_step_folder(root_);
-      fail_for_missing(root_, *restore_.step);
+    reading_ = {chosen != nullptr ? history_of(*chosen->summary) : History(),
+                newest_sequence(listed)};
+    if (chosen == nullptr) return {.root = root_, .warnings = explain_absence(listed)};
+    return {true,
+            chosen->step,
+            chosen->summary->sequence,
+            chosen->folder.filename(),
+            root_,
+            restore_.step ? std::vector<std::string>() : notes_on(*chosen, listed)};
+  }
+
+  // What the user should know about the checkpoint that is taken by default.
+  [[nodiscard]] std::vector<std::string> notes_on(const Listed& chosen,
+                                                  const std::vector<Listed>& listed) const {
+    std::vector<std::string> skipped;
+    for (const Unlisted& each : find_unlisted(root_)) {
+      if (each.is_skipped_for(chosen.step)) skipped.push_back(each.problem);
     }
-    return chosen;
+    // Unless the rollback's own commits have gone, nobody expects to resume from what it left.
+    if (listed.back().abandoned) skipped.push_back(abandonment_of(listed.back()));
+
+    std::vector<std::string> notes;
+    if (!skipped.empty())
+      notes.push_back(text("took step ", chosen.step, ", and skipped:", first_bullets(skipped)));
+    if (const Summary& summary = *chosen.summary; !summary.nan.empty()) {
+      const Listed* good = last_good(listed, summary);
+      notes.push_back(text("in step ", chosen.step, ", ", summary.nan, " holds NaN",
+                           good == nullptr ? ""
+                                           : text("; pass step=", good->step,
+                                                  " for the last checkpoint without any")));
+    }
+    return notes;
+  }
+
+  static std::string abandonment_of(const Listed& listed) {
+    return text(listed.folder.native(), " was abandoned by a rollback; pass step=", listed.step,
+                " to take it all the same");
+  }
+
+  // Throws unless this is a first run, or all that is there is damaged. Gives what else is there.
+  [[nodiscard]] std::vector<std::string> explain_absence(const std::vector<Listed>& listed) const {
+    refuse_step_folder(root_);
+    if (restore_.step) fail_for_missing(root_, *restore_.step);
+
+    std::vector<std::string> found;
+    for (const Listed& each : listed) {
+      if (each.abandoned) found.push_back(abandonment_of(each));
+    }
+    const bool may_start = options_.overwrite && found.empty();
+    bool has_damage = false;
+    for (const Unlisted& each : find_unlisted(root_)) {
+      has_damage = has_damage || each.type == Unlisted::Type::incomplete;
+      if (!may_start || each.type != Unlisted::Type::foreign) found.push_back(each.problem);
+    }
+    if (found.empty() || !damage_.empty()) return found;
+    if (may_start)
+      return {text("found no checkpoint to resume, and skipped:", first_bullets(found))};
+    fail(has_damage ? Kind::damaged : Kind::invalid, root_.native(),
+         " has no checkpoint to resume, but this is not a first run:", first_bullets(found),
+         "\nTo start afresh, use another directory",
+         listed.empty() ? ", or pass overwrite=True, which leaves these alone." : ".");
   }
 
   void skip(std::int64_t step, const Error& damage) {
@@ -191,45 +266,50 @@ class Restore {
       // One that a writer took away meanwhile is not damaged, and will not be listed again.
       const bool listed_again = !failed_.emplace(choice.step, choice.sequence).second;
       const bool is_there = folder && folder->is_in_place();
-      if (council_.agree(call_, {}, listed_again || is_there)) skip(choice.step, error);
+      if (!council_.agree(call_, {}, listed_again || is_there)) return false;
+      if (council_.rank() == 0) history_.found_damaged(reading_.history.back());
+      skip(choice.step, error);
       return false;
     }
     council_.agree(call_, plan.finish ? attempt(plan.finish) : nullptr);
     overwritten_ = false;
 
     if (!damage_.empty()) {
-      warn(text("took step ", choice.step, ", and skipped damaged checkpoints:", bullets(damage_)));
+      warnings_.push_back(
+          text("took step ", choice.step, ", and skipped damaged checkpoints:", bullets(damage_)));
     }
     if (!plan.mismatches.empty()) {
-      warn(text("left out what does not match ", path.native(), ":", bullets(plan.mismatches)));
+      warnings_.push_back(
+          text("left out what does not match ", path.native(), ":", bullets(plan.mismatches)));
     }
     return true;
   }
 
-  void warn(const std::string& message) const {
-    if (options_.warn) return options_.warn(message);
-    std::cerr << "headrace: " << message << '\n';
-  }
+  void warn(const std::string& message) const { warn_through(options_.warn, message); }
 
   const Path& root_;
   const Planner& planner_;
   const RestoreOptions& restore_;
   const CheckpointerOptions& options_;
   Council& council_;
+  JobHistory& history_;
   const std::string call_;
 
   std::set<std::pair<std::int64_t, std::int64_t>> failed_;  // by step and sequence
   std::set<std::int64_t> skipped_;
   std::vector<std::string> damage_;
   bool overwritten_ = false;
+  JobHistory::Reading reading_;  // of the latest choice, on rank 0
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace
 
 std::optional<std::int64_t> restore_from(const Path& root, const Planner& planner,
                                          const RestoreOptions& restore,
-                                         const CheckpointerOptions& options, Council& council) {
-  return Restore(root, planner, restore, options, council).run();
+                                         const CheckpointerOptions& options, Council& council,
+                                         JobHistory& history) {
+  return Restore(root, planner, restore, options, council, history).run();
 }
 
 void fail_for_missing(const Path& root, std::int64_t step) {

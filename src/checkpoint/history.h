@@ -6,14 +6,17 @@
 
 #include "checkpoint/council.h"
 #include "checkpoint/file.h"
+#include "checkpoint/job_history.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {
 
-// See Checkpointer::restore. Rank 0 chooses each checkpoint that is tried.
+// See Checkpointer::restore. Rank 0 chooses each checkpoint that is tried, and tells its `history`
+// what it has read and found damaged.
 std::optional<std::int64_t> restore_from(const Path& root, const Planner& planner,
                                          const RestoreOptions& restore,
-                                         const CheckpointerOptions& options, Council& council);
+                                         const CheckpointerOptions& options, Council& council,
+                                         JobHistory& history);
 
 [[noreturn]] void fail_for_missing(const Path& root, std::int64_t step);
 

@@ -135,6 +135,7 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
     if (tie != last) {
       const std::size_t index = tie->second->stored;
       if (!each.fenced) stored_[index].timing = Timing::at_call;
+      if (each.parameter) stored_[index].parameter = true;
       named.tensors.push_back({std::move(each.name), index, std::move(each.portion)});
       continue;
     }
@@ -148,8 +149,18 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
                        each.fenced ? Timing::by_fence : Timing::at_call, *file, stored_.size(),
                        sole});
     stored_.back().guard = each.guard;
+    stored_.back().parameter = each.parameter;
   }
   return named;
+}
+
+std::string Layout::path_of(std::size_t index) const {
+  for (const Named& entry : entries_) {
+    const auto found = std::ranges::find(entry.tensors, index, &Name::stored);
+    if (found == entry.tensors.end()) continue;
+    return found->name.empty() ? entry.entry : text(entry.entry, ".", found->name);
+  }
+  return stored_[index].key;
 }
 
 void Layout::make_keys_unique() {

@@ -36,6 +36,7 @@ struct Stored {
   bool sole = false;      // no other rank holds it
   std::size_t begin = 0;  // within the file's data
   std::size_t end = 0;
+  bool parameter = false;
   WriteGuard* guard = nullptr;
 
   // Gives the view to read a host tensor through. See WriteGuard::read.
@@ -80,6 +81,8 @@ class Layout {
                             Owners owners) const;
   [[nodiscard]] bool may_name_a_file(std::string_view name) const;
 
+  // What messages call the tensor of this index, such as "model.0.weight".
+  [[nodiscard]] std::string path_of(std::size_t index) const;
   [[nodiscard]] const std::vector<Named>& entries() const noexcept { return entries_; }
 
   // Timings and sources may change until `arrange`.

@@ -54,14 +54,25 @@ Json write(double metric) {
   return metric;
 }
 
+Json write(const std::vector<CheckpointId>& ids) {
+  Json out = Json::array();
+  for (const auto& [sequence, step, branch] : ids) out.push_back({sequence, step, branch});
+  return out;
+}
+
 Json write(const Summary& summary) {
   Json metrics = Json::object();
   for (const auto& [name, value] : summary.metrics) metrics[name] = write(value);
-  return {{"version", summary.version},
-          {"step", summary.step},
-          {"sequence", summary.sequence},
-          {"ranks", summary.ranks},
-          {"metrics", metrics}};
+  Json out{{"version", summary.version},
+           {"step", summary.step},
+           {"sequence", summary.sequence},
+           {"ranks", summary.ranks},
+           {"metrics", metrics},
+           {"branch", summary.branch},
+           {"continues", write(summary.continues)}};
+  if (!summary.damaged.empty()) out["damaged"] = write(summary.damaged);
+  if (!summary.nan.empty()) out["nan"] = summary.nan;
+  return out;
 }
 
 Json write(const FileRecord& file) {
@@ -153,6 +164,13 @@ Dims read_dims(const Json& in) { return read_each(in, count<std::int64_t>); }
 
 Ranks read_ranks(const Json& record) {
   return record.contains("ranks") ? read_each(record.at("ranks"), count<int>) : Ranks();
+}
+
+std::vector<CheckpointId> read_ids(const Json& summary, const char* member) {
+  return read_each(summary.value(member, Json::array()), [](const Json& id) {
+    return CheckpointId{count<std::int64_t>(id.at(0)), count<std::int64_t>(id.at(1)),
+                        count<std::int64_t>(id.at(2))};
+  });
 }
 
 double read_metric(const Json& in) {
@@ -271,7 +289,11 @@ Summary parse_summary(std::string_view content) {
                     count<std::int64_t>(in.at("step")),
                     count<std::int64_t>(in.at("sequence")),
                     count<int>(in.at("ranks")),
-                    {}};
+                    {},
+                    in.contains("branch") ? count<std::int64_t>(in.at("branch")) : 0,
+                    read_ids(in, "continues"),
+                    read_ids(in, "damaged"),
+                    in.value("nan", "")};
     for (const auto& [name, value] : in.at("metrics").get_ref<const Json::object_t&>()) {
       summary.metrics[name] = read_metric(value);
     }

@@ -30,9 +30,16 @@ inline constexpr std::size_t max_chunk_bytes = 64 << 20;
 struct Summary {
   int version = format_version;
   std::int64_t step = 0;
-  std::int64_t sequence = 0;  // commit order within the directory
+  std::int64_t sequence = 0;  // commit order; see CheckpointId
   int ranks = 1;
-  Metrics metrics;
+  Metrics metrics{};
+  std::int64_t branch = 0;
+  History continues{};  // ends with the checkpoint that this one continues
+  // Other checkpoints that its job knew to be damaged.
+  std::vector<CheckpointId> damaged{};
+  std::string nan{};  // the name of a parameter that holds NaN, if any does
+
+  [[nodiscard]] CheckpointId id() const noexcept { return {sequence, step, branch}; }
 };
 
 struct FileRecord {

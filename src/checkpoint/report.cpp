@@ -228,6 +228,7 @@ Manifest merge(int ranks, const std::function<Report(int rank)>& report_of) {
   for (int rank = 0; rank < ranks; ++rank) {
     Report report = report_of(rank);
     for (const auto& [name, value] : report.metrics) manifest.summary.metrics.emplace(name, value);
+    if (manifest.summary.nan.empty()) manifest.summary.nan = std::move(report.nan);
     for (Report::Entry& reported : report.entries) {
       MergedEntry& entry = entries[reported.name];
       if (!reported.tree.empty()) entry.trees[std::move(reported.tree)].push_back(rank);

@@ -58,8 +58,11 @@ struct Report {
   std::vector<Metric> metrics;
   std::vector<FileRecord> files;
   std::vector<Entry> entries;
+  std::string nan;  // a parameter with NaN among those that the rank wrote
 
-  static auto fields(auto& self) { return std::tie(self.metrics, self.files, self.entries); }
+  static auto fields(auto& self) {
+    return std::tie(self.metrics, self.files, self.entries, self.nan);
+  }
 };
 
 // `places` says where each of the layout's tensors lies.

@@ -1,28 +1,71 @@
 #include "checkpoint/retention.h"
 
+#include <algorithm>
 #include <cmath>
-#include <optional>
-#include <utility>
+#include <set>
+#include <string>
 
+#include "checkpoint/lineage.h"
 #include "core/fail.h"
 
 namespace headrace {
 namespace {
 
+using Checkpoints = std::vector<const Listed*>;  // in commit order
+
+bool is_known_damaged(const Listed& checkpoint, const Summary& head) {
+  return std::ranges::count(head.damaged, checkpoint.summary->id()) > 0;
+}
+
 // Of equal values, the earlier stays best.
-std::optional<std::int64_t> best_step(const std::vector<Summary>& summaries, const Keep& keep) {
-  std::optional<std::int64_t> best;
+const Listed* best_of(const Checkpoints& checkpoints, const Keep& keep) {
+  const Listed* best = nullptr;
   double lowest = 0;
-  for (const Summary& summary : summaries) {
-    const auto metric = keep.best ? summary.metrics.find(*keep.best) : summary.metrics.end();
-    if (metric == summary.metrics.end() || std::isnan(metric->second)) continue;
+  for (const Listed* each : checkpoints) {
+    const auto metric = each->summary->metrics.find(*keep.best);
+    if (metric == each->summary->metrics.end() || std::isnan(metric->second)) continue;
     const double value = keep.mode == Keep::Mode::min ? metric->second : -metric->second;
-    if (!best || value < lowest) {
-      best = summary.step;
+    if (best == nullptr || value < lowest) {
+      best = each;
       lowest = value;
     }
   }
   return best;
+}
+
+// The newest `count`. An abandoned checkpoint is among them only if the others are too few.
+Checkpoints most_recent(Checkpoints checkpoints, std::int64_t count) {
+  std::ranges::stable_partition(checkpoints, &Listed::abandoned);
+  checkpoints.erase(checkpoints.begin(),
+                    checkpoints.end() - std::min(count, std::ssize(checkpoints)));
+  return checkpoints;
+}
+
+template <typename Items>
+std::string first_few(const Items& items) {
+  constexpr std::size_t most = 10;
+  std::string out;
+  for (std::size_t count = 0; const auto& item : items) {
+    if (count++ == most) return text(out, " and ", items.size() - most, " more");
+    out += text(out.empty() ? "" : ", ", item);
+  }
+  return out;
+}
+
+// A misspelled metric would otherwise let the best checkpoint go. Gives whether any has it.
+bool check_metric(const Checkpoints& checkpoints, const std::string& metric,
+                  PendingWarnings& warnings) {
+  std::set<std::string> carried;
+  for (const Listed* each : checkpoints) {
+    if (each->summary->metrics.contains(metric)) return true;
+    for (const auto& [name, value] : each->summary->metrics) carried.insert(text("'", name, "'"));
+  }
+  warnings.add_once("best",
+                    text("keep is to protect the best '", metric, "', but the saves in ",
+                         checkpoints.back()->folder.parent_path().native(), " carry ",
+                         carried.empty() ? "no metrics" : "only " + first_few(carried),
+                         "; nothing is deleted until a save passes '", metric, "' in its metrics"));
+  return false;
 }
 
 }  // namespace
@@ -33,17 +76,55 @@ void validate(const Keep& keep) {
     fail(Kind::invalid, "`every` must be at least 1, not ", *keep.every);
 }
 
-std::vector<std::int64_t> expired(std::vector<Listed> listed, const Keep& keep) {
-  std::vector<Summary> summaries;
-  for (Listed& each : listed) {
-    if (each.summary) summaries.push_back(std::move(*each.summary));
+const Listed* last_good(const std::vector<Listed>& listed, const Summary& head) {
+  Heads heads;
+  heads.add(head);
+  const auto found = std::find_if(listed.rbegin(), listed.rend(), [&](const Listed& each) {
+    return each.summary && run_of(*each.summary) == run_of(head) && each.summary->nan.empty() &&
+           !heads.abandons(*each.summary) && !is_known_damaged(each, head);
+  });
+  return found == listed.rend() ? nullptr : &*found;
+}
+
+std::vector<std::int64_t> expired(const std::vector<Listed>& listed, const Summary& head,
+                                  const Keep& keep, bool overwrite, PendingWarnings& warnings) {
+  Checkpoints superseded;
+  Checkpoints whole;
+  std::vector<std::int64_t> of_other_runs;
+  for (const Listed& each : listed) {
+    if (!each.summary || each.summary->sequence > head.sequence) continue;
+    if (!overwrite && run_of(*each.summary) != run_of(head)) {
+      of_other_runs.push_back(each.step);
+      continue;
+    }
+    superseded.push_back(&each);
+    if (!is_known_damaged(each, head)) whole.push_back(&each);
   }
-  const auto best = best_step(summaries, keep);
+  if (!of_other_runs.empty()) {
+    warnings.add_once(
+        "other runs",
+        text("keep will not delete the steps of an earlier run in ",
+             listed.back().folder.parent_path().native(), " (", first_few(of_other_runs),
+             "), which this job did not resume; to let it, restore through this checkpointer "
+             "before its first save, or pass overwrite=True"));
+  }
+  // Nothing goes until there is one more than `last` to choose from, or unless `head` can be read.
+  const bool head_is_listed = !whole.empty() && whole.back()->summary->id() == head.id();
+  if (!head_is_listed || std::ssize(superseded) <= keep.last) return {};
+  if (keep.best && !check_metric(whole, *keep.best, warnings)) return {};
+
+  const Checkpoints recent = most_recent(whole, keep.last);
+  std::set<const Listed*> kept(recent.begin(), recent.end());
+  if (keep.best) kept.insert(best_of(whole, keep));
+  kept.insert(last_good(listed, head));
+
   std::vector<std::int64_t> steps;
-  for (std::int64_t i = 0; i < std::ssize(summaries) - keep.last; ++i) {
-    const std::int64_t step = summaries[static_cast<std::size_t>(i)].step;
-    const bool periodic = keep.every && step % *keep.every == 0;
-    if (step != best && !periodic) steps.push_back(step);
+  for (const Listed* each : superseded) {
+    const bool periodic = keep.every && each->step % *keep.every == 0;
+    // What is still readable in a damaged checkpoint stays until `last` whole ones have followed.
+    const bool is_salvage = is_known_damaged(*each, head) &&
+                            (std::ssize(recent) < keep.last || each > std::ranges::min(recent));
+    if (!periodic && !is_salvage && !kept.contains(each)) steps.push_back(each->step);
   }
   return steps;
 }

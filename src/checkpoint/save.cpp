@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <iterator>
-#include <thread>
+#include <tuple>
 #include <utility>
 
+#include "checkpoint/mount.h"
+#include "checkpoint/retention.h"
 #include "checkpoint/stall.h"
 #include "checkpoint/wire.h"
 #include "core/fail.h"
@@ -26,21 +28,32 @@ struct Whereabouts {
   static auto fields(auto& self) { return std::tie(self.root, self.folder); }
 };
 
-// A network mount may go on for a minute denying what another machine has made. Under another name
-// it is more likely another directory.
 void await_sight(const Path& root, const Whereabouts& made, std::chrono::nanoseconds timeout) {
-  using namespace std::chrono_literals;
-  const auto end = std::chrono::steady_clock::now() +
-                   std::min<std::chrono::nanoseconds>(timeout / 2, root == made.root ? 60s : 2s);
-  while (type_of(root / made.folder) != std::filesystem::file_type::directory) {
-    if (std::chrono::steady_clock::now() >= end) {
-      throw Error(Kind::storage,
-                  text("the ranks cannot see the same directory: what rank 0 made in ", made.root,
-                       " is not in ", root.native()),
-                  ENOENT);
-    }
-    std::this_thread::sleep_for(20ms);
+  const auto is_visible = [&] {
+    return type_of(root / made.folder) == std::filesystem::file_type::directory;
+  };
+  if (await_visible(is_visible, visibility_limit(root == made.root, timeout))) return;
+  throw Error(Kind::storage,
+              text("the ranks cannot see the same directory: what rank 0 made in ", made.root,
+                   " is not in ", root.native()),
+              ENOENT);
+}
+
+// Warns that the parameters of `head` have NaN, and throws if it would replace the last step
+// without any.
+void guard_last_good(const Summary& head, const std::vector<Listed>& listed,
+                     PendingWarnings& warnings) {
+  const Listed* good = last_good(listed, head);
+  const std::string finding = text("at step ", head.step, ", ", head.nan, " holds NaN");
+  if (good != nullptr && good->step == head.step) {
+    fail(Kind::invalid, finding, ", so the save will not replace ", good->folder.native(),
+         ", the last checkpoint without any; restore that, or save under another step");
   }
+  warnings.add_once("nan", good == nullptr
+                               ? finding
+                               : text(finding, "; step ", good->step,
+                                      " is the last checkpoint "
+                                      "without any, and stays until a newer one has none"));
 }
 
 }  // namespace
@@ -151,7 +164,7 @@ void Save::start_share() {
 void Save::make_folder() {
   divided_.settle();
   const auto decide = [this](const std::vector<std::string>& said) {
-    const Path folder = site_.directory->begin(step_, said.size() > 1);
+    const Path folder = site_.directory->begin(step_);
     return std::vector(
         said.size(), wire::encode(Whereabouts{site_.root, folder.lexically_relative(site_.root)}));
   };
@@ -191,9 +204,9 @@ std::vector<FileRecord> Save::write_attachments() const {
     }
     const timeline::Span span("write attachment", content.size());
     try {
-      const File file(folder_ / name, new_file);
+      File file(folder_ / name, new_file);
       file.write(content.data(), content.size(), 0);
-      file.sync();
+      file.finish();
     } catch (const Error& error) {
       if (error.system_code() != EEXIST || !replicas_) throw;
       fail(Kind::invalid, "the ranks give different contents for '", name, "' in `files`");
@@ -221,6 +234,8 @@ Report Save::finish_files() {
       places[stored.index].offset = stored.begin;
     }
     std::ranges::move((*batch)->finish(), std::back_inserter(report.files));
+    const auto nan = (*batch)->snapshot.first_with_nan();
+    if (nan && report.nan.empty()) report.nan = whole.path_of(*nan);
   }
   std::ranges::move(write_attachments(), std::back_inserter(report.files));
   report.entries = describe_entries(whole, places);
@@ -245,30 +260,56 @@ void Save::commit() {
     publish(merge(site_.council.size(), [&](int rank) {
       return wire::decode<Report>(std::exchange(said[static_cast<std::size_t>(rank)], {}));
     }));
-    return said;  // all empty by now
+    said.assign(said.size(), wire::encode(*committed_));
+    return said;
   };
-  site_.council.consult(call(), say, decide);
+  await_commit_in_view(wire::decode<std::int64_t>(site_.council.consult(call(), say, decide)));
+}
+
+// A save ends only once every rank can read the step, or one could go on to load an older step.
+// The step is committed whatever happens here, and a rank that fails now fails the next call.
+void Save::await_commit_in_view(std::int64_t sequence) {
+  const auto is_visible = [&] {
+    std::int64_t seen = 0;
+    std::ignore = attempt([&] { seen = summary_of(site_.root / folder_name(step_)).sequence; });
+    return seen == sequence;
+  };
+  if (site_.council.rank() != 0) {
+    await_visible(is_visible, visibility_limit(true, site_.options.timeout));
+  }
+  std::ignore = attempt([&] { site_.council.agree(call()); });
 }
 
 void Save::publish(Manifest manifest) {
   const timeline::Span span("commit");
   Directory& directory = *site_.directory;
-  manifest.summary.step = step_;
-  manifest.summary.sequence = directory.next_sequence();
+  Summary& head = manifest.summary;
+  head.step = step_;
+  directory.check_target(step_);
+  const std::vector<Listed> before = directory.list();
+  site_.history.stamp(head, before);
+  if (!head.nan.empty()) guard_last_good(head, before, site_.warnings);
   {
     const std::string content = to_text(manifest);
-    const File file(folder_ / manifest_name, new_file);
+    File file(folder_ / manifest_name, new_file);
     file.write(content.data(), content.size(), 0);
-    file.sync();
+    file.finish();
   }
   sync_folder(folder_);
 
   directory.commit(folder_, step_);
-  committed_ = true;
-  if (const auto& keep = site_.options.keep) {
+  committed_ = head.sequence;
+  site_.history.committed(head);
+  retention_failure_ = attempt([&] {
+    const std::vector<Listed> listed = directory.list();
+    record_rollback(site_.root / private_folder, head, listed);
+    const auto& keep = site_.options.keep;
+    if (!keep) return;
     const timeline::Span retention("retention");
-    retention_failure_ = attempt([&] { directory.retire_expired(*keep); });
-  }
+    for (const auto step : expired(listed, head, *keep, site_.options.overwrite, site_.warnings)) {
+      directory.retire_if_possible(step);
+    }
+  });
 }
 
 }  // namespace headrace

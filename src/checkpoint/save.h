@@ -14,9 +14,11 @@
 #include "checkpoint/council.h"
 #include "checkpoint/crew.h"
 #include "checkpoint/directory.h"
+#include "checkpoint/job_history.h"
 #include "checkpoint/replicas.h"
 #include "checkpoint/report.h"
 #include "checkpoint/signals.h"
+#include "checkpoint/warnings.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {
@@ -33,6 +35,8 @@ class Save : public std::enable_shared_from_this<Save> {
     Crew& crew;
     Council& council;      // for the background alone
     Directory* directory;  // on rank 0
+    JobHistory& history;
+    PendingWarnings& warnings;
   };
 
   struct Tasks {
@@ -60,6 +64,7 @@ class Save : public std::enable_shared_from_this<Save> {
   [[nodiscard]] Report finish_files();
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
   void publish(Manifest manifest);
+  void await_commit_in_view(std::int64_t sequence);
   [[nodiscard]] std::string call() const;
 
   const std::int64_t step_;
@@ -79,7 +84,7 @@ class Save : public std::enable_shared_from_this<Save> {
 
   Path folder_;
   Task folder_made_;
-  bool committed_ = false;
+  std::optional<std::int64_t> committed_;  // its sequence, on rank 0
   std::exception_ptr retention_failure_;
 };
 

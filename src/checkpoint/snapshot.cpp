@@ -169,10 +169,12 @@ void Snapshot::gather_on_host(const Staged& staged) {
   const Slice& slice = staged.slice;
   const timeline::Span span("snapshot", slice.end - slice.begin);
   std::vector<simd::Run> runs;
+  std::vector<const Stored*> origins;  // of each run
   std::vector<hr_box> strided;
   std::vector<Tensor> sources;  // these hold off writers until the chunk is copied
   for (std::size_t from = slice.begin; from < slice.end; from += chunk_bytes_) {
     runs.clear();
+    origins.clear();
     strided.clear();
     sources.clear();
     const auto add_run = [&](const Stored& stored, std::size_t begin, std::size_t end) {
@@ -183,11 +185,22 @@ void Snapshot::gather_on_host(const Staged& staged) {
         runs.push_back({place_of(staged, stored, begin), end - begin});
         Box::row_major(tensor).pack(begin, end, place_of(staged, stored, begin), strided);
       }
+      if (stored.parameter) runs.back().scan_as = tensor.dtype;
+      origins.push_back(&stored);
     };
     layout_.for_each_in(slice.file, from, std::min(from + chunk_bytes_, slice.end), add_run);
     copy_now(strided, false);
     checksums_[slice.file][from / chunk_bytes_] = simd::kernels().gather(
         staged.block->data() + (from - slice.begin), runs.data(), runs.size());
+    for (std::size_t i = 0; i < runs.size(); ++i) {
+      if (runs[i].has_nan) note_nan(*origins[i]);
+    }
+  }
+}
+
+void Snapshot::note_nan(const Stored& stored) noexcept {
+  std::size_t first = first_with_nan_;
+  while (stored.index < first && !first_with_nan_.compare_exchange_weak(first, stored.index)) {
   }
 }
 
@@ -224,8 +237,10 @@ void Snapshot::inspect(const Staged& staged) {
     checksums_[slice.file][from / chunk_bytes_] =
         simd::kernels().checksum(staged.block->data() + (from - slice.begin), to - from);
     layout_.for_each_in(slice.file, from, to, [&](const Stored& stored, auto begin, auto end) {
-      for (DeviceSnapshot& device : devices_) {
-        device.witness(stored, begin, end, place_of(staged, stored, begin));
+      const std::byte* data = place_of(staged, stored, begin);
+      for (DeviceSnapshot& device : devices_) device.witness(stored, begin, end, data);
+      if (stored.parameter && simd::kernels().has_nan(data, end - begin, stored.tensor.dtype)) {
+        note_nan(stored);
       }
     });
   }

@@ -69,6 +69,10 @@ class Snapshot {
   void settle();
   // Once every block has been inspected: throws unless the snapshot is whole and untorn.
   void verify() const;
+  // After that too: the lowest index, in the whole state, of a parameter that holds NaN.
+  [[nodiscard]] std::optional<std::size_t> first_with_nan() const noexcept {
+    return first_with_nan_ == SIZE_MAX ? std::nullopt : std::optional(first_with_nan_.load());
+  }
   [[nodiscard]] const std::vector<std::uint64_t>& checksums(std::size_t file) const {
     return checksums_[file];
   }
@@ -86,6 +90,7 @@ class Snapshot {
   Staged stage(const Slice& slice);
   void gather_on_host(const Staged& staged);
   void gather_from_devices(Staged& staged);
+  void note_nan(const Stored& stored) noexcept;
 
   Layout layout_;
   Owners owners_;
@@ -101,6 +106,7 @@ class Snapshot {
   Queue at_call_;
   Queue later_;
   std::vector<std::vector<std::uint64_t>> checksums_;
+  std::atomic<std::size_t> first_with_nan_ = SIZE_MAX;
 
   std::exception_ptr failure_;  // on the caller's thread
   std::vector<Task> copying_;

@@ -57,7 +57,7 @@ void StoredFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* 
   const simd::Kernels& kernels = simd::kernels();
   for (std::uint64_t at = begin; at < end; at += record_.chunk_bytes) {
     const std::size_t bytes = std::min(record_.chunk_bytes, end - at);
-    const simd::Run chunk{data + (at - begin), bytes};
+    simd::Run chunk{data + (at - begin), bytes};
     const std::uint64_t checksum = copy != nullptr ? kernels.gather(copy + (at - begin), &chunk, 1)
                                                    : kernels.checksum(chunk.data, bytes);
     if (checksum != record_.checksums[at / record_.chunk_bytes]) {

@@ -152,13 +152,61 @@ void copy_boxes(const hr_box* boxes, std::size_t count, bool bypass_cache) {
 
 std::uint64_t checksum(const void* data, std::size_t bytes) { return XXH3_64bits(data, bytes); }
 
-std::uint64_t gather(std::byte* dst, const Run* runs, std::size_t count) {
+// Describes a word of floats. Adding `bias` to their magnitudes carries into the sign bit of just
+// those that are NaN.
+struct NanTest {
+  std::uint64_t magnitudes = 0;
+  std::uint64_t bias = 0;
+};
+
+NanTest nan_test_for(DType dtype) {
+  switch (dtype) {
+    case DType::f64:
+    case DType::c128:
+      return {0x7fff'ffff'ffff'ffff, 0x000f'ffff'ffff'ffff};
+    case DType::f32:
+    case DType::c64:
+      return {0x7fff'ffff'7fff'ffff, 0x007f'ffff'007f'ffff};
+    case DType::f16:
+    case DType::c32:
+      return {0x7fff'7fff'7fff'7fff, 0x03ff'03ff'03ff'03ff};
+    case DType::bf16:
+      return {0x7fff'7fff'7fff'7fff, 0x007f'007f'007f'007f};
+    case DType::f8_e5m2:
+      return {0x7f7f'7f7f'7f7f'7f7f, 0x0303'0303'0303'0303};
+    case DType::f8_e4m3:
+      return {0x7f7f'7f7f'7f7f'7f7f, 0x0101'0101'0101'0101};
+    default:
+      return {};
+  }
+}
+
+bool finds_nan(const std::byte* data, std::size_t bytes, NanTest test) {
+  std::uint64_t carries = 0;
+  const auto add = [&](std::size_t at, std::size_t count) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, data + at, count);
+    carries |= (word & test.magnitudes) + test.bias;
+  };
+  const std::size_t words = bytes / sizeof carries;
+  for (std::size_t i = 0; i < words; ++i) add(i * sizeof carries, sizeof carries);
+  if (const std::size_t rest = bytes % sizeof carries; rest > 0) add(bytes - rest, rest);
+  return (carries & ~test.magnitudes) != 0;
+}
+
+bool has_nan(const std::byte* data, std::size_t bytes, DType dtype) {
+  const NanTest test = nan_test_for(dtype);
+  return test.magnitudes != 0 && finds_nan(data, bytes, test);
+}
+
+std::uint64_t gather(std::byte* dst, Run* runs, std::size_t count) {
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
   alignas(line_bytes) std::byte tile[tile_bytes];  // NOLINT(modernize-avoid-c-arrays): see the top
 
   for (std::size_t i = 0; i < count; ++i) {
     const std::byte* src = runs[i].data;
+    const NanTest test = nan_test_for(runs[i].scan_as);
     for (std::size_t left = runs[i].bytes; left > 0;) {
       std::size_t bytes = left;
       const std::byte* stored = dst;
@@ -173,6 +221,7 @@ std::uint64_t gather(std::byte* dst, const Run* runs, std::size_t count) {
         }
       }
       XXH3_64bits_update(&state, stored, bytes);
+      if (test.magnitudes != 0 && finds_nan(stored, bytes, test)) runs[i].has_nan = true;
       dst += bytes;
       src += bytes;
       left -= bytes;
@@ -206,7 +255,7 @@ void relay(std::byte* dst, std::byte* middle, const std::byte* src, std::size_t 
 
 void HEADRACE_ISA_REDUCE(const Reduce& job);
 
-extern const Kernels HEADRACE_ISA{HEADRACE_ISA_NAME, copy_boxes,          checksum, gather,
+extern const Kernels HEADRACE_ISA{HEADRACE_ISA_NAME, copy_boxes,          checksum, gather, has_nan,
                                   fingerprint,       HEADRACE_ISA_REDUCE, relay};
 
 }  // namespace headrace::simd

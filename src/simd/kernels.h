@@ -15,6 +15,10 @@ namespace headrace::simd {
 struct Run {
   const std::byte* data;
   std::size_t bytes;
+  // If this is a floating-point type, `gather` looks for NaN while the bytes are in the cache. The
+  // run must then be whole elements, and its destination aligned to one.
+  DType scan_as = DType::u8;
+  bool has_nan = false;
 };
 
 // Combines the sources element by element, from first to last. Floats narrower than 32 bits are
@@ -40,7 +44,9 @@ struct Kernels {
   // Lays the runs end to end at `dst`, past the cache, and gives the checksum of the result. Each
   // byte is loaded once, so the two agree even if the source is changing. A run that is already in
   // its place is only read.
-  std::uint64_t (*gather)(std::byte* dst, const Run* runs, std::size_t count);
+  std::uint64_t (*gather)(std::byte* dst, Run* runs, std::size_t count);
+  // Whether any of these elements is NaN.
+  bool (*has_nan)(const std::byte* data, std::size_t bytes, DType dtype);
   // The sum of hr_fingerprint_term over whole words, the first of which has index `first_word`.
   std::uint64_t (*fingerprint)(const void* data, std::size_t bytes, std::uint64_t first_word);
   void (*reduce)(const Reduce& job);

@@ -152,7 +152,7 @@ class HandMade : public WithDirectory {
     const std::string files =
         add_file("rank-0.safetensors", {0, 1, 4, 5, /* rng */ 70, 71}) + ",\n" +
         add_file("rank-1.safetensors", {8, 9, 10, 11, 2, 3, 6, 7, /* rng */ 80, 81, 82});
-    whole = R"(","metrics":{"loss":2.5},"ranks":3,"sequence":2,"step":2,"version":1},
+    whole = R"(","metrics":{"loss":2.5},"ranks":3,"sequence":9000000000000000,"step":2,"version":1},
 "unknown":[{}],"files":[)" +
             files + R"(],
 "entries":[

@@ -24,7 +24,7 @@ TEST_F(Retention, KeepsTheLastFewAndEveryNth) {
   EXPECT_EQ(names_under(root / ".headrace"), Names{"lock"});
 }
 
-TEST_F(Retention, KeepsTheBestAcrossRunsIgnoringNanAndLaterEquals) {
+TEST_F(Retention, KeepsTheBestAcrossJobsIgnoringNanAndLaterEquals) {
   const std::vector<Metrics> history{
       {{"loss", std::nan("")}}, {{"loss", 1}}, {{"loss", 3}}, {{"loss", 1}},
       {{"other", 0}},           {{"loss", 2}}};
@@ -32,8 +32,10 @@ TEST_F(Retention, KeepsTheBestAcrossRunsIgnoringNanAndLaterEquals) {
     fs::remove_all(root);
     std::int64_t step = 0;
     for (const Metrics& metrics : history) {
-      Checkpointer(root, {.keep = Keep{.best = "loss", .mode = mode}})
-          .save(step++, {}, {.metrics = metrics});
+      Checkpointer job(root, {.keep = Keep{.best = "loss", .mode = mode}});
+      State nothing;
+      job.restore(nothing);
+      job.save(step++, {}, {.metrics = metrics});
     }
     EXPECT_EQ(steps(), (Steps{mode == Keep::Mode::min ? 1 : 2, 5}));
   }
@@ -47,9 +49,10 @@ TEST_F(Retention, FollowsCommitOrderAndNotStepNumbers) {
 }
 
 TEST_F(Retention, ADamagedManifestDoesNotCountAsAKeptCheckpoint) {
-  run({1, 2});
+  Checkpointer job(root, {.keep = Keep{.last = 2}});
+  for (const int step : {1, 2}) job.save(step, sample(step)).wait();
   write_file(root / "step-2/manifest.json", "damaged");
-  run({3}, {.keep = Keep{.last = 2}});
+  job.save(3, sample(3)).wait();
   EXPECT_EQ(steps(), (Steps{1, 3}));
 }
 
@@ -97,7 +100,7 @@ TEST_F(Resuming, SavingAfterARollbackReplacesTheStepAndMakesItNewest) {
   checkpointer.close();
   EXPECT_EQ(steps(), (Steps{1, 3, 2}));
   EXPECT_TRUE(resumes_at(2, 20));
-  EXPECT_EQ(names_under(root / ".headrace"), Names{"lock"});
+  EXPECT_EQ(names_under(root / ".headrace"), (Names{"lock", "rollback"}));
 }
 
 TEST_F(Resuming, ACopiedCheckpointOpensElsewhere) {
@@ -131,7 +134,7 @@ TEST_F(ForeignFiles, WithNamesLikeOursAreNeitherCheckpointsNorDeleted) {
                       "step-5.replaced/notes",    ".headrace/notes"};
   for (const char* name : names) write_file(root / name, "mine");
   State state;
-  EXPECT_FALSE(Checkpointer(root).restore(state).has_value());
+  EXPECT_FALSE(Checkpointer(root, {.overwrite = true, .warn = warn}).restore(state).has_value());
   run({6, 7}, {.keep = Keep{}});
   EXPECT_EQ(steps(), Steps{7});
   EXPECT_TRUE(

@@ -1,6 +1,9 @@
 // Checkpoints of several ranks, which are threads here, on the device that HEADRACE_TEST_DEVICE
 // names.
 #include "support/ranks.h"
+
+#include <cmath>
+
 #include "core/fail.h"
 #include "simd/kernels.h"
 #include "support/checkpoints.h"
@@ -37,6 +40,20 @@ class Together : public WithDirectory {
   const SaveOptions on_device =
       device.is_host() ? SaveOptions() : SaveOptions{.devices = {{streams.front(), 300'000}}};
 };
+
+TEST_F(Together, NanInOneRanksParameterKeepsTheLastStepWithoutAny) {
+  const auto train = [&](Checkpointer& checkpointer, int rank) {
+    for (int step = 1; step <= 4; ++step) {
+      std::vector<float> values(100'000, static_cast<float>(rank));
+      if (rank == 1 && step > 2) values.back() = std::nanf("");
+      NamedTensor weight{.name = "w", .tensor = vector_of(values), .parameter = true};
+      checkpointer.save(step, {{"model", {std::move(weight)}}}, on_device);
+    }
+  };
+  on(2, train, {.keep = Keep{}, .warn = warn});
+  EXPECT_EQ(steps(), (Steps{2, 4}));
+  EXPECT_TRUE(warned_of("at step 3, model.w holds NaN"));
+}
 
 // The boxes of a grid with random cuts, dealt out at random, each to one or two ranks.
 std::vector<NamedTensor> dealt(const Tensor& whole, int rank, int ranks, std::uint64_t seed) {

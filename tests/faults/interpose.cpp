@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdarg>
+#include <cstdio>
 #include <mutex>
 #include <utility>
 
@@ -14,6 +15,7 @@ namespace {
 
 std::mutex mutex;
 std::function<int(const Call&)> current;
+std::filesystem::path mount_table;
 
 int ask(const Call& call) {
   const std::scoped_lock lock(mutex);
@@ -53,7 +55,33 @@ Interposed::~Interposed() {
   current = nullptr;
 }
 
+FakeMounts::FakeMounts(std::filesystem::path table) {
+  const std::scoped_lock lock(mutex);
+  mount_table = std::move(table);
+}
+
+FakeMounts::~FakeMounts() {
+  const std::scoped_lock lock(mutex);
+  mount_table.clear();
+}
+
 extern "C" {
+
+// Only for files that were written. As in Linux, the file is closed even if the call fails.
+int __real_close(int file);
+int __wrap_close(int file) {
+  const bool was_written =
+      (fcntl(file, F_GETFL) & O_ACCMODE) == O_WRONLY && lseek(file, 0, SEEK_CUR) >= 0;
+  const int answer = was_written ? ask(call_on("close", file)) : proceed;
+  const int result = __real_close(file);
+  return refuse(answer) ? -1 : result;
+}
+
+FILE* __real_setmntent(const char* path, const char* mode);
+FILE* __wrap_setmntent(const char* path, const char* mode) {
+  const std::scoped_lock lock(mutex);
+  return __real_setmntent(mount_table.empty() ? path : mount_table.c_str(), mode);
+}
 
 int __real_fallocate(int file, int mode, off_t offset, off_t bytes);
 int __wrap_fallocate(int file, int mode, off_t offset, off_t bytes) {
@@ -93,7 +121,8 @@ int __wrap_openat(int folder, const char* name, int flags, ...) {
                   (flags & O_DIRECT) != 0};
   const int answer = ask(call);
   // Linux makes the file before it finds that the file system has no direct I/O.
-  if (answer == EINVAL && call.name == "create") close(__real_openat(folder, name, flags, mode));
+  if (answer == EINVAL && call.name == "create")
+    __real_close(__real_openat(folder, name, flags, mode));
   return refuse(answer) ? -1 : __real_openat(folder, name, flags, mode);
 }
 

@@ -31,4 +31,13 @@ class Interposed {
   ~Interposed();
 };
 
+// While it lives, the library reads its list of mounts from this file.
+class FakeMounts {
+ public:
+  explicit FakeMounts(std::filesystem::path table);
+  FakeMounts(const FakeMounts&) = delete;
+  FakeMounts& operator=(const FakeMounts&) = delete;
+  ~FakeMounts();
+};
+
 }  // namespace headrace::test

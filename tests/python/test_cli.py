@@ -198,7 +198,7 @@ def test_a_checkpoint_that_goes_is_not_damage(cli, run, out, monkeypatch, comman
 
     def after_the_next_save(folder):
         if folder.name == "step-1":
-            with hr.Checkpointer(run, keep=1) as ckpt:
+            with hr.Checkpointer(run, keep=1, overwrite=True) as ckpt:
                 ckpt.save(2, {"model": {"w": np.ones(1)}})
         return inspect(folder)
 

@@ -69,7 +69,7 @@ def test_retention_stays_in_its_own_folder(run, tmp_path):
     source.restore(state_of(0))
     run.mkdir()
     (run / "step-5").symlink_to(source.path(5))
-    save_all(run, [6, 7], keep=1)
+    save_all(run, [6, 7], keep=1, overwrite=True)
     assert source.load()["extra"]["b"][0] == 5
 
 

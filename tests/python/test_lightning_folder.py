@@ -69,7 +69,7 @@ def test_the_next_job_deletes_what_a_kill_left_with_no_name(run, kills):
     for folder in cases.values():
         fit(ModelCheckpoint(folder, save_last=True), epochs=3, resume="last")
         assert unnamed(folder) == []
-        assert [each.name for each in (folder / ".headrace").iterdir()] == ["lock"]
+        assert {each.name for each in (folder / ".headrace").iterdir()} <= {"lock", "rollback"}
 
 
 @pytest.mark.parametrize("start", [".", "step-2"])

@@ -61,6 +61,39 @@ TEST_P(EachBuild, GatherLaysRunsEndToEndAndHashesThemAtEveryAlignment) {
   }
 }
 
+TEST_P(EachBuild, NanIsFoundInAnyElementAndInfinityIsNot) {
+  struct Format {
+    DType dtype;
+    std::uint64_t largest;  // the highest bits below the sign that are not NaN
+  };
+  for (const auto [dtype, largest] :
+       {Format{DType::f64, 0x7ff0'0000'0000'0000}, Format{DType::f32, 0x7f80'0000},
+        Format{DType::bf16, 0x7f80}, Format{DType::f16, 0x7c00}, Format{DType::f8_e5m2, 0x7c},
+        Format{DType::f8_e4m3, 0x7e}}) {
+    const std::size_t width = size_of(dtype);
+    const std::uint64_t sign = std::uint64_t{1} << ((8 * width) - 1);
+    Bytes source(2203 * width);
+    Bytes staged(source.size() + 64);
+    const auto put = [&](std::size_t index, std::uint64_t bits) {
+      std::memcpy(&source[index * width], &bits, width);
+    };
+    const auto finds = [&](DType as, std::size_t offset) {
+      simd::Run run{source.data(), source.size(), as};
+      kernels.gather(&staged[offset * width % 64], &run, 1);
+      EXPECT_EQ(run.has_nan, kernels.has_nan(source.data(), source.size(), as));
+      return run.has_nan;
+    };
+    for (std::size_t i = 0; i < 2203; ++i) put(i, largest | (i % 2 * sign));
+    for (std::size_t i = 0; i < 2203; i += i < 70 || i > 2130 ? 1 : 97) {
+      ASSERT_FALSE(finds(dtype, i));
+      put(i, i % 3 == 0 ? ~std::uint64_t{0} : largest + 1);
+      ASSERT_TRUE(finds(dtype, i)) << name_of(dtype) << " at " << i;
+      ASSERT_FALSE(finds(DType::u8, i));
+      put(i, largest);
+    }
+  }
+}
+
 TEST_P(EachBuild, FingerprintsOfPartsAddUpToThatOfTheWhole) {
   const Bytes data = noise(4096, 1);
   for (std::size_t cut = 0; cut < data.size(); cut += 104) {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace._errors import StorageError, UsageError
-from headrace._sync import sync
+from headrace._native import sync
 from headrace.cli._outcome import message_of
 
 
@@ -37,7 +37,7 @@ def building(target: Path) -> Iterator[Path]:
             _move(folder, final)
         sync(final.parent)
     except StorageError:
-        raise  # from reading, and it names its file
+        raise  # it names its file
     except OSError as error:
         raise StorageError(error.errno, f"cannot make {target}: {message_of(error)}") from None
 

@@ -1,14 +1,16 @@
 """Finds checkpoints by what folders hold, while a job may be saving and deleting there."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from headrace import _native
 from headrace._errors import DamageError, Error, StorageError, UsageError
+from headrace._history import Commits, order_of
 from headrace._renamed import is_checkpoint
 from headrace.cli._outcome import NotFoundError, Outcome, message_of
 from headrace.cli._stock import is_stock, notes_on_stock
@@ -24,6 +26,9 @@ class Found:
     # Or else why its manifest cannot be read.
     summary: _native.Summary | Error
     links: tuple[Path, ...] = ()
+    abandoned: bool = False
+    # It is only the remains of a step: an empty or half-copied folder, or a link to nowhere.
+    incomplete: bool = False
 
     @classmethod
     def at(cls, folder: Path, links: tuple[Path, ...] = ()) -> "Found":
@@ -40,10 +45,12 @@ class Found:
     def order(self) -> tuple[int, int]:
         """Of commits in one directory, after those that are unknown."""
         summary = self.summary
-        return (-1, -1) if isinstance(summary, Error) else (summary.sequence, summary.step)
+        return (-1, -1) if isinstance(summary, Error) else order_of(summary)
 
     def is_gone(self) -> bool:
         """Whether it has been deleted or replaced since it was found."""
+        if self.incomplete:
+            return not os.path.lexists(self.folder)
         return Found.at(self.folder).order != self.order or not is_checkpoint(self.folder)
 
 
@@ -76,16 +83,55 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[Found]:
     if not found and search.refusals:
         raise StorageError(search.refusals[0])
     warnings += search.refusals
+    found += _incomplete_beside(found, path)
     if not found:
         raise _absence(path)
     found.sort(key=lambda each: (each.folder.parent, each.order, each.folder.name))
+    found = list(_with_history(found))
     return found if step is None else _of_step(found, step, path)
 
 
 def notes_beside(found: list[Found], path: Path) -> list[str]:
     """Of what else the runs below `path` hold."""
-    runs = {each.folder.parent for each in found if path in each.folder.parents}
-    return notes_on_stock(sorted(runs))
+    runs = _runs_of(found, path)
+    # The command opens a step under any name, but `restore` would pass over it.
+    renamed = [
+        f"restore skips a checkpoint: {problem}"
+        for run in runs
+        if (run / ".headrace").is_dir()
+        for kind, folder, step, problem in _native.unlisted(run)
+        if kind == "renamed" and step is not None and folder.name.startswith("step")
+    ]
+    return notes_on_stock(runs) + renamed
+
+
+def _runs_of(found: list[Found], path: Path) -> list[Path]:
+    return sorted({each.folder.parent for each in found if path in each.folder.parents})
+
+
+def _incomplete_beside(found: list[Found], path: Path) -> list[Found]:
+    """The remains of steps, which `restore` reports too."""
+    known = {each.folder for each in found}
+    remains = []
+    for run in _runs_of(found, path) if found else [path]:
+        highest = max((each.step or 0 for each in found if each.folder.parent == run), default=-1)
+        remains += [
+            Found(folder, DamageError(problem), incomplete=True)
+            for kind, folder, step, problem in _native.unlisted(run)
+            if folder not in known
+            and (kind == "incomplete" or (kind == "leftover" and (step or 0) > highest))
+        ]
+    return remains
+
+
+def _with_history(found: list[Found]) -> Iterator[Found]:
+    for run, group in itertools.groupby(found, lambda each: each.folder.parent):
+        members = list(group)
+        whole = {
+            each.folder: each.summary for each in members if not isinstance(each.summary, Error)
+        }
+        abandoned = Commits(run, whole).abandoned
+        yield from (replace(each, abandoned=each.folder in abandoned) for each in members)
 
 
 def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> Outcome:
@@ -93,6 +139,8 @@ def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> 
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
         found = find(path, step, warnings)
+        if step is None and path in found[0].folder.parents:
+            found = _without_abandoned(found, path)
         chosen = _newest(found, path, warnings)
         if step is None:
             warnings += notes_beside(found, path)
@@ -182,6 +230,14 @@ def _of_step(found: list[Found], step: int, path: Path) -> list[Found]:
     if not chosen:
         raise NotFoundError(f"{path} has no checkpoint of step {step}; `headrace ls` lists them")
     return chosen
+
+
+def _without_abandoned(found: list[Found], path: Path) -> list[Found]:
+    if live := [each for each in found if not each.abandoned]:
+        return live
+    raise NotFoundError(
+        f"a rollback has abandoned every checkpoint in {path}; name one with --step"
+    )
 
 
 def _newest(found: list[Found], path: Path, warnings: list[str]) -> Found:

@@ -48,6 +48,8 @@ def _describe(found: Found) -> dict[str, Any] | None:
         **place,
         "state": "committed",
         **facts_of(found.summary),
+        "abandoned": found.abandoned,
+        "nan": found.summary.nan or None,
         "bytes": size,
         "saved": saved.astimezone().isoformat(timespec="seconds"),
     }
@@ -63,6 +65,10 @@ def _row(facts: dict[str, Any]) -> list[object]:
         folder += f" ({', '.join(links)})"
     if "problem" in facts:
         return [facts["state"], "", "", "", folder, ""]
+    if facts["abandoned"]:
+        folder += " [abandoned]"
+    if facts["nan"]:
+        folder += f" [NaN in {facts['nan']}]"
     return [
         facts["step"],
         size_text(facts["bytes"]),

@@ -33,6 +33,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 def _verify(found: Found, position: str) -> dict[str, Any]:
     try:
+        if found.incomplete and isinstance(found.summary, Error):
+            raise found.summary
         inspection = _native.Inspection(found.folder)
     except Error as error:
         faults = [_fault("manifest.json", state_after(error), [message_of(error)], [])]

@@ -89,7 +89,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         is_local = self.dirpath is not None and not _links.is_remote(self.dirpath)
         if is_local and not any(Path(each).exists() for each in found):
             _refuse_a_broken_copy(self._run, found, self.CHECKPOINT_NAME_LAST)
-        return found
+        return _newest_last(self._run, found) if is_local else found
 
     def _save_topk_checkpoint(
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor]
@@ -164,6 +164,24 @@ def wait(trainer: pl.Trainer) -> None:
 def _tell_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
     for logger in trainer.loggers:
         logger.after_save_checkpoint(callback)
+
+
+def _newest_last(run: Path, names: set[str]) -> set[str]:
+    """Of the names that lead to our steps, leaves only the newest that is not abandoned.
+
+    Lightning would go by modification times, which a copy changes.
+    """
+    commits = _links.commits_in(run)
+    ages = {step: age for age, step in enumerate(commits.summaries)}
+    steps = {name: step for name in names if (step := Path(name).resolve()) in ages}
+    live = [name for name, step in steps.items() if step not in commits.abandoned]
+    newest = sorted(live, key=lambda name: ages[steps[name]])[-1:]
+    if steps and not newest:
+        raise UsageError(
+            f"{max(steps)} was abandoned when a job resumed from an older checkpoint; pass {run} "
+            "as ckpt_path for that job's newest checkpoint, or pass the one that you want"
+        )
+    return names - steps.keys() | set(newest)
 
 
 def _refuse_a_broken_copy(run: Path, dangling: set[str], last: str) -> None:

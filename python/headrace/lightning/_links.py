@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
-import shutil
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from headrace._errors import StorageError, UsageError
-from headrace._sync import sync
+from headrace._history import Commits, summaries_of
+from headrace._native import remove_tree, sync
+from headrace._renamed import is_checkpoint
 
 # Attached to each step: the names that it was saved under, relative to its run.
 NAMES_FILE = "lightning.json"
@@ -41,6 +43,10 @@ def number_of(folder: Path) -> int | None:
     prefix, _, digits = folder.name.partition("-")
     is_step = prefix == "step" and digits.isdecimal() and (folder / NAMES_FILE).is_file()
     return int(digits) if is_step else None
+
+
+def commits_in(run: Path) -> Commits:
+    return Commits(run, summaries_of(filter(is_checkpoint, run.glob("step-*"))))
 
 
 def step_behind(name: Path) -> Path | None:
@@ -97,8 +103,7 @@ def point(name: Path, target: Path) -> None:
 
 def delete_copy(name: Path) -> None:
     """It loses its name first, so that a kill leaves no part of it there."""
-    doomed = name.with_name(".headrace-removing")
-    shutil.rmtree(doomed, ignore_errors=True)
-    name.rename(doomed)
+    name.rename(name.with_name(f".headrace-removing-{uuid.uuid4().hex}"))
     sync(name.parent)
-    shutil.rmtree(doomed)
+    for each in name.parent.glob(".headrace-removing*"):  # also what was in use, or a kill left
+        remove_tree(each)

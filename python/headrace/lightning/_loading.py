@@ -23,13 +23,20 @@ def load(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict
     `path` is a checkpoint's name, its folder, or a run's folder for the newest whole one. A stock
     file is read by Lightning, which `weights_only` is for.
     """
+    return load_with_folder(path, weights_only)[0]
+
+
+def load_with_folder(
+    path: str | os.PathLike[str], weights_only: bool | None
+) -> tuple[dict[str, Any], Path | None]:
+    """As `load`, and also gives the step's folder, unless it was a stock file."""
     if not _is_folder(path):
         options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
-        return pl.plugins.TorchCheckpointIO().load_checkpoint(os.fspath(path), **options)
-    state = _read(Path(path).expanduser().resolve())
+        return pl.plugins.TorchCheckpointIO().load_checkpoint(os.fspath(path), **options), None
+    folder, state = _read(Path(path).expanduser().resolve())
     if "trainer" not in state:
         raise UsageError(f"{path} was not saved through Lightning; open it with hr.Checkpointer")
-    return as_checkpoint(state)
+    return as_checkpoint(state), folder
 
 
 def load_from_checkpoint(
@@ -64,8 +71,10 @@ def _is_folder(path: str | os.PathLike[str]) -> bool:
     return local.is_dir()
 
 
-def _read(folder: Path) -> dict[str, Any]:
+def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
     if not is_checkpoint(folder):
-        return Checkpointer(folder, distributed=False).load()
+        run = Checkpointer(folder, distributed=False)
+        step, state = run._load(None, None, 0)
+        return run.path(step), state
     with reader_of(folder, distributed=False) as (reader, step):
-        return reader.load(step)
+        return folder, reader.load(step)

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from headrace import _signals
+from headrace import _native, _signals
 from headrace._errors import UsageError
 from headrace.lightning import _links, _marks
-from headrace.lightning._loading import load
+from headrace.lightning._loading import load_with_folder
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_state
 from headrace.lightning._writer import Change, Writer
@@ -44,7 +44,9 @@ class Plugin(pl.plugins.CheckpointIO):
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
         self.writer.wait()
-        checkpoint = load(path, weights_only)
+        checkpoint, source = load_with_folder(path, weights_only)
+        if source and self._trainer.state.fn == "fit":
+            self.writer.resume(_native.summary_of(source).history)
         if not _links.is_remote(path):
             # What a job starts from is never tidied away, even if a kill left it with no name.
             folder = Path(path).expanduser().resolve()
@@ -63,7 +65,7 @@ class Plugin(pl.plugins.CheckpointIO):
 
     def teardown(self) -> None:
         self.in_background = False
-        self.writer.close()
+        self.writer.end_run()
 
     def _save(self, checkpoint: dict[str, Any], change: Change) -> None:
         trainer = self._trainer

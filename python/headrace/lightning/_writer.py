@@ -1,6 +1,7 @@
 """Saves a step, and changes names only once it is committed."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import os
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace._checkpointer import Checkpointer
+from headrace._errors import StorageError
+from headrace._history import Resume
+from headrace._native import summary_of, sync
 from headrace._preemption import termination_delayed
-from headrace._sync import sync
 from headrace._task import Task
 from headrace.lightning import _links, _marks
 
@@ -39,6 +42,14 @@ class Writer:
         self._remove_other = remove_other  # for a name that is not a link of ours
         self._open: dict[Path, Checkpointer] = {}
         self._in_flight: tuple[Future[None], Change] | None = None
+        self._resumes: dict[Path, Resume] = {}  # by run
+
+    def resume(self, history: list[tuple[int, int, int]]) -> None:
+        """Makes the next save in each of the callbacks' runs continue this history."""
+        self.close()
+        self._resumes = {
+            run: Resume(history, _links.commits_in(run).newest) for run in self.options
+        }
 
     def save(self, change: Change, step: int, state: dict[str, Any]) -> None:
         self.wait()
@@ -87,16 +98,28 @@ class Writer:
             while self._open and not self._in_flight:
                 self._open.popitem()[1].close()
 
+    def end_run(self) -> None:
+        """Closes. Other jobs may write to the same folders before this Trainer's next save."""
+        try:
+            self.close()
+        finally:
+            self._resumes = {}
+
     def _checkpointer(self, run: Path) -> Checkpointer:
         if run not in self._open:
             options = self.options.get(run, {})
             self._open[run] = Checkpointer(run, distributed=False, overwrite=True, **options)
+            if resume := self._resumes.get(run):
+                self._open[run]._native.continue_from(*resume)
         return self._open[run]
 
     def _finish(self, task: Task[Path], step: Path, change: Change) -> None:
         try:
             _marks.mark(step)
-            self._rename(task.result(), change.names, change.obsolete)
+            summary = summary_of(task.result())
+            if change.run in self._resumes:
+                self._resumes[change.run] = Resume(summary.history, summary.sequence)
+            self._rename(step, change.names, change.obsolete)
             for each in _marks.marked_in(change.run):  # this step, and any that a kill left
                 self._drop_if_unnamed(each)
         except Exception as error:
@@ -137,5 +160,13 @@ class Writer:
     def _drop_if_unnamed(self, step: Path) -> None:
         number = _links.number_of(step)
         if number is not None and not _links.is_named(step):
-            self._checkpointer(step.parent).remove(number)
+            commits = _links.commits_in(step.parent)
+            if step == commits.last_good() and any(each.nan for each in commits.summaries.values()):
+                return  # the run has diverged; the mark stays, so each later save looks again
+            try:
+                self._checkpointer(step.parent).remove(number)
+            except StorageError as error:
+                if error.errno == errno.EBUSY:
+                    return  # it is in use, and the next save tries again
+                raise
         _marks.unmark(step)

@@ -1,5 +1,6 @@
 """Where the Trainer's saving and resuming are handed to us."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -10,13 +11,22 @@ from typing import Any, Literal
 
 import transformers
 
+from headrace import _native
 from headrace._checkpointer import Checkpointer
 from headrace._errors import DamageError, MismatchError, UsageError
+from headrace._history import Resume
 from headrace._renamed import is_checkpoint
 from headrace.torch._rng import Rng
 from headrace.transformers import _setups
 from headrace.transformers._files import Files
-from headrace.transformers._folders import Saved, folder_of, folders_in, is_finished
+from headrace.transformers._folders import (
+    Saved,
+    commits_in,
+    folder_of,
+    history_of,
+    is_finished,
+    resumable_in,
+)
 from headrace.transformers._output import undo_broken_replacements
 from headrace.transformers._position import Position
 from headrace.transformers._ranks import from_each_rank
@@ -71,6 +81,7 @@ class Trainer(transformers.Trainer):
             while True:
                 self._forget_run()
                 try:
+                    self._note_resume(newest)
                     return super().train(newest, *args, **kwargs)
                 except DamageError as error:
                     if self._has_begun or not older:
@@ -90,6 +101,22 @@ class Trainer(transformers.Trainer):
         self._saved_step: int | None = None
         self._resumed_rng: dict[str, Any] | None = None
         self._unlogged: dict[str, Any] = {}
+        self._resumes: dict[Path, Resume | None] = {}  # by output folder, on rank 0
+
+    def _note_resume(self, folder: str | None) -> None:
+        if folder is None:
+            return
+        run = Path(self.args.output_dir or "").absolute()
+
+        def note() -> bool:
+            if self.args.process_index == 0:
+                # A damaged manifest is raised by the restore, which all ranks make together.
+                with contextlib.suppress(DamageError):
+                    self._resumes[run] = Resume(history_of(Path(folder)), commits_in(run).newest)
+            return Path(folder).exists()
+
+        if from_each_rank(self.args.world_size, note)[0]:
+            _native.await_name(Path(folder))  # a network mount may hide it from this rank
 
     def _candidates(self, wanted: Any) -> list[str | None]:
         """The checkpoints that a run may start from, the first choice last."""
@@ -99,8 +126,7 @@ class Trainer(transformers.Trainer):
             if self.args.process_index != 0:
                 return []
             undo_broken_replacements(run)
-            folders = folders_in(run)
-            return [str(each) for each in folders if is_finished(each) or is_checkpoint(each)]
+            return list(map(str, resumable_in(run))) if wanted is True else []
 
         if wanted is None or wanted is False:
             return [None]
@@ -108,7 +134,10 @@ class Trainer(transformers.Trainer):
         if wanted is not True:
             return [os.path.expanduser(wanted)]  # noqa: PTH111 (Path would read "" as ".")
         if not found:
-            raise UsageError(f"No valid checkpoint found in output directory ({run})")
+            raise UsageError(
+                f"No valid checkpoint found in output directory ({run}). One that a rollback has "
+                "abandoned is resumed only by its path"
+            )
         return found
 
     # Saving
@@ -150,6 +179,7 @@ class Trainer(transformers.Trainer):
                 args.world_size,
                 args.save_total_limit,
                 self._saving_options,
+                self._resumes.get(run.absolute()),
             )
         if best_step := self.state.best_global_step:
             self._writer.wait()
@@ -183,7 +213,10 @@ class Trainer(transformers.Trainer):
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
-            writer.close()
+            try:
+                writer.close()
+            finally:
+                self._resumes[writer.run] = writer.resume
 
     # Resuming
 

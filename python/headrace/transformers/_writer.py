@@ -6,7 +6,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from headrace import _native
 from headrace._checkpointer import Checkpointer
+from headrace._history import Resume
 from headrace._preemption import termination_delayed
 from headrace._task import Task
 from headrace.transformers._folders import folder_of
@@ -20,9 +22,17 @@ class Writer:
     """Every rank makes one, and calls all but `close` together with the others."""
 
     def __init__(
-        self, run: Path, rank: int, ranks: int, limit: int | None, options: Mapping[str, Any]
+        self,
+        run: Path,
+        rank: int,
+        ranks: int,
+        limit: int | None,
+        options: Mapping[str, Any],
+        resume: Resume | None,
     ) -> None:
         self.run = run
+        self.resume = resume  # on rank 0, what the next checkpoint continues
+        self._unseen: Path | None = None  # the latest checkpoint, until this rank has seen it
         self._ranks = ranks
         self._limit = limit if limit and limit > 0 else None
         self._output: Output | None = None  # on rank 0
@@ -30,13 +40,16 @@ class Writer:
 
         def hold_output() -> None:
             if rank == 0:
-                self._output = stack.enter_context(closing(Output(run)))
+                self._output = stack.enter_context(closing(Output(run, resume)))
 
         with ExitStack() as stack:
             from_each_rank(ranks, hold_output)
             self._checkpointer = stack.enter_context(
                 Checkpointer(staging_in(run), distributed=ranks > 1, overwrite=True, **options)
             )
+            if self._output:
+                history = resume.history if resume else []
+                self._checkpointer._native.continue_from(history, self._output.newest)
             self._background = stack.enter_context(ThreadPoolExecutor(1, "headrace-publisher"))
             self._resources = stack.pop_all()
 
@@ -65,6 +78,7 @@ class Writer:
         with termination_delayed(lambda: self._in_flight):
             task = self._checkpointer.save(step, state, metrics, files)
             self._in_flight = self._background.submit(self._finish, task, step, unlisted, best)
+        self._unseen = None if self._output else folder_of(self.run, step)
 
     def ready(self) -> bool:
         """True when a save would not wait for storage, on any rank."""
@@ -75,13 +89,16 @@ class Writer:
     def wait(self) -> None:
         """Blocks until the checkpoint is in place and old ones are gone, and raises any failure."""
         from_each_rank(self._ranks, self._wait_here)
+        if unseen := self._unseen:
+            self._unseen = None
+            _native.await_name(unseen)
 
     def keep_only(self, folder: Path) -> None:
         def delete_others() -> None:
-            self._wait_here()
             if self._output and folder.is_dir():
                 self._output.rotate(0, {folder})
 
+        self.wait()
         from_each_rank(self._ranks, delete_others)
 
     def close(self) -> None:
@@ -100,6 +117,8 @@ class Writer:
         staged = task.result()
         self._checkpointer.wait()
         if self._output:
+            summary = _native.summary_of(staged)
             self._output.publish(staged, step, unlisted | index_files(staged))
+            self.resume = Resume(summary.history, summary.sequence)
             if self._limit:
                 self._output.rotate(self._limit, {folder_of(self.run, step), *filter(None, [best])})

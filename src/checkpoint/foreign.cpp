@@ -1,0 +1,111 @@
+#include "checkpoint/foreign.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cctype>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/safetensors.h"
+#include "core/fail.h"
+
+namespace headrace {
+namespace {
+
+using Words = std::initializer_list<std::string_view>;
+
+// Lightning's default, lightning_logs/version_0/checkpoints, is the deepest layout in common use.
+constexpr int deepest_search = 3;
+
+std::string lower_case(std::string name) {
+  for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return name;
+}
+
+bool ends_with_any(std::string_view name, Words endings) {
+  return std::ranges::any_of(endings, [&](std::string_view each) { return name.ends_with(each); });
+}
+
+bool has_any(std::string_view name, Words words) {
+  return std::ranges::any_of(
+      words, [&](std::string_view each) { return name.find(each) != std::string_view::npos; });
+}
+
+bool suggests_checkpoint(std::string_view name) {
+  return has_any(name, {"checkpoint", "ckpt", "snapshot", "step", "epoch", "iter", "best", "last",
+                        "latest", "final"});
+}
+
+bool is_checkpoint_file_name(std::string_view name) {
+  if (ends_with_any(name, {".pt", ".pth", ".ckpt", ".distcp", ".safetensors", ".pdparams", ".pdopt",
+                           ".keras", ".nemo", ".pt.tar", ".pth.tar", ".ckpt.index"})) {
+    return true;
+  }
+  // These formats hold data sets and arguments too, so the rest of the name has to agree.
+  if (ends_with_any(name, {".bin", ".pkl", ".pickle", ".npz", ".h5", ".msgpack", ".tar", ".pyt"})) {
+    return suggests_checkpoint(name) || has_any(name, {"model", "weight", "optim", "state"});
+  }
+  return name == ".metadata" || name == "trainer_state.json" || name == "_checkpoint_metadata" ||
+         name == "latest_checkpointed_iteration.txt" ||
+         name.find(".data-00000-of-") != std::string_view::npos;
+}
+
+bool is_checkpoint_folder_name(std::string_view name) {
+  if (ends_with_any(name, {".log", ".txt", ".json", ".yaml", ".out", ".err"})) return false;
+  return suggests_checkpoint(name) ||
+         has_any(name, {"lightning_logs", "version_", "rank", "save"}) ||
+         name.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+// Whether a file with one of our names starts in a way that none of ours could, even when damaged.
+bool starts_as_another_tools(const Path& file, bool is_manifest) {
+  std::string start;
+  std::ignore = attempt([&] {
+    start = File(file, O_RDONLY | O_NONBLOCK).read_start(SafetensorsHeader::probe_bytes);
+  });
+  if (is_manifest) {
+    const auto common = std::min(start.size(), manifest_prefix.size());
+    return (start.starts_with('{') || start.starts_with('[')) &&
+           !manifest_prefix.starts_with(start.substr(0, common));
+  }
+  constexpr std::size_t length_bytes = 8;
+  return start.size() > 2 * length_bytes && start[length_bytes] == '{' &&
+         !SafetensorsHeader::is_ours(start);
+}
+
+std::optional<Path> search_below(const Path& folder, int depth) {
+  std::vector<std::string> names;
+  std::ignore = attempt([&] { names = names_in(folder); });
+  std::ranges::sort(names);
+  for (const std::string& name : names) {
+    const Path path = folder / name;
+    // Outside a step's folder, a manifest.json is more likely to describe data.
+    if (name != manifest_name && is_foreign_checkpoint_file(path)) return path;
+    if (depth == 0 || !is_checkpoint_folder_name(lower_case(name))) continue;
+    if (auto found = search_below(path, depth - 1)) return found;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool is_foreign_checkpoint_file(const Path& file) {
+  const std::string name = lower_case(file.filename());
+  if (name == manifest_name || name.ends_with(safetensors_suffix)) {
+    return starts_as_another_tools(file, name == manifest_name);
+  }
+  return is_checkpoint_file_name(name) && !name.starts_with("._");  // macOS leaves those
+}
+
+bool is_checkpoint_name(const std::string& name) {
+  return is_checkpoint_folder_name(lower_case(name)) || is_checkpoint_file_name(lower_case(name));
+}
+
+std::optional<Path> find_foreign_checkpoint(const Path& folder) {
+  return search_below(folder, deepest_search);
+}
+
+}  // namespace headrace

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "checkpoint/catalog.h"
+
+namespace headrace {
+
+// Knows which checkpoint a job's next commit continues, and decides whether the job may make that
+// commit. Only rank 0's is consulted. Thread-safe.
+class JobHistory {
+ public:
+  JobHistory(Path root, bool overwrite) : root_(std::move(root)), overwrite_(overwrite) {}
+
+  // A checkpoint that the job has read, and what the directory held at the time.
+  struct Reading {
+    History history{};        // empty if there was no checkpoint
+    std::int64_t newest = 0;  // the sequence of the directory's newest commit
+  };
+
+  // The job continues this checkpoint.
+  void restored(Reading reading);
+  // The job continues this checkpoint if its next save says so: see `adopt_load`.
+  void loaded(Reading reading);
+  void found_damaged(const CheckpointId& id);
+
+  // Whether the job has yet to commit, or has read a checkpoint since it did. Only `check_save` can
+  // then tell what its next save continues.
+  [[nodiscard]] bool is_unsettled() const;
+  // Throws unless the job may save `step` into a directory that holds `listed`.
+  void check_save(std::int64_t step, const std::vector<Listed>& listed);
+  // Checks the save once more, and gives `summary` its place in the history.
+  void stamp(Summary& summary, const std::vector<Listed>& listed);
+  void committed(const Summary& summary);
+
+ private:
+  // These need the mutex.
+  void resume(Reading reading);
+  void adopt_load(std::int64_t step);
+  void check(std::int64_t step, const std::vector<Listed>& listed) const;
+  void refuse_rival(const std::vector<Listed>& listed) const;
+  void refuse_earlier_run(std::int64_t step, const std::vector<Listed>& listed) const;
+
+  const Path root_;
+  const bool overwrite_;
+
+  mutable std::mutex mutex_;
+  History parent_;
+  bool has_resumed_ = false;
+  bool parent_is_own_ = false;               // this job committed it, and has read no other since
+  std::optional<std::int64_t> newest_seen_;  // at the latest restore or commit
+  std::map<std::int64_t, Reading> loads_;    // by step, since the last save
+  std::set<std::int64_t> own_steps_;
+  std::set<CheckpointId> damaged_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,32 @@
+// What differs between a local disk and a shared file system, beyond single calls.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+
+#include "checkpoint/file.h"
+
+namespace headrace {
+
+// Throws if the path is a URL, also after a path class has dropped one of its two slashes.
+void refuse_url(const Path& path);
+
+// Names the mount that holds `path`, as in "the fuse.s3fs mount /data".
+std::string describe_mount(const Path& path);
+
+// Throws if `directory`, which need not exist, is on a mount that is known to lack atomic renames
+// of folders or durable syncs.
+void refuse_unsafe_mount(const Path& directory);
+
+// NFS may go on for this long denying a name that another machine has made.
+inline constexpr std::chrono::seconds longest_stale_view{60};
+
+// Blocks until `is_visible` holds, for at most `limit`, and says whether it did.
+bool await_visible(const std::function<bool()>& is_visible, std::chrono::nanoseconds limit);
+
+// How long a rank waits to see what rank 0 sees. If the two were given different paths, those are
+// more likely different directories than stale views of one.
+std::chrono::nanoseconds visibility_limit(bool same_path, std::chrono::nanoseconds timeout);
+
+}  // namespace headrace
