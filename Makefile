@@ -61,6 +61,7 @@ soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='Endurance.*'
 	HEADRACE_SOAK=1 build/dev/tests/faults/faults_test --gtest_filter='*PowerCut*'
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest -s tests/python/test_preempted_job.py
+	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_history_model.py
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools

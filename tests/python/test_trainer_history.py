@@ -37,8 +37,8 @@ def test_the_trainer_does_not_go_back_to_what_a_rollback_abandoned(run, cli, cap
     shutil.move(run / "checkpoint-3", run.parent)
     assert resumes_from(run) == 2
     shutil.move(run.parent / "checkpoint-3", run)
-    trained(run, True, max_steps=5, save_steps=5, save_total_limit=3)
-    assert steps_in(run) == [2, 3, 5]
+    trained(run, True, max_steps=4, save_total_limit=3)
+    assert steps_in(run) == [2, 3, 4]
 
 
 def test_the_trainer_resumes_its_newest_run_and_names_the_higher_steps(run):
