@@ -10,8 +10,10 @@
 
 #include "comm/board.h"
 #include "comm/health.h"
+#include "comm/wait_notice.h"
 #include "core/fail.h"
 #include "core/process.h"
+#include "core/rank_owner.h"
 #include "mpi/access.h"
 #include "mpi/store.h"
 
@@ -47,11 +49,16 @@ bool is_initialised() {
 
 void take_leave(const std::vector<Joined>& joined) {
   const auto start = std::chrono::steady_clock::now();
+  WaitNotice notice;
   poll_until(nanoseconds::max(), [&] {
     bool all_left = true;
     for (const auto& [store, members, timeout] : joined) {
       if (store->all_have_left()) continue;
       all_left = false;
+      if (notice.is_due(std::chrono::steady_clock::now() - start)) {
+        notice.print(members, store->staying(), "MPI_Finalize",
+                     any_group_has_failed() ? timeout : nanoseconds::max());
+      }
       if (any_group_has_failed() && std::chrono::steady_clock::now() - start >= timeout) {
         throw members.blame(store->staying(), text("did not come to MPI_Finalize within ",
                                                    in_seconds(timeout), ", after a group failed"));
@@ -107,8 +114,13 @@ Joined join(MPI_Comm comm, const GroupOptions& options) {
 Group group(MPI_Comm comm, GroupOptions options) {
   const Joined joined = join(comm, options);
   try {
+    const auto start = std::chrono::steady_clock::now();
+    WaitNotice notice;
     const auto all_have_come = [&] {
       if (options.interrupt) options.interrupt();
+      if (notice.is_due(std::chrono::steady_clock::now() - start)) {
+        notice.print(joined.members, {}, "the forming of a group", options.timeout);
+      }
       const Access access;
       return joined.store->all_have_come();
     };
@@ -126,6 +138,12 @@ Group group(MPI_Comm comm, GroupOptions options) {
 Group world(GroupOptions options) {
   auto& session = per_process<Session>();
   if (const std::scoped_lock lock(session.mutex); !is_initialised()) {
+    if (const auto owner = find_rank_ancestors().owner) {
+      fail(Kind::invalid, "this process has inherited the launcher's variables from process ",
+           *owner,
+           ", which is that rank; form the group there, or start this program with its own mpirun");
+    }
+    claim_rank();
     int provided = MPI_THREAD_SINGLE;
     check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
     session.finalises = true;

@@ -26,6 +26,7 @@ void bind_torch_storage(nb::module_& module);
 void bind_transfer(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_group(nb::module_& module);
+void bind_ranks(nb::module_& module);
 void bind_reducer(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_sharded_copy(nb::module_& module);

@@ -12,6 +12,7 @@ NB_MODULE(_native, module) {
   bind_transfer(module);
   bind_program(module);
   bind_group(module);
+  bind_ranks(module);
   bind_reducer(module);
   bind_sharding(module);
   bind_sharded_copy(module);

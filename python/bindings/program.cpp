@@ -10,12 +10,13 @@
 
 #include "bindings.h"
 #include "core/scope.h"
+#include "core/unobserved.h"
 
 namespace headrace::python {
 namespace {
 
 // A Python error that any thread may drop, and that can be raised more than once.
-struct Raised {
+struct Raised : ForeignError {
   std::shared_ptr<Hold> error;
 };
 
@@ -25,7 +26,8 @@ void in_python(const Call& call) {
   try {
     call();
   } catch (const nb::python_error& error) {
-    throw Raised{Hold::of(nb::borrow(error.value()))};  // NOLINT(bugprone-std-exception-baseclass)
+    // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
+    throw Raised{{error.what()}, Hold::of(nb::borrow(error.value()))};
   }
 }
 

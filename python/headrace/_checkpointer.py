@@ -7,15 +7,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
-from headrace import _exit, _frameworks, _native, _preemption, _running, _signals
+from headrace import _frameworks, _native, _preemption, _running, _signals
 from headrace._capture import Capture
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
 from headrace._frameworks import TrainingAdapter
 from headrace._keep import Keep
+from headrace._launcher import NotARankError
 from headrace._restore import PerRank, check_per_rank, plan_load, plan_restore
 from headrace._steps import between_steps
 from headrace._task import Task
+
+_ALL_RANKS_ADVICE = (
+    "Every rank has to make this call, unless the checkpointer is made with distributed=False."
+)
 
 
 class Checkpointer:
@@ -61,6 +66,7 @@ class Checkpointer:
         self._wants_spare_memory = snapshot == "auto"
         self._saves = 0
         self._rank, self._ranks = 0, 1
+        self._not_a_rank: str | None = None  # why not, in the child of a rank
         self._native = _native.Checkpointer(
             expanded_path("directory", directory),
             None if keep is None else _native_keep(keep),
@@ -121,7 +127,7 @@ class Checkpointer:
             lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
             step,
             strict,
-            alone=False,
+            alone=self._not_a_rank is not None,
         )
 
     def load(
@@ -196,8 +202,12 @@ class Checkpointer:
         files: Mapping[str, Any],
     ) -> _native.Task:
         _running.settle("save")
-        adapters = self._join("save")
-        _exit.cover_this_process()
+        adapters = self._join(f"save of step {step}")
+        if self._not_a_rank:
+            raise UsageError(
+                f"{self._not_a_rank}; to save from this process alone, give it a directory of its "
+                "own and pass distributed=False"
+            )
         self._native.await_ready()
 
         with between_steps(), contextlib.ExitStack() as stack:
@@ -269,11 +279,9 @@ class Checkpointer:
         """At each use, since the framework and its process group may come after the constructor."""
         if not self._alone and self._ranks == 1 and _frameworks.may_have_ranks():
             try:
-                if group := _frameworks.launcher().join_to_save(self._timeout):
-                    self._native.join(group)
-                    self._rank, self._ranks = group.rank, group.size
-                    # Its destructor would wait with the GIL, which Gloo needs.
-                    weakref.finalize(self, self._native.settle)
+                _native.call_in_wait_context(call, _ALL_RANKS_ADVICE, self._join_ranks)
+            except NotARankError as error:
+                self._alone, self._not_a_rank = True, str(error)
             except RankError as error:
                 raise RankError(
                     f"in {call}, {error}; every rank has to make this call, unless the "
@@ -281,6 +289,13 @@ class Checkpointer:
                     error.ranks,
                 ) from None
         return _watch_steps()
+
+    def _join_ranks(self) -> None:
+        if group := _frameworks.launcher().join_to_save(self._timeout):
+            self._native.join(group)
+            self._rank, self._ranks = group.rank, group.size
+            # Its destructor would wait with the GIL, which Gloo needs.
+            weakref.finalize(self, self._native.settle)
 
 
 def _watch_steps() -> list[TrainingAdapter]:

@@ -1,7 +1,8 @@
 """Finishes work in flight when the process ends."""
 
 import atexit
-import functools
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable
@@ -19,29 +20,30 @@ def before_draining(function: Callable[[], None]) -> None:
 def _drain() -> None:
     """While the interpreter and the drivers are whole.
 
-    The C++ library then fails the process, after every other handler, if a save failed unseen.
+    The C++ library then fails the process, after every other handler, if a task failed unobserved.
     """
     for function in _first:
         function()
     _native.drain_at_exit()
 
 
-def cover_this_process() -> None:
-    """Call before a save. A `multiprocessing` child leaves by `os._exit`, past all handlers."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
-        _cover_child(os.getpid())
-
-
-@functools.cache
-def _cover_child(_pid: int) -> None:
-    from multiprocessing.util import Finalize
-
-    Finalize(None, _finish_or_fail, exitpriority=-sys.maxsize)
+def _cover_child(_module: object = None) -> None:
+    """Adds the same check to a `multiprocessing` child, which leaves by `os._exit`."""
+    multiprocessing.util.Finalize(None, _finish_or_fail, exitpriority=-sys.maxsize)
 
 
 def _finish_or_fail() -> None:
-    if not _native.finish_saves():
+    for function in _first:
+        function()
+    # A child that is ending with an exception has yet to print it, and fails in any case.
+    error = sys.exception()
+    is_failing = error is not None and getattr(error, "code", 1) not in (0, None)
+    if not _native.finish_saves() and not is_failing:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)
+
+
+multiprocessing.util.register_after_fork(_native, _cover_child)
+if multiprocessing.parent_process():
+    _cover_child()

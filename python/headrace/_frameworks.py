@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
@@ -199,9 +200,27 @@ def may_have_ranks() -> bool:
     return bool(sys.modules.get("torch")) or any(size not in {None, "", "1"} for size in sizes)
 
 
+def has_inherited_process_group() -> bool:
+    """Whether this is a forked child whose parent had initialized `torch.distributed`."""
+    return _default_process_group() in _inherited_groups
+
+
+def _default_process_group() -> Any:
+    # The module may still be being imported, by another thread of the parent.
+    return getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
+
+
+def _note_inherited_process_group() -> None:
+    if (group := _default_process_group()) is not None and group.size() > 1:
+        _inherited_groups.add(group)
+
+
+_inherited_groups: "weakref.WeakSet[Any]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_note_inherited_process_group)
+
+
 def _framework_with_ranks() -> str:
-    dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
+    if _default_process_group() is not None:
         return "torch"
     if os.environ.get("PADDLE_TRAINERS_NUM", "") not in {"", "1"}:
         return "paddle"

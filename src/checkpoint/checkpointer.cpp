@@ -17,6 +17,7 @@
 #include "checkpoint/stall.h"
 #include "core/fail.h"
 #include "core/launch.h"
+#include "core/rank_owner.h"
 #include "core/scope.h"
 #include "core/timeline.h"
 
@@ -291,14 +292,16 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   impl_->in_flight().committed.settle();
   const timeline::Span span("restore");
   Council nobody;
-  const auto lock = options.alone ? std::unique_lock<std::mutex>() : impl_->lock_for_meeting();
+  // A child of a rank has inherited the launcher's variables, but has no other ranks to meet.
+  const bool meets = !options.alone && (impl_->joined || !find_rank_ancestors().owner);
+  const auto lock = meets ? impl_->lock_for_meeting() : std::unique_lock<std::mutex>();
   // A forked child reads for itself, and may not take its parent's mutexes.
   JobHistory childs(impl_->root, false);
   const bool is_child = impl_->birth.inherited();
   const auto step =
       restore_from(impl_->root, planner, options, impl_->options,
                    options.alone ? nobody : impl_->foreground, is_child ? childs : impl_->history);
-  if (!options.alone && !is_child) impl_->warn_of_lock();
+  if (meets && !is_child) impl_->warn_of_lock();
   impl_->deliver_warnings();
   return step;
 }

@@ -5,6 +5,7 @@
 
 #include "checkpoint/wire.h"
 #include "core/fail.h"
+#include "core/wait_context.h"
 #include "simd/kernels.h"
 
 namespace headrace {
@@ -16,6 +17,12 @@ constexpr int digest_bits = 31;
 constexpr std::uint64_t digest_mask = (std::uint64_t{1} << digest_bits) - 1;
 constexpr std::uint64_t failed_bit = std::uint64_t{1} << 62;
 constexpr std::uint64_t yes_bit = std::uint64_t{1} << 63;
+
+// What the notice of a long wait adds, in a call of the program's and in the background.
+constexpr std::string_view absent_from_call =
+    "Every rank has to make this call, unless the checkpointer is made with distributed=False.";
+constexpr std::string_view slow_in_background =
+    "The save goes on in the background, and is committed once every rank has written its part.";
 
 struct Statement {
   std::string call{};
@@ -68,6 +75,7 @@ Statement verdict_of(const std::vector<std::string>& messages, const std::string
 
 template <typename Talk>
 auto Council::explained(const std::string& call, const Talk& talk) {
+  const WaitContext context(call, advice_.empty() ? slow_in_background : absent_from_call);
   try {
     return talk();
   } catch (const RankError& error) {

@@ -16,7 +16,8 @@ namespace headrace {
 class Council {
  public:
   Council() = default;
-  // `advice` is added to the error when another rank does not make the same call.
+  // `advice` is added to the error when another rank does not make the same call. A council
+  // that works in the background has none, since the program cannot leave out its calls.
   Council(std::unique_ptr<Peers> peers, Peers::Timeout timeout, std::string advice = {})
       : peers_(std::move(peers)), timeout_(timeout), advice_(std::move(advice)) {}
 

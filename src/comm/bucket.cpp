@@ -10,6 +10,7 @@
 #include "core/timeline.h"
 #include "headrace/memory.h"
 #include "memory/pages.h"
+#include "transfer/move.h"
 #include "transfer/overlap.h"
 
 namespace headrace {
@@ -158,7 +159,7 @@ Task Bucket::average(const Group& group, std::span<std::optional<Gradient>> grad
     Order order{.stream = stream};
     // There it would hold up backward's thread. The copy keeps the gradient alive instead.
     if (stream && flat_.device.copy_blocks()) order = {.follows = {*stream}};
-    copies.push_back(headrace::copy(dst, src, order));
+    copies.push_back(Move::copy(dst, src).start(order));
     if (stream) options.order.follows.push_back(*stream);
   }
   const std::span<const Tensor> whole(&flat_, 1);

@@ -5,6 +5,7 @@
 #include "comm/forming.h"
 
 #include <cstdlib>
+#include <future>
 #include <string_view>
 #include <utility>
 
@@ -12,7 +13,9 @@
 #include "comm/shm/engine.h"
 #include "comm/shm/handover.h"
 #include "comm/supervised.h"
+#include "comm/wait_notice.h"
 #include "core/fail.h"
+#include "core/process.h"
 
 namespace headrace {
 namespace {
@@ -59,6 +62,7 @@ class Forming {
     return posted->substr(posted->find(':') + 1);
   }
 
+  [[nodiscard]] std::vector<int> absentees() const;
   void await(const std::function<bool()>& done) const;
 
   const Board& board_;
@@ -66,19 +70,29 @@ class Forming {
   const GroupOptions& options_;
 };
 
-void Forming::await(const std::function<bool()>& done) const {
-  const auto step = [&] {
-    if (options_.interrupt) options_.interrupt();
-    return done();
-  };
-  if (poll_until(options_.timeout, step)) return;
+std::vector<int> Forming::absentees() const {
   std::vector<int> absent;
   for (int rank = 1; rank < members_.size() && !name.empty(); ++rank) {
     if (!answer_of(rank)) absent.push_back(rank);
   }
   if (absent.empty() && members_.rank != 0) absent = {0};
-  throw members_.blame(
-      absent, text("did not join the group before the timeout of ", in_seconds(options_.timeout)));
+  return absent;
+}
+
+void Forming::await(const std::function<bool()>& done) const {
+  const auto start = std::chrono::steady_clock::now();
+  WaitNotice notice;
+  const auto step = [&] {
+    if (options_.interrupt) options_.interrupt();
+    if (done()) return true;
+    if (notice.is_due(std::chrono::steady_clock::now() - start)) {
+      notice.print(members_, absentees(), "the forming of a group", options_.timeout);
+    }
+    return false;
+  };
+  if (poll_until(options_.timeout, step)) return;
+  throw members_.blame(absentees(), text("did not join the group before the timeout of ",
+                                         in_seconds(options_.timeout)));
 }
 
 std::string Forming::invite() {
@@ -136,6 +150,26 @@ std::string Forming::answer() {
   return *decision;
 }
 
+// The network's library blocks this thread while it connects, so another prints the notices.
+std::unique_ptr<Engine> connect_network(const Board& board, const std::string& name,
+                                        const Members& members, std::chrono::nanoseconds timeout) {
+  std::promise<void> connected;
+  std::thread watcher = start_thread("hr-notice", [&, ended = connected.get_future().share()] {
+    const auto start = std::chrono::steady_clock::now();
+    for (WaitNotice notice; ended.wait_for(wait_notice_delay() / 4) != std::future_status::ready;) {
+      if (!notice.is_due(std::chrono::steady_clock::now() - start)) continue;
+      notice.print(members, {}, "the connecting of a group", timeout,
+                   "Every rank has joined, so check that their machines can reach each other.");
+    }
+  });
+  std::unique_ptr<Engine> network;
+  const auto failure = attempt([&] { network = board.rendezvous->network(board.ranks, name); });
+  connected.set_value();
+  watcher.join();
+  if (failure) std::rethrow_exception(failure);
+  return network;
+}
+
 }  // namespace
 
 std::unique_ptr<Engine> form_group(Board& board, const Members& members,
@@ -146,7 +180,7 @@ std::unique_ptr<Engine> form_group(Board& board, const Members& members,
   if (decision == seated) return shm::make_engine(std::move(forming.segment), members);
 
   forming.segment = nullptr;
-  auto network = board.rendezvous->network(board.ranks, forming.name);
+  auto network = connect_network(board, forming.name, members, options.timeout);
   if (!network) fail(Kind::device, decision, "; and this group has no network engine");
   return supervise(std::move(network), board, members);
 } catch (...) {

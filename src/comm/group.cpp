@@ -8,6 +8,7 @@
 
 #include "comm/group_state.h"
 #include "core/fail.h"
+#include "core/rank_owner.h"
 #include "simd/kernels.h"
 #include "transfer/overlap.h"
 
@@ -40,7 +41,7 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
     return request;
   };
   const auto differs = [&](const Tensor& each) { return each.dtype != tensors.front().dtype; };
-  if (std::ranges::none_of(tensors, differs)) return group.state().start(over(tensors), options);
+  if (std::ranges::none_of(tensors, differs)) return group.state().call(over(tensors), options);
 
   std::map<DType, std::vector<Tensor>> batches;
   for (const Tensor& tensor : tensors) {
@@ -56,7 +57,8 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
   tasks.reserve(batches.size());
   for (const auto& [dtype, batch] : batches)
     tasks.push_back(group.state().start(over(batch), options));
-  return options.blocking ? Task() : group.state().join(std::move(tasks), options.order);
+  return group.state().conclude(
+      options.blocking ? Task() : group.state().join(std::move(tasks), options.order), options);
 }
 
 // The side that has something for each rank, as tensors in rank order. `parts` is the other side.
@@ -132,7 +134,7 @@ Task exchange(const Group& group, Request request, const std::vector<std::size_t
               const std::vector<std::size_t>& out_shares, const CallOptions& options) {
   request.in_shares = in_shares;
   request.out_shares = out_shares;
-  return group.state().start(request, options);
+  return group.state().call(request, options);
 }
 
 }  // namespace
@@ -146,6 +148,7 @@ Group::Group(std::shared_ptr<Rendezvous> rendezvous, int rank, int size, GroupOp
   if (options.job_ranks.empty()) options.job_ranks = ranks;
   if (options.job_ranks.size() != ranks.size())
     fail(Kind::invalid, "job_ranks must have a number for each rank");
+  claim_rank();
   state_ =
       State::form({std::move(rendezvous), std::move(ranks), "headrace/"}, rank, std::move(options));
 }
@@ -200,13 +203,13 @@ Task Group::all_gather(Tensors outs, Tensors ins, const CallOptions& options) co
     return all_to_all(outs, std::vector(outs.size(), ins.front()), options);
   }
   const std::vector<Tensor> parts = by_rank(*this, Operation::all_gather, outs, ins);
-  return state_->start({Operation::all_gather, ins, parts}, options);
+  return state_->call({Operation::all_gather, ins, parts}, options);
 }
 
 Task Group::reduce_scatter(Tensors outs, Tensors ins, Reduction reduction,
                            const CallOptions& options) const {
   const std::vector<Tensor> parts = by_rank(*this, Operation::reduce_scatter, ins, outs);
-  return state_->start({Operation::reduce_scatter, parts, outs, reduction}, options);
+  return state_->call({Operation::reduce_scatter, parts, outs, reduction}, options);
 }
 
 Task Group::gather(Tensors outs, const Tensor& in, int root, const CallOptions& options) const {
@@ -232,17 +235,20 @@ Task Group::all_to_all(Tensors outs, Tensors ins, const CallOptions& options) co
 Task Group::send(const Tensor& tensor, int to, int tag, const CallOptions& options) const {
   check_rank(*this, to);
   check_message(*this, to, tag);
-  return state_->start({.operation = Operation::send, .in = {&tensor, 1}, .peer = to, .tag = tag},
-                       options);
+  return state_->call({.operation = Operation::send, .in = {&tensor, 1}, .peer = to, .tag = tag},
+                      options);
 }
 
 Task Group::receive(const Tensor& tensor, int from, int tag, const CallOptions& options,
                     std::shared_ptr<int> sender) const {
   if (from != any_rank) check_rank(*this, from);
   check_message(*this, size() == 1 ? 0 : from, tag);
-  return state_->start(
+  Task task = state_->start(
       {.operation = Operation::receive, .out = {&tensor, 1}, .peer = from, .tag = tag}, options,
       std::move(sender));
+  // A program may leave a receive on the host posted for a message that never comes.
+  state_->conclude(tensor.device.is_host() ? Task() : task, options);
+  return task;
 }
 
 void Group::barrier(const CallOptions& options) const {
@@ -252,7 +258,7 @@ void Group::barrier(const CallOptions& options) const {
   if (DeviceChannel* device = state_->birth.inherited() ? nullptr : state_->device_channel()) {
     state_->health().settle(device->last_collective());
   }
-  state_->start({}, inline_call);
+  state_->call({}, inline_call);
 }
 
 std::vector<int> Group::awaited() const { return state_->health().awaited(); }

@@ -34,13 +34,30 @@ Task Group::State::start(const Request& request, const CallOptions& options,
 
   const Device& device = request.device();
   take_turn_with_programs(device);
-  Task task = device.is_host() ? host->start(request, options, std::move(sender))
-                               : channel_of(device).start(request, options);
-  if (options.blocking && task.state()) {
-    health().settle(task);
-    task.wait();
+  try {
+    Task task = device.is_host() ? host->start(request, options, std::move(sender))
+                                 : channel_of(device).start(request, options);
+    if (options.blocking && task.state()) {
+      health().settle(task);
+      task.wait();
+    }
+    return task;
+  } catch (...) {
+    health().unobserved->observe(std::current_exception());
+    throw;
   }
+}
+
+Task Group::State::conclude(Task task, const CallOptions& options) const {
+  using enum UnobservedFailures::Tasks;
+  UnobservedFailures& unobserved = *health().unobserved;
+  if (!options.blocking) unobserved.track(task);
+  unobserved.raise(options.blocking ? all : dropped);
   return task;
+}
+
+Task Group::State::call(const Request& request, const CallOptions& options) {
+  return conclude(start(request, options), options);
 }
 
 Task Group::State::join(std::vector<Task> tasks, const Order& order) {

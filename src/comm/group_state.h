@@ -17,6 +17,12 @@ struct Group::State {
 
   // Checks a request, and gives it to the channel of its device.
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
+  // Ends a call that the program made. It tracks the task, and throws the failure of an earlier
+  // call that nobody has observed. That comes after this call has been made, so the ranks stay in
+  // step.
+  Task conclude(Task task, const CallOptions& options) const;
+  // `start`, and then `conclude`.
+  Task call(const Request& request, const CallOptions& options);
   // One task for several that have just been started on one device.
   Task join(std::vector<Task> tasks, const Order& order);
   [[nodiscard]] Health& health() const noexcept { return host->health; }

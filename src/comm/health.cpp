@@ -24,6 +24,7 @@ void Health::fail(const std::exception_ptr& cause) noexcept {
     const std::scoped_lock lock(mutex_);
     if (failed_) return;
     note_group_failure();
+    unobserved->set_fatal(cause);
     cause_ = cause;
     failed_ = true;
     engines = std::move(engines_);
@@ -78,6 +79,18 @@ std::chrono::nanoseconds Patience::timeout() const {
 }
 
 void Patience::keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) {
+  check(waited, absent);
+  notify(waited, absent);
+}
+
+void Patience::notify(std::chrono::nanoseconds waited, std::span<const int> absent,
+                      std::string_view explanation) {
+  if (notice_.is_due(waited)) {
+    notice_.print(health_.members, absent, describe(), timeout(), explanation);
+  }
+}
+
+void Patience::check(std::chrono::nanoseconds waited, std::span<const int> absent) {
   const Members& members = health_.members;
   if (waited >= timeout()) {
     throw Overdue(members.blame(absent, text("did not come to ", describe(),

@@ -10,6 +10,8 @@
 
 #include "comm/members.h"
 #include "comm/request.h"
+#include "comm/wait_notice.h"
+#include "core/unobserved.h"
 #include "headrace/group.h"
 
 namespace headrace {
@@ -26,6 +28,8 @@ class Health {
 
   const Members members;
   const GroupOptions options;
+  const std::shared_ptr<UnobservedFailures> unobserved =
+      std::make_shared<UnobservedFailures>("a call of a group");
 
   // Throws the cause, once there is one.
   void check() const {
@@ -80,6 +84,11 @@ class Patience final : public Caller {
   ~Patience();
 
   void keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) override;
+  // The two halves of that. The first throws if the wait has to end, and the second prints a notice
+  // if one is due.
+  void check(std::chrono::nanoseconds waited, std::span<const int> absent);
+  void notify(std::chrono::nanoseconds waited, std::span<const int> absent,
+              std::string_view explanation = {});
   [[nodiscard]] std::chrono::nanoseconds timeout() const override;
   [[nodiscard]] std::string describe() const override { return request_.describe(health_.members); }
 
@@ -88,6 +97,7 @@ class Patience final : public Caller {
   const Request& request_;
   std::chrono::nanoseconds timeout_;
   bool has_waited_ = false;
+  WaitNotice notice_;
 };
 
 }  // namespace headrace

@@ -221,11 +221,13 @@ void HostChannel::exchange_envelope(const Errand& errand, Engine& engine, Call& 
   if (envelope->digest == call.claim.digest) return;
 
   const Members& members = health.members;
-  throw members.blame({&call.peer, 1},
-                      text("sent ", envelope->bytes / size_of(envelope->dtype), " elements of ",
-                           name_of(envelope->dtype), envelope->on_host ? "" : " from a device",
-                           " with tag ", envelope->tag, ", but ", members.name(members.rank),
-                           " called ", call.caller->describe()));
+  const auto mismatch = std::make_exception_ptr(members.blame(
+      {&call.peer, 1}, text("sent ", envelope->bytes / size_of(envelope->dtype), " elements of ",
+                            name_of(envelope->dtype), envelope->on_host ? "" : " from a device",
+                            " with tag ", envelope->tag, ", but ", members.name(members.rank),
+                            " called ", call.caller->describe())));
+  health.unobserved->add(mismatch);  // the task of a receive on the host is not tracked
+  std::rethrow_exception(mismatch);
 }
 
 std::shared_ptr<Engine> HostChannel::engine() {

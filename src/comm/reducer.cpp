@@ -11,6 +11,7 @@
 #include "comm/sampler.h"
 #include "core/fail.h"
 #include "core/timeline.h"
+#include "core/wait_context.h"
 
 namespace headrace {
 namespace {
@@ -217,6 +218,8 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
     fail(Kind::invalid, "there are ", values.size(), " values for ", count, " parameters");
   }
   const timeline::Span span("finish averaging");
+  const WaitContext context("the averaging of gradients",
+                            "Every rank has to run each backward pass outside no_sync().");
   Impl::Step ending = std::exchange(self.step, Impl::Step(count));
   self.start_all(ending, streams);
   const std::vector<std::uint64_t> samples = self.sampler.take(values, streams);
@@ -238,6 +241,7 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
   for (const Task& task : ending.tasks) {
     const auto stream = std::ranges::find(streams, task.device(), &Stream::device);
     if (stream != streams.end() && !task.device().is_host()) {
+      self.group.state().health().unobserved->track(task);
       task.wait_on(*stream);
     } else {
       self.group.state().health().settle(task);

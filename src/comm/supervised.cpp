@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "comm/roll.h"
+#include "comm/wait_notice.h"
 #include "core/fail.h"
 #include "core/process.h"
 #include "headrace/memory.h"
@@ -39,9 +40,12 @@ class Listener final : public Caller {
 
   void keep_waiting(nanoseconds waited, std::span<const int> /*absent*/) override {
     stopped = true;
-    caller_.keep_waiting(waited, suspects);
+    // The caller's notices are due at the same times. Only they are worth asking about every rank.
+    const bool needs_names = find_absent && notice_.is_due(waited);
+    caller_.keep_waiting(waited, needs_names ? find_absent() : suspects);
     const auto now = std::chrono::steady_clock::now();
-    if (waited >= std::min(worrying_time, timeout() / 4) && now >= next_worry_) {
+    if (waited >= std::min({worrying_time, timeout() / 4, wait_notice_delay() / 4}) &&
+        now >= next_worry_) {
       next_worry_ = now + listening_interval;
       while_worried_(worries_++);
     }
@@ -51,6 +55,7 @@ class Listener final : public Caller {
   [[nodiscard]] std::string describe() const override { return caller_.describe(); }
 
   std::vector<int> suspects;
+  std::function<std::vector<int>()> find_absent;  // in a collective
   bool stopped = false;
 
  private:
@@ -58,6 +63,7 @@ class Listener final : public Caller {
   std::function<void(int)> while_worried_;
   std::chrono::steady_clock::time_point next_worry_;
   int worries_ = 0;
+  WaitNotice notice_;
 };
 
 class Supervised final : public Engine {
@@ -122,6 +128,10 @@ void Supervised::run_collective(const Call& given) {
     if (turn == 0) roll_.report_presence(calls_);
     roll_.listen(turn);
   });
+  listener.find_absent = [this] {
+    roll_.report_presence(calls_);
+    return roll_.absentees(calls_);
+  };
   Call call = given;
   call.caller = &listener;
   try {

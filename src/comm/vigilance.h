@@ -25,13 +25,16 @@ class Vigilance final : public Caller {
     host_.check();
     // The announcement has the same timeout, and can name the ranks that are absent.
     const bool is_announced = announced_.wait_for({});
-    patience_.keep_waiting(is_announced ? waited : waited - head_start, suspects_);
+    patience_.check(is_announced ? waited : waited - head_start, suspects_);
+    if (is_announced) patience_.notify(waited, suspects_, device_is_late);
   }
   [[nodiscard]] std::chrono::nanoseconds timeout() const override { return patience_.timeout(); }
   [[nodiscard]] std::string describe() const override { return patience_.describe(); }
 
  private:
   static constexpr std::chrono::seconds head_start{5};
+  static constexpr std::string_view device_is_late =
+      "The ranks have all made this call, but a device has not reached or finished it.";
 
   HostChannel& host_;
   Patience patience_;

@@ -14,7 +14,8 @@ std::optional<Launch> launch_among_several() {
   for (const auto& [rank, ranks] : {std::pair("RANK", "WORLD_SIZE"),
                                     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                                     {"PMI_RANK", "PMI_SIZE"},
-                                    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}}) {
+                                    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+                                    {"PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"}}) {
     if (const int count = number(ranks).value_or(1); count > 1) {
       return Launch{ranks, count, number(rank)};
     }

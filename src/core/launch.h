@@ -4,7 +4,7 @@
 
 namespace headrace {
 
-// What torchrun, mpirun or srun has told this process of its job.
+// What torchrun, mpirun, srun or Paddle's launcher has told this process of its job.
 struct Launch {
   const char* variable;  // that gave `ranks`
   int ranks;

@@ -10,6 +10,7 @@
 #include "core/dependents.h"
 #include "core/fail.h"
 #include "core/scope.h"
+#include "core/unobserved.h"
 
 namespace headrace {
 namespace {
@@ -196,9 +197,14 @@ bool Scheduler::await(TaskState& task, Phase phase, Deadline deadline) {
   return true;
 }
 
-void Scheduler::await_all() {
+void Scheduler::await_all(Deadline deadline) {
+  const auto is_idle = [this] { return unfinished_ == 0; };
   std::unique_lock lock(mutex_);
-  idle_.wait(lock, [this] { return unfinished_ == 0; });
+  if (deadline) {
+    idle_.wait_until(lock, *deadline, is_idle);
+  } else {
+    idle_.wait(lock, is_idle);
+  }
 }
 
 void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
@@ -324,7 +330,10 @@ void Scheduler::end(TaskState& task, const std::exception_ptr& failure,
   stream = std::move(task.stream);  // both may call the back end when dropped: after the lock
   event = std::move(task.event);
   task.failure = failure;
-  if (failure) any_failed_ = true;
+  if (failure) {
+    any_failed_ = true;
+    note_task_failed(task);
+  }
   enter(task, Phase::ended, freed);
   if (--unfinished_ == 0) idle_.notify_all();
 }

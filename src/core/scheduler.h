@@ -39,7 +39,7 @@ class Scheduler {
   bool failed(TaskState& task);
   // These block.
   bool await(TaskState& task, TaskState::Phase phase, Deadline deadline = {});
-  void await_all();
+  void await_all(Deadline deadline = {});
 
  private:
   using Events = std::vector<std::shared_ptr<Event>>;

@@ -50,7 +50,9 @@ struct Dependency {
   bool shares_failure = false;
 };
 
-struct TaskState {
+class UnobservedFailures;
+
+struct TaskState : std::enable_shared_from_this<TaskState> {
   enum class Phase : std::uint8_t { waiting, issued, ended };
 
   const Birth birth;
@@ -63,6 +65,9 @@ struct TaskState {
   std::condition_variable changed;
   std::exception_ptr failure;  // constant once the task has ended
   std::atomic<bool> reported = false;
+  // These two are under the mutex in unobserved.cpp.
+  std::shared_ptr<UnobservedFailures> tracker;  // if the task was returned to the program
+  bool is_failure_noted = false;
 
   StreamPtr stream;                      // until it ends
   std::vector<Dependency> dependencies;  // until it is issued

@@ -5,6 +5,7 @@
 #include "core/capture.h"
 #include "core/fail.h"
 #include "core/scheduler.h"
+#include "core/unobserved.h"
 
 namespace headrace {
 namespace {
@@ -48,6 +49,7 @@ void refuse_captured(const TaskState& task) {
 void report(TaskState& task) {
   if (task.phase != Phase::ended || !task.failure) return;
   task.reported = true;
+  note_task_observed(task);
   std::rethrow_exception(task.failure);
 }
 

@@ -1,7 +1,6 @@
 #include "graph/runner.h"
 
 #include <algorithm>
-#include <iostream>
 
 #include "core/fail.h"
 #include "core/scope.h"
@@ -35,16 +34,6 @@ void Runner::refuse_misuse() const {
   }
 }
 
-Outstanding::~Outstanding() {
-  try {
-    raise_unseen();
-  } catch (const std::exception& error) {
-    std::cerr << text("headrace: a run failed, and nobody waited for it: ", error.what(), "\n");
-  } catch (...) {
-    std::cerr << "headrace: a run failed, and nobody waited for it\n";
-  }
-}
-
 void Outstanding::raise_unseen() {
   const std::scoped_lock lock(mutex_);
   while (!tasks_.empty()) {
@@ -63,6 +52,7 @@ void Outstanding::raise_unseen() {
       }
     }
     oldest.state()->reported = true;
+    note_task_observed(*oldest.state());
     if (!is_seen) std::rethrow_exception(failure);
   }
 }

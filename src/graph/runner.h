@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/process.h"
+#include "core/unobserved.h"
 #include "graph/schedule.h"
 
 namespace headrace::graph {
@@ -40,15 +41,14 @@ class Outstanding {
   Outstanding() = default;
   Outstanding(const Outstanding&) = delete;
   Outstanding& operator=(const Outstanding&) = delete;
-  // Prints a failure that nobody has seen.
-  ~Outstanding();
 
-  // Throws such a failure instead, if there is one, and does not call `start`.
+  // Starts a run, unless an earlier one has failed unobserved: then it throws that failure.
   template <typename Start>
   Task track(const Start& start) {
     raise_unseen();
     Task task = start();
     if (!task.state()) return task;
+    failures_->track(task);
     const std::scoped_lock lock(mutex_);
     return tasks_.emplace_back(std::move(task));
   }
@@ -58,6 +58,8 @@ class Outstanding {
 
   std::mutex mutex_;
   std::deque<Task> tasks_;
+  std::shared_ptr<UnobservedFailures> failures_ =
+      std::make_shared<UnobservedFailures>("a run of a program");
 };
 
 }  // namespace headrace::graph

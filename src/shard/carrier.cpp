@@ -12,6 +12,7 @@
 #include "memory/pages.h"
 #include "transfer/batch.h"
 #include "transfer/box.h"
+#include "transfer/move.h"
 
 namespace headrace::shard {
 namespace {
@@ -97,7 +98,8 @@ void DeviceCarrier::copy(std::span<const Tensor> dst, std::span<const Tensor> sr
   }
   for (const auto& [on_host, pairs] : by_direction) {
     const bool needs_device = !on_host.first || !on_host.second;
-    tasks.push_back(headrace::copy(pairs.dst, pairs.src, needs_device ? options_.order : Order()));
+    tasks.push_back(
+        Move::copy(pairs.dst, pairs.src).start(needs_device ? options_.order : Order()));
   }
 }
 

@@ -9,6 +9,8 @@
 #include "comm/group_state.h"
 #include "core/fail.h"
 #include "core/timeline.h"
+#include "core/unobserved.h"
+#include "core/wait_context.h"
 #include "headrace/dist_tensor.h"
 #include "memory/pages.h"
 #include "shard/agreement.h"
@@ -25,6 +27,10 @@ constexpr std::size_t shared_memory_round_bytes = 2 << 20;
 constexpr std::size_t network_round_bytes = 16 << 20;
 constexpr std::size_t device_round_bytes = 64 << 20;
 constexpr std::size_t most_batches_remembered = 1024;
+
+WaitContext copy_context() {
+  return {"copy_to", "Every rank of either mesh has to make the same copies, in the same order."};
+}
 
 // The ranks of two meshes. Their groups are their own, so that no order with the program's
 // collectives has to be kept.
@@ -58,6 +64,24 @@ struct Batch {
       throw;
     }
   }
+};
+
+// The batches of a copy on the host. Its op is skipped if the task that writes a source has failed.
+// The other ranks are then told at once, or they would wait until their timeout.
+struct QueuedBatches {
+  explicit QueuedBatches(std::vector<Batch> given) : batches(std::move(given)) {}
+  QueuedBatches(const QueuedBatches&) = delete;
+  QueuedBatches& operator=(const QueuedBatches&) = delete;
+  ~QueuedBatches() {
+    if (has_run) return;
+    for (const Batch& batch : batches) {
+      batch.team->host.fail(batch.team->health().give_up(
+          "left out a copy_to, after a failure of the work before it"));
+    }
+  }
+
+  std::vector<Batch> batches;
+  bool has_run = false;
 };
 
 std::vector<int> ranks_of(const Mesh& one, const Mesh& other) {
@@ -136,6 +160,8 @@ struct Resharder::State {
   const Form form;
   const ReshardOptions options;
   const std::shared_ptr<Workshop> workshop;
+  const std::shared_ptr<UnobservedFailures> unobserved =
+      std::make_shared<UnobservedFailures>("a copy between ranks");
   Birth birth;
 
   std::mutex mutex;  // held through a call
@@ -208,10 +234,13 @@ Task Resharder::State::start_on_host(std::vector<Batch> batches, const CallOptio
       op.bytes += piece.bytes();
     }
   }
-  op.run = [batches = std::move(batches), shared = workshop, timeout = call.timeout] {
+  op.run = [queued = std::make_shared<shard::QueuedBatches>(std::move(batches)), shared = workshop,
+            timeout = call.timeout] {
+    queued->has_run = true;
+    const WaitContext context = shard::copy_context();
     // Other ranks wait in each team, whatever has become of the ones before.
     std::exception_ptr first;
-    for (const Batch& batch : batches) {
+    for (const Batch& batch : queued->batches) {
       const auto failure = attempt([&] {
         shard::agree(batch.team->host.whole(), batch.intent, timeout);
         std::ranges::for_each(batch.dst, advise_huge_pages);
@@ -233,6 +262,7 @@ Task Resharder::State::agree_beside_device(const Batch& batch, shard::Timeout ti
   const bool goes_ahead = batch.intent.complaint.empty() && team.agreed.contains(digest);
   const auto check = [held = batch.team, intent = batch.intent, timeout,
                       at_risk = goes_ahead ? team.device : nullptr] {
+    const WaitContext context = shard::copy_context();
     const auto failure = attempt([&] { shard::agree(held->host.whole(), intent, timeout); });
     if (failure && at_risk) at_risk->fail(failure);
     if (failure) std::rethrow_exception(failure);
@@ -336,6 +366,7 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
   const Device device = shard::check_pieces(dst, src);
   refuse_foreign_stream(options.order, device);
 
+  const WaitContext context = shard::copy_context();
   std::unique_lock lock(state.mutex);
   if (state.is_closed) fail(Kind::invalid, "this resharder is closed");
   Task entered = device.is_host() ? Task() : state.enter_device(device, options.order);
@@ -349,6 +380,9 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
     team->health().settle(task);
     task.wait();
   }
+  using enum UnobservedFailures::Tasks;
+  state.unobserved->track(task);
+  state.unobserved->raise(options.blocking ? all : dropped);
   return task;
 }
 

@@ -67,11 +67,11 @@ Move Move::split(const Tensor& whole, std::span<const Tensor> outs, int axis) {
 }
 
 Task concat(std::span<const Tensor> pieces, int axis, const Tensor& out, const Order& order) {
-  return Move::concat(pieces, axis, out).start(order);
+  return Move::concat(pieces, axis, out).start_tracked(order);
 }
 
 Task split(const Tensor& whole, std::span<const Tensor> outs, int axis, const Order& order) {
-  return Move::split(whole, outs, axis).start(order);
+  return Move::split(whole, outs, axis).start_tracked(order);
 }
 
 }  // namespace headrace

@@ -27,7 +27,7 @@ Move Move::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
 }
 
 Task copy(std::span<const Tensor> dst, std::span<const Tensor> src, const Order& order) {
-  return Move::copy(dst, src).start(order);
+  return Move::copy(dst, src).start_tracked(order);
 }
 
 Task copy(const Tensor& dst, const Tensor& src, const Order& order) {

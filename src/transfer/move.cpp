@@ -6,7 +6,9 @@
 
 #include "core/capture.h"
 #include "core/fail.h"
+#include "core/process.h"
 #include "core/range_set.h"
+#include "core/unobserved.h"
 #include "transfer/batch.h"
 #include "transfer/crossing.h"
 #include "transfer/lanes.h"
@@ -131,6 +133,15 @@ Task Move::start(const Order& order) const {
     if (order.stream && task.device() != on) submit(stream, {.after = {task}});
   }
   if (std::ranges::count(order.follows, stream) > 0) throw_if_refused(task);
+  return task;
+}
+
+Task Move::start_tracked(const Order& order) const {
+  struct CopyFailures {
+    std::shared_ptr<UnobservedFailures> failures = std::make_shared<UnobservedFailures>("a copy");
+  };
+  Task task = start(order);
+  per_process<CopyFailures>().failures->track(task);
   return task;
 }
 

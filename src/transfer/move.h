@@ -25,6 +25,8 @@ struct Move {
   [[nodiscard]] std::vector<hr_box> lowered() const;
 
   [[nodiscard]] Task start(const Order& order) const;
+  // Like `start`, for a task that is returned to the program: an unobserved failure fails the exit.
+  [[nodiscard]] Task start_tracked(const Order& order) const;
 
   const char* name;
   std::vector<Box> boxes;

@@ -2,7 +2,12 @@
 // names.
 #include "support/ranks.h"
 
+#include <unistd.h>
 #include <cmath>
+
+#include <cstdio>
+#include <fstream>
+#include <thread>
 
 #include "core/fail.h"
 #include "simd/kernels.h"
@@ -78,6 +83,36 @@ std::vector<NamedTensor> dealt(const Tensor& whole, int rank, int ranks, std::ui
     if (std::ranges::count(holders, rank) > 0) own.push_back(std::move(box));
   }
   return own;
+}
+
+TEST_F(Together, ALongWaitInTheBackgroundSaysThatARankIsStillWriting) {
+  if (under_tsan || !device.is_host()) GTEST_SKIP() << "it starts threads after a fork";
+  // The delay is read once in a process, so this takes a new one.
+  const int status = in_child([&] {
+    const ScopedEnv soon("HEADRACE_WAIT_NOTICE", "0.05");
+    const fs::path log = base / "stderr";
+    ASSERT_NE(std::freopen(log.c_str(), "w", stderr), nullptr);
+    std::setbuf(stderr, nullptr);
+    alarm(60);
+    on(2, [&](Checkpointer& checkpointer, int rank) {
+      const Stream stream(mock_device());
+      std::optional<Gate> gate;
+      const State state{{"late", {{"t", noisy(DType::u8, {16}, 1, stream.device())}}}};
+      if (rank == 1) gate.emplace(stream);
+      const Task saved = checkpointer.save(1, state, {.devices = {{stream}}});
+      const auto has_said = [&](const char* words) {
+        return text(std::ifstream(log).rdbuf()).find(words) != std::string::npos;
+      };
+      while (
+          !has_said("for rank 1 in the save of step 1, and goes on until the timeout of 600 s. "
+                    "The save goes on in the background")) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      }
+      gate.reset();
+      saved.wait();
+    });
+  });
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(Together, AnyBoxesOnAnyRanksComeBackAsAnyOthers) {

@@ -47,8 +47,17 @@ def on_ranks(*sizes, backend="headrace", engines=("shared memory",), killed=(), 
 
 
 def launch(
-    name, size, folder, backend="headrace", variables=None, killed=(), timeout=100, **arguments
+    name,
+    size,
+    folder,
+    backend="headrace",
+    variables=None,
+    killed=(),
+    timeout=100,
+    statuses=None,
+    **arguments,
 ):
+    """Each rank's standard error goes to "rank N.stderr" in `folder`."""
     store = folder / f"store-{time.monotonic_ns()}"
     settings = (name, size, folder, store, backend, variables or {}, timeout, arguments)
     ranks = [CONTEXT.Process(target=_be_rank, args=(rank, *settings)) for rank in range(size)]
@@ -60,10 +69,10 @@ def launch(
             process.join(max(0, deadline - time.monotonic()))
         errors = "\n".join(
             f"{each.stem}: {each.read_text()}"
-            for each in sorted(folder.glob("*.error"))
+            for each in sorted([*folder.glob("*.error"), *folder.glob("*.stderr")])
             if each.stat().st_size
         )
-        expected = [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
+        expected = statuses or [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
         assert [process.exitcode for process in ranks] == expected, errors
     finally:
         for process in filter(lambda each: each.pid, ranks):
@@ -73,6 +82,8 @@ def launch(
 
 def _be_rank(rank, name, size, folder, store, backend, variables, timeout, arguments):
     os.environ.update(variables, GLOO_SOCKET_IFNAME="lo")
+    with (folder / f"rank {rank}.stderr").open("w") as log:
+        os.dup2(log.fileno(), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     stuck = (folder / f"rank {rank}, stuck.error").open("w")
     faulthandler.dump_traceback_later(0.9 * LONGEST, file=stuck)

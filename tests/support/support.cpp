@@ -16,6 +16,7 @@
 #include <tuple>
 #include <utility>
 
+#include "core/unobserved.h"
 #include "headrace/op.h"
 
 // Running out of memory is a status that the suites ask for, and not a finding.
@@ -28,6 +29,20 @@ extern "C" const char* __tsan_default_suppressions() {
 }
 
 namespace headrace::test {
+namespace {
+
+// Tests inject faults, and do not wait for every task that fails. That must not fail their exit.
+class DiscardFailures final : public testing::EmptyTestEventListener {
+  void OnTestEnd(const testing::TestInfo& /*test*/) override { discard_unobserved_failures(); }
+};
+
+// NOLINTNEXTLINE(cert-err58-cpp,bugprone-throwing-static-initialization)
+[[maybe_unused]] const bool discards_failures = [] {
+  testing::UnitTest::GetInstance()->listeners().Append(new DiscardFailures);
+  return true;
+}();
+
+}  // namespace
 namespace {
 
 const hr_backend& host() { return Device().backend(); }

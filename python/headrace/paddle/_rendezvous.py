@@ -4,30 +4,19 @@ The store is our own. Paddle's global one ends the process if a rank is late, an
 cannot be shared with another thread.
 """
 
-import functools
 import os
-import socket
 import threading
-import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle.base import core
 
 from headrace import _native
-from headrace._errors import RankError, UsageError
+from headrace._errors import UsageError
+from headrace._launcher import Job, connection_to
 
 _PADDLE_VARIABLES = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS")
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_RETRY_SECONDS = 0.05
-
-
-class Job(NamedTuple):
-    rank: int
-    size: int
-    server: int  # the rank that serves the store
-    host: str
-    port: int
 
 
 def job() -> Job | None:
@@ -82,26 +71,20 @@ def join_among(ranks: Sequence[int] | None, prefix: str, timeout: float) -> _nat
     """By default with all ranks of the job. Groups that may form at once need their own prefix."""
     found = required_job()
     members = list(range(found.size) if ranks is None else ranks)
-    rendezvous = _Rendezvous(store_of(found, timeout), prefix)
+    store = store_of(found, timeout, all_ranks=ranks is None)
+    if ranks is None:
+        # If every rank has a child that calls, their groups stay apart from their parents'.
+        prefix += f"/depth-{connection_to(found, _Store).depth}"
+    rendezvous = _Rendezvous(store, prefix)
     return _native.Group(rendezvous, members.index(found.rank), len(members), timeout, members)
 
 
-def store_of(job: Job, timeout: float) -> "_Store":
-    stores = _stores(os.getpid())
-    if job not in stores:
-        stores[job] = _Store(job, timeout)
-    return stores[job]
-
-
-@functools.cache  # the server has to outlive any one group
-def _stores(_pid: int) -> dict[Job, "_Store"]:
-    return {}
+def store_of(job: Job, timeout: float, *, all_ranks: bool = False) -> "_Store":
+    return connection_to(job, _Store).connect(lambda: _Store(job), timeout, all_ranks=all_ranks)
 
 
 class _Store:
-    def __init__(self, job: Job, timeout: float) -> None:
-        if job.rank != job.server:
-            _await_server(job, timeout)
+    def __init__(self, job: Job) -> None:
         self._lock = threading.Lock()
         try:
             # With no workers to count, it waits for nobody.
@@ -116,23 +99,8 @@ class _Store:
             except (OSError, ValueError) as error:  # the runtime expects a RuntimeError
                 raise RuntimeError("the rank that serves the job's store has gone") from error
 
-
-def _await_server(job: Job, timeout: float) -> None:
-    """Paddle's client would try without end, and only every few seconds."""
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            socket.create_connection((job.host, job.port), timeout=min(timeout, 5)).close()
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise RankError(
-                    f"rank {job.server} did not join the group before the timeout of {timeout:g} "
-                    f"s: nothing answers at {job.host}:{job.port} ({error})",
-                    [job.server],
-                ) from None
-            time.sleep(_RETRY_SECONDS)
-        else:
-            return
+    def add(self, key: str, amount: int, /) -> int:
+        return int(self.call("add", key, amount))
 
 
 class _Rendezvous:

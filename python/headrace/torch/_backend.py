@@ -34,6 +34,7 @@ def group_of(process_group: dist.ProcessGroup) -> Group:
     if isinstance(process_group, ProcessGroup):
         return process_group.group
     if process_group not in _companions:
+        _rendezvous.refuse_forked_child()
         store = dist.distributed_c10d._get_process_group_store(process_group)
         timeout = _rendezvous.timeout_of(process_group)
         place = (store, process_group.rank(), process_group.size())
@@ -49,6 +50,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any) -> None:
         rank, size = options.group_rank, options.group_size
+        _rendezvous.refuse_parents_place(options.store, rank, size)
         super().__init__(rank, size)
         self._store = options.store
         self._timeout: float = options.timeout.total_seconds()

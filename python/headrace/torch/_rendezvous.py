@@ -1,22 +1,21 @@
 """Forms groups through PyTorch's stores, which torchrun provides."""
 
-import functools
 import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from headrace import _native
+from headrace import _frameworks, _launcher, _native
 from headrace._errors import UsageError
 from headrace.torch._gloo import Gloo
 
 Place = tuple[Store, int, int]  # a store, and this rank among how many
 
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_PLACE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 
 
 def join(place: Place | None, timeout: float, job_ranks: Sequence[int] = ()) -> _native.Group:
@@ -47,21 +46,63 @@ def timeout_of(process_group: Any) -> float:
     return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
 
 
+def refuse_forked_child() -> None:
+    """Raises if `torch.distributed` was initialized before a fork, and so is the parent's."""
+    if _frameworks.has_inherited_process_group():
+        raise _launcher.NotARankError
+
+
+def refuse_parents_place(store: Store, rank: int, size: int) -> None:
+    """Raises if a child of a rank has come to the launcher's store with its parent's rank."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    place = (rank, size, getattr(store, "port", None))
+    if [str(each) for each in place] == [os.environ.get(name) for name in _PLACE_VARIABLES]:
+        _launcher.refuse_child()
+
+
 def _place_in_job(timeout: float) -> Place:
     if dist.is_initialized():
+        refuse_forked_child()
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+    job = _job()
+    connection = _launcher.connection_to(job, TCPStore)
+    store = connection.connect(lambda: _open_store(job, timeout), timeout, all_ranks=True)
+    # If every rank has a child that calls, the children's groups stay apart from their parents'.
+    return PrefixStore(f"depth-{connection.depth}", store), job.rank, job.size
+
+
+def _job() -> _launcher.Job:
     if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
         raise UsageError(
             f"there are no ranks to join, since {missing[0]} is not set: start the job with "
             "torchrun, or call torch.distributed.init_process_group first"
         )
-    return _from_launcher(os.getpid(), timeout)
+    rank, size, host, port = (os.environ[name] for name in _LAUNCHER_VARIABLES)
+    if not (rank.isdecimal() and size.isdecimal() and port.isdecimal() and int(rank) < int(size)):
+        values = ", ".join(f"{name}={os.environ[name]}" for name in _LAUNCHER_VARIABLES)
+        raise UsageError(f"the launcher's variables make no sense: {values}")
+    server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+    return _launcher.Job(int(rank), int(size), server, host, int(port))
 
 
-@functools.cache  # rank 0 may be the store's server, which has to outlive any one group
-def _from_launcher(_pid: int, timeout: float) -> Place:
-    place: Place = next(rendezvous("env://", timeout=timedelta(seconds=min(timeout, 1e6))))
-    return place
+def _open_store(job: _launcher.Job, timeout: float) -> TCPStore:
+    serves = job.rank == job.server
+    try:
+        return TCPStore(
+            job.host,
+            job.port,
+            job.size,
+            serves,
+            timedelta(seconds=min(timeout, 1e6)),
+            wait_for_workers=False,
+            multi_tenant=True,  # a later init_process_group shares the server
+            use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+        )
+    except RuntimeError as error:
+        if not serves:
+            raise
+        raise UsageError(f"cannot open a store at {job.host}:{job.port}: {error}") from error
 
 
 class _Rendezvous:

@@ -32,6 +32,7 @@ def current() -> _native.Resharder:
 
 
 def _form(job: _rendezvous.Place, timeout: float, ranks: list[int]) -> _native.Group:
+    _rendezvous.refuse_forked_child()
     store, rank, size = job
     place = PrefixStore(meeting_prefix(ranks, size), store), ranks.index(rank), len(ranks)
     return _rendezvous.join(place, timeout, ranks)

@@ -389,7 +389,9 @@ def test_a_rank_that_dies_while_a_step_is_replaced_leaves_the_old_one_whole(
 @on_ranks(2, backend="gloo")
 def test_a_save_on_rank_0_alone_points_to_distributed_false(rank, _size, folder):
     if rank == 0:
-        with pytest.raises(hr.RankError, match=r"in save, rank 1 did not.*distributed=False"):
+        with pytest.raises(
+            hr.RankError, match=r"in save of step \d+, rank 1 did not.*distributed=False"
+        ):
             hr.Checkpointer(folder / "run", timeout=0.3).save(0, {"x": 1})
         hr.Checkpointer(folder / "run", distributed=False).save(0, {"x": 1}).wait()
     dist.barrier()

@@ -223,10 +223,11 @@ def test_ctrl_c_interrupts_any_wait(rank, size, folder):
     if rank == 1:
         wait_for(folder / "done")
         return
+    task = groups[2].all_reduce(torch.ones(1))
     waits = [
         groups[0].barrier,
         lambda: groups[1].recv(torch.ones(1), 1, blocking=True),
-        lambda: groups[2].all_reduce(torch.ones(1)).wait(),
+        task.wait,
         lambda: groups[2].all_reduce(torch.ones(1), blocking=True),
         lambda: hr.Group(store=dist.HashStore(), rank=0, size=size),
     ]
@@ -240,6 +241,8 @@ def test_ctrl_c_interrupts_any_wait(rank, size, folder):
             groups[0].barrier()
     finally:
         (folder / "done").touch()
+    with pytest.raises(hr.RankError, match="rank 1"):  # the call went on, until that rank left
+        task.wait()
 
 
 @on_ranks(2)
