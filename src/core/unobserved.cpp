@@ -131,7 +131,7 @@ class FailureRegistry {
 void UnobservedFailures::track(const Task& task) {
   const TaskPtr& state = task.state();
   if (!state || state->captured_at || Scope::current() != nullptr) return;
-  [[maybe_unused]] static const bool registered = register_exit_check();
+  [[maybe_unused]] static const bool has_exit_check = register_exit_check();
   auto& registry = per_process<FailureRegistry>();
   const std::scoped_lock lock(registry.mutex);
   state->tracker = shared_from_this();
@@ -141,7 +141,7 @@ void UnobservedFailures::track(const Task& task) {
 }
 
 void UnobservedFailures::add(const std::exception_ptr& failure) {
-  [[maybe_unused]] static const bool registered = register_exit_check();
+  [[maybe_unused]] static const bool has_exit_check = register_exit_check();
   auto& registry = per_process<FailureRegistry>();
   const std::scoped_lock lock(registry.mutex);
   registry.add({shared_from_this(), failure, {}});
@@ -167,7 +167,7 @@ void UnobservedFailures::set_fatal(const std::exception_ptr& cause) noexcept {
   fatal_ = cause;
 }
 
-void UnobservedFailures::observe(const std::exception_ptr& failure) noexcept {
+void UnobservedFailures::observe(const std::exception_ptr& failure) const noexcept {
   if (is_our_thread()) return;
   auto& registry = per_process<FailureRegistry>();
   FailureRegistry::Entries observed;
@@ -199,7 +199,7 @@ void note_task_observed(TaskState& task) noexcept {
 void finish_before_exit(const Task& task) {
   // Handlers run in reverse order. This one goes before those of the drivers that the task needs,
   // even if the first task of the process was tracked before they were loaded.
-  [[maybe_unused]] static const bool registered = register_exit_check();
+  [[maybe_unused]] static const bool has_exit_check = register_exit_check();
   auto& registry = per_process<FailureRegistry>();
   const std::scoped_lock lock(registry.mutex);
   std::erase_if(registry.to_finish,

@@ -43,7 +43,7 @@ class UnobservedFailures : public std::enable_shared_from_this<UnobservedFailure
   // words, so observing one of those failures observes them all.
   void set_fatal(const std::exception_ptr& cause) noexcept;
   // Records that a call of the object is throwing `failure` to its caller.
-  void observe(const std::exception_ptr& failure) noexcept;
+  void observe(const std::exception_ptr& failure) const noexcept;
 
  private:
   friend class FailureRegistry;
