@@ -49,9 +49,6 @@ struct Op {
 
   // Kept alive until the work has ended, then dropped on one of our threads.
   std::shared_ptr<const void> holds{};
-  // Stay off the vendor's queue until this has ended, unless a stream is waiting for us. A copy
-  // engine ignores priorities, so keeping its queue short is what lets an urgent copy pass.
-  Task paced_by{};
 
   // What timelines and the race check call it. It must outlive the op; one with none is
   // left out of timelines.

@@ -84,7 +84,7 @@ Task DeviceSnapshot::offload(std::vector<hr_box> boxes, const Block& block, std:
   op.name = "snapshot";
   op.bytes = bytes;
   const std::scoped_lock lock(mutex_);
-  return last_ = pacer_.submit(offload_, std::move(op), bytes);
+  return last_ = chain_.submit(std::move(op));
 }
 
 Task DeviceSnapshot::last_offload() {

@@ -11,7 +11,7 @@
 #include "checkpoint/layout.h"
 #include "headrace/checkpointer.h"
 #include "memory/pool.h"
-#include "transfer/lanes.h"
+#include "transfer/copy_chain.h"
 
 namespace headrace {
 
@@ -60,7 +60,7 @@ class DeviceSnapshot {
   std::unordered_map<const Stored*, Fingerprint> fingerprinted_;
 
   std::mutex mutex_;
-  Pacer pacer_;
+  CopyChain chain_{offload_};
   Task last_;
 };
 

@@ -32,7 +32,6 @@ std::vector<const TaskState*> Dependents::ahead_of(const TaskState& task) {
   std::vector<const TaskState*> ahead;
   if (task.phase != TaskState::Phase::waiting) return ahead;
   for (const Dependency& each : task.dependencies) ahead.push_back(each.task.get());
-  if (task.paced_by) ahead.push_back(task.paced_by.get());
   const auto& queue = task.stream->waiting;
   const auto place = std::ranges::find(queue, &task, &TaskPtr::get);
   if (place != queue.end() && place != queue.begin()) ahead.push_back(std::prev(place)->get());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "headrace/backend.h"
 #include "headrace/device.h"
 
@@ -25,7 +27,7 @@ class Event {
  private:
   Device device_;
   hr_event handle_ = nullptr;
-  bool completed_ = false;
+  std::atomic<bool> completed_ = false;
 };
 
 }  // namespace headrace

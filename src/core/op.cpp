@@ -23,7 +23,6 @@ Task schedule(const Stream& stream, Op op, bool now) {
   }
   TaskPtr task = scheduler().submit(state, std::move(op));
   if ((now || state->borrowed) && task->phase == TaskState::Phase::waiting) {
-    scheduler().hurry(task);
     refuse_endless_wait(*task);
     scheduler().await(*task, TaskState::Phase::issued);
   }

@@ -25,7 +25,7 @@ TaskState* blocker_of(TaskState& task) {
     const bool has_event = earlier.event && &earlier.device.backend() == &task.device.backend();
     if (earlier.phase != Phase::ended && !has_event) return &earlier;
   }
-  return task.paced_by && task.paced_by->phase != Phase::ended ? task.paced_by.get() : nullptr;
+  return nullptr;
 }
 
 // Only a collective has to be verified, and its library may have to connect before it can queue it.
@@ -106,7 +106,6 @@ TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
   task->device = stream->device;
   task->provisional = op.verify != nullptr;
   task->stream = stream;
-  task->paced_by = std::exchange(op.paced_by, {}).state();
   Access access{RangeSet(std::move(op.reads)), RangeSet(std::move(op.writes))};
   const std::vector<Task> after = std::move(op.after);
   op.blocks = op.enqueue && (op.blocks || stream->device.copy_blocks());
@@ -151,28 +150,6 @@ bool Scheduler::waits_for_this_thread(const TaskState& task) {
   Dependents later(enclosing_runs());
   const std::scoped_lock lock(mutex_);
   return later.include(task);
-}
-
-void Scheduler::hurry(const TaskPtr& task) {
-  std::vector<StreamPtr> streams;
-  {
-    const std::scoped_lock lock(mutex_);
-    std::vector<TaskState*> todo{task.get()};
-    while (!todo.empty()) {
-      TaskState* target = todo.back();
-      todo.pop_back();
-      if (target->phase != Phase::waiting || target->hurried) continue;
-      streams.push_back(target->stream);
-      for (const TaskPtr& ahead : target->stream->waiting) {
-        if (!std::exchange(ahead->hurried, true)) {
-          ahead->paced_by = nullptr;
-          for (const Dependency& each : ahead->dependencies) todo.push_back(each.task.get());
-        }
-        if (ahead.get() == target) break;
-      }
-    }
-  }
-  advance(std::move(streams));
 }
 
 bool Scheduler::done(TaskState& task) {
@@ -235,8 +212,6 @@ void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
           task->provisional = true;
         }
       }
-      task->paced_by = nullptr;
-      task->hurried = true;  // there is nothing left to lift
       stream->waiting.pop_front();
 
       lock.unlock();
@@ -294,15 +269,20 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
       if (!failure) task->event = event;
       enter(*task, Phase::issued, freed);
     }
-    stream->watcher->post([this, task, event, failure, &watched = *stream] {
-      auto fault = attempt([&] { event->synchronize(); });
-      if (fault) outwait(watched);
-      if (task->issued_at != timeline::Clock::time_point()) {
-        note_device_work(*task, watched, failure || fault);
-      }
-      if (!fault && !failure) fault = attempt([&] { verify(*task); });
-      end_and_advance(*task, failure ? failure : fault);
-    });
+    stream->watcher->post(
+        [this, task, event, failure, &watched = *stream, unordered = refused ? events : Events()] {
+          // The stream may not have been made to wait for these, and the task must not end before
+          // them.
+          for (const auto& earlier : unordered)
+            std::ignore = attempt([&] { earlier->synchronize(); });
+          auto fault = attempt([&] { event->synchronize(); });
+          if (fault) outwait(watched);
+          if (task->issued_at != timeline::Clock::time_point()) {
+            note_device_work(*task, watched, failure || fault);
+          }
+          if (!fault && !failure) fault = attempt([&] { verify(*task); });
+          end_and_advance(*task, failure ? failure : fault);
+        });
   });
   if (unwatched) {
     if (task->op.enqueue || task->op.holds) outwait(*stream);

@@ -30,9 +30,6 @@ class Scheduler {
   // If so, nothing conflicts with any access. Takes no lock.
   [[nodiscard]] bool is_clear() const noexcept { return unfinished_ == 0 && !any_failed_; }
 
-  // Lifts the pacing of `task` and of all that it waits for.
-  void hurry(const TaskPtr& task);
-
   // Whether the work is over: the task has ended, or the device has passed its event.
   bool done(TaskState& task);
   // Whether it is already known that the task will end in failure.

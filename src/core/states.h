@@ -8,6 +8,7 @@
 #include <deque>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -43,6 +44,11 @@ struct StreamState {
   // Sleeps on each task's event in turn. Used by the issuing thread alone.
   std::optional<Worker> watcher;
   timeline::Clock::time_point last_end;  // the watcher's own, while a trace is open
+
+  // These belong to CopyChain, and not to the scheduler.
+  std::atomic<std::size_t> unbroken_copy_bytes = 0;  // queued since a chain last changed streams
+  std::mutex partner_mutex;
+  StreamPtr partner;  // the stream that it changes to, made at first use
 };
 
 struct Dependency {
@@ -71,8 +77,6 @@ struct TaskState : std::enable_shared_from_this<TaskState> {
 
   StreamPtr stream;                      // until it ends
   std::vector<Dependency> dependencies;  // until it is issued
-  TaskPtr paced_by;                      // until it is issued or hurried
-  bool hurried = false;
   // Passing its event does not mean that it has succeeded: it has to be verified, or follows a task
   // that has.
   bool provisional = false;

@@ -10,12 +10,12 @@
 #include "core/process.h"
 #include "memory/pool.h"
 #include "transfer/batch.h"
+#include "transfer/copy_chain.h"
 #include "transfer/detour.h"
 
 namespace headrace {
 namespace {
 
-constexpr std::size_t pinned_chunk_bytes = 16 << 20;
 constexpr std::size_t staged_chunk_bytes = 8 << 20;
 constexpr std::size_t small_block_bytes = 256 << 10;
 
@@ -98,21 +98,22 @@ std::vector<Range> ranges_of(const std::vector<hr_box>& boxes, Range (*end)(cons
 }
 
 Task cross_pinned(std::span<const Box> boxes, Crossing& crossing) {
-  Pacer pacer;
-  for (const Chunk& chunk : cut_up(boxes, pinned_chunk_bytes)) {
+  CopyChain chain(crossing.stream);
+  for (const Chunk& chunk : cut_up(boxes, CopyChain::chunk_bytes)) {
     std::vector<hr_box> direct = chunk.direct();
     auto reads = ranges_of(direct, src_range);
     auto writes = ranges_of(direct, dst_range);
     Op op = batch_op(crossing.stream.device(), crossing.lane.direction, std::move(direct));
     op.reads = std::move(reads);
     op.writes = std::move(writes);
-    op.after = std::move(crossing.after);
+    op.after = std::exchange(crossing.after, {});
     op.holds = crossing.holds;
     op.name = crossing.lane.name();
     op.bytes = chunk.bytes;
-    crossing.after = {pacer.submit(crossing.stream, std::move(op), chunk.bytes)};
+    chain.submit(std::move(op));
   }
-  return crossing.after.front();
+  chain.join();
+  return chain.last();
 }
 
 // One chunk on its way through a block, which goes back when the chunk's last op has ended.
@@ -145,6 +146,7 @@ Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
   }
 
   const std::scoped_lock lock(staging.submitting);
+  CopyChain chain(crossing.stream);
   Task emptied;
   for (Chunk& chunk : cut_up(boxes, staged_chunk_bytes)) {
     const std::vector<hr_box> ends = chunk.direct();
@@ -153,7 +155,7 @@ Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
         std::make_shared<Passage>(std::move(chunk), crossing.stream.device(), crossing.holds);
     Op take{.run = [passage, &staging] { passage->take_block(staging); }};
     Op send{
-        .after = std::move(crossing.after),
+        .after = std::exchange(crossing.after, {}),
         .enqueue = [passage, direction](hr_stream on) { passage->copy_on_device(on, direction); },
         .blocks = is_splintered(crossing.stream.device(), ends),
         .name = crossing.lane.name(),
@@ -173,16 +175,17 @@ Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
       send.reads = ranges_of(ends, src_range);
     }
     send.after.push_back(submit(staging.taking, std::move(take)));
-    crossing.after = {submit(crossing.stream, std::move(send))};
+    chain.submit(std::move(send));
     if (direction == HR_TO_HOST) {
       emptied = submit(staging.emptying, {.writes = ranges_of(ends, dst_range),
-                                          .after = {crossing.after.front(), emptied},
+                                          .after = {chain.last(), emptied},
                                           .run = [passage] { passage->copy_on_host(false); },
                                           .name = "unstage",
                                           .bytes = bytes});
     }
   }
-  return direction == HR_TO_HOST ? emptied : crossing.after.front();
+  chain.join();
+  return direction == HR_TO_HOST ? emptied : chain.last();
 }
 
 }  // namespace

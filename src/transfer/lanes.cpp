@@ -3,15 +3,12 @@
 #include <map>
 #include <mutex>
 #include <tuple>
-#include <utility>
 
 #include "core/process.h"
 
 namespace headrace {
 namespace {
 
-// Enough to keep a link busy while our thread wakes, and about a millisecond for an urgent copy.
-constexpr std::size_t paced_window_bytes = 64 << 20;
 constexpr std::size_t express_bytes = 16 << 20;
 
 struct SideStreams {
@@ -43,16 +40,6 @@ std::vector<Task> marks_on(std::span<const Stream> streams, const Stream* own) {
     if (own == nullptr || stream != *own) marks.push_back(submit(stream, {}));
   }
   return marks;
-}
-
-Task Pacer::submit(const Stream& stream, Op op, std::size_t bytes) {
-  window_bytes_ += bytes;
-  while (window_bytes_ > paced_window_bytes && window_.size() > 1) {
-    op.paced_by = std::move(window_.front().task);
-    window_bytes_ -= window_.front().bytes;
-    window_.pop_front();
-  }
-  return window_.emplace_back(headrace::submit(stream, std::move(op)), bytes).task;
 }
 
 }  // namespace headrace

@@ -162,38 +162,6 @@ TEST_F(Scheduling, ARefusedChunkFailsItsCopyAndTheReloadAndLeaksNoStaging) {
   }
 }
 
-TEST_F(Scheduling, APacedOpStaysOffTheQueueUntilItsPacerEndsAndSharesNoFailure) {
-  Gate gate(first);
-  const Task pacer = submit(first, {.run = burn});
-  const Task paced =
-      submit(Stream(mock_device()), {.enqueue = [this](hr_stream) { ++runs; }, .paced_by = pacer});
-  EXPECT_TRUE(is_held(paced));
-  EXPECT_EQ(runs, 0);
-  gate.open();
-  paced.wait();
-  EXPECT_EQ(runs, 1);
-}
-
-TEST_F(Scheduling, ABorrowedStreamThatWaitsLiftsThePacingOfAllThatItNeeds) {
-  const Device device = mock_device();
-  const Stream frameworks(device);
-  const Stream near(device);
-  const Stream far(device);
-  const Gate gate(first);
-  const auto paced = [&](const Stream& stream, const Task& after) {
-    return submit(
-        stream,
-        {.after = {after}, .enqueue = [this](hr_stream) { ++runs; }, .paced_by = gate.task()});
-  };
-  paced(far, {});
-  const Task needed = paced(near, paced(far, {}));
-  const Task spared = paced(near, {});
-  needed.wait_on(Stream::borrow(device, frameworks.handle()));
-  EXPECT_EQ(runs, 3);
-  Stream::borrow(device, frameworks.handle()).synchronize();
-  EXPECT_TRUE(is_held(spared));
-}
-
 TEST_F(Scheduling, DroppedHandlesCancelNothingAndHoldsGoWhenTheWorkEnds) {
   for (const Device device : {Device(), mock_device()}) {
     auto memory = std::make_shared<int>();

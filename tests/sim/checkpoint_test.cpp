@@ -2,6 +2,7 @@
 #include "core/fail.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"
+#include "transfer/copy_chain.h"
 
 namespace headrace::test {
 namespace {
@@ -239,6 +240,16 @@ TEST_F(GpuCheckpoint, TheCallersStreamWaitsForTheOffloadOnlyWhereItMust) {
       hr_sim_open_gates();
       checkpointer.close();
     }
+  });
+}
+
+TEST_F(GpuCheckpoint, AShortCopyWaitsForAtMostTwoChunksOfTheOffload) {
+  on_fresh_driver([&] {
+    constexpr std::size_t chunk = CopyChain::chunk_bytes;
+    const State state{{"model", {{"weight", allocate(Place::device, 3 * chunk, gpu())}}}};
+    Checkpointer checkpointer(root);
+    const auto save = [&] { checkpointer.save(1, state, Job::uses(0)); };
+    EXPECT_LE(bytes_ahead_of_a_short_copy(HR_TO_HOST, save), 2 * chunk);
   });
 }
 

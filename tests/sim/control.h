@@ -38,10 +38,17 @@ void hr_sim_fault(int32_t device);
 void hr_sim_close_gate(int32_t device, hr_stream stream);
 /* Until then, also puts a gate before every copy to the host that a copy engine is given. */
 void hr_sim_gate_downloads(void);
+/* Until then, a copy that has got its engine keeps it and does not end, as if it were long. */
+void hr_sim_stall_engines(void);
 void hr_sim_open_gates(void);
 
 /* Bytes that the copy engines have been given and have not yet moved. */
 uint64_t hr_sim_engine_backlog(void);
+/* How many streams have a copy engine, or have a copy ready and wait for one. */
+size_t hr_sim_engine_users(void);
+/* The most bytes that an engine has moved while a ready copy waited for it, since the last stall.
+ */
+uint64_t hr_sim_longest_engine_wait(void);
 /* Device memory that is allocated now, or that a pool has not yet given back. */
 uint64_t hr_sim_device_bytes(void);
 

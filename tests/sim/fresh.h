@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <thread>
 
 #include "headrace/op.h"
 #include "sim/control.h"
@@ -39,6 +40,25 @@ inline void overwrite(const Stream& stream, const Tensor& dst, const Tensor& src
   const Device device = stream.device();
   device.check(device.backend().copy(device.index(), stream.handle(), HR_WITHIN_DEVICE, dst.data,
                                      src.data, src.bytes()));
+}
+
+// Calls `start`, which queues long copies, and then makes a short one in the same direction behind
+// the library's back, as `loss.item()` does. Gives the bytes that the short copy had to wait for.
+inline std::uint64_t bytes_ahead_of_a_short_copy(hr_direction direction,
+                                                 const std::function<void()>& start) {
+  const Stream stream(gpu());
+  const Tensor there = allocate(Place::device, 4, gpu());
+  const Tensor here = allocate(Place::pinned, 4, gpu());
+  const bool down = direction == HR_TO_HOST;
+  hr_sim_stall_engines();
+  start();
+  while (hr_sim_engine_users() < 1) std::this_thread::yield();
+  gpu().check(gpu().backend().copy(0, stream.handle(), direction, (down ? here : there).data,
+                                   (down ? there : here).data, 4));
+  while (hr_sim_engine_users() < 2) std::this_thread::yield();
+  hr_sim_open_gates();
+  stream.synchronize();
+  return hr_sim_longest_engine_wait();
 }
 
 inline std::uint64_t calls_of(const std::string& call) { return hr_sim_calls(call.c_str()); }

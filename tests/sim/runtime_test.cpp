@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "headrace/transfer.h"
 #include "sim/fresh.h"
+#include "transfer/copy_chain.h"
 
 namespace headrace::test {
 namespace {
@@ -114,20 +115,75 @@ TEST(Copies, AFrameworksWorkIsOrderedBothWaysWithTheLegacyStream) {
   });
 }
 
-TEST(Copies, AnUrgentCopyFindsOnlyAFewChunksOfALongOneInTheEngine) {
+constexpr std::int64_t chunk = CopyChain::chunk_bytes;
+
+TEST(CopyEngine, StaysWithAStreamThatHasACopyReady) {
   on_fresh_driver([] {
-    constexpr std::size_t bytes = 96 << 20;
-    const Tensor large = allocate(Place::device, bytes, gpu());
-    const Tensor loss = noise_in(Place::device, 4, 1);
-    const Stream background(gpu());
-    hr_sim_close_gate(0, background.handle());
-    const Moved slow = offload(large, {.stream = background});
-    const Moved urgent = offload(loss, {.stream = legacy_stream()});
-    urgent.task.wait();
-    EXPECT_TRUE(same(contents(urgent.tensor), noise(4, 1)));
-    EXPECT_EQ(hr_sim_engine_backlog(), 64U << 20);
-    EXPECT_FALSE(slow.task.done());
-    hr_sim_fault(0);  // quicker than copying the rest
+    const Tensor there = allocate(Place::device, small, gpu());
+    const Tensor here = allocate(Place::pinned, small, gpu());
+    const Stream stream(gpu());
+    const auto five_copies_with_events_between = [&] {
+      for (int i = 0; i < 5; ++i) {
+        gpu().check(
+            gpu().backend().copy(0, stream.handle(), HR_TO_HOST, here.data, there.data, small));
+        submit(stream, {});
+      }
+    };
+    EXPECT_EQ(bytes_ahead_of_a_short_copy(HR_TO_HOST, five_copies_with_events_between), 5 * small);
+  });
+}
+
+TEST(CopyEngine, AShortCopyWaitsForAtMostTwoChunksOfLongOnesThatAreAllQueuedAtOnce) {
+  on_fresh_driver([] {
+    constexpr std::int64_t bytes = 4 * chunk;
+    const Tensor there = allocate(Place::device, bytes, gpu());
+    const Tensor here = allocate(Place::pinned, bytes, gpu());
+    const std::pair<std::int64_t, Order> ways[] = {
+        {bytes, {}}, {bytes, {.stream = legacy_stream()}}, {chunk / 4, {}}};
+    for (const hr_direction direction : {HR_TO_HOST, HR_FROM_HOST}) {
+      const Tensor& dst = direction == HR_TO_HOST ? here : there;
+      const Tensor& src = direction == HR_TO_HOST ? there : here;
+      for (const auto& way : ways) {
+        const auto start = [&] {
+          const auto& [piece, order] = way;
+          for (std::int64_t at = 0; at < bytes; at += piece) {
+            copy(dst.slice(0, at, at + piece), src.slice(0, at, at + piece), order);
+          }
+          EXPECT_EQ(hr_sim_engine_backlog(), bytes);
+        };
+        EXPECT_LE(bytes_ahead_of_a_short_copy(direction, start), 2 * chunk);
+        drain();
+      }
+    }
+  });
+}
+
+// Of these three copies, one begins on the second stream, and one ends there.
+TEST(CopyEngine, AChainedCopyKeepsItsPlaceInANamedStream) {
+  on_fresh_driver([] {
+    constexpr std::int64_t bytes = chunk + small;
+    const Tensor there = allocate(Place::device, bytes, gpu());
+    const Tensor here = allocate(Place::pinned, bytes, gpu());
+    const Tensor produced = noise_in(Place::device, small, 1);
+    const Tensor later = noise_in(Place::device, small, 2);
+    for (const std::int64_t begin : {chunk, std::int64_t{0}, std::int64_t{0}}) {
+      hr_sim_gate_downloads();
+      hr_sim_close_gate(0, nullptr);
+      for (const std::int64_t at : {begin, chunk}) {
+        overwrite(legacy_stream(), there.slice(0, at, at + small), produced);
+      }
+      const Task task = copy(here.slice(0, begin, bytes), there.slice(0, begin, bytes),
+                             {.stream = legacy_stream()});
+      for (const std::int64_t at : {begin, chunk}) {
+        overwrite(legacy_stream(), there.slice(0, at, at + small), later);
+      }
+      hr_sim_open_gates();
+      legacy_stream().synchronize();
+      EXPECT_TRUE(task.done());
+      for (const std::int64_t at : {begin, chunk}) {
+        EXPECT_TRUE(same(contents(here.slice(0, at, at + small)), noise(small, 1)));
+      }
+    }
   });
 }
 
@@ -179,6 +235,7 @@ TEST(Failures, AnyFailedCallGivesAnErrorThatNamesItOrTheRightResult) {
     hr_sim_close_gate(0, nullptr);
     fail_call(vendor().stream_wait);
     const Moved unordered = offload(tensor, {.follows = {legacy_stream()}});
+    EXPECT_TRUE(is_held(unordered.task));  // it fails, but not before what it was to follow
     hr_sim_open_gates();
     EXPECT_TRUE(
         throws(Kind::device, vendor().stream_wait + " gave", [&] { unordered.task.wait(); }));

@@ -35,9 +35,11 @@ void copy_rows(int device, void* stream, const Rows& rows) {
   };
   // Only device memory has its bytes at another address.
   const bool is_download = reinterpret_cast<std::uintptr_t>(dst) == rows.dst;
-  Work::Kind kind = is_download ? Work::Kind::download : Work::Kind::copy;
+  const bool is_upload = reinterpret_cast<std::uintptr_t>(src) == rows.src;
+  Work::Kind kind = is_upload ? Work::Kind::upload : Work::Kind::copy;
+  if (is_download) kind = Work::Kind::download;
   if (blocks && captured) kind = Work::Kind::uncapturable;
-  the<Queues>().post(device, stream, {kind, claims.take(), run});
+  the<Queues>().post(device, stream, {kind, claims.take(), run, rows.width * rows.height});
   if (blocks) the<Queues>().synchronize_stream(device, stream);
 }
 

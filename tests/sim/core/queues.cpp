@@ -127,6 +127,26 @@ void Queues::gate_downloads() {
   openings_for_downloads_ = openings_ + 1;
 }
 
+void Queues::stall_engines() {
+  const Lock lock(mutex_);
+  openings_for_engines_ = openings_ + 1;
+  longest_engine_wait_ = 0;
+}
+
+std::size_t Queues::engine_users() {
+  const Lock lock(mutex_);
+  std::size_t users = 0;
+  for (const auto& [key, engine] : engines_) {
+    users += engine.waiting.size() + (engine.owner != nullptr ? 1 : 0);
+  }
+  return users;
+}
+
+std::uint64_t Queues::longest_engine_wait() {
+  const Lock lock(mutex_);
+  return longest_engine_wait_;
+}
+
 void Queues::open_gates() {
   const Lock lock(mutex_);
   ++openings_;
@@ -230,6 +250,37 @@ void Queues::await(Lock& lock, const Mark& mark) {
   if (faulted_.contains(mark.stream->device)) throw Refusal(Refusal::fault);
 }
 
+bool Queues::is_ready(const Job& job) const {
+  return openings_ >= job.openings && std::ranges::all_of(job.after, &Mark::reached);
+}
+
+Queues::Engine* Queues::take_engine(Lock& lock, const Stream& stream, const Work& work) {
+  if (work.kind != Work::Kind::download && work.kind != Work::Kind::upload) return nullptr;
+  Engine& engine = engines_[{stream.device, work.kind}];
+  if (engine.owner != &stream) {
+    const std::uint64_t before = engine.moved_bytes;
+    engine.waiting.push_back(&stream);
+    progress_.wait(lock,
+                   [&] { return engine.owner == nullptr && engine.waiting.front() == &stream; });
+    engine.waiting.pop_front();
+    engine.owner = &stream;
+    longest_engine_wait_ = std::max(longest_engine_wait_, engine.moved_bytes - before);
+  }
+  progress_.wait(
+      lock, [&] { return faulted_.contains(stream.device) || openings_ >= openings_for_engines_; });
+  return &engine;
+}
+
+// Neither an event nor a wait that is already over makes the engine leave, but a kernel does. We
+// assume the worst of other operations, such as the write by which HIP reports an event.
+bool Queues::has_copy_ready(const Stream& stream, Work::Kind kind) const {
+  for (const Job& job : stream.jobs) {
+    if (!is_ready(job)) return false;
+    if (job.work.run && job.work.kind != Work::Kind::uncapturable) return job.work.kind == kind;
+  }
+  return false;
+}
+
 void Queues::serve(Stream& stream, std::uint64_t seed) {
   std::mt19937_64 random(seed);
   Lock lock(mutex_);
@@ -238,10 +289,8 @@ void Queues::serve(Stream& stream, std::uint64_t seed) {
     if (stream.jobs.empty()) return;
     Job job = std::move(stream.jobs.front());
     stream.jobs.pop_front();
-    progress_.wait(lock, [&] {
-      return faulted_.contains(stream.device) ||
-             (openings_ >= job.openings && std::ranges::all_of(job.after, &Mark::reached));
-    });
+    progress_.wait(lock, [&] { return faulted_.contains(stream.device) || is_ready(job); });
+    Engine* engine = take_engine(lock, stream, job.work);
 
     if (job.work.run && !faulted_.contains(stream.device)) {
       ++running_[stream.device];
@@ -260,6 +309,10 @@ void Queues::serve(Stream& stream, std::uint64_t seed) {
       if (faults) faulted_.insert(stream.device);
       --running_[stream.device];
     }
+    if (engine != nullptr) {
+      engine->moved_bytes += job.work.bytes;
+      if (!has_copy_ready(stream, job.work.kind)) engine->owner = nullptr;
+    }
     job = {};  // its claims on memory end before anyone can see that it has
     ++stream.finished;
     progress_.notify_all();
@@ -275,6 +328,12 @@ void hr_sim_close_gate(int32_t device, hr_stream stream) {
 }
 
 void hr_sim_gate_downloads() { the<Queues>().gate_downloads(); }
+
+void hr_sim_stall_engines() { the<Queues>().stall_engines(); }
+
+size_t hr_sim_engine_users() { return the<Queues>().engine_users(); }
+
+uint64_t hr_sim_longest_engine_wait() { return the<Queues>().longest_engine_wait(); }
 
 void hr_sim_open_gates() { the<Queues>().open_gates(); }
 

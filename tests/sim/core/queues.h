@@ -1,5 +1,8 @@
 // Streams, events, captures and faults. Each stream is a thread that dawdles by the seed, so that
 // work with no order between it runs in a different one for each seed.
+//
+// A device has one copy engine for each direction. As on an H100, an engine stays with a stream for
+// as long as that has a copy ready, and only then goes to the stream that has waited longest.
 #pragma once
 
 #include <condition_variable>
@@ -11,6 +14,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "sim/core/captures.h"
@@ -43,7 +47,10 @@ class Queues {
 
   void close_gate(int device, void* stream);
   void gate_downloads();
+  void stall_engines();
   void open_gates();
+  std::size_t engine_users();
+  std::uint64_t longest_engine_wait();
   void drop_wait(std::uint64_t nth);
   void fault(int device);
   void throw_if_faulted(int device);
@@ -89,6 +96,12 @@ class Queues {
     std::optional<Mark> latest{};
   };
 
+  struct Engine {
+    const Stream* owner = nullptr;
+    std::deque<const Stream*> waiting;
+    std::uint64_t moved_bytes = 0;
+  };
+
   using Lock = std::unique_lock<std::mutex>;
 
   // All but `serve` are called under the mutex.
@@ -99,6 +112,10 @@ class Queues {
   Mark latest_record(void* event);
   Mark enqueue(int device, void* handle, Job job);
   void await(Lock& lock, const Mark& mark);
+  [[nodiscard]] bool is_ready(const Job& job) const;
+  // Blocks until the stream has the engine that this work needs. Null if it needs none.
+  Engine* take_engine(Lock& lock, const Stream& stream, const Work& work);
+  [[nodiscard]] bool has_copy_ready(const Stream& stream, Work::Kind kind) const;
   void serve(Stream& stream, std::uint64_t seed);
 
   std::mutex mutex_;
@@ -110,6 +127,9 @@ class Queues {
   std::uint64_t streams_started_ = 0;
   std::uint64_t openings_ = 0;
   std::uint64_t openings_for_downloads_ = 0;
+  std::uint64_t openings_for_engines_ = 0;
+  std::map<std::pair<int, Work::Kind>, Engine> engines_;
+  std::uint64_t longest_engine_wait_ = 0;
   std::map<int, int> running_;  // jobs, by device
   std::set<int> faulted_;
   std::set<int> shared_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 
@@ -10,11 +11,12 @@ namespace headrace::sim {
 // What a stream is given. Once captured it runs at every replay, so `run` owns its parameters.
 struct Work {
   // A collective is a kernel that waits for other ranks.
-  enum class Kind : std::uint8_t { kernel, collective, copy, download, uncapturable };
+  enum class Kind : std::uint8_t { kernel, collective, copy, download, upload, uncapturable };
 
   Kind kind = Kind::kernel;
   Regions claimed{};
   std::function<void()> run{};
+  std::size_t bytes = 0;  // of a copy
 };
 
 }  // namespace headrace::sim
