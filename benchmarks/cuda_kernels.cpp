@@ -167,7 +167,7 @@ class Bench {
 
   // A fingerprint only reads, so at memory speed it takes half the time of a copy.
   void fingerprint(const std::string& name, const Batch& batch) {
-    if (name.find(filter_) == std::string::npos || table_.fingerprint == nullptr) return;
+    if (name.find(filter_) == std::string::npos) return;
     std::vector<hr_span> spans;
     for (const hr_box& box : batch.over(device_dst_.data, device_src_.data)) {
       spans.push_back({box.src, box.run});
@@ -251,7 +251,6 @@ class Bench {
 bool run_rows(Size shrink, bool timed, const std::string& filter) {
   const auto n = [&](Size size) { return std::max<Size>(size / shrink, 16); };
   Bench bench(n(2064 * MiB) + (8 * MiB), timed, filter);
-  if (hr::Device("cuda").backend().fingerprint == nullptr) std::puts("(built without kernels)");
 
   bench.copy("concat 8 x 64 MiB", concat(8, 1, n(64 * MiB)));
   bench.copy("concat 200 x 512 KiB", concat(200, 1, n(512 * KiB)));
@@ -311,8 +310,7 @@ bool run_rows(Size shrink, bool timed, const std::string& filter) {
 bool check_driver() {
   const hr::Device device("cuda");
   const hr_backend& table = device.backend();
-  if (table.fingerprint != nullptr)
-    device.check(table.fingerprint(0, nullptr, nullptr, 0, nullptr));
+  device.check(table.fingerprint(0, nullptr, nullptr, 0, nullptr));
 
   constexpr Size half = 2 * MiB;
   const hr::Tensor memory = hr::empty(hr::DType::u8, {3 * half});

@@ -1,12 +1,16 @@
-# The back end needs no toolkit. With nvcc it also gets its kernels, and a check against cuda.h.
-option(HEADRACE_CUDA_KERNELS "Compile the CUDA kernels if there is an nvcc" ON)
+# The back end needs no toolkit. With nvcc its kernels are compiled now, and its declarations are
+# checked against cuda.h. Without it, NVRTC compiles the kernels at run time from embedded sources.
+option(HEADRACE_CUDA_KERNELS "Compile the CUDA kernels at build time if there is an nvcc" ON)
 set(HEADRACE_CUDA_ARCHITECTURES "75;80;90;100;120" CACHE STRING
   "GPUs that get machine code; the driver compiles the PTX for any other")
 
-add_library(headrace_cuda OBJECT context.cpp cuda_backend.cpp driver.cpp image.cpp)
+add_library(headrace_cuda OBJECT context.cpp cuda_backend.cpp driver.cpp image.cpp nvrtc.cpp)
 target_link_libraries(headrace_cuda PRIVATE headrace_internal)
 target_sources(headrace PRIVATE $<TARGET_OBJECTS:headrace_cuda>)
 target_link_libraries(headrace PRIVATE ${CMAKE_DL_LIBS})
+set_source_files_properties(image.cpp PROPERTIES
+  OBJECT_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu;${HEADRACE_KERNEL_HEADERS}"
+  COMPILE_DEFINITIONS HEADRACE_ROOT="${PROJECT_SOURCE_DIR}")
 
 # It needs no GoogleTest, so it can be asked for by name in any build.
 set(benchmark ${PROJECT_SOURCE_DIR}/benchmarks/cuda_kernels.cpp)
@@ -14,6 +18,10 @@ if(EXISTS ${benchmark})
   add_executable(cuda_kernels ${benchmark})
   target_link_libraries(cuda_kernels PRIVATE headrace headrace_internal)
   set_target_properties(cuda_kernels PROPERTIES EXCLUDE_FROM_ALL $<NOT:$<BOOL:${HEADRACE_TESTS}>>)
+
+  # The same as in a build without nvcc: the linker prefers this image to the library's.
+  add_executable(cuda_kernels_nvrtc EXCLUDE_FROM_ALL ${benchmark} image.cpp)
+  target_link_libraries(cuda_kernels_nvrtc PRIVATE headrace headrace_internal)
 endif()
 
 set(nvcc_version 0)
@@ -30,7 +38,7 @@ endif()
 
 # The kernels use __maxnreg__, which came with 12.4.
 if(nvcc_version VERSION_LESS 12.4)
-  message(STATUS "headrace: no nvcc 12.4 or newer, so CUDA will use the copy engines alone")
+  message(STATUS "headrace: no nvcc 12.4 or newer, so NVRTC will compile the kernels at run time")
   return()
 endif()
 message(STATUS "headrace: CUDA kernels by ${HEADRACE_NVCC} ${nvcc_version}")
@@ -54,9 +62,8 @@ add_custom_command(OUTPUT ${fatbin}
   DEPENDS kernels.cu ${HEADRACE_KERNEL_HEADERS}
   COMMENT "Compiling the CUDA kernels"
   COMMAND_EXPAND_LISTS VERBATIM)
-set_source_files_properties(image.cpp PROPERTIES OBJECT_DEPENDS ${fatbin})
-set_source_files_properties(image.cpp cuda_backend.cpp PROPERTIES
-  COMPILE_DEFINITIONS HEADRACE_FATBIN="${fatbin}")
+set_property(SOURCE image.cpp APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+target_compile_definitions(headrace_cuda PRIVATE HEADRACE_FATBIN="${fatbin}")
 
 file(REAL_PATH ${HEADRACE_NVCC} nvcc)
 cmake_path(GET nvcc PARENT_PATH toolkit_bin)

@@ -21,6 +21,8 @@ inline constexpr Result sticky[] = {4,   214, 220, 226, 700, 702, 709, 710,
 }  // namespace result
 
 inline constexpr std::uint64_t legacy_stream_symbols = 1;
+inline constexpr int compute_capability_major = 75;
+inline constexpr int compute_capability_minor = 76;
 inline constexpr int can_use_host_pointer = 91;
 inline constexpr int memory_pools_supported = 115;
 inline constexpr std::uint64_t instantiate_with_node_priorities = 8;
@@ -104,5 +106,22 @@ using GetProcAddress = Result(const char* name, void** function, int version, st
   X(ModuleGetFunction, 2000, Handle*, Handle, const char*)                                  \
   X(LaunchKernel, 4000, Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
     unsigned, Handle, void**, void**)
+
+// Calls that older drivers lack, in the same form.
+#define HEADRACE_OPTIONAL_CUDA_CALLS(X) X(FuncLoad, 12040, Handle)
+
+inline constexpr Result nvrtc_invalid_option = 5;
+
+// Every call into NVRTC: its name after "nvrtc", and its parameters.
+#define HEADRACE_NVRTC_CALLS(X)                                                                    \
+  X(CreateProgram, Handle*, const char*, const char*, int, const char* const*, const char* const*) \
+  X(DestroyProgram, Handle*)                                                                       \
+  X(CompileProgram, Handle, int, const char* const*)                                               \
+  X(GetCUBINSize, Handle, std::size_t*)                                                            \
+  X(GetCUBIN, Handle, char*)                                                                       \
+  X(GetPTXSize, Handle, std::size_t*)                                                              \
+  X(GetPTX, Handle, char*)                                                                         \
+  X(GetProgramLogSize, Handle, std::size_t*)                                                       \
+  X(GetProgramLog, Handle, char*)
 
 }  // namespace headrace::cuda

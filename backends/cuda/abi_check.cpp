@@ -15,6 +15,7 @@ namespace {
 #define HEADRACE_CHECK(name, version, ...) \
   static_assert(same_call(std::add_pointer_t<Result(__VA_ARGS__)>(), PFN_cu##name##_v##version()));
 HEADRACE_CUDA_CALLS(HEADRACE_CHECK)
+HEADRACE_OPTIONAL_CUDA_CALLS(HEADRACE_CHECK)
 static_assert(same_call(std::add_pointer_t<GetProcAddress>(), PFN_cuGetProcAddress_v12000()));
 
 static_assert(result::success == CUDA_SUCCESS);
@@ -36,6 +37,8 @@ static_assert(std::ranges::equal(result::sticky, sticky));
 #endif
 
 static_assert(legacy_stream_symbols == CU_GET_PROC_ADDRESS_LEGACY_STREAM);
+static_assert(compute_capability_major == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+static_assert(compute_capability_minor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(can_use_host_pointer == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM);
 static_assert(memory_pools_supported == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
 static_assert(capture_mode_relaxed == CU_STREAM_CAPTURE_MODE_RELAXED);

@@ -5,38 +5,43 @@
 
 #include "cuda/driver.h"
 #include "cuda/image.h"
+#include "cuda/nvrtc.h"
 
 namespace headrace::cuda {
 namespace {
 
 Platform describe_platform(const Driver& cu) {
-  return {
-      .calls = {.exchange_capture_mode = cu.ThreadExchangeStreamCaptureMode,
-                .allocate_pinned = cu.MemHostAlloc,
-                .free_pinned = cu.MemFreeHost,
-                .pin = cu.MemHostRegister,
-                .unpin = cu.MemHostUnregister,
-                .create_pool = cu.MemPoolCreate,
-                .create_stream = cu.StreamCreateWithPriority,
-                .destroy_stream = cu.StreamDestroy,
-                .synchronize_stream = cu.StreamSynchronize,
-                .capture_status = cu.StreamIsCapturing,
-                .begin_capture = cu.StreamBeginCapture,
-                .end_capture = cu.StreamEndCapture,
-                .capture_info = cu.StreamGetCaptureInfo,
-                .create_user_object = cu.UserObjectCreate,
-                .release_user_object = cu.UserObjectRelease,
-                .retain_user_object = cu.GraphRetainUserObject,
-                .instantiate = cu.GraphInstantiateWithFlags,
-                .destroy_graph = cu.GraphDestroy,
-                .upload_executable = cu.GraphUpload,
-                .launch_executable = cu.GraphLaunch,
-                .destroy_executable = cu.GraphExecDestroy,
-                .load_module = cu.ModuleLoadData,
-                .find_kernel = cu.ModuleGetFunction,
-                .launch_kernel = cu.LaunchKernel},
-      .kernels = {.image = headrace_cuda_image, .tiers = value_tiers, .most_blocks = most_blocks},
-      .instantiate_flags = instantiate_with_node_priorities};
+  return {.calls = {.exchange_capture_mode = cu.ThreadExchangeStreamCaptureMode,
+                    .allocate_pinned = cu.MemHostAlloc,
+                    .free_pinned = cu.MemFreeHost,
+                    .pin = cu.MemHostRegister,
+                    .unpin = cu.MemHostUnregister,
+                    .create_pool = cu.MemPoolCreate,
+                    .create_stream = cu.StreamCreateWithPriority,
+                    .destroy_stream = cu.StreamDestroy,
+                    .synchronize_stream = cu.StreamSynchronize,
+                    .capture_status = cu.StreamIsCapturing,
+                    .begin_capture = cu.StreamBeginCapture,
+                    .end_capture = cu.StreamEndCapture,
+                    .capture_info = cu.StreamGetCaptureInfo,
+                    .create_user_object = cu.UserObjectCreate,
+                    .release_user_object = cu.UserObjectRelease,
+                    .retain_user_object = cu.GraphRetainUserObject,
+                    .instantiate = cu.GraphInstantiateWithFlags,
+                    .destroy_graph = cu.GraphDestroy,
+                    .upload_executable = cu.GraphUpload,
+                    .launch_executable = cu.GraphLaunch,
+                    .destroy_executable = cu.GraphExecDestroy,
+                    .load_module = cu.ModuleLoadData,
+                    .find_kernel = cu.ModuleGetFunction,
+                    .load_kernel = cu.FuncLoad,
+                    .launch_kernel = cu.LaunchKernel},
+          .kernels = {.image = headrace_cuda_image,
+                      .tiers = value_tiers,
+                      .most_blocks = most_blocks,
+                      .remedy = "Install NVRTC 12.4 or later for this driver's major version of "
+                                "CUDA, or set HEADRACE_NVRTC to its path"},
+          .instantiate_flags = instantiate_with_node_priorities};
 }
 
 const Platform& shared_platform() {
@@ -132,10 +137,16 @@ class PrimaryContext final : public Context {
     return has(memory_pools_supported) ? std::optional(device_) : std::nullopt;
   }
 
-  [[nodiscard]] bool has(int attribute) const {
+  const void* compile_kernels() override {
+    const int major = value_of(compute_capability_major);
+    return cuda::compile_kernels((10 * major) + value_of(compute_capability_minor)).data();
+  }
+
+  [[nodiscard]] bool has(int attribute) const { return value_of(attribute) != 0; }
+  [[nodiscard]] int value_of(int attribute) const {
     int value = 0;
     cu_.DeviceGetAttribute(&value, attribute, device_);
-    return value != 0;
+    return value;
   }
 
   const Driver& cu_ = driver();

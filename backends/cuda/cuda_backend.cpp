@@ -6,12 +6,6 @@
 namespace headrace {
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is constant
-constinit const hr_backend cuda_backend = [] {
-  hr_backend table = gpu::Table<cuda::context_of, cuda::driver>::named("cuda");
-#ifndef HEADRACE_FATBIN
-  table.fingerprint = nullptr;
-#endif
-  return table;
-}();
+constinit const hr_backend cuda_backend = gpu::Table<cuda::context_of, cuda::driver>::named("cuda");
 
 }  // namespace headrace

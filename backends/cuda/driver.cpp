@@ -41,20 +41,27 @@ GetProcAddress* open_driver() {
 }
 
 template <typename... Parameters>
-void resolve(GetProcAddress* lookup, int version, Call<Parameters...>& call) {
+bool resolve(GetProcAddress* lookup, int version, Call<Parameters...>& call) {
   void* function = nullptr;
   if (lookup(call.name, &function, version, legacy_stream_symbols, nullptr) != result::success ||
       function == nullptr) {
-    unavailable("the NVIDIA driver has no ", call.name);
+    return false;
   }
   call.unchecked = reinterpret_cast<Result (*)(Parameters...)>(function);
   call.errors = &errors;
+  return true;
 }
 
 Driver start() {
   GetProcAddress* lookup = open_driver();
   Driver cu;
 #define HEADRACE_RESOLVE(name, version, ...) resolve(lookup, version, cu.name);
+  HEADRACE_OPTIONAL_CUDA_CALLS(HEADRACE_RESOLVE)
+#undef HEADRACE_RESOLVE
+  const auto require_call = [&](int version, auto& call) {
+    if (!resolve(lookup, version, call)) unavailable("the NVIDIA driver has no ", call.name);
+  };
+#define HEADRACE_RESOLVE(member, version, ...) require_call(version, cu.member);
   HEADRACE_CUDA_CALLS(HEADRACE_RESOLVE)
 #undef HEADRACE_RESOLVE
 

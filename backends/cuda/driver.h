@@ -8,6 +8,7 @@ namespace headrace::cuda {
 struct Driver {
 #define HEADRACE_MEMBER(name, version, ...) gpu::Call<__VA_ARGS__> name{"cu" #name};
   HEADRACE_CUDA_CALLS(HEADRACE_MEMBER)
+  HEADRACE_OPTIONAL_CUDA_CALLS(HEADRACE_MEMBER)  // `unchecked` is null if the driver lacks one
 #undef HEADRACE_MEMBER
 
   int devices = 0;

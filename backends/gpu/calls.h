@@ -90,6 +90,7 @@ struct Calls {
   Call<Handle> destroy_executable;
   Call<Handle*, const void*> load_module;
   Call<Handle*, Handle, const char*> find_kernel;
+  Call<Handle> load_kernel{};  // only where finding a kernel may leave it to be loaded lazily
   Call<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
        void**>
       launch_kernel;

@@ -1,5 +1,7 @@
 #include "gpu/context.h"
 
+#include <iostream>
+
 #include "core/fail.h"
 
 namespace headrace::gpu {
@@ -33,15 +35,28 @@ void Context::open() {
   const std::scoped_lock lock(mutex_);
   if (opened_) return;
   prepare();
-  Current current(*this);
-  // Copies work without kernels, and kernels without scratch.
-  if (const auto reason = tolerate([this] { launcher_.emplace(*this); }))
-    why_no_launcher_ = *reason;
+  opened_ = true;
+}
+
+// Copies work without kernels, and kernels without scratch.
+void Context::load_kernels() {
+  const std::scoped_lock lock(loading_mutex_);
+  if (loaded_) return;
+  const auto built = tolerate([this] { launcher_.emplace(*this, platform_.kernels.image); });
+  const auto compiled = tolerate([this] {
+    if (launcher_) return;
+    if (const void* image = compile_kernels()) launcher_.emplace(*this, image);
+  });
+  if (!launcher_) {
+    why_no_launcher_ = built.value_or("") + (compiled ? ", and " + *compiled : "");
+    std::cerr << text("headrace: the GPU kernels could not be loaded, so batches of copies and ",
+                      "checkpoints will be slower: ", why_no_launcher_, ". ",
+                      platform_.kernels.remedy, ".\n");
+  }
   for (int i = 0; launcher_ && i < first_arenas; ++i) {
     tolerate([this] { launcher_->scratch().grow(); });
   }
-  opened_ = true;
-  current.leave();
+  loaded_ = true;
 }
 
 void Context::lose(const Failure& failure) {

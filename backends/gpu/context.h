@@ -40,9 +40,19 @@ class Context {
   virtual ~Context() = default;
 
   // Calls `work` with this device current and the thread's capture mode relaxed, so that no call of
-  // ours breaks a capture that the framework has begun. Remembers a fault.
+  // ours breaks a capture that the framework has begun. Remembers a fault. The first call loads the
+  // kernels, so they are there before any collective of ours is queued.
   template <typename Work>
   void enter(const Work& work) {
+    enter_without_kernels([&] {
+      if (!loaded_.load(std::memory_order_acquire)) load_kernels();
+      work();
+    });
+  }
+
+  // The same for a query, which must not wait for the device as loading the kernels may.
+  template <typename Work>
+  void enter_without_kernels(const Work& work) {
     if (lost_.load(std::memory_order_acquire)) throw Failure(HR_DEVICE_LOST, fault_);
     try {
       if (!opened_.load(std::memory_order_acquire)) open();
@@ -111,14 +121,20 @@ class Context {
   virtual void restore(int before) = 0;
   // The vendor's number for the device, if it has memory pools.
   virtual std::optional<int> pool_location() = 0;
+  // Compiles the kernels for this device, when those of the build cannot be loaded. Gives their
+  // image, or null if the vendor has no way to.
+  virtual const void* compile_kernels() { return nullptr; }
 
   void open();
+  void load_kernels();
   // Throws the first fault.
   [[noreturn]] void lose(const Failure& failure);
 
   const Platform& platform_;
   std::mutex mutex_;  // for opening, losing and the pool
   std::atomic<bool> opened_ = false;
+  std::mutex loading_mutex_;
+  std::atomic<bool> loaded_ = false;  // whether that has been tried
   std::atomic<bool> lost_ = false;
   std::string fault_;
   Handle pool_ = nullptr;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Defines `extern "C" const char symbol[]` as the bytes of a file.
+// Defines `extern "C" const char symbol[]` as the bytes of a file, followed by a zero.
 #define HEADRACE_EMBED(symbol, path)  \
   asm(".pushsection .rodata\n"        \
       ".balign 4096\n"                \
@@ -10,4 +10,5 @@
       ":\n"                           \
       ".incbin \"" path               \
       "\"\n"                          \
+      ".byte 0\n"                     \
       ".popsection")

@@ -19,15 +19,16 @@ constexpr std::uint32_t crossing_blocks = 32;
 
 }  // namespace
 
-Launcher::Launcher(Context& context)
+Launcher::Launcher(Context& context, const void* image)
     : context_(context), kernels_(context.platform().kernels), scratch_(context) {
   const Calls& calls = context.calls();
   Handle module = nullptr;
-  calls.load_module(&module, kernels_.image);
+  calls.load_module(&module, image);
   const auto load = [&](Tiers& tiers, const std::string& kernel) {
     for (std::size_t tier = 0; tier < tiers.size(); ++tier) {
       if (tier >= kernels_.tiers && tier < value_tiers) continue;
       calls.find_kernel(&tiers[tier], module, (kernel + std::to_string(tier)).c_str());
+      if (calls.load_kernel.unchecked != nullptr) calls.load_kernel(tiers[tier]);
     }
   };
   load(stretch_, Stretch::kernel);

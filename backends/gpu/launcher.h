@@ -16,13 +16,15 @@ struct Kernels {
   const void* image;
   std::size_t tiers;  // of those by value, the first so many fit in a kernel's arguments
   std::uint32_t most_blocks;
+  const char* remedy;  // what a user can do if they cannot be loaded
 };
 
 // One device's kernels, and the way their tables reach them. No call waits for the device.
 class Launcher {
  public:
-  // Loads every kernel into the current context, since a first launch that had to would wait.
-  explicit Launcher(Context& context);
+  // Loads every kernel of `image` into the current context. A launch that had to load its kernel
+  // would wait for the device, and could deadlock with a collective that is running there.
+  Launcher(Context& context, const void* image);
 
   // One launch, unless the table is larger than an arena, every arena is busy, or it would need one
   // on a capturing stream. These number the pieces' tiles.

@@ -73,8 +73,10 @@ class Table {
             },
         .is_pinned =
             [](int32_t device, const void* data, size_t bytes, int32_t* pinned) {
-              return on_device(device, [&](Context& context) {
-                *pinned = context.is_pinned(address_of(data), bytes);
+              return guarded([&] {
+                Context& context = context_of(device);
+                context.enter_without_kernels(
+                    [&] { *pinned = context.is_pinned(address_of(data), bytes); });
               });
             },
 

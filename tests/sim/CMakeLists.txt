@@ -40,6 +40,8 @@ function(headrace_test_on_sim name environment)
   list(TRANSFORM sim_library_dirs PREPEND LD_LIBRARY_PATH=path_list_prepend: OUTPUT_VARIABLE changes)
   # ThreadSanitizer would sleep for a second at the end of each child.
   list(APPEND changes TSAN_OPTIONS=path_list_append:atexit_sleep_ms=0)
+  # A test that makes the kernels fail to load would otherwise compile them, if there is an NVRTC.
+  list(APPEND changes HEADRACE_NVRTC=set:/dev/null)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES LABELS ${vendor}
     ENVIRONMENT "HEADRACE_TEST_DEVICE=${vendor};${environment}"

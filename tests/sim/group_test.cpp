@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/fail.h"
+#include "headrace/transfer.h"
 #include "sim/fresh.h"
 #include "support/ranks.h"
 
@@ -66,6 +67,22 @@ TEST(GpuGroup, ACallAfterTheFirstWaitsForNeitherTheDeviceNorOtherRanks) {
     }
     callers.synchronize();
     EXPECT_EQ(values_of<std::int32_t>(tensor), (Ints{8, 4, 8, 4, 8, 4}));
+  });
+}
+
+// Rank 1 enters the collective only after rank 0's copy, so a wait for the device would deadlock.
+TEST(GpuGroup, AKernelsFirstLaunchDoesNotWaitForARunningCollective) {
+  std::latch copied(1);
+  on_gpus(2, [&](const Group& group) {
+    warm_up(group);
+    const Tensor tensor = ones(group);
+    const Tensor from = ones(group);
+    const Tensor to = ones(group, 3);
+    if (group.rank() == 1) copied.wait();
+    const Task collective = group.all_reduce(tensor);
+    copy(to, {from.data, DType::i32, {3}, {8}, from.device, from.owner}).wait();
+    if (group.rank() == 0) copied.count_down();
+    collective.wait();
   });
 }
 

@@ -59,6 +59,28 @@ TEST(Start, OnlyADeviceThatIsUsedGetsAContextAndItsKernelsAndOnlyOnce) {
   });
 }
 
+TEST(Start, AQueryLoadsNoKernelsAndSoDoesNotWaitForTheDevice) {
+  on_fresh_driver([] {
+    hr_sim_close_gate(0, nullptr);
+    std::int32_t pinned = 1;
+    gpu().check(gpu().backend().is_pinned(0, &pinned, 1, &pinned));
+    EXPECT_EQ(pinned, 0);
+  });
+}
+
+TEST(Start, KernelsThatCannotBeLoadedAreReportedWithARemedy) {
+  const ScopedEnv no_nvrtc("HEADRACE_NVRTC", "/dev/null");
+  on_fresh_driver([] {
+    hr_sim_fail("cuModuleLoadData", 1, 222);
+    testing::internal::CaptureStderr();
+    const Stream stream(gpu());
+    const std::string printed = testing::internal::GetCapturedStderr();
+    for (const char* words : {"gave error 222", "there is no NVRTC", "set HEADRACE_NVRTC"}) {
+      EXPECT_NE(printed.find(words), std::string::npos) << printed;
+    }
+  });
+}
+
 TEST(Calls, LeaveTheThreadsContextAndCaptureModeAsTheyWere) {
   on_fresh_driver([] {
     for (const int frameworks_device : {1, 0}) {
@@ -69,6 +91,22 @@ TEST(Calls, LeaveTheThreadsContextAndCaptureModeAsTheyWere) {
       EXPECT_TRUE(throws(Kind::memory, "cuMemAlloc", [] { empty(DType::u8, {1L << 50}, gpu()); }));
       EXPECT_EQ(thread_state(), before);
     }
+  });
+}
+
+TEST(Calls, AReloadCanFollowTheStreamOfAnotherDeviceThatFillsItsSource) {
+  on_fresh_driver([] {
+    const Tensor source = noise_in(Place::pinned, small, 1);
+    const Tensor back = allocate(Place::device, small, gpu(0));
+    const Stream other = Stream::borrow(gpu(1), nullptr);
+    submit(other, {}).wait();
+    hr_sim_close_gate(1, nullptr);
+    const Task task = copy(back, source, {.follows = {legacy_stream(), other}});
+    fill(source, noise(small, 2));
+    EXPECT_FALSE(task.wait_for(std::chrono::milliseconds(20)));
+    hr_sim_open_gates();
+    task.wait();
+    EXPECT_TRUE(same(contents(back), noise(small, 2)));
   });
 }
 

@@ -71,6 +71,10 @@ void DeviceGet(int* device, int ordinal) { *device = valid(ordinal); }
 
 void DeviceGetAttribute(int* value, int attribute, int device) {
   valid(device);
+  if (attribute == cuda::compute_capability_major || attribute == cuda::compute_capability_minor) {
+    *value = attribute == cuda::compute_capability_major ? 9 : 0;
+    return;
+  }
   const bool of_pools = attribute == cuda::memory_pools_supported;
   require(of_pools || attribute == cuda::can_use_host_pointer, "this attribute is not simulated");
   *value = of_pools ? settings().pools : settings().maps_host;
@@ -117,6 +121,12 @@ void PointerGetAttributes(unsigned count, int* attributes, void** values, Addres
       *wide = region.bytes;
     }
   }
+}
+
+// Under lazy loading a kernel may stay unloaded until cuFuncLoad or its first launch.
+void ModuleGetFunction(Handle* function, Handle module, const char* name) {
+  FindKernel(function, module, name);
+  static_cast<Function*>(*function)->is_loaded = false;
 }
 
 void StreamCreateWithPriority(Handle* stream, unsigned flags, int priority) {
@@ -179,6 +189,7 @@ void* find_call(std::string_view wanted, int wanted_version) {
     });                                                               \
   }
   HEADRACE_CUDA_CALLS(HEADRACE_OFFER)
+  HEADRACE_OPTIONAL_CUDA_CALLS(HEADRACE_OFFER)
 #undef HEADRACE_OFFER
   return nullptr;
 }

@@ -360,6 +360,7 @@ TEST(Routes, SmallBoxesCrossInOneKernelAndLargeOnesByTheEngine) {
 }
 
 TEST(Routes, WithoutKernelsTheEngineTakesRowsAndFingerprintsSayWhy) {
+  const ScopedEnv no_nvrtc("HEADRACE_NVRTC", "/dev/null");
   on_fresh_driver([] {
     hr_sim_fail("cuModuleLoadData", 1, 222);
     const Stream stream(gpu());
@@ -369,7 +370,6 @@ TEST(Routes, WithoutKernelsTheEngineTakesRowsAndFingerprintsSayWhy) {
     stream.synchronize();
     EXPECT_TRUE(shuffle.arrived());
     EXPECT_EQ(hr_sim_calls("cuMemcpy2DAsync"), 10U);
-    if (!has_fingerprints()) return;
     EXPECT_TRUE(throws(Kind::device, "kernels could not be loaded: cuModuleLoadData", [] {
       gpu().check(gpu().backend().fingerprint(0, nullptr, nullptr, 0, nullptr));
     }));

@@ -17,6 +17,7 @@ Vendor describe_cuda() {
   Vendor::Calls calls{"cuGetProcAddress"};
 #define HEADRACE_NAME(name, ...) calls.emplace_back("cu" #name);
   HEADRACE_CUDA_CALLS(HEADRACE_NAME)
+  HEADRACE_OPTIONAL_CUDA_CALLS(HEADRACE_NAME)
 #undef HEADRACE_NAME
   return with_nccl_calls({
       .calls = calls,

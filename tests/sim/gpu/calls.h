@@ -74,6 +74,7 @@ struct Function {
   int device;
   Kernel kernel;
   std::size_t tier;
+  bool is_loaded = true;
 };
 
 struct Loaded {
@@ -264,14 +265,16 @@ inline void EventRecord(Handle event, Handle stream) {
   queues().record(current_device(), event, stream);
 }
 
-// A module's handle is that of its device.
+// A module's handle is that of its device. Loading code waits for all work on the device, even for
+// a collective that waits for another rank.
 inline void ModuleLoadData(Handle* module, const void* image) {
   current_for_unsafe_call();
   require(image != nullptr, "a module has no image");
+  queues().await_device(current_device());
   *module = handle_of(current_device());
 }
 
-inline void ModuleGetFunction(Handle* function, Handle module, const char* name) {
+inline void FindKernel(Handle* function, Handle module, const char* name) {
   const int device = current_device();
   require(module == handle_of(current_device()), "a module is not of the current device");
   const std::string_view whole = name;
@@ -283,10 +286,18 @@ inline void ModuleGetFunction(Handle* function, Handle module, const char* name)
   *function = &the<Loaded>().functions.emplace_back(Function{device, kernel, tier});
 }
 
+inline void FuncLoad(Handle handle) {
+  auto& function = *static_cast<Function*>(handle);
+  if (function.is_loaded) return;
+  queues().await_device(function.device);
+  function.is_loaded = true;
+}
+
 inline void LaunchKernel(Handle handle, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                          unsigned block_x, unsigned block_y, unsigned block_z,
                          unsigned shared_bytes, Handle stream, void** arguments, void** extra) {
-  const auto& [device, kernel, tier] = *static_cast<const Function*>(handle);
+  FuncLoad(handle);
+  const auto& [device, kernel, tier, is_loaded] = *static_cast<const Function*>(handle);
   require(device == current_device(), "a kernel is not of the current device");
   require(grid_x >= 1 && grid_x < (1U << 31) && grid_y >= 1 && grid_y < (1U << 16) && grid_z == 1,
           "a grid is empty or too large");

@@ -159,6 +159,10 @@ void MemcpyAsync(void* dst, const void* src, std::size_t bytes, int kind, Handle
   Memcpy2DAsync(dst, bytes, src, bytes, bytes, 1, kind, stream);
 }
 
+void ModuleGetFunction(Handle* function, Handle module, const char* name) {
+  FindKernel(function, module, name);
+}
+
 void ModuleLaunchKernel(Handle kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         Handle stream, void** arguments, void** extra) {

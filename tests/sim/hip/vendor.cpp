@@ -29,7 +29,7 @@ Vendor describe_hip() {
       .graph_calls = {"hipStreamBeginCapture", "hipGraphInstantiateWithFlags", "hipGraphUpload",
                       "hipGraphLaunch", "hipMemcpyAsync", "hipEventCreateWithFlags",
                       "hipStreamIsCapturing"},
-      .failures_at_start = 18,
+      .failures_at_start = 17,
       .thread_is_untouched = has_no_device_mode_or_error,
       .passing_error = 999,  // hipErrorUnknown
       .out_of_memory = hip::result::out_of_memory,
