@@ -66,6 +66,8 @@ struct Views {
   nb::list owners;
   HeldStorages storages;                  // `owners` release these
   std::shared_ptr<StorageGuards> guards;  // these must end before `owners` go
+  // Whether a framework says that one is pinned, for a back end that cannot tell.
+  bool known_pinned = false;
 
   // Makes `hold` the owner of every tensor, together with the guards, and leaves none here.
   std::vector<Tensor> take(const std::shared_ptr<Hold>& hold);

@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "core/builtin_backends.h"
+#include "core/capture.h"
 #include "core/fail.h"
 #include "core/scope.h"
 #include "torch_storage.h"
@@ -98,6 +99,9 @@ void bind_runtime(nb::module_& module) {
                     return Stream::borrow(device, reinterpret_cast<hr_stream>(handle));
                   })
       .def_prop_ro("device", &Stream::device)
+      .def(
+          "is_capturing", [](const Stream& self) { return is_capturing(*self.state()); },
+          WithoutGil())
       .def("mark", [](const Stream& self) { return PyTask{submit(self, {})}; }, WithoutGil());
 
   bind_task(module);

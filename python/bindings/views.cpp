@@ -47,6 +47,24 @@ Views packed_like(const Views& like, std::uintptr_t address, Device device,
   return packed;
 }
 
+// Whether any of the host tensors begins in memory that is pinned for `device`.
+bool has_pinned(const Views& views, Device device) {
+  return views.known_pinned || std::ranges::any_of(views.tensors, [&](const Tensor& tensor) {
+           if (!tensor.device.is_host() || tensor.bytes() == 0) return false;
+           std::int32_t pinned = 0;
+           device.check(device.backend().is_pinned(device.index(), tensor.data, 1, &pinned));
+           return pinned != 0;
+         });
+}
+
+// Adds the host tensors of `other`, without keeping their memory alive.
+void add_host_tensors(Views& views, const Views& other) {
+  views.known_pinned = views.known_pinned || other.known_pinned;
+  for (const Tensor& tensor : other.tensors) {
+    if (tensor.device.is_host()) views.tensors.push_back(tensor);
+  }
+}
+
 }  // namespace
 
 DType dtype_called(std::string_view name) {
@@ -72,6 +90,9 @@ void bind_views(nb::module_& module) {
       .def(nb::init<>())
       .def("extend", &extend)
       .def("hold", [](Views& self, const nb::object& owner) { self.owners.append(owner); })
+      .def("add_host_tensors", &add_host_tensors)
+      .def("has_pinned", &has_pinned, WithoutGil())
+      .def_rw("known_pinned", &Views::known_pinned)
       .def("packed", &packed_like)
       .def_prop_ro("nbytes", [](const Views& self) {
         std::size_t total = 0;

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
-from headrace import _frameworks, _native, _preemption, _running, _signals
+from headrace import _frameworks, _native, _pinned, _preemption, _running, _signals
 from headrace._capture import Capture
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
@@ -16,6 +16,7 @@ from headrace._keep import Keep
 from headrace._launcher import NotARankError
 from headrace._restore import PerRank, check_per_rank, plan_load, plan_restore
 from headrace._steps import between_steps
+from headrace._stream import load_kernels
 from headrace._task import Task
 
 _ALL_RANKS_ADVICE = (
@@ -81,6 +82,7 @@ class Checkpointer:
         if stop_signals:
             self._listener.arm()
         _watch_steps()
+        load_kernels()
 
     def save(
         self,
@@ -123,6 +125,7 @@ class Checkpointer:
         check_per_rank(per_rank)
         _running.settle("restore")
         self._join("restore")
+        load_kernels()
         return self._read(
             lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
             step,
@@ -245,6 +248,7 @@ class Checkpointer:
         """The tensors, which of them are fenced, and each device's stream and spare memory."""
         tensors = capture.tensors()
         views, devices = _frameworks.describe(tensors)
+        _pinned.wait_until_filled(views)
         owners = _owners(tensors, devices, adapters)
         room = math.inf if self._budget is None else self._budget - views.nbytes
         fenced = {
@@ -340,6 +344,11 @@ def _check_state(state: Any, kind: type) -> None:
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     numbers = {}
+    for adapter in _frameworks.training():
+        for value in metrics.values():
+            if isinstance(value, adapter.TENSOR):
+                with contextlib.suppress(UsageError):  # such as a DTensor, which is never pinned
+                    _pinned.wait_until_filled(_frameworks.describe([value])[0])
     for name, value in metrics.items():
         try:
             numbers[name] = float(value.item() if hasattr(value, "item") else value)

@@ -23,6 +23,8 @@ class Declared:
     generators: list[Any] = field(default_factory=list)
     # Where the tensors were, once they have been described.
     places: list[Any] = field(default_factory=list)
+    # Those on the host, to ask whether they are pinned.
+    on_host: _native.Views = field(default_factory=_native.Views)
     # A resource is known by its address, so it has to stay.
     kept: list[Any] = field(default_factory=list)
 
@@ -38,6 +40,7 @@ class Declared:
 
     def views(self, *, writable: bool) -> _native.Views:
         views, _ = _frameworks.describe(self.tensors, writable=writable, tracked=False)
+        self.on_host.add_host_tensors(views)
         for adapter, run in _by_adapter(self.tensors):
             self.places += adapter.places(run)
             views.hold(adapter.aliases(run))

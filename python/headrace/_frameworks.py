@@ -98,6 +98,9 @@ class TrainingAdapter(Adapter, Protocol):
     def stream_in_use(self) -> Any:
         """The current stream of the current device, if the program has used one."""
 
+    def devices_in_use(self) -> list[str]:
+        """The devices on which the program may have queued work. Asking starts none of them."""
+
     def borrow(self, stream: Any) -> _native.Stream | None: ...
 
     def spare_bytes(self, device: str, earlier_saves: int) -> int:
@@ -267,6 +270,17 @@ def current_streams(device: str) -> list[_native.Stream]:
     if len(adapters) > 1:
         adapters = [adapter for adapter in adapters if adapter.uses(device)]
     return [adapter.current_stream(device) for adapter in adapters]
+
+
+def streams_in_use() -> list[_native.Stream]:
+    """Gives each framework's current stream on each device that it has used."""
+    streams = []
+    for framework in _TRAINING:
+        if sys.modules.get(framework):
+            adapter: Any = named(framework)
+            for device in adapter.devices_in_use():
+                streams.append(adapter.current_stream(device))  # noqa: PERF401
+    return streams
 
 
 def distributed(tensors: Sequence[Any]) -> Distributed | None:

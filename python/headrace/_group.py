@@ -214,9 +214,9 @@ class Group:
             read, others = _frameworks.describe(_listed(ins))
             devices += others
         device = devices[0] if devices else None
-        order = None
-        if device or stream is not None:
-            order = native_order(stream, device)
+        order = (
+            native_order(stream, device) if device else native_order(stream, None, written, read)
+        )
         if timeout is not None:
             timeout = seconds("timeout", timeout, may_be_zero=True)
         native = self._native.start(

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from headrace import _frameworks, _native
+from headrace import _frameworks, _native, _pinned
 from headrace._checks import printable
 from headrace._errors import Error, MismatchError
 from headrace._nodes import MAPPING_TYPES, kind_of
@@ -102,6 +102,8 @@ class Plan:
                 "such tensor yet; if it is an optimizer's, put the optimizer itself in the state",
                 stacklevel=1,
             )
+        if self.in_place:  # an object's own loader may write pinned memory too
+            _pinned.wait_for_current_streams()
         self.views, devices = _frameworks.describe(self.tensors, writable=True)
         self.streams = [each for device in devices for each in _frameworks.current_streams(device)]
         return self

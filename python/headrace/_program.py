@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
-from headrace import _draws, _frameworks, _native, _running
+from headrace import _draws, _frameworks, _native, _pinned, _running
 from headrace._checks import printable, whole_number
 from headrace._declared import Declared, Places
 from headrace._errors import UsageError, failure_in
@@ -263,6 +263,14 @@ class _Contents:
         entries = self._entries[: self.count]
         return [t for op, _, written in entries if op._perform is None for t in written.tensors]
 
+    @functools.cached_property
+    def _on_host(self) -> _native.Views:
+        views = _native.Views()
+        for _, read, written in self._entries[: self.count]:
+            views.add_host_tensors(read.on_host)
+            views.add_host_tensors(written.on_host)
+        return views
+
     def check(self) -> None:
         self._places.check()
 
@@ -275,7 +283,8 @@ class _Contents:
         self.check()
         _frameworks.note_write(self._moved_into)
         follows = self.follows()
-        native = begin(follows, self)
+        for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []
+        native = begin(follows + for_pinned, self)
         if self.device == "cpu":
             _running.add(native)
         return Task(native, lambda: None, self.device if follows else None, bool(follows))

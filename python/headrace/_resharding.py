@@ -62,7 +62,7 @@ def start(
     sources, source_devices = _frameworks.describe(pieces)
     destinations, devices = _frameworks.describe(results)
     used = next(iter(devices or source_devices), None)
-    order = native_order(stream, used)
+    order = native_order(stream, used, sources, destinations)
     return Task(resharder.copy(destinations, sources, order, rows), make_value, used, bool(devices))
 
 

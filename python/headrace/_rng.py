@@ -3,13 +3,15 @@
 import abc
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from headrace._decoding import fill_stateful
 from headrace._plan import ABSENT, SavedEntry
 from headrace._values import Node
+
+T = TypeVar("T")
 
 
 class GlobalRng(abc.ABC):
@@ -37,6 +39,21 @@ class GlobalRng(abc.ABC):
         random.seed(int(seeds[0]))
         np.random.seed(seeds[1:2].view(np.uint32))  # noqa: NPY002
         self._seed(int(seeds[2]))
+
+
+def states_by_device(
+    saved: Sequence[T], saved_device: int | None, device: int, count: int
+) -> dict[int, T]:
+    """Gives the saved generator state that each of `count` devices takes.
+
+    A rank may resume on another device than it saved on, so its present `device` takes the state
+    of its `saved_device`. Every other device takes the state that was saved under its index, as all
+    do for a checkpoint that names no device.
+    """
+    states = dict(enumerate(saved[:count]))
+    if saved_device is not None:
+        states[device] = saved[saved_device]
+    return states
 
 
 def fill_rng(entry: SavedEntry, node: Node, rng: GlobalRng, path: str) -> Any:

@@ -1,11 +1,14 @@
 import contextlib
+import functools
 import math
 import sys
 from typing import Any
 
-from headrace import _devices, _frameworks, _native
+from headrace import _devices, _frameworks, _native, _pinned
 from headrace._checks import whole_number
-from headrace._errors import UsageError
+from headrace._errors import DeviceError, UsageError
+
+_UNORDERED = _native.Order(None, [])
 
 
 class Stream:
@@ -52,9 +55,33 @@ def native_stream(stream: Any) -> _native.Stream:
     raise UsageError(f"expected a stream, not {stream!r}")
 
 
-def native_order(stream: Any, device: str | None) -> _native.Order:
-    """On `stream`, or else a side stream, after what the frameworks have queued on `device`."""
-    return _native.Order(
-        None if stream is None else native_stream(stream),
-        [] if device is None else _frameworks.current_streams(device),
-    )
+def native_order(stream: Any, device: str | None, *views: _native.Views | None) -> _native.Order:
+    """Orders work on `stream`, or else on a side stream.
+
+    It follows what the frameworks have queued on `device`, and on every device if `views` have
+    pinned memory.
+    """
+    follows = _pinned.streams_to_follow(*views) if views else []
+    if device is not None:
+        others = [each for each in follows if each.device.name != device]
+        follows = _frameworks.current_streams(device) + others
+    if stream is None and not follows:
+        return _UNORDERED
+    return _native.Order(None if stream is None else native_stream(stream), follows)
+
+
+def load_kernels() -> None:
+    """Loads our kernels on the devices in use, at a point where the job can afford to wait.
+
+    Loading waits for the device, so in the middle of a step it could deadlock with a collective.
+    """
+    for adapter in _frameworks.training():
+        for device in adapter.devices_in_use():
+            _load_kernels_on(device)
+
+
+@functools.cache
+def _load_kernels_on(device: str) -> None:
+    # A back end loads them before its first stream. A failure is left to the device's first use.
+    with contextlib.suppress(DeviceError):
+        _native.Stream(_native.Device(device), 0)

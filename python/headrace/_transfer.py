@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from headrace import _frameworks, _native
+from headrace import _frameworks, _native, _pinned
 from headrace._checks import whole_number
 from headrace._errors import UsageError
 from headrace._stream import device_name, native_order
@@ -18,6 +18,7 @@ from headrace._task import Task
 class _End(NamedTuple):
     views: _native.Views
     devices: list[str]
+    is_new: bool = False  # so no stream has work queued on it
 
 
 def copy(dst: Any, src: Any, *, stream: Any = None) -> Task[Any]:
@@ -58,7 +59,9 @@ def reload(t: Any, device: Any, out: Any = None, *, stream: Any = None) -> Task[
         raise UsageError("a list that mixes frameworks needs out")
     make, views = adapters.pop().empty_like(tensors, source.views, name)
     form = _form_of(t)
-    return _start(_native.copy, _End(views, devices), source, lambda: form(make()), stream)
+    return _start(
+        _native.copy, _End(views, devices, is_new=True), source, lambda: form(make()), stream
+    )
 
 
 def concat(
@@ -135,6 +138,9 @@ def _start(
     *arguments: int,
 ) -> Task[Any]:
     device = next(iter(dst.devices or src.devices), None)
-    order = native_order(stream, device)
+    if dst.devices and src.views.known_pinned:
+        _pinned.wait_until_filled(src.views)  # the back end stages it at once, as pageable memory
+    on_host = [end.views for end in (dst, src) if not end.devices and not end.is_new]
+    order = native_order(stream, device, *on_host)
     native = operation(dst.views, src.views, order, *arguments)
     return Task(native, make_value, device, on_device=bool(dst.devices))

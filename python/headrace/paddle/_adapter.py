@@ -40,6 +40,7 @@ borrow = _devices.borrow
 current_stream = _devices.current_stream
 device_name = _devices.device_name
 stream_in_use = _devices.stream_in_use
+devices_in_use = _devices.devices_in_use
 uses = _devices.uses
 restored = _steps.STEPS.forget_unfinished
 steps_as_spans = _steps.steps_as_spans

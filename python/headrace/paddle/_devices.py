@@ -7,7 +7,7 @@ import paddle
 from paddle.base import core
 
 from headrace import _devices, _native, _spare
-from headrace._errors import UsageError
+from headrace._errors import DeviceError, UsageError
 
 HOST = "cpu"
 
@@ -107,6 +107,22 @@ def current_stream(device: str) -> _native.Stream:
 
 def stream_in_use() -> Any:
     return None if current() == HOST else paddle.device.current_stream()
+
+
+def devices_in_use() -> list[str]:
+    """Gives the current device, since Paddle does not say which others it has started."""
+    if not _has_pinned_places():
+        return []
+    try:
+        device = current()
+    except DeviceError:  # our back end cannot open it
+        return []
+    return [device] if has_pinned_memory(device) else []
+
+
+@functools.cache
+def _has_pinned_places() -> bool:
+    return bool(paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu())
 
 
 def is_capturing() -> bool:

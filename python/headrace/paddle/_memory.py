@@ -49,6 +49,9 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
         for t, device in zip(tensors, devices, strict=True)
     ]
     views.extend(rows, False, [_allocation(each) for each in tensors if each._is_initialized()])
+    # An XPU's runtime cannot be asked what is pinned.
+    if paddle.is_compiled_with_xpu() and any(t.place.is_xpu_pinned_place() for t in tensors):
+        views.known_pinned = True
     return [device for device in dict.fromkeys(devices) if device != _devices.HOST]
 
 

@@ -3,7 +3,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from headrace._rng import GlobalRng
+from headrace._rng import GlobalRng, states_by_device
 from headrace.paddle import _devices
 
 # A generator's device, seed, offset and engine.
@@ -17,20 +17,29 @@ class Rng(GlobalRng):
         return super().state_dict() | {
             "paddle": _plain(core.default_cpu_generator().get_state()),
             "devices": list(map(_plain, _device_states())),
+            "device": _own_device(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         core.default_cpu_generator().set_state(_rebuilt(state["paddle"]))
-        if live := _device_states():
-            saved = list(map(_rebuilt, state["devices"][: len(live)]))
-            paddle.set_rng_state(saved + live[len(saved) :])
+        if state["devices"] and (live := _device_states()):
+            states = states_by_device(
+                state["devices"], state.get("device"), _own_device(), len(live)
+            )
+            for index, (_, seed, offset, engine) in states.items():
+                live[index] = _rebuilt((_plain(live[index])[0], seed, offset, engine))
+            paddle.set_rng_state(live)
 
     def _entropy(self, state: dict[str, Any]) -> list[int]:
         return list(state["paddle"][3])
 
     def _seed(self, seed: int) -> None:
         paddle.seed(seed >> 1)  # some of its operators take a seed as signed
+
+
+def _own_device() -> int:
+    return int(_devices.current().partition(":")[2] or 0)
 
 
 def _device_states() -> list[Any]:

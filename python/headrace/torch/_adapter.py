@@ -37,6 +37,7 @@ borrow = _memory.borrow
 current_stream = _memory.current_stream
 describe = _memory.describe
 device_name = _memory.device_name
+devices_in_use = _memory.devices_in_use
 empty = _memory.empty
 empty_like = _memory.empty_like
 follow_state_dict = _bare_state_dicts.follow_state_dict

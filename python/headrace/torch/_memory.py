@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace import _native, _spare
-from headrace._errors import UsageError
+from headrace._errors import DeviceError, UsageError
 from headrace.torch import _storage
 
 DTYPES = {
@@ -240,6 +240,27 @@ def stream_at(device: str, handle: int) -> torch.cuda.Stream:
     if handle == 0:
         return torch.cuda.default_stream(torch_name(device))
     return torch.cuda.ExternalStream(handle, torch_name(device))
+
+
+def started_gpus() -> list[int]:
+    """Gives the indices of the GPUs that have a context in this process."""
+    if not torch.cuda.is_initialized():
+        return []
+    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
+def devices_in_use() -> list[str]:
+    started = started_gpus()
+    return [name for name in map(_gpu_name, started) if name] if started else []
+
+
+@functools.cache
+def _gpu_name(index: int) -> str | None:
+    """Gives None for a GPU that our back end cannot open, as under a driver that is too old."""
+    try:
+        return _native_device(torch.device("cuda", index)).name
+    except DeviceError:
+        return None
 
 
 def stream_in_use() -> torch.cuda.Stream | None:
