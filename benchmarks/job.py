@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 import transformers
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 transformers.logging.set_verbosity_error()
 
@@ -24,20 +24,23 @@ class Job:
     @classmethod
     def gpt2(cls, *, tiny: bool) -> Self:
         """GPT-2 124M on the host: 1.49 GB with its optimizer."""
-        return cls._build(_TINY if tiny else {}, (1, 128), "cpu")
+        model = GPT2LMHeadModel(GPT2Config(use_cache=False, **(_TINY if tiny else {})))
+        return cls(model, torch.randint(model.config.vocab_size, (1, 128)))
 
     @classmethod
-    def billion(cls, device: str, *, tiny: bool) -> Self:
-        """1.0B parameters, 12 GB with the optimizer, at 16,384 tokens a step."""
-        if tiny:
-            return cls._build(_TINY, (1, 32), device)
-        return cls._build(_BILLION, (16, 1024), device)
-
-    @classmethod
-    def _build(cls, config: dict[str, Any], batch: tuple[int, int], device: str) -> Self:
+    def llama(cls, device: str, layers: int = 16, *, tiny: bool) -> Self:
+        """With 16 layers: 1.0B parameters, 12 GB with the optimizer, and 8,192 tokens a step."""
+        width, vocabulary, batch = (128, 4096, (1, 32)) if tiny else (2048, 32000, (8, 1024))
+        config = LlamaConfig(
+            hidden_size=width,
+            intermediate_size=3 * width,
+            num_hidden_layers=2 if tiny else layers,
+            num_attention_heads=width // 128,
+            vocab_size=vocabulary,
+            use_cache=False,
+        )
         with torch.device(device):
-            model = GPT2LMHeadModel(GPT2Config(use_cache=False, **config))
-            return cls(model, torch.randint(model.config.vocab_size, batch))
+            return cls(LlamaForCausalLM(config), torch.randint(vocabulary, batch))
 
     @property
     def leads(self) -> bool:
@@ -76,14 +79,4 @@ class Job:
         return [int(tensor.view(torch.int32).sum(dtype=torch.int32)) for tensor in self.tensors()]
 
 
-_TINY = {"n_layer": 2, "n_embd": 128, "n_head": 2, "vocab_size": 4096}
-_BILLION = {
-    "n_layer": 18,
-    "n_embd": 2048,
-    "n_head": 16,
-    "vocab_size": 50304,
-    "activation_function": "gelu_pytorch_tanh",
-    "attn_pdrop": 0.0,
-    "embd_pdrop": 0.0,
-    "resid_pdrop": 0.0,
-}
+_TINY: dict[str, Any] = {"n_layer": 2, "n_embd": 128, "n_head": 2, "vocab_size": 4096}

@@ -46,6 +46,9 @@ class Saver:
         self.directory = directory
         directory.mkdir(parents=True, exist_ok=True)
 
+    def restore(self) -> None:
+        """Does what a job does at its start, when there is no checkpoint yet."""
+
     def save(self, step: int) -> None:
         """Starts a save. Called only when the last is durable."""
 
@@ -82,6 +85,9 @@ class Headrace(Saver):
         self._checkpointer = hr.Checkpointer(directory, keep=1, snapshot=snapshot)
         self._watcher = ThreadPoolExecutor(max_workers=1)
         self._drained: Future[None] | None = None
+
+    def restore(self) -> None:
+        self._checkpointer.restore(self.job.state)
 
     def save(self, step: int) -> None:
         self._checkpointer.save(step, self.job.state)

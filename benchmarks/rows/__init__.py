@@ -42,8 +42,9 @@ GPU = {
     "gpu-urgent": _row("gpu_offload:urgent", ".item() during a long offload", 15, 10),
     "gpu-small": _row("gpu_offload:small", "1,000 small tensors, beside a loop of .to", 30, 10),
     "gpu-concat": _row("gpu_concat:measure", "concat and split, beside copy_ and cat", 7, 25),
-    "gpu-train": _row("gpu_train:measure", "a 1B model, saved as often as storage allows", 3, 170),
-    "gpu-restore": _row("restore:on_gpu", "restore to the GPU, beside dcp.load", 3, 70),
+    "gpu-restore": _row("restore:on_gpu", "restore to the GPU, beside dcp.load", 3, 45),
+    # Last, since it takes fewer saves when time is short.
+    "gpu-train": _row("gpu_train:measure", "training time lost by a 1B model", 4, 220),
 }
 
 # These run in Paddle's environment.

@@ -9,7 +9,7 @@ import torch
 import headrace as hr
 from benchmarks.disk import MIB
 from benchmarks.estimate import Estimate
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Target
 from benchmarks.gpu import Gpu
 from benchmarks.settings import Settings
 from benchmarks.timing import interleaved, timed
@@ -46,7 +46,7 @@ def _one_large(settings: Settings, mebibytes: int) -> Iterator[Figure]:
         yield Figure(f"{mebibytes} MiB, {name}", speed, "GB/s")
     for name, bare in [("offload(out=pinned)", "out"), ("offload", "out"), ("reload", "in")]:
         ratio = Estimate.paired_ratio(times[f"bare copy {bare}"], times[name])
-        yield Figure(f"{mebibytes} MiB, {name}: speed / bare copy", ratio, "x", (">=", 0.95))
+        yield Figure(f"{mebibytes} MiB, {name}: speed / bare copy", ratio, "x", (">=", 0.97))
 
 
 def urgent(settings: Settings) -> Iterator[Figure]:
@@ -75,9 +75,8 @@ def urgent(settings: Settings) -> Iterator[Figure]:
     }
     times = interleaved(rivals, settings.each_round(), warm_up=1)
     for name, samples in times.items():
-        yield Figure(f".item() {name}", Estimate.median([1e6 * t for t in samples]), "us")
-    ratio = Estimate.paired_ratio(times["during offload"], times["during a bare copy"])
-    yield Figure(".item() during offload / during a bare copy of 2 GiB", ratio, "x", ("<", 1))
+        target: Target | None = ("<=", 1000) if name == "during offload" else None
+        yield Figure(f".item() {name}", Estimate.median([1e6 * t for t in samples]), "us", target)
 
 
 def small(settings: Settings) -> Iterator[Figure]:

@@ -37,7 +37,7 @@ def on_host(settings: Settings) -> Iterator[Figure]:
 
 
 def on_gpu(settings: Settings) -> Iterator[Figure]:
-    build = partial(Job.billion, settings.gpu, tiny=settings.tiny)
+    build = partial(Job.llama, settings.gpu, layers=4, tiny=settings.tiny)  # 4.2 GB
     stored = Stored.write(build, settings.directory)
     torch.cuda.empty_cache()
     # A process with CUDA takes long to start, so it times both cases: first the resume.

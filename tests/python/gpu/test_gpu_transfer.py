@@ -78,6 +78,18 @@ def test_many_small_tensors_go_as_one_batch(shapes):
         assert_same(joined(copies), joined(tensors))
 
 
+@pytest.mark.parametrize("view", [torch.Tensor.detach, torch.Tensor.numpy])
+def test_a_copy_on_the_host_follows_the_stream_that_fills_its_pinned_source(view):
+    source = noise(1 << 20)
+    pinned = host_like(source, True)
+    hr.copy(host_like(source, False), pinned).wait()
+    busy = stall()
+    pinned.copy_(source, non_blocking=True)
+    task = hr.copy(host_like(source, False), view(pinned))
+    assert not busy.query()
+    assert torch.equal(task.result(), source.cpu())
+
+
 def test_a_dropped_source_is_not_reused_under_the_copy():
     side = hr.Stream("cuda")
     hr.offload(torch.empty(1 << 28, device="cuda"), stream=side)
@@ -100,8 +112,16 @@ def test_wait_on_orders_a_stream_without_blocking_the_host():
     assert torch.equal(task.result(), expected)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+# The narrowest and the widest elements are enough for the sanitizer, under which these are slow.
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.uint8, marks=pytest.mark.sanitize),
+        torch.bfloat16,
+        torch.float32,
+        pytest.param(torch.complex128, marks=pytest.mark.sanitize),
+    ],
+)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("count", [1, 5, 700])
 def test_concat_and_split_agree_with_torch(dtype, axis, count):
