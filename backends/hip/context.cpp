@@ -38,8 +38,9 @@ Platform describe_platform(const Runtime& hip) {
           .kernels = {.image = headrace_hip_image,
                       .tiers = fitting_tiers,
                       .most_blocks = most_blocks,
-                      .remedy = "Install headrace again where amdclang++ is on the path, with "
-                                "CMAKE_ARGS=-DHEADRACE_HIP_ARCHITECTURES= naming this GPU"},
+                      .remedy = "Put amdclang++ on the path and install headrace again; for a GPU "
+                                "other than gfx90a, gfx942 or gfx950, also set "
+                                "CMAKE_ARGS=-DHEADRACE_HIP_ARCHITECTURES=<its name>"},
           .instantiate_flags = 0};  // HIP does not honour the one for priorities
 }
 

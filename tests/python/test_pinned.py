@@ -90,7 +90,7 @@ def read_what_a_stream_is_filling(_rank, _size, folder):
         with gpu.copying(pinned, ones, device=number % 2):
             if not torch.equal(read(pinned, folder), ones):
                 stale.append(name)
-    assert stale == []
+    assert not stale, stale
 
 
 def write_what_a_stream_is_reading(_rank, _size, folder):

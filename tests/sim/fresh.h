@@ -26,7 +26,7 @@ inline Device gpu(int index = 0) { return {backend_name(), index}; }
 // The stream that PyTorch uses by default.
 inline Stream legacy_stream() { return Stream::borrow(gpu(), nullptr); }
 
-// A build without kernels offers no fingerprints.
+// A back end without kernels offers no fingerprints.
 inline bool has_fingerprints() { return gpu().backend().fingerprint != nullptr; }
 
 inline Tensor noise_in(Place place, std::size_t bytes, std::uint64_t seed) {

@@ -306,7 +306,6 @@ TEST(Tables, ALargeTableIsKeptUntilItsKernelHasRunAndNothingWaitsForThat) {
 
 TEST(Tables, FingerprintsTakeEveryTierAndMoreScratchThanThereIs) {
   on_fresh_driver([] {
-    if (!has_fingerprints()) return;
     constexpr std::size_t most = (2 * gpu::Scratch::arena_bytes / sizeof(std::uint64_t)) + 5;
     const Bytes content = noise(most + 32, 1);
     const Tensor data = noise_in(Place::device, content.size(), 1);
