@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from headrace import _loader_workers
+from headrace import _loader_workers, _values  # noqa: F401  `_values` registers its type handlers.
 from headrace._checkpointer import Checkpointer
 from headrace._devices import devices
 from headrace._errors import (

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace._values import is_stateful
+from headrace._type_registry import is_stateful
 
 # A longer container holds data, and searching it could take longer than the restore.
 _LONGEST_CONTAINER = 256

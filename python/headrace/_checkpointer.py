@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
 from headrace import _frameworks, _native, _pinned, _preemption, _running, _signals
-from headrace._capture import Capture
+from headrace._capture import FlatState
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
 from headrace._frameworks import TrainingAdapter
@@ -220,7 +220,7 @@ class Checkpointer:
                 number = whole_number("step", step)
                 _check_state(state, Mapping)
                 numbers, attachments = _numbers(metrics), _attachments(files)
-                capture = Capture.of(state, self._ranks)
+                capture = FlatState.of(state, self._ranks)
                 stack.callback(capture.release)
                 views, fenced, uses = self._prepare(capture, adapters)
             except Exception as error:
@@ -243,7 +243,7 @@ class Checkpointer:
         return task
 
     def _prepare(
-        self, capture: Capture, adapters: list[TrainingAdapter]
+        self, capture: FlatState, adapters: list[TrainingAdapter]
     ) -> tuple[_native.Views, list[bool], list[tuple[_native.Stream, int]]]:
         """The tensors, which of them are fenced, and each device's stream and spare memory."""
         tensors = capture.tensors()

@@ -1,25 +1,26 @@
-"""Plans the filling of a framework's tensors, where they are."""
+"""Plans the reads that fill a framework's tensors in place."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from headrace._errors import UsageError
-from headrace._layouts import Parts
-from headrace._nodes import kind_of
-from headrace._plan import SavedEntry, Stored
-from headrace._values import Node
+from headrace._layouts import LocalShards
+from headrace._plan import SavedEntry, TensorMetadata
+from headrace._type_registry import Node, kind_of
 
 
 @dataclass(frozen=True)
-class Filler:
+class TensorLoader:
+    """Checks live tensors against stored ones, with the few calls that differ by framework."""
+
     parameter: type[Any]
-    dtypes: Mapping[str, Any]  # by their names in a manifest
-    # What this rank holds of a distributed tensor, and where that lies in the whole.
+    dtypes: Mapping[str, Any]  # The keys are the names in a manifest.
+    # These return this rank's piece of a distributed tensor, and where that lies in the whole.
     local: Callable[[Any], Any]
-    parts_of: Callable[[Any], Parts]
-    # Why a tensor cannot be written in place, as what the tensor is.
-    obstacle: Callable[[Any], str | None]
+    parts_of: Callable[[Any], LocalShards]
+    # Returns why a tensor cannot be written in place, as words that follow "is", or None.
+    unsupported_reason: Callable[[Any], str | None]
 
     def fill_tensor(self, entry: SavedEntry, node: Node, tensor: Any, path: str) -> Any:
         if (stored := entry.stored(node)) is None or "dtype" in node:
@@ -32,14 +33,16 @@ class Filler:
                 entry.plan.unfit.add(id(tensor))
         return tensor
 
-    def fill_elements(self, entry: SavedEntry, tensor: Any, stored: Stored, path: str) -> None:
+    def fill_elements(
+        self, entry: SavedEntry, tensor: Any, stored: TensorMetadata, path: str
+    ) -> None:
         piece = self.local(tensor)
         try:
             parts = None if piece is tensor else self.parts_of(tensor)
         except UsageError as error:
             entry.plan.mismatch(path, f"cannot be filled: {error}")
             return
-        if reason := self.obstacle(piece):
+        if reason := self.unsupported_reason(piece):
             entry.plan.mismatch(path, f"is {reason}")
         else:
             entry.fill(piece, stored, path, parts)

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
@@ -15,8 +15,7 @@ from headrace import _native
 from headrace._errors import UsageError
 
 if TYPE_CHECKING:
-    from headrace._capture import Capture, Encoder
-    from headrace._plan import Decoder, Plan
+    from headrace._capture import FlatState
 
 T = TypeVar("T")
 
@@ -32,8 +31,6 @@ class Adapter(Protocol):
     """What a framework's adapter module provides."""
 
     TENSOR: type
-    # For the tree nodes that it writes, by their kind.
-    DECODERS: Mapping[str, "Decoder"]
 
     def describe(self, tensors: Sequence[Any], views: _native.Views, writable: bool) -> list[str]:
         """Adds the tensors to `views`, and gives the devices that they are on, but for the host."""
@@ -54,12 +51,6 @@ class Adapter(Protocol):
 
     def empty(self, like: Any, shape: Sequence[int]) -> Any:
         """A new tensor with the dtype and device of `like`."""
-
-    def encoder_for(self, kind: type) -> "Encoder | None":
-        """How to store values of this type, if it is the framework's."""
-
-    def filler_for(self, kind: type) -> "Decoder | None":
-        """How to restore into an object of this type, if that takes the framework's knowledge."""
 
 
 class Distributed(Protocol):
@@ -109,14 +100,11 @@ class TrainingAdapter(Adapter, Protocol):
     def loading(self, owner: Any) -> AbstractContextManager[object]:
         """Surrounds a call to the loader of `owner`, to keep the state of its optimizers exact."""
 
-    def follow_state_dict(self, plan: "Plan", template: dict[Any, Any], path: str) -> None:
-        """Hears that a dict is to be filled, which may be an object's state dict."""
-
     def restored(self, tensors: Sequence[Any]) -> None:
         """Hears that these now hold a checkpoint's values."""
 
     def fence(
-        self, capture: "Capture", views: _native.Views, saver: _native.Checkpointer, room: float
+        self, capture: "FlatState", views: _native.Views, saver: _native.Checkpointer, room: float
     ) -> set[int]:
         """Gives the ids of the tensors that `saver` may copy after the call, and makes that safe.
 

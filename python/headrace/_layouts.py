@@ -14,22 +14,22 @@ Plain = tuple[int, int] | str | None
 KEPT_LAYOUTS = 4096
 
 
-class Parts(NamedTuple):
+class LocalShards(NamedTuple):
     shape: Index
     # What this rank holds: (origin in the whole tensor, origin in the local one, extent).
     boxes: tuple[tuple[Index, Index, Index], ...]
     # How many ranks hold those same boxes.
     replicas: int
 
-    def among(self, mesh_size: int, ranks: int) -> "Parts":
+    def among(self, mesh_size: int, ranks: int) -> "LocalShards":
         """A mesh without all the ranks that save may be one slice among several alike."""
         return self._replace(replicas=2) if self.replicas == 1 and mesh_size != ranks else self
 
 
 @functools.lru_cache(KEPT_LAYOUTS)
-def local_parts(layout: _native.Sharding, shape: Index, rank: int) -> tuple[Index, Parts]:
+def local_parts(layout: _native.Sharding, shape: Index, rank: int) -> tuple[Index, LocalShards]:
     """The shape of the rank's piece, and where it lies."""
-    parts = Parts(shape, layout.regions(shape, rank), layout.replicas)
+    parts = LocalShards(shape, layout.regions(shape, rank), layout.replicas)
     return layout.local_shape(shape, rank), parts
 
 

@@ -5,29 +5,32 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace._attributes import held_by
-from headrace._capture import Encoder, Entry, join
-from headrace._nodes import framework_of, kind_of
-from headrace._plan import Plan, SavedEntry, Stored
-from headrace._values import Node
+from headrace._capture import FlatEntry, join
+from headrace._plan import RestorePlan, SavedEntry, TensorMetadata
+from headrace._type_registry import Flatten, Node, framework_of, kind_of
 
 # The key, in an optimizer's tree, of the values of parameters that only the optimizer holds.
 WEIGHTS = "param_values"
 
 
-def encode_model(
-    entry: Entry, members: Iterable[tuple[str, Any]], path: str, parameter: type, elements: Encoder
+def flatten_model(
+    entry: FlatEntry,
+    members: Iterable[tuple[str, Any]],
+    path: str,
+    parameter: type,
+    elements: Flatten,
 ) -> Node:
     """`parameter` is the framework's class for those, and `elements` stores one as a tensor."""
-    names = entry.capture.parameter_names
+    names = entry.state.parameter_names
     items: list[Node] = []
     for name, value in members:
         where = join(path, name)
-        items.append(entry.encode_key(name, path))
+        items.append(entry.flatten_key(name, path))
         if isinstance(value, parameter):
             names.setdefault(id(value), entry.full_path(where))
             items.append(elements(entry, value, where))
         else:
-            items.append(entry.encode(value, where))
+            items.append(entry.flatten(value, where))
     return {"ordered_dict": items}
 
 
@@ -71,7 +74,7 @@ def _is_foreign_square(entry: SavedEntry, node: Node, framework: str) -> bool:
 
 
 def match_parameters(
-    plan: Plan,
+    plan: RestorePlan,
     path: str,
     parameters: Mapping[int, Any],
     names: Sequence[Any],
@@ -126,7 +129,7 @@ def is_reordered(names: Sequence[Any], numbers: Mapping[Any, int]) -> bool:
     return order != sorted(order)
 
 
-def refuse_reordered(plan: Plan, path: str) -> None:
+def refuse_reordered(plan: RestorePlan, path: str) -> None:
     plan.mismatch(
         path,
         "keeps state by its parameters' positions, and those have changed order; give it the "
@@ -134,7 +137,7 @@ def refuse_reordered(plan: Plan, path: str) -> None:
     )
 
 
-def leave_out_followers(plan: Plan, optimizer: Any, path: str) -> None:
+def leave_out_followers(plan: RestorePlan, optimizer: Any, path: str) -> None:
     """Refuses schedulers and other objects that hold an optimizer whose groups have moved."""
     for where, follower in plan.loaders.items():
         if any(each is optimizer for each in held_by(follower)):
@@ -147,7 +150,7 @@ def leave_out_followers(plan: Plan, optimizer: Any, path: str) -> None:
 
 
 def add_weights(
-    entry: Entry, node: Node, weights: Mapping[int, Any], elements: Encoder, path: str
+    entry: FlatEntry, node: Node, weights: Mapping[int, Any], elements: Flatten, path: str
 ) -> None:
     """Adds parameters, by their positions, to the mapping `node` of their optimizer."""
     items: list[Node] = []
@@ -160,7 +163,7 @@ def fill_weights(
     entry: SavedEntry,
     node: Node,
     parameters: Mapping[int, Any],
-    fill: Callable[[SavedEntry, Any, Stored, str], None],
+    fill: Callable[[SavedEntry, Any, TensorMetadata, str], None],
     path: str,
 ) -> None:
     """Fills an optimizer's parameters, given by their saved positions, from what was added."""

@@ -10,12 +10,12 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from headrace import _native
-from headrace._capture import Encoder, Entry
+from headrace._capture import FlatEntry
 from headrace._decoding import restore_generator
 from headrace._errors import UsageError
-from headrace._nodes import kind_of
-from headrace._plan import ABSENT, Decoder, SavedEntry
-from headrace._values import Node, to_base64
+from headrace._plan import ABSENT, SavedEntry
+from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
+from headrace._values import to_base64
 
 Array = NDArray[Any]
 
@@ -34,7 +34,7 @@ _BIT_GENERATORS: dict[str, Any] = {
 
 
 class _BFloat16Bits(np.ndarray[Any, np.dtype[np.uint16]]):
-    """What to read a dtype into that NumPy lacks."""
+    """An array whose elements are described to C++ as bfloat16, which NumPy lacks."""
 
 
 def describe(tensors: Sequence[Array], views: _native.Views, writable: bool) -> list[str]:
@@ -87,48 +87,34 @@ def empty(like: Array, shape: Sequence[int]) -> Array:
 # Saving
 
 
-def encoder_for(kind: type) -> Encoder | None:
-    if kind in {np.ndarray, np.memmap}:
-        return _encode_array
-    if issubclass(kind, np.generic):
-        return _encode_scalar
-    if issubclass(kind, np.dtype):
-        return lambda entry, dtype, path: {"numpy_dtype": _encode_dtype(entry, dtype, path)}
-    return _encode_generator if _is_generator(kind) else None
-
-
 def _as_bytes(array: Array) -> Array:
-    """A view with one more axis, for a dtype that safetensors lacks."""
+    """Returns a view of the bytes, with one more axis, for a dtype that safetensors lacks."""
     return array[..., np.newaxis].view(np.uint8)
 
 
-def _encode_dtype(entry: Entry, dtype: np.dtype[Any], path: str) -> Node:
+def _flatten_dtype(entry: FlatEntry, dtype: np.dtype[Any], path: str) -> Node:
     # A dtype from another package describes itself as plain bytes, and would come back as those.
     if dtype.hasobject or descr_to_dtype(description := dtype_to_descr(dtype)) != dtype:
         raise entry.refusal(path, f"the dtype {dtype} cannot be stored without pickle")
-    return entry.encode(description, path)
+    return entry.flatten(description, path)
 
 
-def _encode_array(entry: Entry, array: Array, path: str) -> Node:
+def _flatten_array(entry: FlatEntry, array: Array, path: str) -> Node:
     if array.dtype in _NAMES:
         node: Node = {"array": entry.add(array, path)}
     else:
-        dtype = _encode_dtype(entry, array.dtype, path)
+        dtype = _flatten_dtype(entry, array.dtype, path)
         node = {"array": entry.add(_as_bytes(array), path), "dtype": dtype}
     return node | {"order": "F"} if array.flags.fnc else node
 
 
-def _encode_scalar(entry: Entry, scalar: np.generic, path: str) -> Node:
-    dtype = _encode_dtype(entry, scalar.dtype, path)
+def _flatten_scalar(entry: FlatEntry, scalar: np.generic, path: str) -> Node:
+    dtype = _flatten_dtype(entry, scalar.dtype, path)
     return {"scalar": to_base64(scalar.tobytes()), "dtype": dtype}
 
 
-def _is_generator(kind: type) -> bool:
-    return kind in {np.random.Generator, np.random.RandomState, *_BIT_GENERATORS.values()}
-
-
 def _parts_of(generator: Any) -> tuple[str, dict[str, Any], Callable[[Any], None]]:
-    """Its type's name in a tree, its state, and how to set that."""
+    """Returns a generator's stored type name, its state, and a function that sets the state."""
     if isinstance(generator, np.random.RandomState):
         return "numpy_legacy", dict(generator.get_state(legacy=False)), generator.set_state
     bits = getattr(generator, "bit_generator", generator)
@@ -136,24 +122,18 @@ def _parts_of(generator: Any) -> tuple[str, dict[str, Any], Callable[[Any], None
     return name, bits.state, lambda state: setattr(bits, "state", state)
 
 
-def _encode_generator(entry: Entry, generator: Any, path: str) -> Node:
+def _flatten_generator(entry: FlatEntry, generator: Any, path: str) -> Node:
     name, state, _ = _parts_of(generator)
     if state["bit_generator"] not in _BIT_GENERATORS:
         raise entry.refusal(path, f"{state['bit_generator']} is not one of NumPy's own generators")
-    return {"generator": entry.encode(state, path), "type": name}
+    return {"generator": entry.flatten(state, path), "type": name}
 
 
 # Restoring
 
 
-def filler_for(kind: type) -> Decoder | None:
-    if kind in {np.ndarray, np.memmap}:
-        return _fill_array
-    return _fill_generator if _is_generator(kind) else None
-
-
-def _decode_dtype(entry: SavedEntry, node: Node) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = descr_to_dtype(entry.decode(node, ABSENT, ""))
+def _unflatten_dtype(entry: SavedEntry, node: Node) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = descr_to_dtype(entry.unflatten(node, ABSENT, ""))
     if dtype.hasobject:
         raise ValueError("a dtype with objects would read stored bytes as pointers")
     return dtype
@@ -163,7 +143,7 @@ def _fill_array(entry: SavedEntry, node: Node, array: Array, path: str) -> Array
     if (stored := entry.stored(node)) is None:
         entry.plan.mismatch(path, f"is an array, but was saved as a {kind_of(node)}")
         return array
-    saved = _decode_dtype(entry, node["dtype"]) if "dtype" in node else None
+    saved = _unflatten_dtype(entry, node["dtype"]) if "dtype" in node else None
     if not array.flags.writeable:
         entry.plan.mismatch(path, "is read-only")
     elif saved is None and array.dtype in _NAMES:
@@ -175,11 +155,11 @@ def _fill_array(entry: SavedEntry, node: Node, array: Array, path: str) -> Array
     return array
 
 
-def _new_array(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
+def _new_array(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     stored = entry.stored(node)
     assert stored is not None
     raw = "dtype" in node
-    dtype = _decode_dtype(entry, node["dtype"]) if raw else _DTYPES[stored.dtype]
+    dtype = _unflatten_dtype(entry, node["dtype"]) if raw else _DTYPES[stored.dtype]
     if raw and dtype.itemsize != stored.shape[-1]:
         raise ValueError(f"{dtype} is not the size of the stored elements")
     key = (stored.id, dtype)
@@ -190,8 +170,8 @@ def _new_array(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
     return entry.plan.made[key]
 
 
-def _in_place_of_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
-    """For one whose framework is not installed."""
+def _in_place_of_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
+    """Builds an array from the node of a tensor whose framework is not installed."""
     stored = entry.stored(node)
     assert stored is not None
     if stored.dtype in _DTYPES:
@@ -209,9 +189,9 @@ def _in_place_of_tensor(entry: SavedEntry, node: Node, _template: Any, path: str
     return entry.plan.made[key]
 
 
-def _new_scalar(entry: SavedEntry, node: Node, _template: Any, _path: str) -> Any:
+def _new_scalar(entry: SavedEntry, node: Node, _target: Any, _path: str) -> Any:
     data = bytearray(base64.b64decode(node["scalar"]))
-    return np.ndarray((), _decode_dtype(entry, node["dtype"]), data)[()]
+    return np.ndarray((), _unflatten_dtype(entry, node["dtype"]), data)[()]
 
 
 def _saved_algorithm(entry: SavedEntry, node: Node) -> Any:
@@ -227,7 +207,7 @@ def _fill_generator(entry: SavedEntry, node: Node, generator: Any, path: str) ->
     return restore_generator(entry, node, path, name, generator, put)
 
 
-def _new_generator(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
+def _new_generator(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     bits = _BIT_GENERATORS[_saved_algorithm(entry, node)]()
     wrapper = {"numpy": np.random.Generator, "numpy_legacy": np.random.RandomState}.get(
         node["type"]
@@ -235,10 +215,23 @@ def _new_generator(entry: SavedEntry, node: Node, _template: Any, path: str) -> 
     return _fill_generator(entry, node, wrapper(bits) if wrapper else bits, path)
 
 
-DECODERS: dict[str, Decoder] = {
-    "array": _new_array,
-    "tensor": _in_place_of_tensor,
-    "scalar": _new_scalar,
-    "numpy_dtype": lambda entry, node, _template, _path: _decode_dtype(entry, node["numpy_dtype"]),
-    "generator": _new_generator,
-}
+_ARRAYS = TypeHandler(
+    _flatten_array, _fill_array, {"array": _new_array, "tensor:numpy": _in_place_of_tensor}
+)
+_GENERATORS = TypeHandler(_flatten_generator, _fill_generator, {"generator:numpy": _new_generator})
+register_type(np.ndarray, _ARRAYS)
+register_type(np.memmap, _ARRAYS)
+for _kind in (np.random.Generator, np.random.RandomState, *_BIT_GENERATORS.values()):
+    register_type(_kind, _GENERATORS)
+register_type(
+    subclass_of(np.generic), TypeHandler(_flatten_scalar, builders={"scalar": _new_scalar})
+)
+register_type(
+    subclass_of(np.dtype),
+    TypeHandler(
+        lambda entry, dtype, path: {"numpy_dtype": _flatten_dtype(entry, dtype, path)},
+        builders={
+            "numpy_dtype": lambda entry, node, *_: _unflatten_dtype(entry, node["numpy_dtype"])
+        },
+    ),
+)

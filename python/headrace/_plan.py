@@ -1,4 +1,4 @@
-"""What a checkpoint would do to the caller's state.
+"""The plan of a restore: what a checkpoint would do to the caller's state.
 
 Planning changes nothing. It lists the tensors to fill, which C++ checks and reads, and the actions
 that then put every other value in its place.
@@ -12,88 +12,88 @@ from typing import Any, NamedTuple
 from headrace import _frameworks, _native, _pinned
 from headrace._checks import printable
 from headrace._errors import Error, MismatchError
-from headrace._nodes import MAPPING_TYPES, kind_of
-from headrace._values import Node
+from headrace._type_registry import MAPPING_TYPES, Node, Unflatten, kind_of
 
-# Takes the entry, the node, the template, and the full path; gives the restored value.
-Decoder = Callable[["SavedEntry", Node, Any, str], Any]
-
-# The template where the state has nothing.
+# The target of a node for which the state has no value.
 ABSENT: Any = object()
 
 
-class Stored(NamedTuple):
+class TensorMetadata(NamedTuple):
+    """Describes a stored tensor. Tied tensors have the same `id`."""
+
     id: int
     dtype: str
     shape: list[int]
     per_rank: bool
 
 
-class Plan:
-    """The bindings read its attributes. `decoder` is one for a node of any kind."""
+class RestorePlan:
+    """Collects the reads and actions of one restore. The C++ bindings read its attributes."""
 
     def __init__(
         self,
         checkpoint: _native.Checkpoint,
-        decoder: Decoder,
+        unflatten: Unflatten,
         *,
         in_place: bool,
-        newcomer: int | None = None,
+        resized_rank: int | None = None,
     ) -> None:
         self.checkpoint = checkpoint
-        self.decoder = decoder
+        self.unflatten = unflatten  # It takes a node of any kind.
         self.has_peers = False
-        self.newcomer = newcomer  # this rank, if the checkpoint is of another number of them
-        self.in_place = in_place  # if not, every tensor is new, and on the host
+        # This rank, if a different number of ranks saved the checkpoint.
+        self.resized_rank = resized_rank
+        self.in_place = in_place  # If this is false, every tensor is new and on the host.
         self.mismatches: list[str] = []
         self.ids: list[int] = []
         self.paths: list[str] = []
         self.tensors: list[Any] = []
-        # For each, which boxes of the stored tensor it takes, if not all.
+        # For each tensor, its `LocalShards`, or None if it takes the whole stored tensor.
         self.parts: list[Any] = []
         self.views = _native.Views()
         self.streams: list[_native.Stream] = []
 
-        # New tensors by what they hold, so that tied ones come back tied.
+        # New tensors by their stored ids and forms, so that tied tensors come back tied.
         self.made: dict[Any, Any] = {}
-        # Sharded tensors by their full paths, for new ones to be sharded alike.
-        self.likes: dict[str, Any] = {}
+        # Live tensors by their full paths. A new tensor at such a path is sharded in the same way.
+        self.sharding_templates: dict[str, Any] = {}
         # Objects in the state dicts of other objects, by their full paths.
         self.nested: dict[str, Any] = {}
         # Objects that load their own state dicts, by their full paths, and the paths of those that
         # are not to, because the optimizer that they follow has other groups.
         self.loaders: dict[str, Any] = {}
         self.left_out: set[str] = set()
-        self.made_whole: list[str] = []  # though they were saved sharded
+        self.made_whole: list[str] = []  # The paths of sharded tensors that come back whole.
         # Each parameter under each of its full paths.
         self.parameters: dict[str, Any] = {}
         # The ids of parameters that will not be filled, and whether modules have changed order.
         self.unfit: set[int] = set()
         self.reordered = False
-        # What has to wait until every parameter has been seen.
+        # Planning that runs after the walk, when every parameter has been seen.
         self.postponed: list[Callable[[], None]] = []
         self._actions: list[tuple[bool, str, Callable[[], object]]] = []
         self._claimed: set[int] = set()
 
     def entry(self, name: str, rank: int = 0) -> "SavedEntry | None":
-        found = self.checkpoint.entry(name, rank, self.newcomer is not None)
+        found = self.checkpoint.entry(name, rank, self.resized_rank is not None)
         return None if found is None else SavedEntry(self, *found)
 
     def mismatch(self, path: str, complaint: str) -> None:
         self.mismatches.append(printable(f"{path} {complaint}"))
 
     def claim(self, container: Any, kind: type) -> bool:
-        """Whether to refill it where it is: not if it is of another kind, or was met before."""
+        """Whether to refill a container in place. It must be a `kind`, and not yet claimed."""
         if type(container) is not kind or id(container) in self._claimed:
             return False
         self._claimed.add(id(container))
         return True
 
     def then(self, path: str, action: Callable[[], object], *, last: bool = False) -> None:
-        """Runs `action` once the tensors are filled. Generators go `last`: others may draw."""
+        """Runs `action` after the tensors are filled, and after all other actions if `last`."""
         self._actions.append((last, path, action))
 
-    def complete(self) -> "Plan":
+    def complete(self) -> "RestorePlan":
+        """Ends the planning, and describes the tensors for C++."""
         while self.postponed:
             self.postponed.pop(0)()
         if self.made_whole and any(self.parts):
@@ -109,7 +109,8 @@ class Plan:
         return self
 
     def finish(self) -> None:
-        actions, self._actions = self._actions, []  # they refer back to the plan
+        """Runs the actions. C++ calls this once it has filled the tensors."""
+        actions, self._actions = self._actions, []  # They refer back to the plan.
         for _, path, action in sorted(actions, key=lambda each: each[0]):
             try:
                 action()
@@ -119,11 +120,11 @@ class Plan:
 
 
 class SavedEntry:
-    """One entry of a checkpoint."""
+    """One entry of a checkpoint. Type handlers call it to restore what a node holds."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RestorePlan,
         tree: str,
         tensors: dict[str, tuple[int, str, list[int], bool]],
         per_rank: bool,
@@ -134,30 +135,30 @@ class SavedEntry:
         self.tree: Node = json.loads(tree) if tree else _dict_of(tensors)
         self._tensors = tensors
         self._other_trees = other_trees
-        self._excused: set[int] = set()
-        # Even if it was equal on all, as a position in a share of the data.
+        self._may_differ: set[int] = set()
+        # Whether it depends on the number of ranks even if all saved the same, as a loader's does.
         self.depends_on_ranks = False
         # Whether it holds one rank's part of a whole, for which rank 0's is no substitute.
         self.needs_same_ranks = False
-        # Whether the value being decoded will be handed to an object's `load_state_dict`.
+        # Whether the value being built will be handed to an object's `load_state_dict`.
         self.is_for_loader = False
 
-    def excuse(self, node: Node) -> None:
-        """Says that its template knows what to do if it differed between ranks.
+    def allow_rank_difference(self, node: Node) -> None:
+        """Lets the node be restored on another number of ranks, though it differed between ranks.
 
-        Call at once: ranks are compared without what has been postponed.
+        Call this during the walk, because the ranks are compared before postponed planning runs.
         """
-        self._excused.add(id(node))
+        self._may_differ.add(id(node))
 
     def differs_between_ranks(self) -> bool:
-        """Apart from what has been excused."""
+        """Whether the ranks saved different values, other than where that has been allowed."""
         others = list(map(json.loads, self._other_trees))
         return self.depends_on_ranks or (self.per_rank and self._differs(self.tree, others))
 
     def _differs(self, node: Node, others: list[Node]) -> bool:
         if not isinstance(node, dict | list):
             return any(type(other) is not type(node) or other != node for other in others)
-        if id(node) in self._excused:
+        if id(node) in self._may_differ:
             return False
         keys = node.keys() if isinstance(node, dict) else range(len(node))
         for other in others:
@@ -171,34 +172,34 @@ class SavedEntry:
             self._differs(node[key], [other[key] for other in others]) for key in keys
         )
 
-    def restore(self, template: Any, name: str) -> Any:
+    def restore(self, target: Any, name: str) -> Any:
         try:
-            return self.decode(self.tree, template, name)
+            return self.unflatten(self.tree, target, name)
         except Error:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             step = self.plan.checkpoint.step
             raise Error(f"cannot rebuild {name} from step {step}: {error!r}") from error
 
-    def decode(self, node: Node, template: Any, path: str) -> Any:
-        """The value that `node` stands for: `template` itself, where that can be filled."""
-        return self.plan.decoder(self, node, template, path)
+    def unflatten(self, node: Node, target: Any, path: str) -> Any:
+        """Returns the value that `node` stands for, which is `target` if that can be filled."""
+        return self.plan.unflatten(self, node, target, path)
 
     def items(self, node: Node) -> dict[Any, Node] | None:
-        """A mapping's nodes by their keys; None if `node` is no mapping."""
+        """Returns a mapping's nodes by their keys, or None if `node` is not a mapping."""
         kind = kind_of(node)
         if kind not in MAPPING_TYPES:
             return None
         flat = node[kind]
-        keys = (key if type(key) is str else self.decode(key, ABSENT, "") for key in flat[::2])
+        keys = (key if type(key) is str else self.unflatten(key, ABSENT, "") for key in flat[::2])
         return dict(zip(keys, flat[1::2], strict=True))
 
-    def stored(self, node: Node) -> Stored | None:
-        """What a tensor's or an array's node refers to."""
+    def stored(self, node: Node) -> TensorMetadata | None:
+        """Returns the stored tensor of a tensor's or an array's node, or None for other nodes."""
         kind = kind_of(node)
-        return Stored(*self._tensors[node[kind]]) if kind in {"tensor", "array"} else None
+        return TensorMetadata(*self._tensors[node[kind]]) if kind in {"tensor", "array"} else None
 
-    def fill(self, tensor: Any, stored: Stored, path: str, parts: Any = None) -> None:
+    def fill(self, tensor: Any, stored: TensorMetadata, path: str, parts: Any = None) -> None:
         self.plan.parts.append(parts)
         self.plan.ids.append(stored.id)
         self.plan.paths.append(printable(path))
@@ -206,7 +207,7 @@ class SavedEntry:
 
 
 def _dict_of(tensors: Mapping[str, Any]) -> Node:
-    """The tree of an entry that C++ saved without one."""
+    """Returns the default tree, for an entry that C++ saved without one."""
     framework = _frameworks.in_use()
 
     def leaf(name: str) -> Node:

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from headrace import _frameworks, _native
 from headrace._capture import entry_name
 from headrace._checks import one_of
-from headrace._decoding import decode
+from headrace._decoding import unflatten
 from headrace._errors import UsageError
-from headrace._plan import ABSENT, Plan, SavedEntry
+from headrace._plan import ABSENT, RestorePlan, SavedEntry
 
 Choice = Literal["first", "skip"]
 PerRank = Choice | Mapping[Any, Choice] | None
@@ -28,9 +28,11 @@ def plan_restore(
     per_rank: PerRank,
     rank: int,
     ranks: int,
-) -> Plan:
+) -> RestorePlan:
     same_ranks = checkpoint.ranks == ranks
-    plan = Plan(checkpoint, decode, in_place=True, newcomer=None if same_ranks else rank)
+    plan = RestorePlan(
+        checkpoint, unflatten, in_place=True, resized_rank=None if same_ranks else rank
+    )
     plan.has_peers = ranks > 1
     for key, template in state.items():
         name = entry_name(key)
@@ -65,9 +67,9 @@ def plan_restore(
     return plan.complete()
 
 
-def _try_entry(plan: Plan, name: str, template: Any) -> SavedEntry:
+def _try_entry(plan: RestorePlan, name: str, template: Any) -> SavedEntry:
     """Plans the entry on the side, which shows whether only buffers and generators differed."""
-    trial = Plan(plan.checkpoint, decode, in_place=True, newcomer=plan.newcomer)
+    trial = RestorePlan(plan.checkpoint, unflatten, in_place=True, resized_rank=plan.resized_rank)
     entry = trial.entry(name, plan.checkpoint.first_rank_with(name))
     assert entry is not None
     entry.restore(template, name)
@@ -76,8 +78,8 @@ def _try_entry(plan: Plan, name: str, template: Any) -> SavedEntry:
 
 def plan_load(
     checkpoint: _native.Checkpoint, into: dict[Any, Any], only: Iterable[Any] | None, rank: int
-) -> Plan:
-    plan = Plan(checkpoint, decode, in_place=False)
+) -> RestorePlan:
+    plan = RestorePlan(checkpoint, unflatten, in_place=False)
     into.clear()
     for name in checkpoint.entry_names() if only is None else map(entry_name, only):
         entry = plan.entry(name, rank)
@@ -92,6 +94,6 @@ def plan_load(
 
 def _key_of(entry: SavedEntry, name: str) -> Any:
     try:
-        return entry.decode(json.loads(name[1:]), ABSENT, name) if name.startswith("#") else name
+        return entry.unflatten(json.loads(name[1:]), ABSENT, name) if name.startswith("#") else name
     except json.JSONDecodeError:  # C++ may use any name
         return name

@@ -9,7 +9,8 @@ import numpy as np
 
 from headrace._decoding import fill_stateful
 from headrace._plan import ABSENT, SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node, TypeHandler, register_type, subclass_of
+from headrace._values import flatten_stateful
 
 T = TypeVar("T")
 
@@ -56,11 +57,14 @@ def states_by_device(
     return states
 
 
-def fill_rng(entry: SavedEntry, node: Node, rng: GlobalRng, path: str) -> Any:
+def _fill_rng(entry: SavedEntry, node: Node, rng: GlobalRng, path: str) -> Any:
     plan = entry.plan
-    if (rank := plan.newcomer) is None:
+    if (rank := plan.resized_rank) is None:
         return fill_stateful(entry, node, rng, path, last=True)
-    entry.excuse(node)
-    state = entry.decode(node, ABSENT, path)
+    entry.allow_rank_difference(node)
+    state = entry.unflatten(node, ABSENT, path)
     plan.then(path, lambda: rng._branch(state, plan.checkpoint.step, rank), last=True)
     return rng
+
+
+register_type(subclass_of(GlobalRng), TypeHandler(flatten_stateful, _fill_rng))

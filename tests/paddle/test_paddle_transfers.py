@@ -8,7 +8,7 @@ from training import job, train
 
 import headrace as hr
 from headrace import _native
-from headrace._capture import Capture
+from headrace._capture import FlatState
 from headrace.paddle import _adapter, _devices, _memory
 
 
@@ -128,7 +128,7 @@ def test_the_fence_comes_once_before_the_step_writes(monkeypatch):
     _adapter.watch()
     monkeypatch.setattr(_memory, "device_of", lambda _: "xpu:0")
     monkeypatch.setattr(_adapter._steps.STEPS, "current_stream", "stream on {}".format)
-    fenced = _adapter.fence(Capture.of(state | {"other": other}), _native.Views(), saver, 0)
+    fenced = _adapter.fence(FlatState.of(state | {"other": other}), _native.Views(), saver, 0)
     assert {id(weight), id(state["optim"]._get_accumulator("moment1", weight))} <= fenced
     assert id(other) not in fenced
     train(state, [2, 3])

@@ -1,5 +1,6 @@
 """Modules and other objects that load their state in a way of their own."""
 
+import dataclasses
 import random
 import sys
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import headrace as hr
-from headrace import _capture
+from headrace._type_registry import TYPES
 
 
 class WarmUp(schedulers.LRScheduler):
@@ -40,7 +41,8 @@ def test_an_object_in_anothers_state_dict_stays_an_object(ckpt, monkeypatch, mar
         return job
 
     if not marked:
-        monkeypatch.setattr(_capture, "_treatment_of", lambda k: (_capture._encoder_for(k), False))
+        for kind in (WarmUp, schedulers.CosineAnnealingLR):
+            monkeypatch.setitem(TYPES, kind, dataclasses.replace(TYPES[kind], is_object=False))
     saved, job = advance(scheduled()), scheduled()
     ckpt.save(0, saved.state)
     expected = advance(saved).snapshot()

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._errors import UsageError
-from headrace._values import Node
+from headrace._type_registry import Node
 from headrace.cli._outcome import NotFoundError
 
 

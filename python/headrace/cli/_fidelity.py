@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from headrace._errors import UsageError
-from headrace._nodes import framework_of, kind_of
-from headrace._values import Node
+from headrace._type_registry import Node, framework_of, kind_of
 from headrace.cli._pretrained import architecture_of
 from headrace.cli._weights import CASTS, FLOATS, Weight
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace import _values
-from headrace._values import Node
+from headrace._type_registry import MAPPING_TYPES, Node
 from headrace.cli._entries import EntryFacts, TensorFacts
 from headrace.cli._terminal import size_text
 
 Row = tuple[str, str, str, str]
 
-_SEQUENCES = (*_values.COLLECTIONS.values(), "named_tuple", "size", "sparse")
+_SEQUENCES = (*_values.COLLECTION_TYPES, "named_tuple", "size", "sparse")
 _LONGEST_VALUE = 60
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _LONGEST_VALUE
@@ -61,7 +61,7 @@ def _opened(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     if isinstance(node, list):
         return "list", _numbered(node)
     for kind, items in node.items() if isinstance(node, dict) else ():
-        if kind in _values.MAPPINGS.values() and isinstance(items, list):
+        if kind in MAPPING_TYPES and isinstance(items, list):
             labels = (key if isinstance(key, str) else _text(key) for key in items[::2])
             return kind, list(zip(labels, items[1::2], strict=False))
         if kind in _SEQUENCES and isinstance(items, list):
@@ -78,7 +78,7 @@ def _is_flat(node: Node) -> bool:
     kind, children = _opened(node)
     if children is None:
         return not (isinstance(node, dict) and node.keys() & {"tensor", "array"})
-    return kind not in _values.MAPPINGS.values() and all(_is_flat(each) for _, each in children)
+    return kind not in MAPPING_TYPES and all(_is_flat(each) for _, each in children)
 
 
 def _text(node: Node) -> str:
@@ -99,7 +99,6 @@ def _leaf_text(node: Any) -> str:
     if "generator" in node:
         return f"generator ({node.get('type')})"
     try:
-        ((kind, content),) = node.items()
-        return _SHORT.repr(_values.DECODERS[kind](content))
+        return _SHORT.repr(_values.parse_scalar(node))
     except Exception:  # a framework's own value, or a tree that C++ made up
         return _SHORT.repr(node)

@@ -1,7 +1,8 @@
-"""Tuples that stand in for values which Lightning would pickle, and the format has no node for.
+"""Type handlers for values that Lightning would pickle, and that the format has no node for.
 
-A class is stored by name. Loading looks for it among the modules that are already imported, and
-accepts only the kinds of class listed here, so a checkpoint cannot name code to run.
+Each value is stored as a stand-in: the tuple `("#lightning", name, *arguments)`. A class is stored
+by name. Loading looks for it among the modules that are already imported, and accepts only the
+kinds of class listed here, so a checkpoint cannot name code to run.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import dataclasses
 import enum
 import functools
 import importlib
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -19,90 +21,75 @@ from typing import Any
 
 import torch
 
-from headrace import _values
-from headrace._capture import MAX_DEPTH, join
+from headrace._capture import FlatEntry
 from headrace._errors import MismatchError, UsageError
+from headrace._type_registry import (
+    MAPPING_TYPES,
+    TYPES,
+    Node,
+    TypeHandler,
+    TypeRegistry,
+    is_stateful,
+    subclass_of,
+)
+from headrace._values import COLLECTION_TYPES, is_named_tuple
 from headrace.lightning._package import pl
+
+# These handlers apply only within Lightning's checkpoint dict.
+LIGHTNING_TYPES = TypeRegistry(parent=TYPES)
 
 _MARK = "#lightning"
 _ADVICE = "leave it out, as with save_hyperparameters(ignore=...), or save plain values"
-_NAMESPACES: dict[type, str] = {
-    argparse.Namespace: "namespace",
-    types.SimpleNamespace: "simple_namespace",
-}
 _BUILDING_BLOCKS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
+_BUILDERS: dict[str, Callable[..., Any]] = {}
 
 
-def pack(value: Any, path: str, depth: int = 0) -> Any:
-    """What is neither known here nor to the format is left for the save to refuse."""
-    kind: type = type(value)
-    if kind in _values.ENCODERS or isinstance(value, torch.Tensor):
-        return value
-    if depth == MAX_DEPTH:
-        raise _refusal(path, f"it is nested over {MAX_DEPTH} deep, or contains itself")
-
-    def inner(key: Any, item: Any) -> Any:
-        return pack(item, join(path, key), depth + 1)
-
-    if stand_in := _stand_in(value, path):
-        name, *parts = stand_in
-        return (_MARK, name, *(pack(part, path, depth + 1) for part in parts))
-    if _values.is_stateful(kind):  # it would come back as its state dict
-        raise _refusal(path, f"a {kind.__qualname__} cannot be rebuilt without pickle")
-    return _map_members(value, inner)
-
-
-def unpack(value: Any) -> Any:
-    if type(value) is tuple and value and type(value[0]) is str and value[0] == _MARK:
+def rebuild(value: Any) -> Any:
+    """Returns a loaded value with each stand-in replaced by the value that it stands for."""
+    kind: Any = type(value)
+    if kind is tuple and value and type(value[0]) is str and value[0] == _MARK:
         if value[1] not in _BUILDERS:
             raise MismatchError(f"the checkpoint holds a {value[1]}, which needs a later headrace")
-        return _BUILDERS[value[1]](*map(unpack, value[2:]))
-    return _map_members(value, lambda _key, item: unpack(item))
-
-
-def _map_members(value: Any, convert: Callable[[Any, Any], Any]) -> Any:
-    kind: Any = type(value)
-    if kind in _values.MAPPINGS:
-        converted = copy.copy(value)  # keeps a defaultdict's factory
-        converted.clear()
+        return _BUILDERS[value[1]](*map(rebuild, value[2:]))
+    if kind in MAPPING_TYPES.values():
+        rebuilt = copy.copy(value)  # A copy keeps a defaultdict's factory.
+        rebuilt.clear()
         for key, item in value.items():
-            converted[convert(key, key)] = convert(key, item)
-        return converted
-    if kind is list or kind in _values.COLLECTIONS:
-        members = [convert(i, item) for i, item in enumerate(value)]
+            rebuilt[rebuild(key)] = rebuild(item)
+        return rebuilt
+    if kind is list or kind in COLLECTION_TYPES.values():
+        members = map(rebuild, value)
         return kind(members, value.maxlen) if kind is collections.deque else kind(members)
     return value
 
 
-def _stand_in(value: Any, path: str) -> tuple[Any, ...] | None:
-    """A name in `_BUILDERS`, and the arguments for it."""
-    kind: type = type(value)
-    if kind is collections.OrderedDict and hasattr(value, "_metadata"):
-        return "state_dict", dict(value), value._metadata
-    if kind is pl.utilities.AttributeDict:
-        return "attribute_dict", dict(value)
-    if kind in _NAMESPACES:
-        return _NAMESPACES[kind], vars(value)
-    if kind is timedelta:
-        return "timedelta", value.days, value.seconds, value.microseconds
-    if kind is functools.partial and _may_be_named(value.func):
-        return "partial", _name_of(value.func, path), value.args, value.keywords
-    if _may_be_named(value):
-        return "class", _name_of(value, path)
-    if isinstance(value, enum.Enum):
-        return "enum", _name_of(kind, path), value.value
-    if _values.is_named_tuple(kind):
-        return "named_tuple", _name_of(kind, path), tuple(value)
-    if dataclasses.is_dataclass(kind) and not _values.is_stateful(kind):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-        return "dataclass", _name_of(kind, path), fields | getattr(value, "__dict__", {})
-    if isinstance(value, _configs()):
-        # Interpolations may reach into a parent, which is not saved.
+def _register(
+    kind: type | Callable[[type], bool],
+    name: str,
+    arguments_of: Callable[[Any], Any],
+    build: Callable[..., Any],
+) -> None:
+    """Registers a stand-in. `arguments_of` returns the arguments from which `build` makes a value.
+
+    It returns a false value to have the value stored as usual, or raises ValueError to refuse it.
+    """
+
+    def flatten(entry: FlatEntry, value: Any, path: str) -> Node:
         try:
-            return "omegaconf", sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)
+            arguments = arguments_of(value)
         except ValueError as error:
-            raise _refusal(path, str(error)) from error
-    return None
+            raise entry.refusal(path, f"{error}; {_ADVICE}") from error
+        if not arguments:
+            return TYPES[type(value)].flatten(entry, value, path)
+        try:
+            return {"tuple": entry.flatten_all((_MARK, name, *arguments), path)}
+        except UsageError as error:  # The user's own path has no position in the stand-in.
+            where = entry.full_path(path)
+            message = re.sub(rf"(?<={re.escape(where)})\.\d", "", str(error), count=1)
+            raise UsageError(message) from error.__cause__
+
+    _BUILDERS[name] = build
+    LIGHTNING_TYPES.register(kind, TypeHandler(flatten))
 
 
 def _configs() -> tuple[type, ...]:
@@ -114,10 +101,10 @@ def _may_be_named(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, _BUILDING_BLOCKS + _configs())
 
 
-def _name_of(kind: Any, path: str) -> str:
+def _name_of(kind: Any) -> str:
     name = f"{kind.__module__}:{kind.__qualname__}"
     if _look_up(name) is not kind:
-        raise _refusal(path, f"its class {name} is not at the top level of a module")
+        raise ValueError(f"its class {name} is not at the top level of a module")
     return name
 
 
@@ -151,20 +138,70 @@ def _dataclass(name: str, members: dict[str, Any]) -> Any:
     return value
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    "state_dict": _state_dict,
-    "attribute_dict": pl.utilities.AttributeDict,
-    "namespace": lambda members: argparse.Namespace(**members),
-    "simple_namespace": lambda members: types.SimpleNamespace(**members),
-    "timedelta": timedelta,
-    "partial": lambda name, args, keywords: functools.partial(_class(name), *args, **keywords),
-    "class": _class,
-    "enum": lambda name, value: _class(name, lambda kind: issubclass(kind, enum.Enum))(value),
-    "named_tuple": lambda name, items: tuple.__new__(_class(name, _values.is_named_tuple), items),
-    "dataclass": _dataclass,
-    "omegaconf": lambda members: importlib.import_module("omegaconf").OmegaConf.create(members),
-}
+def _fields_of(value: Any) -> dict[str, Any]:
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return fields | getattr(value, "__dict__", {})
 
 
-def _refusal(path: str, reason: str) -> UsageError:
-    return UsageError(f"cannot save {path[:500]}: {reason}; {_ADVICE}")
+def _refuse_object(entry: FlatEntry, value: Any, path: str) -> Node:
+    """Refuses an object with a state dict, because it would be loaded as that dict."""
+    reason = f"a {type(value).__qualname__} cannot be rebuilt without pickle"
+    raise entry.refusal(path, f"{reason}; {_ADVICE}")
+
+
+_register(
+    collections.OrderedDict,
+    "state_dict",
+    lambda value: hasattr(value, "_metadata") and (dict(value), value._metadata),
+    _state_dict,
+)
+_register(
+    pl.utilities.AttributeDict,
+    "attribute_dict",
+    lambda value: [dict(value)],
+    pl.utilities.AttributeDict,
+)
+_register(argparse.Namespace, "namespace", lambda v: [vars(v)], lambda m: argparse.Namespace(**m))
+_register(
+    types.SimpleNamespace,
+    "simple_namespace",
+    lambda value: [vars(value)],
+    lambda members: types.SimpleNamespace(**members),
+)
+_register(timedelta, "timedelta", lambda v: (v.days, v.seconds, v.microseconds), timedelta)
+_register(
+    functools.partial,
+    "partial",
+    lambda v: _may_be_named(v.func) and (_name_of(v.func), v.args, v.keywords),
+    lambda name, args, keywords: functools.partial(_class(name), *args, **keywords),
+)
+_register(subclass_of(type), "class", lambda v: _may_be_named(v) and [_name_of(v)], _class)
+_register(
+    subclass_of(enum.Enum),
+    "enum",
+    lambda member: (_name_of(type(member)), member.value),
+    lambda name, value: _class(name, subclass_of(enum.Enum))(value),
+)
+_register(
+    is_named_tuple,
+    "named_tuple",
+    lambda value: (_name_of(type(value)), tuple(value)),
+    lambda name, items: tuple.__new__(_class(name, is_named_tuple), items),
+)
+_register(
+    lambda kind: dataclasses.is_dataclass(kind) and not is_stateful(kind),
+    "dataclass",
+    lambda value: (_name_of(type(value)), _fields_of(value)),
+    _dataclass,
+)
+_register(
+    lambda kind: issubclass(kind, _configs()),
+    "omegaconf",
+    # Interpolations are resolved, because they may refer to a parent that is not saved.
+    lambda config: [sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=True)],
+    lambda members: importlib.import_module("omegaconf").OmegaConf.create(members),
+)
+LIGHTNING_TYPES.register(
+    lambda kind: is_stateful(kind) and not issubclass(kind, torch.Tensor),
+    TypeHandler(_refuse_object),
+)

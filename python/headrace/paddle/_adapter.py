@@ -10,10 +10,9 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from headrace import _native
-from headrace._capture import Capture, Encoder
+from headrace._capture import FlatState
 from headrace._frameworks import Distributed
-from headrace._plan import Decoder, Plan
-from headrace._rng import fill_rng
+from headrace._type_registry import TypeHandler, register_type, subclass_of
 from headrace.paddle import (
     _devices,
     _distributed,
@@ -25,10 +24,8 @@ from headrace.paddle import (
     _scheduler,
     _steps,
 )
-from headrace.paddle._rng import Rng
 
 TENSOR = Tensor
-DECODERS = _leaves.DECODERS
 
 aliases = _memory.aliases
 describe = _memory.describe
@@ -47,31 +44,13 @@ steps_as_spans = _steps.steps_as_spans
 watch = _steps.watch
 loading = contextlib.nullcontext  # Paddle's loaders convert nothing
 
-
-def follow_state_dict(_plan: Plan, _template: dict[Any, Any], _path: str) -> None:
-    """Nothing in one of Paddle's state dicts shows which object made it."""
-
-
-def encoder_for(kind: type) -> Encoder | None:
-    if issubclass(kind, Tensor):
-        return _leaves.encode_tensor
-    if issubclass(kind, Layer):
-        return _layer.encode_layer
-    if issubclass(kind, LRScheduler):
-        return _scheduler.encode_scheduler
-    return _optimizer.encode_optimizer if issubclass(kind, Optimizer) else None
-
-
-def filler_for(kind: type) -> Decoder | None:
-    if issubclass(kind, Tensor):
-        return _leaves.fill_tensor
-    if issubclass(kind, Layer):
-        return _layer.fill_layer
-    if issubclass(kind, LRScheduler):
-        return _scheduler.fill_scheduler
-    if issubclass(kind, Optimizer):
-        return _optimizer.fill_optimizer
-    return fill_rng if issubclass(kind, Rng) else None
+register_type(subclass_of(Layer), TypeHandler(_layer.flatten_layer, _layer.fill_layer))
+register_type(
+    subclass_of(LRScheduler), TypeHandler(_scheduler.flatten_scheduler, _scheduler.fill_scheduler)
+)
+register_type(
+    subclass_of(Optimizer), TypeHandler(_optimizer.flatten_optimizer, _optimizer.fill_optimizer)
+)
 
 
 def distributed(tensors: Sequence[Any]) -> Distributed | None:
@@ -88,7 +67,7 @@ def spare_bytes(device: str, earlier_saves: int) -> int:
 
 
 def fence(
-    capture: Capture, _views: _native.Views, saver: _native.Checkpointer, _room: float
+    capture: FlatState, _views: _native.Views, saver: _native.Checkpointer, _room: float
 ) -> set[int]:
     """Paddle cannot tell a guard of a write, so host tensors are copied at the call."""
     tensors = [tensor for tensor in capture.tensors() if isinstance(tensor, Tensor)]

@@ -11,7 +11,7 @@ from paddle.base import core
 
 from headrace import _layouts, _native
 from headrace._errors import UsageError
-from headrace._layouts import Index, Parts, Plain
+from headrace._layouts import Index, LocalShards, Plain
 from headrace.paddle import _devices, _memory, _rendezvous
 
 _REDUCTIONS = {
@@ -78,7 +78,7 @@ def local(tensor: Tensor) -> Tensor:
     return _memory.new([0], tensor.dtype, _devices.current())
 
 
-def parts_of(tensor: Tensor) -> Parts:
+def parts_of(tensor: Tensor) -> LocalShards:
     spec, own = spec_of(tensor), rank()
     _layouts.refuse_terms(tensor.placements)
     _layouts.check_piece(local(tensor).shape, spec.sharding(), spec.shape, own)

@@ -8,12 +8,11 @@ from paddle.base.framework import EagerParamBase as Parameter
 from paddle.nn import Layer
 
 from headrace import _models
-from headrace._capture import Entry
-from headrace._decoding import decode_for_loader
-from headrace._nodes import kind_of
+from headrace._capture import FlatEntry
+from headrace._decoding import unflatten_for_loader
 from headrace._plan import SavedEntry
-from headrace._values import Node
-from headrace.paddle._leaves import encode_elements
+from headrace._type_registry import Node, kind_of
+from headrace.paddle._leaves import flatten_elements
 from headrace.paddle._parallel import DataParallel
 
 _WRAPPERS = (DataParallel, paddle.DataParallel)
@@ -54,10 +53,10 @@ def _plain_members(layer: Layer, state: dict[str, Any]) -> list[tuple[str, Any]]
     return [(plain(key), value) for key, value in state.items()]
 
 
-def encode_layer(entry: Entry, wrapped: Layer, path: str) -> Node:
+def flatten_layer(entry: FlatEntry, wrapped: Layer, path: str) -> Node:
     layer = _unwrapped(wrapped)
     members = _plain_members(layer, _state_of(layer))
-    return _models.encode_model(entry, members, path, Parameter, encode_elements)
+    return _models.flatten_model(entry, members, path, Parameter, flatten_elements)
 
 
 def fill_layer(entry: SavedEntry, node: Node, wrapped: Layer, path: str) -> Layer:
@@ -74,11 +73,11 @@ def fill_layer(entry: SavedEntry, node: Node, wrapped: Layer, path: str) -> Laye
         is_tensor = isinstance(value, Tensor)
         # On another number of ranks, buffers are rank 0's. Batch statistics are parameters here.
         if is_tensor and value.stop_gradient:
-            entry.excuse(item)
+            entry.allow_rank_difference(item)
         if is_tensor:
-            state[keys[position]] = entry.decode(item, value, where)
+            state[keys[position]] = entry.unflatten(item, value, where)
         else:
-            state[keys[position]] = decode_for_loader(entry, item, value, where)
+            state[keys[position]] = unflatten_for_loader(entry, item, value, where)
 
     # The live tensors are filled directly, so this is only for what the layer adds to them.
     if type(layer).set_state_dict is not Layer.set_state_dict:

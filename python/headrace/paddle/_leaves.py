@@ -1,4 +1,4 @@
-"""Tensors in a tree."""
+"""The type handler for Paddle's tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,28 +6,28 @@ from typing import Any
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase as Parameter
 
-from headrace._capture import Entry
+from headrace._capture import FlatEntry
 from headrace._errors import UsageError
-from headrace._filling import Filler
-from headrace._plan import Decoder, SavedEntry, Stored
-from headrace._values import Node
+from headrace._filling import TensorLoader
+from headrace._plan import SavedEntry, TensorMetadata
+from headrace._type_registry import Node, TypeHandler, register_type, subclass_of
 from headrace.paddle import _devices, _distributed, _memory
 
-_FILLER = Filler(
+_LOADER = TensorLoader(
     Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.obstacle
 )
-fill_elements, fill_tensor = _FILLER.fill_elements, _FILLER.fill_tensor
+fill_elements, fill_tensor = _LOADER.fill_elements, _LOADER.fill_tensor
 
 
-def encode_tensor(entry: Entry, tensor: Tensor, path: str) -> Node:
-    node = encode_elements(entry, tensor, path)
+def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
+    node = flatten_elements(entry, tensor, path)
     if isinstance(tensor, Parameter):
-        entry.capture.parameter_names.setdefault(id(tensor), entry.full_path(path))
+        entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
         node["parameter"] = not tensor.stop_gradient
     return node
 
 
-def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
+def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     piece = _distributed.local(tensor)
     if reason := _memory.obstacle(piece):
         raise entry.refusal(path, f"it is {reason}")
@@ -41,37 +41,39 @@ def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
     except UsageError as error:
         raise entry.refusal(path, str(error)) from None
     mesh_size = len(tensor.process_mesh.process_ids)
-    entry.parts[node["tensor"]] = parts.among(mesh_size, entry.capture.ranks)
+    entry.parts[node["tensor"]] = parts.among(mesh_size, entry.state.ranks)
     piece._headrace_whole = tensor
     return node | {"sharded": True}
 
 
 def whole_of(stored: Tensor) -> Tensor:
-    """The tensor in the state that `encode_elements` has stored this for."""
+    """Returns the state's distributed tensor if `stored` is its local piece, or else `stored`."""
     return getattr(stored, "_headrace_whole", stored)
 
 
-def dtype_of(stored: Stored, path: str) -> Any:
+def dtype_of(stored: TensorMetadata, path: str) -> Any:
     if stored.dtype not in _memory.DTYPES:
         raise UsageError(f"{path} is {stored.dtype}, which Paddle lacks")
     return _memory.DTYPES[stored.dtype]
 
 
 def new_like(like: Any, shape: Sequence[int], dtype: Any, device: str) -> Tensor:
-    """Distributed as `like` is, if that has the same shape."""
+    """Makes a tensor. It is distributed as `like` is, if that has the same shape."""
     if not _distributed.is_distributed(like) or list(like.shape) != list(shape):
         return _memory.new(shape, dtype, device)
     spec = _distributed.spec_of(like)
     return _distributed.whole(_distributed.new_piece(spec, dtype, device), spec)
 
 
-def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
+def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     plan, stored = entry.plan, entry.stored(node)
     assert stored is not None
     key = (stored.id, "paddle", node.get("parameter"))
     if key not in plan.made:
         device = _devices.current() if "device" in node and plan.in_place else _devices.HOST
-        tensor = new_like(plan.likes.get(path), stored.shape, dtype_of(stored, path), device)
+        tensor = new_like(
+            plan.sharding_templates.get(path), stored.shape, dtype_of(stored, path), device
+        )
         if "sharded" in node and not tensor.is_dist():
             plan.made_whole.append(path)
         if "parameter" in node:
@@ -87,4 +89,6 @@ def _as_parameter(tensor: Tensor, trainable: bool) -> Tensor:
     return parameter
 
 
-DECODERS: dict[str, Decoder] = {"tensor": _new_tensor}
+register_type(
+    subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor, {"tensor:paddle": _new_tensor})
+)

@@ -10,12 +10,11 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from headrace import _models
-from headrace._capture import Entry, join
-from headrace._decoding import decode_for_loader
+from headrace._capture import FlatEntry, join
+from headrace._decoding import unflatten_for_loader
 from headrace._errors import UsageError
-from headrace._nodes import kind_of
 from headrace._plan import ABSENT, SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node, kind_of
 from headrace.paddle import _accumulators, _devices, _distributed, _leaves, _memory, _steps
 from headrace.paddle._accumulators import MASTER, State
 
@@ -46,8 +45,8 @@ def _has_gradient(parameter: Tensor) -> bool:
     return gradient is not None and not gradient.is_selected_rows()
 
 
-def encode_optimizer(entry: Entry, wrapped: Optimizer, path: str) -> Node:
-    optimizer, capture = _accumulators.unwrapped(wrapped), entry.capture
+def flatten_optimizer(entry: FlatEntry, wrapped: Optimizer, path: str) -> Node:
+    optimizer, flat = _accumulators.unwrapped(wrapped), entry.state
     if paddle.is_compiled_with_xpu() and os.environ.get("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112
         raise entry.refusal(path, "the scaled moments of xpu_adamw_moment_dtype are not supported")
     try:
@@ -56,10 +55,10 @@ def encode_optimizer(entry: Entry, wrapped: Optimizer, path: str) -> Node:
         raise entry.refusal(path, str(error)) from None
     node: Node = {}
 
-    def encode() -> None:
+    def flatten() -> None:
         parameters = _accumulators.parameters_of(optimizer)
-        names = [capture.parameter_names.get(id(each), i) for i, each in enumerate(parameters)]
-        capture.optimized.update(map(id, _accumulators.written_by(optimizer)))
+        names = [flat.parameter_names.get(id(each), i) for i, each in enumerate(parameters)]
+        flat.optimized.update(map(id, _accumulators.written_by(optimizer)))
         keeps_gradients = not _steps.drops_gradients(optimizer)
         named = {
             "state": {name: state for name, state in zip(names, states, strict=True) if state},
@@ -71,18 +70,18 @@ def encode_optimizer(entry: Entry, wrapped: Optimizer, path: str) -> Node:
             "added": _added_by_subclass(optimizer),
             "class": _stock_class(optimizer),
         }
-        node.update(entry.encode(named, path))
+        node.update(entry.flatten(named, path))
         if unnamed := [i for i, name in enumerate(names) if not isinstance(name, str)]:
-            stored = {id(_leaves.whole_of(each)) for each in capture.tensors()}
+            stored = {id(_leaves.whole_of(each)) for each in flat.tensors()}
             weights = {
                 i: parameters[i]
                 for i in unnamed
                 if id(parameters[i]) not in stored
                 and (states[i] or not parameters[i].stop_gradient)
             }
-            _models.add_weights(entry, node, weights, _leaves.encode_elements, path)
+            _models.add_weights(entry, node, weights, _leaves.flatten_elements, path)
 
-    capture.postponed.append(encode)
+    flat.postponed.append(flatten)
     return node
 
 
@@ -92,12 +91,12 @@ def fill_optimizer(entry: SavedEntry, node: Node, wrapped: Optimizer, path: str)
         entry.plan.mismatch(path, "is a Paddle optimizer, but was not saved as one")
     else:
         # Which of them a rank has used is no reason to refuse another number of ranks.
-        entry.excuse(saved["has_gradient"])
-        entry.plan.postponed.append(lambda: _Refill(entry, wrapped, saved, path).plan())
+        entry.allow_rank_difference(saved["has_gradient"])
+        entry.plan.postponed.append(lambda: OptimizerLoader(entry, wrapped, saved, path).plan())
     return wrapped
 
 
-class _Refill:
+class OptimizerLoader:
     def __init__(
         self, entry: SavedEntry, wrapped: Optimizer, saved: dict[str, Node], path: str
     ) -> None:
@@ -149,7 +148,7 @@ class _Refill:
                 _models.warn_of_unsaved_weights(self.path, count)
 
     def _decode(self, key: str, template: Any = ABSENT) -> Any:
-        return self.entry.decode(self.saved[key], template, join(self.path, key))
+        return self.entry.unflatten(self.saved[key], template, join(self.path, key))
 
     def _plan_state(self, node: Node, number: int, live: State, name: Any) -> State:
         entry, parameter = self.entry, self.parameters[number]
@@ -204,11 +203,11 @@ class _Refill:
             if key in _OTHER_STATE:
                 live = getattr(optimizer, key, None)
                 template = live if isinstance(live, Optimizer) else ABSENT
-                attributes[key] = entry.decode(node, template, f"{self.path}.attributes.{key}")
+                attributes[key] = entry.unflatten(node, template, f"{self.path}.attributes.{key}")
         entry.plan.then(self.path, lambda: vars(optimizer).update(attributes))
         if entry.items(self.saved["added"]):
             live, where = _added_by_subclass(optimizer), join(self.path, "added")
-            added = decode_for_loader(entry, self.saved["added"], live, where)
+            added = unflatten_for_loader(entry, self.saved["added"], live, where)
             entry.plan.then(self.path, lambda: self._load_added(added))
 
     def _load(self, states: dict[int, State], gradients: dict[int, bool]) -> None:

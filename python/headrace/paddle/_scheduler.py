@@ -5,10 +5,10 @@ from typing import Any
 
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from headrace._capture import Entry
+from headrace._capture import FlatEntry
 from headrace._decoding import fill_stateful
 from headrace._plan import SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node
 
 _CYCLES = "headrace_cycles"
 
@@ -36,8 +36,8 @@ class _Whole:
             scheduler = getattr(scheduler, "learning_rate", None)
 
 
-def encode_scheduler(entry: Entry, scheduler: LRScheduler, path: str) -> Node:
-    return entry.encode(_Whole(scheduler).state_dict(), path)
+def flatten_scheduler(entry: FlatEntry, scheduler: LRScheduler, path: str) -> Node:
+    return entry.flatten(_Whole(scheduler).state_dict(), path)
 
 
 def fill_scheduler(entry: SavedEntry, node: Node, scheduler: LRScheduler, path: str) -> Any:

@@ -10,15 +10,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from headrace import _native
-from headrace._capture import Capture, Encoder
+from headrace._capture import FlatState
 from headrace._frameworks import Distributed
-from headrace._plan import Decoder
-from headrace._rng import fill_rng
+from headrace._type_registry import TypeHandler, register_type, subclass_of
+from headrace._values import DICT_OBSERVERS
 from headrace.torch import (
     _bare_state_dicts,
     _dtensor,
     _guard,
-    _leaves,
     _loader,
     _memory,
     _module,
@@ -27,10 +26,8 @@ from headrace.torch import (
     _steps,
     _tracing,
 )
-from headrace.torch._rng import Rng
 
 TENSOR = Tensor
-DECODERS = _leaves.DECODERS
 
 aliases = _memory.aliases
 borrow = _memory.borrow
@@ -40,7 +37,6 @@ device_name = _memory.device_name
 devices_in_use = _memory.devices_in_use
 empty = _memory.empty
 empty_like = _memory.empty_like
-follow_state_dict = _bare_state_dicts.follow_state_dict
 loading = _optimizer_loading.loading
 note_write = _memory.note_write
 places = _memory.places
@@ -50,29 +46,12 @@ watch = _steps.watch
 rank_among_several = _tracing.rank_among_several
 steps_as_spans = _tracing.steps_as_spans
 
-
-def encoder_for(kind: type) -> Encoder | None:
-    if issubclass(kind, Tensor):
-        return _leaves.encode_elements if kind is Tensor else _leaves.encode_tensor
-    if issubclass(kind, Module):
-        return _module.encode_module
-    if issubclass(kind, Optimizer):
-        return _optimizer.encode_optimizer
-    return _loader.encode_loader if _loader.is_loader(kind) else _leaves.ENCODERS.get(kind)
-
-
-def filler_for(kind: type) -> Decoder | None:
-    if issubclass(kind, Tensor):
-        return _leaves.fill_tensor
-    if issubclass(kind, Module):
-        return _module.fill_module
-    if issubclass(kind, Optimizer):
-        return _optimizer.fill_optimizer
-    if issubclass(kind, Rng):
-        return fill_rng
-    if kind is torch.Generator:
-        return _leaves.fill_generator
-    return _loader.fill_loader if _loader.is_loader(kind) else None
+register_type(subclass_of(Module), TypeHandler(_module.flatten_module, _module.fill_module))
+register_type(
+    subclass_of(Optimizer), TypeHandler(_optimizer.flatten_optimizer, _optimizer.fill_optimizer)
+)
+register_type(_loader.is_loader, TypeHandler(_loader.flatten_loader, _loader.fill_loader))
+DICT_OBSERVERS.append(_bare_state_dicts.follow_state_dict)
 
 
 def distributed(tensors: Sequence[Any]) -> Distributed | None:
@@ -90,7 +69,7 @@ def spare_bytes(device: str, earlier_saves: int) -> int:
 
 
 def fence(
-    capture: Capture, views: _native.Views, saver: _native.Checkpointer, room: float
+    capture: FlatState, views: _native.Views, saver: _native.Checkpointer, room: float
 ) -> set[int]:
     tensors = {id(tensor): tensor for tensor in capture.tensors()}
     _steps.STEPS.refuse_unfinished(tensors.values())

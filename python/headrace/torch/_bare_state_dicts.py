@@ -16,10 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from headrace._attributes import held_by
 from headrace._errors import UsageError
-from headrace._plan import Plan
+from headrace._plan import RestorePlan
 
 
-def follow_state_dict(plan: Plan, template: dict[Any, Any], path: str) -> None:
+def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) -> None:
     """Plans what has to follow the filling of `template`, if it is such a state dict."""
     if {"state", "param_groups"} <= template.keys():
         warnings.warn(
@@ -42,7 +42,7 @@ def follow_state_dict(plan: Plan, template: dict[Any, Any], path: str) -> None:
                 plan.then(path, functools.partial(_load, plan, owner, template), last=True)
 
 
-def _load(plan: Plan, scheduler: LRScheduler, state: dict[str, Any]) -> None:
+def _load(plan: RestorePlan, scheduler: LRScheduler, state: dict[str, Any]) -> None:
     """Loads `state`, unless the scheduler was restored itself and `state` is a mere record."""
     if not any(each is scheduler for owner in plan.loaders.values() for each in held_by(owner)):
         scheduler.load_state_dict(dict(state))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from headrace import _layouts, _native
 from headrace._errors import UsageError
-from headrace._layouts import Index, Parts, Plain, local_parts, sharding
+from headrace._layouts import Index, LocalShards, Plain, local_parts, sharding
 
 _MODULE = "torch.distributed.tensor._api"
 
@@ -21,7 +21,7 @@ class _Known(NamedTuple):
     meta: object
     placements: object
     local_shape: Index
-    parts: Parts
+    parts: LocalShards
 
 
 # By identity, since comparing two specs or meshes takes longer than all the rest.
@@ -33,7 +33,7 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, getattr(sys.modules.get(_MODULE), "DTensor", ()))
 
 
-def parts_of(dtensor: Any) -> Parts:
+def parts_of(dtensor: Any) -> LocalShards:
     spec = dtensor._spec
     known = _specs.get(id(spec))
     if (

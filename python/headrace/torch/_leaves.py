@@ -1,41 +1,43 @@
-"""Tensors, generators and PyTorch's small values, in a tree."""
+"""The type handlers for PyTorch's tensors, generators, sizes, dtypes and devices."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from headrace._capture import Encoder, Entry, join
+from headrace._capture import FlatEntry, join
 from headrace._decoding import restore_generator
 from headrace._errors import UsageError
-from headrace._filling import Filler
-from headrace._nodes import kind_of
-from headrace._plan import ABSENT, Decoder, SavedEntry
-from headrace._values import Node
+from headrace._filling import TensorLoader
+from headrace._plan import ABSENT, SavedEntry
+from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
 from headrace.torch import _dtensor, _memory
 from headrace.torch._strides import strides_for
 
-_FILLER = Filler(Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle)
-fill_elements = _FILLER.fill_elements
+_LOADER = TensorLoader(
+    Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle
+)
+fill_elements = _LOADER.fill_elements
 
 
-def encode_tensor(entry: Entry, tensor: Tensor, path: str) -> Node:
-    node = encode_elements(entry, tensor, path)
+def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
+    node = flatten_elements(entry, tensor, path)
     if isinstance(tensor, Parameter):
-        entry.capture.parameter_names.setdefault(id(tensor), entry.full_path(path))
+        entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
         node["parameter"] = tensor.requires_grad
     return node
 
 
-def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
+def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     if _memory.obstacle(tensor):
         if _dtensor.is_dtensor(tensor):
-            return _encode_shards(entry, tensor, path)
+            return _flatten_shards(entry, tensor, path)
         if tensor.layout is torch.sparse_coo:
             parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
-            return {"sparse": entry.encode_all(parts, path)}
+            return {"sparse": entry.flatten_all(parts, path)}
         if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
             tensor = tensor.resolve_conj().resolve_neg()
         if reason := _memory.obstacle(tensor):
@@ -47,7 +49,7 @@ def encode_elements(entry: Entry, tensor: Tensor, path: str) -> Node:
     return node
 
 
-def _encode_shards(entry: Entry, tensor: Any, path: str) -> Node:
+def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
     local = _memory.local(tensor)
     try:
         parts = _dtensor.parts_of(tensor)
@@ -55,20 +57,20 @@ def _encode_shards(entry: Entry, tensor: Any, path: str) -> Node:
         raise entry.refusal(path, str(error)) from None
     if reason := _memory.obstacle(local):
         raise entry.refusal(path, f"it is {reason}")
-    node = encode_elements(entry, local, path)
+    node = flatten_elements(entry, local, path)
     node.pop("strides", None)  # they are those of this rank's shard
-    entry.parts[node["tensor"]] = parts.among(tensor.device_mesh.size(), entry.capture.ranks)
+    entry.parts[node["tensor"]] = parts.among(tensor.device_mesh.size(), entry.state.ranks)
     return node | {"sharded": True}
 
 
 def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any:
     if tensor.layout is torch.sparse_coo and kind_of(node) == "sparse":
         return _fill_sparse(entry, node, tensor, path)
-    return _FILLER.fill_tensor(entry, node, tensor, path)
+    return _LOADER.fill_tensor(entry, node, tensor, path)
 
 
 def _home_of(entry: SavedEntry, device_type: str) -> str:
-    """Where a value with no template goes: to the current device of its type, if there is one."""
+    """Returns the device for a new tensor: the current one of its saved type, or else the host."""
     usable = device_type == "cuda" and entry.plan.in_place and torch.cuda.is_available()
     return "cuda" if usable else "cpu"
 
@@ -81,7 +83,7 @@ def new_strided(
         return torch.empty_strided(shape, strides_for(shape, saved), dtype=dtype, device=device)
 
 
-def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
+def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     stored = entry.stored(node)
     assert stored is not None
     key = (stored.id, node.get("parameter"))
@@ -93,7 +95,7 @@ def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any
             entry.plan.made[key] = Parameter(elements, requires_grad=node["parameter"])
         else:
             device = _home_of(entry, node.get("device", "cpu"))
-            like = entry.plan.likes.get(path)
+            like = entry.plan.sharding_templates.get(path)
             like = like if isinstance(like, Tensor) and _dtensor.is_dtensor(like) else None
             if like is None and "sharded" in node:
                 entry.plan.made_whole.append(path)
@@ -109,8 +111,8 @@ def _new_tensor(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any
     return entry.plan.made[key]
 
 
-def _new_sparse(entry: SavedEntry, node: Node, _template: Any, path: str) -> Tensor:
-    indices, values, shape, coalesced = entry.decode(node["sparse"], ABSENT, path)
+def _new_sparse(entry: SavedEntry, node: Node, _target: Any, path: str) -> Tensor:
+    indices, values, shape, coalesced = entry.unflatten(node["sparse"], ABSENT, path)
     build = functools.partial(
         torch.sparse_coo_tensor, indices, values, shape, is_coalesced=coalesced
     )
@@ -128,8 +130,8 @@ def _fill_sparse(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Te
     return tensor
 
 
-def _encode_generator(entry: Entry, generator: torch.Generator, path: str) -> Node:
-    state = entry.encode(generator.get_state(), path)
+def _flatten_generator(entry: FlatEntry, generator: torch.Generator, path: str) -> Node:
+    state = entry.flatten(generator.get_state(), path)
     return {"generator": state, "type": f"torch:{generator.device.type}"}
 
 
@@ -138,10 +140,12 @@ def fill_generator(entry: SavedEntry, node: Node, generator: torch.Generator, pa
     return restore_generator(entry, node, path, name, generator, generator.set_state)
 
 
-def _new_generator(entry: SavedEntry, node: Node, _template: Any, path: str) -> Any:
+def _new_generator(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     device_type = node["type"].partition(":")[2]
     if device_type != "cpu" and not torch.cuda.is_available():
-        return entry.decode(node["generator"], ABSENT, path)  # its state is all that can be given
+        return entry.unflatten(
+            node["generator"], ABSENT, path
+        )  # its state is all that can be given
     return fill_generator(entry, node, torch.Generator(device_type), path)
 
 
@@ -152,18 +156,26 @@ def _dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-ENCODERS: dict[type, Encoder] = {
-    torch.Size: lambda _entry, size, _path: {"size": list(size)},
-    torch.dtype: lambda _entry, dtype, _path: {"torch_dtype": str(dtype).removeprefix("torch.")},
-    torch.device: lambda _entry, device, _path: {"torch_device": str(device)},
-    torch.Generator: _encode_generator,
-}
+def _register_value(
+    kind: type, tag: str, write: Callable[[Any], Node], parse: Callable[[Any], Any]
+) -> None:
+    builders = {tag: lambda _entry, node, _target, _path: parse(node[tag])}
+    register_type(
+        kind, TypeHandler(lambda _entry, value, _path: {tag: write(value)}, builders=builders)
+    )
 
-DECODERS: dict[str, Decoder] = {
-    "tensor": _new_tensor,
-    "sparse": _new_sparse,
-    "size": lambda _entry, node, _template, _path: torch.Size(node["size"]),
-    "torch_dtype": lambda _entry, node, _template, _path: _dtype_named(node["torch_dtype"]),
-    "torch_device": lambda _entry, node, _template, _path: torch.device(node["torch_device"]),
-    "generator": _new_generator,
-}
+
+register_type(
+    Tensor,
+    TypeHandler(
+        flatten_elements, fill_tensor, {"tensor:torch": _new_tensor, "sparse": _new_sparse}
+    ),
+)
+register_type(subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor))
+register_type(
+    torch.Generator,
+    TypeHandler(_flatten_generator, fill_generator, {"generator:torch": _new_generator}),
+)
+_register_value(torch.Size, "size", list, torch.Size)
+_register_value(torch.dtype, "torch_dtype", lambda d: str(d).removeprefix("torch."), _dtype_named)
+_register_value(torch.device, "torch_device", str, torch.device)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from headrace._capture import Entry
-from headrace._decoding import decode_for_loader, state_dict_node
+from headrace._capture import FlatEntry
+from headrace._decoding import state_dict_node, unflatten_for_loader
 from headrace._plan import SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node
 
 _GENERATORS = "headrace_generators"
 
@@ -27,15 +27,15 @@ def _generators_of(loader: Any) -> list[torch.Generator | None]:
     return [each if isinstance(each, torch.Generator) else None for each in found]
 
 
-def encode_loader(entry: Entry, loader: Any, path: str) -> Node:
+def flatten_loader(entry: FlatEntry, loader: Any, path: str) -> Node:
     started = loader._iterator is not None
     state = dict(loader.state_dict() if started else loader.next_iter_state or {})
     state[_GENERATORS] = [each and each.get_state() for each in _generators_of(loader)]
-    return entry.encode(state, path)
+    return entry.flatten(state, path)
 
 
 def fill_loader(entry: SavedEntry, node: Node, loader: Any, path: str) -> Any:
-    state = decode_for_loader(entry, state_dict_node(node), None, path)
+    state = unflatten_for_loader(entry, state_dict_node(node), None, path)
     entry.depends_on_ranks |= state.keys() != {_GENERATORS}  # it had started
     entry.plan.then(path, lambda: _load(loader, state))
     return loader

@@ -11,10 +11,9 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from headrace import _models
-from headrace._capture import Entry
-from headrace._nodes import MAPPING_TYPES, kind_of
-from headrace._plan import Plan
-from headrace._values import Node
+from headrace._capture import FlatEntry
+from headrace._plan import RestorePlan
+from headrace._type_registry import MAPPING_TYPES, Node, kind_of
 from headrace.torch import _leaves, _memory
 
 
@@ -23,21 +22,21 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in groups for each in group["params"]]
 
 
-def add_later(entry: Entry, node: Node, optimizer: Optimizer, path: str) -> Node:
+def add_later(entry: FlatEntry, node: Node, optimizer: Optimizer, path: str) -> Node:
     """Adds them to the optimizer's `node`, once the rest of the state is known. Gives `node`."""
-    capture = entry.capture
+    flat = entry.state
 
     def add() -> None:
         unnamed = {
             position: each
             for position, each in enumerate(parameters_of(optimizer))
-            if id(each) not in capture.parameter_names
+            if id(each) not in flat.parameter_names
         }
         if unnamed and kind_of(node) in MAPPING_TYPES:
-            weights = _not_among(capture.tensors(), optimizer, unnamed)
-            _models.add_weights(entry, node, weights, _leaves.encode_elements, path)
+            weights = _not_among(flat.tensors(), optimizer, unnamed)
+            _models.add_weights(entry, node, weights, _leaves.flatten_elements, path)
 
-    capture.postponed.append(add)
+    flat.postponed.append(add)
     return node
 
 
@@ -50,7 +49,7 @@ def split(node: Node) -> tuple[Node, Node]:
 
 
 def warn_if_unfilled(
-    plan: Plan, optimizer: Optimizer, parameters: Mapping[int, Tensor], path: str
+    plan: RestorePlan, optimizer: Optimizer, parameters: Mapping[int, Tensor], path: str
 ) -> None:
     """Warns of master weights that an earlier release, or a state dict saved by hand, left out."""
     if unfilled := _not_among(plan.tensors, optimizer, parameters):

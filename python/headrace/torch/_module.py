@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from headrace import _models
-from headrace._capture import Entry
-from headrace._decoding import decode_for_loader
-from headrace._nodes import kind_of
+from headrace._capture import FlatEntry
+from headrace._decoding import unflatten_for_loader
 from headrace._plan import SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node, kind_of
 from headrace.torch import _wrappers
-from headrace.torch._leaves import encode_elements
+from headrace.torch._leaves import flatten_elements
 from headrace.torch._module_loading import load_module
 from headrace.torch._parallel import DataParallel
 
@@ -76,11 +75,11 @@ def _registered_names(module: Module) -> set[str]:
     return set(_plain_names(module, [name for name, _ in named]))
 
 
-def encode_module(entry: Entry, module: Module, path: str) -> Node:
+def flatten_module(entry: FlatEntry, module: Module, path: str) -> Node:
     state = _state_of(module)
-    _wrappers.note_users(module, entry.capture)
+    _wrappers.note_users(module, entry.state)
     members = zip(_plain_names(module, list(state)), state.values(), strict=True)
-    return _models.encode_model(entry, members, path, Parameter, encode_elements)
+    return _models.flatten_model(entry, members, path, Parameter, flatten_elements)
 
 
 def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Module:
@@ -110,7 +109,7 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
     for position, item, where in pairs:
         key, value = keys[position], members[position][1]
         if isinstance(value, Tensor) and not isinstance(value, Parameter):
-            entry.excuse(item)  # on another number of ranks, buffers are rank 0's
+            entry.allow_rank_difference(item)  # on another number of ranks, buffers are rank 0's
         # Extra state, a lazy parameter and an observer's buffer take whatever form was saved.
         stored = entry.stored(item) if id(value) in resizable else None
         takes_any_form = (
@@ -120,9 +119,9 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
             or (stored is not None and stored.shape != list(value.shape))
         )
         if takes_any_form:
-            loaded[key] = decode_for_loader(entry, item, value, where)
+            loaded[key] = unflatten_for_loader(entry, item, value, where)
         else:
-            loaded[key] = entry.decode(item, value, where)
+            loaded[key] = entry.unflatten(item, value, where)
 
     # The live tensors are filled directly, so only custom loading needs this quadratic call.
     if custom:

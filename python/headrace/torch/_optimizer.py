@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from headrace import _models
-from headrace._capture import Entry, join
-from headrace._decoding import decode_for_loader, fill_stateful
-from headrace._nodes import kind_of
+from headrace._capture import FlatEntry, join
+from headrace._decoding import fill_stateful, unflatten_for_loader
 from headrace._plan import ABSENT, SavedEntry
-from headrace._values import Node
+from headrace._type_registry import Node, kind_of
 from headrace.torch import _dtensor, _leaves, _master_weights, _memory
 from headrace.torch._optimizer_loading import loading
 from headrace.torch._strides import strides_for
@@ -55,28 +54,28 @@ def _copy_settings(source: Optimizer, target: Optimizer) -> None:
         ours.update({key: value for key, value in theirs.items() if key != "params"})
 
 
-def encode_optimizer(entry: Entry, optimizer: Optimizer, path: str) -> Node:
-    if entry.capture.ranks > 1 and (partition := _partition_of(optimizer)):
+def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node:
+    if entry.state.ranks > 1 and (partition := _partition_of(optimizer)):
         _copy_settings(optimizer, partition)  # as its next step would
-        part = encode_optimizer(entry, partition, path)
+        part = flatten_optimizer(entry, partition, path)
         part["partition"] = True
         return part
     state = optimizer.state_dict()
     if not _has_stock_form(optimizer, state):
-        return _master_weights.add_later(entry, entry.encode(state, path), optimizer, path)
-    capture = entry.capture
+        return _master_weights.add_later(entry, entry.flatten(state, path), optimizer, path)
+    flat = entry.state
     node: Node = {}
 
-    def encode() -> None:
+    def flatten() -> None:
         parameters = dict(_pairs(optimizer, state))
         names = {
-            number: capture.parameter_names.get(id(parameter), number)
+            number: flat.parameter_names.get(id(parameter), number)
             for number, parameter in parameters.items()
         }
-        capture.optimized.update(map(id, map(_memory.local, parameters.values())))
+        flat.optimized.update(map(id, map(_memory.local, parameters.values())))
         for values in state["state"].values():
             if isinstance(values, dict):
-                capture.optimized.update(map(id, map(_memory.local, values.values())))
+                flat.optimized.update(map(id, map(_memory.local, values.values())))
         named = state | {
             "state": {names.get(key, key): values for key, values in state["state"].items()},
             "param_groups": [
@@ -92,9 +91,9 @@ def encode_optimizer(entry: Entry, optimizer: Optimizer, path: str) -> Node:
             if not each.is_contiguous() and not _memory.obstacle(each)
         }:
             named["param_strides"] = strided
-        node.update(entry.encode(named, path))
+        node.update(entry.flatten(named, path))
 
-    capture.postponed.append(encode)
+    flat.postponed.append(flatten)
     return _master_weights.add_later(entry, node, optimizer, path)
 
 
@@ -117,11 +116,13 @@ def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: st
     if saved is None or not {"state", "param_groups"} <= saved.keys():
         entry.plan.mismatch(path, "is an optimizer, but was not saved as one")
     else:
-        entry.plan.postponed.append(lambda: _Refill(entry, optimizer, state, path).plan(saved))
+        entry.plan.postponed.append(
+            lambda: OptimizerLoader(entry, optimizer, state, path).plan(saved)
+        )
     return optimizer
 
 
-class _Refill:
+class OptimizerLoader:
     def __init__(
         self, entry: SavedEntry, optimizer: Optimizer, state: dict[str, Any], path: str
     ) -> None:
@@ -140,16 +141,16 @@ class _Refill:
         if was and now and was != now:
             entry.plan.mismatch(path, f"is a {now}, but was saved as a {was}")
             return
-        groups = entry.decode(saved.pop("param_groups"), ABSENT, join(path, "param_groups"))
+        groups = entry.unflatten(saved.pop("param_groups"), ABSENT, join(path, "param_groups"))
         names = [name for group in groups for name in group["params"]]
-        shapes = entry.decode(saved.pop("param_shapes", None), ABSENT, path)
+        shapes = entry.unflatten(saved.pop("param_shapes", None), ABSENT, path)
         saved_states = entry.items(saved.pop("state")) or {}
         if shapes is None and now not in {None, *_FACTORED}:  # a state dict that was saved by hand
             shapes = [self._shape_in(saved_states.get(name)) for name in names]
         plan = entry.plan
         numbers = _models.match_parameters(plan, path, self.parameters, names, shapes, _has_shape)
         self._plan_groups(groups, numbers)
-        strides = entry.decode(saved.pop("param_strides", None), ABSENT, path) or {}
+        strides = entry.unflatten(saved.pop("param_strides", None), ABSENT, path) or {}
         self._plan_weights(saved.pop(_models.WEIGHTS, None), names, numbers)
         known = set(names)
         # State that is not filed under its own parameter may go by position, as LBFGS's does.
@@ -170,10 +171,12 @@ class _Refill:
                     node, numbers[name], strides.get(name), where
                 )
             elif name not in known:  # some optimizers keep state of their own there
-                states[name] = decode_for_loader(entry, node, states.get(name), where)
+                states[name] = unflatten_for_loader(entry, node, states.get(name), where)
         self.state["state"] = states
         for key, node in saved.items():
-            self.state[key] = decode_for_loader(entry, node, self.state.get(key), join(path, key))
+            self.state[key] = unflatten_for_loader(
+                entry, node, self.state.get(key), join(path, key)
+            )
         entry.plan.then(path, self._load)
 
     def _plan_weights(self, weights: Node, names: list[Any], numbers: dict[Any, int]) -> None:
@@ -229,7 +232,7 @@ class _Refill:
         saved = entry.items(node)
         live = self.state["state"].get(number, {})
         if saved is None or "object" in node:
-            return decode_for_loader(entry, node, live, path)
+            return unflatten_for_loader(entry, node, live, path)
         was_on_device = any(
             kind_of(each) == "tensor" and "device" in each for each in saved.values()
         )
@@ -238,7 +241,7 @@ class _Refill:
         for key, each in saved.items():
             stored = entry.stored(each) if kind_of(each) == "tensor" else None
             if stored is None:
-                values[key] = decode_for_loader(entry, each, live.get(key), join(path, key))
+                values[key] = unflatten_for_loader(entry, each, live.get(key), join(path, key))
                 continue
             if stored.id in self.made and 0 not in stored.shape:
                 values[key] = self.made[stored.id]
