@@ -63,6 +63,7 @@ using GetProcAddress = Result(const char* name, void** function, int version, st
   X(DeviceGetCount, 2000, int*)                                                             \
   X(DeviceGet, 2000, int*, int)                                                             \
   X(DeviceGetAttribute, 2000, int*, int, int)                                               \
+  X(DeviceGetPCIBusId, 4010, char*, int, int)                                               \
   X(DevicePrimaryCtxRetain, 7000, Handle*, int)                                             \
   X(CtxGetCurrent, 4000, Handle*)                                                           \
   X(CtxPushCurrent, 4000, Handle)                                                           \

@@ -133,6 +133,9 @@ class PrimaryContext final : public Context {
     Handle popped = nullptr;
     cu_.CtxPopCurrent(&popped);
   }
+  void get_pci_address(char* address, int room) override {
+    cu_.DeviceGetPCIBusId(address, room, device_);
+  }
   std::optional<int> pool_location() override {
     return has(memory_pools_supported) ? std::optional(device_) : std::nullopt;
   }

@@ -1,5 +1,7 @@
 #include "gpu/context.h"
 
+#include <cctype>
+#include <fstream>
 #include <iostream>
 
 #include "core/fail.h"
@@ -11,6 +13,16 @@ namespace {
 constexpr int first_arenas = 2;
 
 }  // namespace
+
+int Context::numa_node() {
+  constexpr int room = 32;
+  std::string address(room, '\0');
+  get_pci_address(address.data(), room - 1);
+  address.resize(address.find('\0'));
+  for (char& each : address) each = static_cast<char>(std::tolower(each));
+  int node = 0;
+  return std::ifstream("/sys/bus/pci/devices/" + address + "/numa_node") >> node ? node : -1;
+}
 
 Launcher& Context::require_launcher() {
   if (launcher_) return *launcher_;

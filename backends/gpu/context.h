@@ -75,6 +75,8 @@ class Context {
   // Ours, since a framework may have told the default one to keep what is freed. Throws
   // HR_UNAVAILABLE if the device cannot have one.
   Handle pool();
+  // Asks Linux, which gives -1 if the machine has only one node.
+  int numa_node();
 
   virtual Address allocate(std::size_t bytes) = 0;
   virtual void deallocate(Address address) = 0;
@@ -124,6 +126,8 @@ class Context {
   // Compiles the kernels for this device, when those of the build cannot be loaded. Gives their
   // image, or null if the vendor has no way to.
   virtual const void* compile_kernels() { return nullptr; }
+  // Writes a string such as "0000:1B:00.0".
+  virtual void get_pci_address(char* address, int room) = 0;
 
   void open();
   void load_kernels();

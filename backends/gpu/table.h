@@ -185,6 +185,13 @@ class Table {
               return on_device(
                   device, [&](Context& context) { context.calls().destroy_executable(graph); });
             },
+        .numa_node =
+            [](int32_t device) {
+              int32_t node = -1;  // also after a failure, since the answer is only a hint
+              std::ignore =
+                  on_device(device, [&](Context& context) { node = context.numa_node(); });
+              return node;
+            },
     };
   }
 

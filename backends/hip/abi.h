@@ -38,6 +38,7 @@ using GetErrorText = const char*(Result);
   X(GetLastError)                                                                                 \
   X(GetDeviceCount, int*)                                                                         \
   X(DeviceGetAttribute, int*, int, int)                                                           \
+  X(DeviceGetPCIBusId, char*, int, int)                                                           \
   X(GetDevice, int*)                                                                              \
   X(SetDevice, int)                                                                               \
   X(ThreadExchangeStreamCaptureMode, int*)                                                        \

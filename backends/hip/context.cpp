@@ -118,6 +118,9 @@ class DeviceContext final : public Context {
     return before;
   }
   void restore(int before) override { hip_.SetDevice(before); }
+  void get_pci_address(char* address, int room) override {
+    hip_.DeviceGetPCIBusId(address, room, device_);
+  }
   std::optional<int> pool_location() override {
     int supported = 0;
     hip_.DeviceGetAttribute(&supported, memory_pools_supported, device_);

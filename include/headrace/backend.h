@@ -162,6 +162,9 @@ typedef struct hr_backend {
   /* Not zero if the vendor cannot queue a copy, so that `copy` waits for its stream and then for
    * the bytes. The runtime then calls it from threads of its own. The answer never changes. */
   int32_t (*copy_blocks)(int32_t device) HR_ABSENT;
+  /* The NUMA node that the device is attached to, or -1 if that is not known. The runtime puts its
+   * pinned memory there. */
+  int32_t (*numa_node)(int32_t device) HR_ABSENT;
 } hr_backend;
 
 /* What a plug-in exports. It is called once, and the table is copied. */

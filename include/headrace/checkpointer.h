@@ -25,7 +25,8 @@ namespace headrace {
 enum class SnapshotMode : std::uint8_t {
   // Copy on the device what fits in its spare memory; the caller's stream waits for the rest.
   automatic,
-  // Take no device memory. Fenced tensors leave until the fence, and a write to one fails the save.
+  // The same, but fenced tensors that do not fit are offloaded until the fence, and a write to one
+  // of those fails the save.
   fenced,
 };
 
@@ -50,8 +51,22 @@ struct CheckpointerOptions {
 
 // How the caller uses a device that holds some of the state.
 struct DeviceUse {
-  Stream stream;                // where it queues its work
-  std::size_t spare_bytes = 0;  // memory that its next steps will not need
+  Stream stream;  // where it queues its work
+  // Memory for a copy of the state. Unless `buffer` is set, the save allocates up to this much
+  // itself, and keeps it until the offload ends.
+  std::size_t spare_bytes = 0;
+
+  // Those bytes, from a framework's caching allocator: aligned to 16, and ready for work on
+  // `stream`. By the time that `save` returns or throws, `offload` has been ordered after every use
+  // of them. So record that stream with the allocator, as PyTorch's `record_stream` does, and free
+  // the buffer straight after the call. An allocation that needs it then waits for the offload.
+  //
+  // That takes staging memory for every copy at the call. So the buffer is used only if the state
+  // fits in the memory budget, and most of its staging memory is there: see `reserve_staging`.
+  void* buffer = nullptr;
+  // Where the offload runs; by default on a stream of the checkpointer. It is required with
+  // `buffer`, and is read only during the call.
+  const Stream* offload = nullptr;
 };
 
 struct SaveOptions {
@@ -98,6 +113,11 @@ class Checkpointer {
   // Makes this one rank's part of a checkpointer that all `peers` share, before its first save.
   // Blocks until all have come.
   void join(std::unique_ptr<Peers> peers);
+
+  // Starts to fault in and pin staging memory, on the device's NUMA node, for saves of which this
+  // rank writes `bytes`. The first save is then nearly as cheap as later ones. It never blocks, and
+  // may be called again as the state grows. Nobody needs to wait for the task.
+  Task reserve_staging(std::size_t bytes, Device device);
 
   // Saves the state as it is now; the task ends at the commit. Blocks for the previous save, and
   // throws its failure if nobody has seen it. The first save takes the directory's lock.

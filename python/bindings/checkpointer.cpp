@@ -20,6 +20,9 @@ namespace {
 using namespace nb::literals;
 // An entry's name, its tree, and the names of its tensors.
 using EntryNames = std::tuple<std::string, std::string, std::vector<std::string>>;
+// A device's current stream, and the address, size and offload stream of its snapshot's buffer.
+using DeviceFields =
+    std::pair<Stream, std::optional<std::tuple<std::uintptr_t, std::size_t, Stream>>>;
 
 void warn(const std::string& message) {
   const nb::gil_scoped_acquire gil;
@@ -62,7 +65,7 @@ void await_all(Checkpointer& self) {
 PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entries, Views& views,
             const std::vector<bool>& fenced, const std::vector<bool>& parameters,
             const nb::list& parts, Metrics metrics, const std::map<std::string, nb::bytes>& files,
-            const std::vector<std::pair<Stream, std::size_t>>& devices) {
+            const std::vector<DeviceFields>& devices) {
   const StorageGuards* guards = views.guards.get();  // the tensors keep them
   std::vector<Tensor> tensors = views.take(Hold::of(views.owners));
   State state;
@@ -85,7 +88,12 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
   SaveOptions options{.metrics = std::move(metrics)};
   for (const auto& [name, content] : files)
     options.files[name].assign(content.c_str(), content.size());
-  for (const auto& [stream, spare] : devices) options.devices.push_back({stream, spare});
+  for (const auto& [stream, buffer] : devices) {
+    DeviceUse& use = options.devices.emplace_back(DeviceUse{stream});
+    if (!buffer) continue;
+    const auto& [address, bytes, offload] = *buffer;
+    use = {stream, bytes, reinterpret_cast<void*>(address), &offload};
+  }
 
   const nb::gil_scoped_release released;
   return {.task = self.save(step, std::move(state), std::move(options)), .read = views.storages};
@@ -162,6 +170,12 @@ void bind_checkpointer(nb::module_& module) {
           "fenced"_a, "timeout"_a, "signals"_a)
       .def(
           "join", [](Checkpointer& self, const Group& group) { self.join(peers_in(group)); },
+          WithoutGil())
+      .def(
+          "reserve_staging",
+          [](Checkpointer& self, std::size_t bytes, Device device) {
+            return PyTask{self.reserve_staging(bytes, device)};
+          },
           WithoutGil())
       .def("save", &save)
       .def("decline", &Checkpointer::decline, WithoutGil())

@@ -93,7 +93,8 @@ void bind_runtime(nb::module_& module) {
   });
 
   nb::class_<Stream>(module, "Stream")
-      .def(nb::init<Device, int>(), WithoutGil())
+      .def(nb::init<Device, int, std::string_view>(), nb::arg(), nb::arg(),
+           nb::arg("name") = "stream", WithoutGil())
       .def_static("borrow",
                   [](Device device, std::uintptr_t handle) {
                     return Stream::borrow(device, reinterpret_cast<hr_stream>(handle));
@@ -102,6 +103,9 @@ void bind_runtime(nb::module_& module) {
       .def(
           "is_capturing", [](const Stream& self) { return is_capturing(*self.state()); },
           WithoutGil())
+      .def_prop_ro(
+          "handle",
+          [](const Stream& self) { return reinterpret_cast<std::uintptr_t>(self.handle()); })
       .def("mark", [](const Stream& self) { return PyTask{submit(self, {})}; }, WithoutGil());
 
   bind_task(module);

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "bindings.h"
+#include "checkpoint/layout.h"
 #include "core/fail.h"
+#include "memory/pages.h"
 
 namespace headrace::python {
 namespace {
@@ -94,6 +96,14 @@ void bind_views(nb::module_& module) {
       .def("has_pinned", &has_pinned, WithoutGil())
       .def_rw("known_pinned", &Views::known_pinned)
       .def("packed", &packed_like)
+      .def("snapshot_bytes",
+           [](const Views& self, Device device) {
+             std::size_t total = 0;
+             for (const Tensor& tensor : self.tensors) {
+               if (tensor.device == device) total += round_up(tensor.bytes(), tensor_alignment);
+             }
+             return total;
+           })
       .def_prop_ro("nbytes", [](const Views& self) {
         std::size_t total = 0;
         for (const Tensor& tensor : self.tensors) total += tensor.bytes();

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat
 
-from headrace import _frameworks, _native, _pinned, _preemption, _running, _signals
+from headrace import _frameworks, _native, _pinned, _preemption, _running, _signals, _staging
 from headrace._capture import FlatState
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
@@ -15,6 +15,7 @@ from headrace._frameworks import TrainingAdapter
 from headrace._keep import Keep
 from headrace._launcher import NotARankError
 from headrace._restore import PerRank, check_per_rank, plan_load, plan_restore
+from headrace._spare import SnapshotBuffer
 from headrace._steps import between_steps
 from headrace._stream import load_kernels
 from headrace._task import Task
@@ -22,6 +23,9 @@ from headrace._task import Task
 _ALL_RANKS_ADVICE = (
     "Every rank has to make this call, unless the checkpointer is made with distributed=False."
 )
+
+# A device's current stream, and the address, size and stream of its `SnapshotBuffer`.
+_DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
 
 
 class Checkpointer:
@@ -36,8 +40,9 @@ class Checkpointer:
         timeout: Seconds to wait for another rank, also while that is still writing.
         overwrite: Lets this job replace, and `keep` delete, the steps of a run that it did not
             resume. It also lets `restore` start afresh beside another tool's checkpoints.
-        snapshot: For tensors on a device. "auto" copies them there, as far as spare memory goes.
-            "fenced" takes no device memory, and fails a save whose parameters or optimizer state
+        snapshot: For tensors on a device. Both modes copy them there, as far as spare memory goes.
+            With "auto" the current stream waits for the offload of the rest. With "fenced" only the
+            next optimizer step does, and the save fails if its parameters or optimizer state
             are written before the next optimizer step.
         signals: What `stopping` reports, by number or name, caught from now on. By default it
             reports SIGTERM, which is caught from its first call on.
@@ -64,8 +69,7 @@ class Checkpointer:
 
         self._budget = memory_budget
         self._alone = distributed is not None and not distributed
-        self._wants_spare_memory = snapshot == "auto"
-        self._saves = 0
+        self._fenced = snapshot == "fenced"
         self._rank, self._ranks = 0, 1
         self._not_a_rank: str | None = None  # why not, in the child of a rank
         self._native = _native.Checkpointer(
@@ -124,14 +128,17 @@ class Checkpointer:
         _check_state(state, MutableMapping)
         check_per_rank(per_rank)
         _running.settle("restore")
-        self._join("restore")
+        adapters = self._join("restore")
         load_kernels()
-        return self._read(
+        restored = self._read(
             lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
             step,
             strict,
             alone=self._not_a_rank is not None,
         )
+        for adapter in adapters:
+            _staging.reserve_for(state, self._native, adapter, self._ranks)
+        return restored
 
     def load(
         self, step: int | None = None, only: Iterable[Any] | None = None, rank: int = 0
@@ -222,7 +229,10 @@ class Checkpointer:
                 numbers, attachments = _numbers(metrics), _attachments(files)
                 capture = FlatState.of(state, self._ranks)
                 stack.callback(capture.release)
-                views, fenced, uses = self._prepare(capture, adapters)
+                # Once the offload is queued, the framework's allocator keeps the buffers for it.
+                buffers: dict[str, SnapshotBuffer] = {}
+                stack.callback(buffers.clear)
+                views, fenced, uses = self._prepare(capture, adapters, buffers)
             except Exception as error:
                 self._native.decline(number, printable(str(error)))
                 raise
@@ -237,15 +247,17 @@ class Checkpointer:
                 attachments,
                 uses,
             )
-        if self._wants_spare_memory:  # the current stream then follows every read on a device
+        if not self._fenced:  # the current stream then follows every read on a device
             task.release_device_memory()
-        self._saves += 1
         return task
 
     def _prepare(
-        self, capture: FlatState, adapters: list[TrainingAdapter]
-    ) -> tuple[_native.Views, list[bool], list[tuple[_native.Stream, int]]]:
-        """The tensors, which of them are fenced, and each device's stream and spare memory."""
+        self,
+        capture: FlatState,
+        adapters: list[TrainingAdapter],
+        buffers: dict[str, SnapshotBuffer],
+    ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
+        """The tensors, which of them are fenced, and each device's use. Adds to `buffers`."""
         tensors = capture.tensors()
         views, devices = _frameworks.describe(tensors)
         _pinned.wait_until_filled(views)
@@ -254,13 +266,16 @@ class Checkpointer:
         fenced = {
             key for each in adapters for key in each.fence(capture, views, self._native, room)
         }
-        uses = [
-            (
-                adapter.current_stream(device),
-                adapter.spare_bytes(device, self._saves) if self._wants_spare_memory else 0,
-            )
-            for device, adapter in owners.items()
-        ]
+        uses: list[_DeviceUse] = []
+        for device, adapter in owners.items():
+            stream = adapter.current_stream(device)
+            wanted = views.snapshot_bytes(stream.device)
+            # A rank's part of the state has to fit in the budget, or the buffer would go unused.
+            fits = self._budget is None or views.nbytes <= self._budget * self._ranks
+            if fits and (buffer := adapter.snapshot_buffer(device, wanted)):
+                buffers[device] = buffer
+                del buffer  # a traceback would keep it
+            uses.append((stream, buffers[device][:3] if device in buffers else None))
         return views, [id(tensor) in fenced for tensor in tensors], uses
 
     def _load(

@@ -16,6 +16,8 @@ from headrace._errors import UsageError
 
 if TYPE_CHECKING:
     from headrace._capture import FlatState
+    from headrace._spare import SnapshotBuffer
+    from headrace._steps import Steps
 
 T = TypeVar("T")
 
@@ -68,6 +70,9 @@ class Distributed(Protocol):
 class TrainingAdapter(Adapter, Protocol):
     """One whose framework has optimizers, streams and ranks."""
 
+    OPTIMIZER: type
+    STEPS: "Steps"
+
     def watch(self) -> None:
         """Starts to follow optimizer steps."""
 
@@ -94,8 +99,11 @@ class TrainingAdapter(Adapter, Protocol):
 
     def borrow(self, stream: Any) -> _native.Stream | None: ...
 
-    def spare_bytes(self, device: str, earlier_saves: int) -> int:
-        """Memory on the device that the job's next steps will not need."""
+    def snapshot_buffer(self, device: str, wanted: int) -> "SnapshotBuffer | None":
+        """Spare memory for a snapshot, if the framework's allocator can take it back at need."""
+
+    def tensor_sizes(self, value: Any) -> dict[int, tuple[str, int]]:
+        """The device and whole size of a tensor, or of those in a module or an optimizer, by id."""
 
     def loading(self, owner: Any) -> AbstractContextManager[object]:
         """Surrounds a call to the loader of `owner`, to keep the state of its optimizers exact."""

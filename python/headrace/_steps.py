@@ -33,7 +33,10 @@ class Steps:
     # Then the stream runs nothing now, and cannot wait for outside work.
     is_capturing: Callable[[], bool]
 
-    finished: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
+    # What to call with a checkpointer, while it lives, and each optimizer that finishes a step.
+    after_each: weakref.WeakKeyDictionary[
+        _native.Checkpointer, Callable[[_native.Checkpointer, Any], None]
+    ] = field(default_factory=weakref.WeakKeyDictionary)
     # Checkpointers whose snapshot may still be reading, and the devices that it reads.
     _unfenced: weakref.WeakKeyDictionary[_native.Checkpointer, list[str]] = field(
         default_factory=weakref.WeakKeyDictionary
@@ -46,11 +49,10 @@ class Steps:
             self.fence()
             self._stepping.add(optimizer)
 
-    def end(self, optimizer: Any) -> int:
-        """Gives how many steps it has been seen to finish."""
+    def end(self, optimizer: Any) -> None:
         self._stepping.discard(optimizer)
-        count = self.finished[optimizer] = self.finished.get(optimizer, 0) + 1
-        return count
+        for saver, call in list(self.after_each.items()):
+            call(saver, optimizer)
 
     def fence_before_next(self, saver: _native.Checkpointer, devices: list[str]) -> None:
         self._unfenced[saver] = devices
@@ -62,13 +64,6 @@ class Steps:
                 for saver, devices in list(self._unfenced.items()):
                     saver.fence(list(map(self.current_stream, devices)))
                     self._unfenced.pop(saver, None)
-
-    def have_shown_peak(self, earlier_saves: int) -> bool:
-        """The job's peak comes in its second step, the first with the optimizer's state.
-
-        Where steps cannot be seen, as when they are compiled, saves stand in for them.
-        """
-        return max(min(self.finished.values(), default=0), earlier_saves) >= 2
 
     def refuse_unfinished(self, tensors: Iterable[Any]) -> None:
         for optimizer in self._unfinished(tensors):

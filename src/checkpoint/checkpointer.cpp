@@ -40,7 +40,7 @@ void refuse_lone_rank() {
 
 // What a checkpointer holds from its first save until it is closed.
 struct Writer {
-  Writer(const Path& root, bool leads) {
+  Writer(const Path& root, bool leads, StagingMemory& staging) : crew(staging) {
     if (leads) directory.emplace(root);
   }
 
@@ -126,7 +126,7 @@ struct Checkpointer::Impl {
 
   // A refused first save leaves the directory free.
   Writer& writer_for(std::int64_t step) {
-    auto first = writer ? nullptr : std::make_unique<Writer>(root, background.rank() == 0);
+    auto first = writer ? nullptr : std::make_unique<Writer>(root, background.rank() == 0, staging);
     if (auto& directory = (writer ? writer : first)->directory) check_save(*directory, step);
     if (first) writer = std::move(first);
     return *writer;
@@ -150,6 +150,7 @@ struct Checkpointer::Impl {
     closed = true;
     settle();
     writer.reset();
+    staging.close();
     background = {};
     std::unique_lock state_lock(mutex);
     terminated = terminated || (listener && !joined && listener->received());
@@ -167,6 +168,7 @@ struct Checkpointer::Impl {
 
   std::mutex writing;  // held through a save, a removal or a close
   std::atomic<bool> closed = false;
+  StagingMemory staging{options.memory_budget};
   std::unique_ptr<Writer> writer;
   std::int64_t last_step = -1;  // of the latest save
   Council background;
@@ -262,6 +264,11 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   meeting = {};
   self.deliver_warnings();
   return committed;
+}
+
+Task Checkpointer::reserve_staging(std::size_t bytes, Device device) {
+  if (device.is_host() || impl_->birth.inherited()) return {};
+  return impl_->staging.reserve(bytes, device);
 }
 
 void Checkpointer::fence(std::span<const Stream> streams) {

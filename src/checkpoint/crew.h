@@ -2,19 +2,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <memory>
 #include <optional>
 #include <vector>
 
+#include "checkpoint/staging_memory.h"
 #include "core/process.h"
 #include "headrace/stream.h"
-#include "memory/pool.h"
 
 namespace headrace {
 
 // The streams and staging memory that one checkpointer's saves share.
 struct Crew {
-  Crew() {
+  explicit Crew(StagingMemory& memory) : staging(memory) {
     // Four writes in flight fill a disk's queue, and four copies a socket's memory bandwidth.
     constexpr unsigned most = 4;
     const unsigned cores = usable_cores();
@@ -40,7 +39,7 @@ struct Crew {
                         : envoy_stream.emplace(background_stream("checkpoint envoy"));
   }
 
-  std::shared_ptr<Pool> pool = std::make_shared<Pool>(0);
+  StagingMemory& staging;
   // All work on the directory, in order.
   Stream committer = background_stream("checkpoint committer");
   std::vector<Stream> writers;

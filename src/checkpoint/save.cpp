@@ -152,8 +152,7 @@ void Save::start_share() {
 
   for (DeviceUse& use : given_.devices) {
     for (const Stored& stored : whole_->stored()) {
-      const bool is_taken = stored.sole && stored.tensor.device == use.stream.device();
-      use.spare_bytes -= is_taken ? std::min(use.spare_bytes, stored.tensor.bytes()) : 0;
+      if (stored.sole && stored.tensor.device == use.stream.device()) deduct(stored.tensor, use);
     }
   }
   share_.emplace(whole_->part(share, site_.council.rank(), "-shared", std::move(owners)),

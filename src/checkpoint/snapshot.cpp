@@ -1,7 +1,6 @@
 #include "checkpoint/snapshot.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "checkpoint/file.h"
@@ -15,7 +14,6 @@
 namespace headrace {
 namespace {
 
-constexpr std::size_t usual_block_bytes = 8 << 20;
 constexpr std::size_t usual_chunk_bytes = 1 << 20;
 // Below this, waking helpers takes longer than the copy.
 constexpr std::size_t parallel_bytes = 16 << 20;
@@ -27,6 +25,12 @@ std::byte* place_of(const Staged& staged, const Stored& stored, std::size_t begi
 }  // namespace
 
 void prepare_to_read(const Layout& layout, std::span<const DeviceUse> uses) {
+  for (const DeviceUse& use : uses) {
+    if (use.offload == nullptr && use.buffer == nullptr) continue;
+    if (use.offload != nullptr && use.offload->device() == use.stream.device()) continue;
+    fail(Kind::invalid, "the save's use of ", use.stream.device().name(),
+         " needs a stream of that device as its `offload`");
+  }
   std::vector<Range> all;
   for (const Stored& stored : layout.stored()) {
     const Device device = stored.tensor.device;
@@ -46,26 +50,31 @@ Snapshot::Snapshot(Layout layout, std::span<const DeviceUse> uses,
                    std::optional<std::size_t> staged_beside)
     : layout_(std::move(layout)),
       owners_(layout_.take_owners()),
-      pool_(crew.pool),
+      pool_(crew.staging.pool()),
       shares_owners_(staged_beside > 0 && !owners_.empty()) {
-  for (const DeviceUse& use : uses) {
+  std::size_t bytes = 0;
+  for (const Stored& stored : layout_.stored()) bytes += stored.tensor.bytes();
+  const bool may_use_buffers = crew.staging.is_ready_for(bytes, staged_beside.value_or(0));
+  for (DeviceUse use : uses) {
     const Device device = use.stream.device();
     const auto is_there = [&](const Stored& stored) { return stored.tensor.device == device; };
     if (device.is_host() || std::ranges::count(devices_, device, &DeviceSnapshot::device) > 0 ||
         std::ranges::none_of(layout_.stored(), is_there)) {
       continue;
     }
-    devices_.emplace_back(layout_.stored(), use, options.snapshot, crew.offload_stream(device));
+    if (use.buffer != nullptr && !may_use_buffers) use.spare_bytes = 0;
+    devices_.emplace_back(layout_.stored(), use, options.snapshot,
+                          use.offload != nullptr ? *use.offload : crew.offload_stream(device));
   }
   layout_.arrange();
+  block_bytes_ =
+      devices_.empty() ? crew.staging.host_block_bytes() : crew.staging.pinned_block_bytes(bytes);
   cut_slices(options.memory_budget, staged_beside);
+  if (!devices_.empty()) order_slices();
 }
 
 void Snapshot::cut_slices(std::optional<std::size_t> budget,
                           std::optional<std::size_t> staged_beside) {
-  // With at least four blocks in the budget, copying and writing overlap.
-  block_bytes_ = budget ? std::clamp(std::bit_floor(*budget / 4), io_alignment, usual_block_bytes)
-                        : usual_block_bytes;
   chunk_bytes_ = std::min(block_bytes_, usual_chunk_bytes);
 
   for (const Slice& slice : layout_.slices(chunk_bytes_, block_bytes_)) {
@@ -81,6 +90,28 @@ void Snapshot::cut_slices(std::optional<std::size_t> budget,
   for (const FileLayout& file : layout_.files()) {
     checksums_.emplace_back((file.bytes + chunk_bytes_ - 1) / chunk_bytes_);
   }
+}
+
+// The fence waits for the slices with the caller's own tensors, so those go before our copies.
+void Snapshot::order_slices() {
+  const auto has_on_device = [this](const Slice& slice, Timing timing) {
+    bool found = false;
+    layout_.for_each_in(slice.file, slice.begin, slice.end, [&](const Stored& stored, auto, auto) {
+      found = found || (!stored.tensor.device.is_host() && stored.timing == timing);
+    });
+    return found;
+  };
+  std::vector<Slice> copied;
+  Queue& first =
+      std::ranges::any_of(devices_, &DeviceSnapshot::uses_buffer) ? queued_at_call_ : later_;
+  for (const Slice& slice : std::exchange(later_.slices, {})) {
+    if (has_on_device(slice, Timing::by_fence)) {
+      first.slices.push_back(slice);
+    } else {
+      (has_on_device(slice, Timing::any_time) ? copied : later_.slices).push_back(slice);
+    }
+  }
+  first.slices.insert(first.slices.end(), copied.begin(), copied.end());
 }
 
 std::size_t Snapshot::block_bytes_for(const Slice& slice) const {
@@ -104,11 +135,21 @@ void Snapshot::take(Crew& crew, const Sink& sink, const std::shared_ptr<const vo
   for (const Task& task : copying_) task.settle();
   for (DeviceSnapshot& device : devices_) device.hold_back(device.callers_stream(), save_stall);
 
+  // Helpers pay only where there are blocks left to pin.
+  const bool lacks_blocks = pool_->idle_bytes() < queued_at_call_.slices.size() * block_bytes_;
+  start_copiers(queued_at_call_, lacks_blocks ? crew.copiers.size() : 0);
+  if (!failure_) failure_ = attempt([&] { work_off(queued_at_call_, sink); });
+  for (const Task& task : copying_) task.settle();
+  for (DeviceSnapshot& device : devices_) device.return_buffer();
+
   start_copiers(later_, std::min<std::size_t>(crew.background_copiers, later_.slices.size()));
   const Stream& first = crew.copiers.front();
   queued_ = submit(first, {.run =
-                               [this] {
+                               [this, &staging = crew.staging] {
                                  for (const Task& task : copying_) task.settle();
+                                 // This save may have reused blocks that the next needs at once.
+                                 if (devices_.empty()) return;
+                                 attempt([&] { staging.fill(devices_.front().device()); });
                                },
                            .holds = holds});
   taken_ = submit(first, {.run =
@@ -148,7 +189,9 @@ void Snapshot::work_off(Queue& queue, const Sink& sink) {
 Staged Snapshot::stage(const Slice& slice) {
   const auto acquire = [&] {
     const timeline::Span span("get staging memory");
-    return pool_->acquire(block_bytes_for(slice));
+    // Even a slice on the host gets a pinned block, which the next save may use for another.
+    return pool_->acquire(block_bytes_for(slice),
+                          devices_.empty() ? Device() : devices_.front().device());
   };
   Staged staged{slice, acquire()};
   const auto begin = std::chrono::steady_clock::now();
@@ -208,10 +251,13 @@ void Snapshot::gather_from_devices(Staged& staged) {
   const Slice& slice = staged.slice;
   const timeline::Span span("queue snapshot");
   std::vector<Tensor> sources;  // these hold off writers until the host's part is copied
+  bool reads_live = false;
   const auto boxes_from = [&](Device device) {
     std::vector<hr_box> boxes;
+    reads_live = false;
     const auto add = [&](const Stored& stored, std::size_t begin, std::size_t end) {
       if (stored.tensor.device != device) return;
+      reads_live = reads_live || stored.timing != Timing::any_time;
       const Tensor& tensor = sources.emplace_back(stored.read());
       Box::row_major(tensor).pack(begin, end, place_of(staged, stored, begin), boxes);
     };
@@ -223,7 +269,7 @@ void Snapshot::gather_from_devices(Staged& staged) {
   for (DeviceSnapshot& device : devices_) {
     if (auto boxes = boxes_from(device.device()); !boxes.empty()) {
       staged.arrivals.push_back(
-          device.offload(std::move(boxes), staged.block, slice.end - slice.begin));
+          device.offload(std::move(boxes), staged.block, slice.end - slice.begin, reads_live));
     }
   }
 }

@@ -43,7 +43,7 @@ class Snapshot {
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_bytes_; }
   [[nodiscard]] std::size_t block_count() const noexcept {
-    return at_call_.slices.size() + later_.slices.size();
+    return at_call_.slices.size() + queued_at_call_.slices.size() + later_.slices.size();
   }
   // Whether it is all on the host, and can be staged with no block coming back meanwhile.
   [[nodiscard]] bool fits_at_once() const noexcept { return fits_at_once_; }
@@ -84,6 +84,7 @@ class Snapshot {
   };
 
   void cut_slices(std::optional<std::size_t> budget, std::optional<std::size_t> staged_beside);
+  void order_slices();
   [[nodiscard]] std::size_t block_bytes_for(const Slice& slice) const;
   void check_guards() const;
   void work_off(Queue& queue, const Sink& sink);
@@ -104,6 +105,7 @@ class Snapshot {
   bool shares_owners_;  // with another snapshot, whose guards go only when both have let go
   std::atomic<std::int64_t> copy_nanoseconds_ = 0;
   Queue at_call_;
+  Queue queued_at_call_;  // on a device whose buffer goes back when `save` returns
   Queue later_;
   std::vector<std::vector<std::uint64_t>> checksums_;
   std::atomic<std::size_t> first_with_nan_ = SIZE_MAX;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/capture.h"
+#include "core/fail.h"
 #include "core/process.h"
 #include "core/scope.h"
 #include "headrace/error.h"
@@ -30,7 +31,8 @@ template <typename Take>
 auto within_budget(const Take& take) {
   try {
     return take();
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    if (error.kind() != Kind::memory) throw;
     for (const Task& task : conflicts({}, {{0, UINTPTR_MAX}})) {
       if (task.done()) task.settle();
     }
@@ -65,8 +67,8 @@ Tensor empty(DType dtype, Dims shape, Device device) {
 Tensor empty_pinned(DType dtype, Dims shape, Device device) {
   Tensor tensor = Tensor::over(nullptr, dtype, std::move(shape));
   if (tensor.bytes() == 0) return tensor;
-  const Block block = within_budget([&] { return pinned_pool().acquire_now(tensor.bytes()); });
-  block->pin(device);
+  const Block block =
+      within_budget([&] { return pinned_pool().acquire_now(tensor.bytes(), device); });
   tensor.data = block->data();
   tensor.owner = block;
   return kept_if_captured(std::move(tensor));

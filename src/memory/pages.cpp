@@ -1,9 +1,12 @@
 #include "memory/pages.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
@@ -26,6 +29,22 @@ void prefer_huge_pages(void* data, std::size_t bytes) noexcept {
   std::ignore = madvise(data, bytes, MADV_HUGEPAGE);
 }
 
+// Also a hint, which a container may refuse. A full node spills over to the others.
+void prefer_node_of(Device device, void* data, std::size_t bytes) noexcept {
+  constexpr int most_nodes = 1024;
+  constexpr int word_bits = 64;
+  const auto numa_node = device.backend().numa_node;
+  const int node = numa_node != nullptr ? numa_node(device.index()) : -1;
+  if (node < 0 || node >= most_nodes) return;
+  int policy = MPOL_DEFAULT;
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0UL, nullptr, 0UL) != 0) return;
+  if (policy != MPOL_DEFAULT) return;
+  std::array<std::uint64_t, most_nodes / word_bits> nodes{};
+  nodes[static_cast<std::size_t>(node / word_bits)] = std::uint64_t{1} << (node % word_bits);
+  // The kernel reads one bit fewer than it is told to.
+  std::ignore = syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, nodes.data(), most_nodes + 1UL, 0U);
+}
+
 std::byte* map(std::size_t bytes) {
   const std::size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
   void* mapped =
@@ -46,9 +65,10 @@ std::byte* map(std::size_t bytes) {
 
 }  // namespace
 
-Pages::Pages(std::size_t bytes)
+Pages::Pages(std::size_t bytes, Device near)
     : bytes_(round_up(bytes, static_cast<std::size_t>(getpagesize()))), data_(map(bytes_)) {
   prefer_huge_pages(data_, bytes_);
+  prefer_node_of(near, data_, bytes_);
   for (std::size_t at = 0; at < bytes_; at += page_bytes) {
     *static_cast<volatile std::byte*>(data_ + at) = {};
   }

@@ -20,7 +20,8 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
 // absent from forked children, which would otherwise make the parent copy it on every write.
 class Pages {
  public:
-  explicit Pages(std::size_t bytes);
+  // They go on the NUMA node of `near`, unless the program has a memory policy of its own.
+  explicit Pages(std::size_t bytes, Device near = {});
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
   // Unpinning may wait for the device.

@@ -13,17 +13,33 @@ std::size_t Pool::charge(std::size_t bytes) noexcept {
   return round_up(std::max(bytes, page_bytes), std::max(std::bit_floor(bytes) / 4, page_bytes));
 }
 
-Block Pool::acquire(std::size_t bytes) {
-  return lend(charge(bytes), claim(charge(bytes), true, true));
+Block Pool::acquire(std::size_t bytes, Device device) {
+  return lend(charge(bytes), device, claim(charge(bytes), true, true));
 }
 
-Block Pool::acquire_now(std::size_t bytes) {
-  return lend(charge(bytes), claim(charge(bytes), false, true));
+Block Pool::acquire_now(std::size_t bytes, Device device) {
+  return lend(charge(bytes), device, claim(charge(bytes), false, true));
 }
 
 std::shared_ptr<const void> Pool::reserve_now(std::size_t bytes) {
   claim(bytes, false, false);
   return {this, [pool = shared_from_this(), bytes](const void*) { pool->release(bytes, nullptr); }};
+}
+
+bool Pool::grow(std::size_t bytes, Device device) {
+  bytes = charge(bytes);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (in_use_ + idle_bytes_ + bytes > budget_) return false;
+    in_use_ += bytes;
+  }
+  lend(bytes, device, nullptr);  // dropping it makes it idle
+  return true;
+}
+
+std::size_t Pool::idle_bytes() {
+  const std::scoped_lock lock(mutex_);
+  return idle_bytes_;
 }
 
 void Pool::set_budget(std::size_t budget) {
@@ -58,10 +74,12 @@ std::unique_ptr<Pages> Pool::claim(std::size_t bytes, bool may_wait, bool reuse)
   return pages;
 }
 
-Block Pool::lend(std::size_t bytes, std::unique_ptr<Pages> pages) {
+Block Pool::lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages) {
   try {
-    if (!pages) pages = std::make_unique<Pages>(bytes);
+    if (!pages) pages = std::make_unique<Pages>(bytes, device);
+    pages->pin(device);
   } catch (...) {
+    pages.reset();
     release(bytes, nullptr);
     throw;
   }

@@ -24,11 +24,15 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // What a block of `bytes` counts for: it is rounded up by less than a quarter, to be reusable.
   static std::size_t charge(std::size_t bytes) noexcept;
 
-  // Blocks until there is room.
-  Block acquire(std::size_t bytes);
+  // Blocks until there is room. The block is pinned for `device`, and a new one is on its NUMA
+  // node.
+  Block acquire(std::size_t bytes, Device device = {});
   // These throw if there is no room now. A reservation takes room, and no memory.
-  Block acquire_now(std::size_t bytes);
+  Block acquire_now(std::size_t bytes, Device device = {});
   std::shared_ptr<const void> reserve_now(std::size_t bytes);
+  // Makes one more idle block, or gives false if the budget has no room for it beside the others.
+  bool grow(std::size_t bytes, Device device);
+  std::size_t idle_bytes();
 
   // Idle blocks over a lower budget go at the next acquisition.
   void set_budget(std::size_t budget);
@@ -37,7 +41,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
  private:
   // Counts `bytes` as in use. Gives an idle block of that size if there is one and `reuse` is set.
   std::unique_ptr<Pages> claim(std::size_t bytes, bool may_wait, bool reuse);
-  Block lend(std::size_t bytes, std::unique_ptr<Pages> pages);
+  Block lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages);
   void release(std::size_t bytes, std::unique_ptr<Pages> pages) noexcept;
 
   Birth birth_;

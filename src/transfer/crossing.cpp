@@ -21,9 +21,9 @@ constexpr std::size_t small_block_bytes = 256 << 10;
 
 // One for each lane of each device, so that a copy that is held up holds up no other's.
 struct Staging {
-  [[nodiscard]] Block acquire(std::size_t bytes) const {
-    return bytes <= small_block_bytes ? small->acquire(small_block_bytes)
-                                      : large->acquire(staged_chunk_bytes);
+  [[nodiscard]] Block acquire(std::size_t bytes, Device device) const {
+    return bytes <= small_block_bytes ? small->acquire(small_block_bytes, device)
+                                      : large->acquire(staged_chunk_bytes, device);
   }
 
   // Each has blocks of one size, so none is ever evicted: unpinning it would wait for the device.
@@ -123,10 +123,7 @@ struct Passage {
   std::shared_ptr<const void> holds;
   Block block{};
 
-  void take_block(const Staging& staging) {
-    block = staging.acquire(chunk.bytes);
-    block->pin(device);
-  }
+  void take_block(const Staging& staging) { block = staging.acquire(chunk.bytes, device); }
   void copy_on_host(bool filling) const { copy_now(chunk.staged(block->data(), filling), true); }
   void copy_on_device(hr_stream stream, hr_direction direction) const {
     const Op op = batch_op(device, direction, chunk.staged(block->data(), direction == HR_TO_HOST));

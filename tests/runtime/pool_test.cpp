@@ -1,6 +1,9 @@
 #include "memory/pool.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -43,6 +46,33 @@ TEST(Pool, AReturnedBlockIsLentAgainWithItsContentAndPinning) {
   block = pool->acquire(unit - 100);
   EXPECT_EQ(*block->data(), std::byte{7});
   EXPECT_TRUE(is_pinned(block->data()));
+}
+
+TEST(Pool, GrowsToItsBudgetWithPinnedBlocks) {
+  const auto pool = std::make_shared<Pool>(3 * unit);
+  const Block held = pool->acquire(unit);
+  while (pool->grow(unit, mock_device())) {
+  }
+  EXPECT_EQ(pool->idle_bytes(), 2 * unit);
+  EXPECT_TRUE(is_pinned(pool->acquire(unit)->data()));
+}
+
+TEST(Pool, ANewBlockPrefersTheNodeOfItsDevice) {
+  const auto policy_at = [](const void* address) {
+    int policy = -1;
+    const unsigned long flags = address != nullptr ? MPOL_F_ADDR : 0;
+    return syscall(SYS_get_mempolicy, &policy, nullptr, 0UL, address, flags) == 0 ? policy : -1;
+  };
+  if (policy_at(nullptr) != MPOL_DEFAULT) GTEST_SKIP() << "memory policies are not ours to set";
+  hr_backend table = mock_device().backend();
+  table.size = sizeof table;
+  table.name = "attached";
+  table.numa_node = [](std::int32_t) { return 0; };
+  register_backend(table);
+  const auto pool = std::make_shared<Pool>(2 * unit);
+  const Block anywhere = pool->acquire(unit, mock_device());
+  EXPECT_EQ(policy_at(anywhere->data()), MPOL_DEFAULT);
+  EXPECT_EQ(policy_at(pool->acquire(unit, Device("attached"))->data()), MPOL_PREFERRED);
 }
 
 TEST(Pool, IdleBlocksAreUnpinnedToMakeRoomForAnotherSize) {

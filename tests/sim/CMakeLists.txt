@@ -30,7 +30,8 @@ add_library(sim_vendors OBJECT vendor.cpp)
 target_link_libraries(sim_vendors PUBLIC test_support sim_core)
 
 # For any vendor: HEADRACE_TEST_DEVICE chooses.
-add_executable(sim_test checkpoint_test.cpp group_test.cpp program_test.cpp runtime_test.cpp)
+add_executable(sim_test checkpoint_test.cpp group_test.cpp program_test.cpp runtime_test.cpp
+  snapshot_buffer_test.cpp)
 target_link_libraries(sim_test PRIVATE comm_on_threads sim_vendors)
 
 # headrace_test_on_sim(NAME ENVIRONMENT COMMAND...), in a vendor's folder, whose name is the test's

@@ -144,8 +144,8 @@ TEST_P(EachWay, ASaveTakesNoMoreDeviceMemoryThanIsSpareAndGivesItBack) {
     hr_sim_close_gate(0, nullptr);
     checkpointer.save(0, {live.state[1]}, Job::uses(spare_bytes));
     const std::uint64_t taken = hr_sim_device_bytes() - before;
-    EXPECT_LE(taken, mode == SnapshotMode::fenced ? 0 : spare_bytes);
-    EXPECT_EQ(taken > 0, mode == SnapshotMode::automatic && spare_bytes > 0);
+    EXPECT_LE(taken, spare_bytes);
+    EXPECT_EQ(taken > 0, spare_bytes > 0);
     hr_sim_open_gates();
     checkpointer.wait();
     EXPECT_EQ(hr_sim_device_bytes(), before);
@@ -207,14 +207,16 @@ TEST_P(EachMode, AFaultFailsTheSaveAndLeavesTheLastCheckpoint) {
 }
 
 std::string name_of(const testing::TestParamInfo<Way>& way) {
-  return way.param.mode == SnapshotMode::fenced ? "fenced" : text("spare_", way.param.spare_bytes);
+  return text(way.param.mode == SnapshotMode::fenced ? "fenced_" : "", "spare_",
+              way.param.spare_bytes);
 }
 
 constexpr Way partly_spare{SnapshotMode::automatic, 20 << 10};
-constexpr Way fenced_way{SnapshotMode::fenced, plenty};
+constexpr Way fenced_way{SnapshotMode::fenced, 20 << 10};
 INSTANTIATE_TEST_SUITE_P(GpuCheckpoint, EachWay,
                          testing::Values(Way{SnapshotMode::automatic, 0}, partly_spare,
-                                         Way{SnapshotMode::automatic, plenty}, fenced_way),
+                                         Way{SnapshotMode::automatic, plenty},
+                                         Way{SnapshotMode::fenced, 0}, fenced_way),
                          name_of);
 INSTANTIATE_TEST_SUITE_P(GpuCheckpoint, EachMode, testing::Values(partly_spare, fenced_way),
                          name_of);

@@ -38,6 +38,8 @@ void hr_sim_fault(int32_t device);
 void hr_sim_close_gate(int32_t device, hr_stream stream);
 /* Until then, also puts a gate before every copy to the host that a copy engine is given. */
 void hr_sim_gate_downloads(void);
+/* The same, but lets the first copies through, as far as they come to `bytes`. */
+void hr_sim_gate_downloads_after(uint64_t bytes);
 /* Until then, a copy that has got its engine keeps it and does not end, as if it were long. */
 void hr_sim_stall_engines(void);
 void hr_sim_open_gates(void);
@@ -51,6 +53,8 @@ size_t hr_sim_engine_users(void);
 uint64_t hr_sim_longest_engine_wait(void);
 /* Device memory that is allocated now, or that a pool has not yet given back. */
 uint64_t hr_sim_device_bytes(void);
+/* Makes an allocation run out of memory if it would take that figure above `bytes`. */
+void hr_sim_limit_device_bytes(uint64_t bytes);
 
 /* Makes the nth wait of a stream for an event from now, counting from 1, succeed and order nothing.
  * 0 withdraws that. */

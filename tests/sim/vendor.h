@@ -33,6 +33,8 @@ struct Vendor {
   std::string unpin{};
   std::string copy{};
   std::string launch{};
+  std::string pci_address{};
+  std::string stream_synchronize{};
   std::string stream_wait{};
   std::string event_record{};
   std::string event_synchronize{};

@@ -1,6 +1,7 @@
 """The Paddle adapter: see `headrace._frameworks.TrainingAdapter`."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from headrace._capture import FlatState
 from headrace._frameworks import Distributed
 from headrace._type_registry import TypeHandler, register_type, subclass_of
 from headrace.paddle import (
+    _accumulators,
     _devices,
     _distributed,
     _layer,
@@ -26,6 +28,8 @@ from headrace.paddle import (
 )
 
 TENSOR = Tensor
+OPTIMIZER = Optimizer
+STEPS = _steps.STEPS
 
 aliases = _memory.aliases
 describe = _memory.describe
@@ -62,8 +66,21 @@ def rank_among_several() -> int | None:
     return job.rank if job and job.size > 1 else None
 
 
-def spare_bytes(device: str, earlier_saves: int) -> int:
-    return _devices.free_above_peak(device) if _steps.STEPS.have_shown_peak(earlier_saves) else 0
+def snapshot_buffer(_device: str, _wanted: int) -> None:
+    """Takes none, since Paddle's allocator cannot be relied on to wait for a recorded stream."""
+
+
+def tensor_sizes(value: Any) -> dict[int, tuple[str, int]]:
+    held = [value]
+    if isinstance(value, Optimizer):
+        held = list(_accumulators.written_by(_accumulators.unwrapped(value)))
+    elif isinstance(value, Layer):
+        held = [*value.parameters(), *value.buffers()]
+    return {
+        id(each): (_memory.device_of(piece), math.prod(each.shape) * piece.element_size())
+        for each in held
+        if isinstance(each, Tensor) and not _memory.obstacle(piece := _distributed.local(each))
+    }
 
 
 def fence(

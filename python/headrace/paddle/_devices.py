@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from headrace import _devices, _native, _spare
+from headrace import _devices, _native
 from headrace._errors import DeviceError, UsageError
 
 HOST = "cpu"
@@ -127,20 +127,3 @@ def _has_pinned_places() -> bool:
 
 def is_capturing() -> bool:
     return bool(paddle.is_compiled_with_cuda() and paddle.device.is_current_stream_capturing())
-
-
-def free_above_peak(device: str) -> int:
-    """Nothing where Paddle does not tell the free memory: under ROCm, and on a custom device."""
-    kind, _, number = device.partition(":")
-    index = int(number)
-    if kind == "cuda":
-        memory = paddle.device.cuda
-        free, total = paddle.cuda.mem_get_info(index)
-    elif kind == "xpu":
-        memory = paddle.device.xpu
-        total = memory.memory_total(index)
-        free = total - memory.memory_used(index)
-    else:
-        return 0
-    reserved, peak = memory.memory_reserved(index), memory.max_memory_reserved(index)
-    return _spare.above_peak(free, total, reserved, peak)

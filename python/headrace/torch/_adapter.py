@@ -23,11 +23,14 @@ from headrace.torch import (
     _module,
     _optimizer,
     _optimizer_loading,
+    _snapshot_buffer,
     _steps,
     _tracing,
 )
 
 TENSOR = Tensor
+OPTIMIZER = Optimizer
+STEPS = _steps.STEPS
 
 aliases = _memory.aliases
 borrow = _memory.borrow
@@ -40,6 +43,7 @@ empty_like = _memory.empty_like
 loading = _optimizer_loading.loading
 note_write = _memory.note_write
 places = _memory.places
+snapshot_buffer = _snapshot_buffer.take
 stream_in_use = _memory.stream_in_use
 restored = _steps.forget_unfinished
 watch = _steps.watch
@@ -64,8 +68,17 @@ def uses(device: str) -> bool:
     return device.startswith("hip" if torch.version.hip else "cuda") and torch.cuda.is_initialized()
 
 
-def spare_bytes(device: str, earlier_saves: int) -> int:
-    return _memory.free_above_peak(device) if _steps.STEPS.have_shown_peak(earlier_saves) else 0
+def tensor_sizes(value: Any) -> dict[int, tuple[str, int]]:
+    held = [value]
+    if isinstance(value, Optimizer):
+        held = list(_steps.written_by(value))
+    elif isinstance(value, Module):
+        held = [*value.parameters(), *value.buffers()]
+    return {
+        id(each): (device_name(each.device), each.numel() * each.itemsize)
+        for each in held
+        if isinstance(each, Tensor) and not _memory.obstacle(_memory.local(each))
+    }
 
 
 def fence(

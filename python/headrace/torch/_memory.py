@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace import _native, _spare
+from headrace import _native
 from headrace._errors import DeviceError, UsageError
 from headrace.torch import _storage
 
@@ -32,8 +32,6 @@ _PACKED_BYTES = 1 << 20
 
 _HOST = _native.Device("cpu")
 _EXCHANGE = _native.Exchange(Tensor.__dlpack_c_exchange_api__)
-
-_peaks: dict[torch.device, int] = {}
 
 _dtype = operator.attrgetter("dtype")
 _shape = operator.attrgetter("shape")
@@ -275,16 +273,3 @@ def borrow(stream: Any) -> _native.Stream | None:
     if not isinstance(stream, torch.cuda.Stream):
         return None
     return _borrowed(stream.device_index, stream.cuda_stream)
-
-
-def note_peak(device: torch.device) -> int:
-    """The most that PyTorch has been seen to reserve. Its own count is the program's to reset."""
-    peak = max(_peaks.get(device, 0), torch.cuda.max_memory_reserved(device))
-    _peaks[device] = peak
-    return peak
-
-
-def free_above_peak(name: str) -> int:
-    device = torch.device(torch_name(name))
-    free, total = torch.cuda.mem_get_info(device)
-    return _spare.above_peak(free, total, torch.cuda.memory_reserved(device), note_peak(device))

@@ -1,6 +1,7 @@
 """Tells `headrace._steps` of PyTorch's optimizer steps."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from headrace._steps import Steps
 from headrace.torch import _memory
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def written_by(optimizer: Optimizer) -> Iterator[Any]:
@@ -43,8 +46,8 @@ def watch() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
     if torch.compiler.is_compiling():  # a compiled step has no fence; the guards keep it safe
         return None
-    if optimizer not in STEPS.finished:
-        STEPS.finished[optimizer] = 0
+    if optimizer not in _hooked:
+        _hooked.add(optimizer)
         # Ahead of the user's own hooks, which may save.
         handle = optimizer.register_step_post_hook(_after_step)
         ordered_hooks: Any = optimizer._optimizer_step_post_hooks
@@ -70,11 +73,5 @@ def _then_begin(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[.
 
 
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
-    steps = STEPS.end(optimizer)
-    if steps.bit_count() == 1 and torch.cuda.is_initialized():  # ever more rarely: it is not free
-        devices = {p.device for group in optimizer.param_groups for p in group["params"]}
-        for device in devices:
-            if device.type == "cuda":
-                _memory.note_peak(device)
+    if not torch.compiler.is_compiling():
+        STEPS.end(optimizer)

@@ -5,7 +5,7 @@ import torch
 from support import Job, assert_same, network
 
 import headrace as hr
-from headrace.torch import _adapter
+from headrace.torch import _adapter, _snapshot_buffer
 
 pytestmark = pytest.mark.gpu
 
@@ -15,8 +15,15 @@ MODES = ["auto", "auto, partly spare", "auto, nothing spare", "fenced"]
 @pytest.fixture
 def checkpointer(run, monkeypatch):
     def make(mode, **options):
-        if spare := {"auto, partly spare": [100 << 20], "auto, nothing spare": [0]}.get(mode):
-            monkeypatch.setattr(_adapter, "spare_bytes", lambda *_: spare[0])
+        spare = {"auto, partly spare": 100 << 20, "auto, nothing spare": 0, "fenced": 0}
+        if mode in spare:
+            monkeypatch.setattr(
+                _adapter,
+                "snapshot_buffer",
+                lambda device, wanted: (
+                    _snapshot_buffer.take(device, min(wanted, spare[mode])) if spare[mode] else None
+                ),
+            )
         return hr.Checkpointer(run, snapshot=mode.partition(",")[0], **options)
 
     return make

@@ -56,6 +56,9 @@ std::byte* Claims::add(std::uintptr_t address, std::size_t bytes) {
 std::uintptr_t Memory::allocate(Kind kind, int device, std::size_t bytes) {
   if (bytes == 0) throw Refusal(Refusal::invalid_value);
   if (bytes > largest_allocation) throw Refusal(Refusal::out_of_memory);
+  if (kind == Kind::device && device_limit_ != SIZE_MAX && device_bytes() + bytes > device_limit_) {
+    throw Refusal(Refusal::out_of_memory);
+  }
   auto* storage = static_cast<std::byte*>(operator new(bytes, alignment));
   std::memset(storage, 0xCD, std::min(bytes, poisoned_bytes));
   void* seen = storage;
@@ -132,6 +135,10 @@ const std::shared_ptr<const Region>* Memory::holder_of(std::uintptr_t address) c
   if (next == regions_.begin()) return nullptr;
   const auto& region = std::prev(next)->second;
   return address - region->address < region->bytes ? &region : nullptr;
+}
+
+extern "C" void hr_sim_limit_device_bytes(uint64_t bytes) {
+  the<Memory>().limit_device_bytes(bytes);
 }
 
 extern "C" uint64_t hr_sim_device_bytes() { return the<Memory>().device_bytes(); }

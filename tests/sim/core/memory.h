@@ -69,11 +69,13 @@ class Memory {
   // The same as a copy, with no bytes if there is none.
   Region describe(std::uintptr_t address);
   std::size_t device_bytes();
+  void limit_device_bytes(std::size_t bytes) { device_limit_ = bytes; }
 
  private:
   const std::shared_ptr<const Region>* holder_of(std::uintptr_t address) const;
 
   std::atomic<std::size_t> pooled_bytes_ = 0;
+  std::atomic<std::size_t> device_limit_ = SIZE_MAX;
   std::atomic<bool> moves_registered_ = false;
   std::mutex mutex_;
   std::map<std::uintptr_t, std::shared_ptr<const Region>> regions_;

@@ -38,7 +38,11 @@ int Queues::priority_of(int device, void* stream) {
 void Queues::post(int device, void* stream, Work work) {
   const Lock lock(mutex_);
   if (captures_.take(describe(device, stream), work)) return;
-  const std::uint64_t openings = work.kind == Work::Kind::download ? openings_for_downloads_ : 0;
+  std::uint64_t openings = 0;
+  if (work.kind == Work::Kind::download) {
+    if (work.bytes > ungated_bytes_) openings = openings_for_downloads_;
+    ungated_bytes_ -= std::min<std::uint64_t>(ungated_bytes_, work.bytes);
+  }
   enqueue(device, stream, {.work = std::move(work), .openings = openings});
 }
 
@@ -122,8 +126,9 @@ void Queues::close_gate(int device, void* stream) {
   enqueue(device, stream, {.openings = openings_ + 1});
 }
 
-void Queues::gate_downloads() {
+void Queues::gate_downloads(std::uint64_t ungated_bytes) {
   const Lock lock(mutex_);
+  ungated_bytes_ = ungated_bytes;
   openings_for_downloads_ = openings_ + 1;
 }
 
@@ -327,7 +332,9 @@ void hr_sim_close_gate(int32_t device, hr_stream stream) {
   the<Queues>().close_gate(device, stream);
 }
 
-void hr_sim_gate_downloads() { the<Queues>().gate_downloads(); }
+void hr_sim_gate_downloads() { the<Queues>().gate_downloads(0); }
+
+void hr_sim_gate_downloads_after(uint64_t bytes) { the<Queues>().gate_downloads(bytes); }
 
 void hr_sim_stall_engines() { the<Queues>().stall_engines(); }
 

@@ -46,7 +46,7 @@ class Queues {
   void synchronize_event(void* handle);
 
   void close_gate(int device, void* stream);
-  void gate_downloads();
+  void gate_downloads(std::uint64_t ungated_bytes);
   void stall_engines();
   void open_gates();
   std::size_t engine_users();
@@ -127,6 +127,7 @@ class Queues {
   std::uint64_t streams_started_ = 0;
   std::uint64_t openings_ = 0;
   std::uint64_t openings_for_downloads_ = 0;
+  std::uint64_t ungated_bytes_ = 0;
   std::uint64_t openings_for_engines_ = 0;
   std::map<std::pair<int, Work::Kind>, Engine> engines_;
   std::uint64_t longest_engine_wait_ = 0;

@@ -41,6 +41,8 @@ Vendor describe_cuda() {
       .unpin = "cuMemHostUnregister",
       .copy = "cuMemcpyAsync",
       .launch = "cuLaunchKernel",
+      .pci_address = "cuDeviceGetPCIBusId",
+      .stream_synchronize = "cuStreamSynchronize",
       .stream_wait = "cuStreamWaitEvent",
       .event_record = "cuEventRecord",
       .event_synchronize = "cuEventSynchronize",

@@ -137,6 +137,13 @@ namespace calls {
 
 inline void ThreadExchangeStreamCaptureMode(int* mode) { std::swap(*mode, capture_mode); }
 
+// No machine has a device there, so its NUMA node is unknown.
+inline void DeviceGetPCIBusId(char* address, int room, int /*device*/) {
+  constexpr char nowhere[] = "FFFF:FF:1F.7";
+  require(std::cmp_greater_equal(room, sizeof nowhere), "there is no room for a PCI address");
+  std::ranges::copy(nowhere, address);
+}
+
 inline void MemAlloc(Address* address, std::size_t bytes) {
   *address = memory().allocate(Kind::device, current_for_unsafe_call(), bytes);
 }

@@ -24,6 +24,7 @@ void use_every_entry() {
 
   call(table.stream_create, 0, &stream);
   call(table.allocate, 64U, &plain);
+  EXPECT_EQ(table.numa_node(1), -1);
   call(table.allocate_on, stream, 64U, &pooled);
   call(table.pin, page, sizeof page);
   call(table.is_pinned, page, sizeof page, &pinned);

@@ -42,6 +42,8 @@ Vendor describe_hip() {
       .unpin = "hipHostUnregister",
       .copy = "hipMemcpyAsync",
       .launch = "hipModuleLaunchKernel",
+      .pci_address = "hipDeviceGetPCIBusId",
+      .stream_synchronize = "hipStreamSynchronize",
       .stream_wait = "hipStreamWaitEvent",
       .event_record = "hipEventRecord",
       .event_synchronize = "hipStreamWriteValue32",  // by which the host hears of an event

@@ -1,0 +1,221 @@
+// Saves whose device memory comes from a framework's allocator, and whose staging is pinned ahead.
+#include "core/fail.h"
+#include "sim/caching_allocator.h"
+#include "sim/fresh.h"
+#include "support/checkpoints.h"
+
+namespace headrace::test {
+namespace {
+
+// Five staging blocks of 8 MiB, so the offload changes streams once and ends on the second.
+constexpr std::size_t matrix_bytes = 8 << 20;
+constexpr std::size_t tensor_count = 5;
+constexpr std::size_t state_bytes = tensor_count * matrix_bytes;
+
+// A job that saves as the PyTorch adapter does.
+class FrameworkJob {
+ public:
+  FrameworkJob() {
+    for (std::size_t i = 0; i < tensor_count; ++i) {
+      state[0].tensors.push_back({text("w", i), noise_in(Place::device, matrix_bytes, i), true});
+    }
+    state.push_back({"counters", {{"step", noisy(DType::i64, {}, 9)}}});
+  }
+
+  Task save(Checkpointer& checkpointer, std::int64_t step, std::size_t spare = state_bytes) {
+    const CachingAllocator::Block block = allocator.allocate(spare).value();
+    const DeviceUse use{legacy_stream(), spare, block.data, &offload_};
+    Task task;
+    const auto failure =
+        attempt([&] { task = checkpointer.save(step, state, {.devices = {use}}); });
+    allocator.free(block, offload_);
+    if (failure) std::rethrow_exception(failure);
+    return task;
+  }
+
+  static void expect_saved_in(const std::filesystem::path& root) {
+    State loaded{{"model"}};
+    for (std::size_t i = 0; i < tensor_count; ++i) {
+      loaded[0].tensors.push_back({text("w", i), empty(DType::u8, {matrix_bytes})});
+    }
+    ASSERT_TRUE(Checkpointer(root).restore(loaded));
+    for (std::size_t i = 0; i < tensor_count; ++i) {
+      EXPECT_TRUE(same(contents(loaded[0].tensors[i].tensor), noise(matrix_bytes, i)));
+    }
+  }
+
+  State state{{"model"}};
+  CachingAllocator allocator{gpu(), hr_sim_open_gates};
+
+ private:
+  Stream offload_{gpu()};
+};
+
+// Calls that allocate, pin, or make the host wait for a whole stream or device.
+std::uint64_t slow_calls() {
+  std::uint64_t total = calls_of(vendor().allocate_on) + calls_of(vendor().stream_synchronize);
+  for (const std::string& call : vendor().waiting_calls) total += calls_of(call);
+  return total;
+}
+
+bool stream_is_held() { return is_held(submit(legacy_stream(), {})); }
+
+using SnapshotBuffers = WithDirectory;
+
+class EachStaging : public SnapshotBuffers, public testing::WithParamInterface<SnapshotMode> {};
+
+// The simulator aborts if memory is freed with work in flight, or is used afterwards.
+TEST_P(EachStaging, AnAllocationAfterASaveSucceedsWheneverItWouldHaveWithNone) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    hr_sim_limit_device_bytes(hr_sim_device_bytes() + state_bytes);
+    std::int64_t step = 0;
+    // A save with its staging there, a first one without, and one under a small budget.
+    for (const auto& [reserves, budget] :
+         {std::pair(true, 0UL), {false, 0UL}, {true, state_bytes / 2}}) {
+      CheckpointerOptions options{.overwrite = true, .snapshot = GetParam()};
+      if (budget > 0) options.memory_budget = budget;
+      Checkpointer checkpointer(root, options);
+      if (reserves) checkpointer.reserve_staging(state_bytes, gpu()).wait();
+      if (budget == 0) hr_sim_gate_downloads();
+      const Task task = job.save(checkpointer, ++step);
+      if (reserves && budget == 0) legacy_stream().synchronize();  // it has been copied
+
+      const auto all = job.allocator.allocate(state_bytes - 16);
+      ASSERT_TRUE(all);
+      task.wait();
+      FrameworkJob::expect_saved_in(root);
+      job.allocator.free(*all, legacy_stream());
+      job.allocator.empty_cache();
+    }
+  });
+}
+
+TEST_P(EachStaging, NoSaveAllocatesPinsOrSynchronizesOnceItsStagingIsReserved) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    constexpr std::size_t spare = 3 * matrix_bytes;
+    Checkpointer checkpointer(root, {.keep = Keep{.last = 1}, .snapshot = GetParam()});
+    checkpointer.reserve_staging(state_bytes / 3, gpu());
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();
+    EXPECT_GT(calls_of(vendor().pci_address), 0U);
+    const std::uint64_t pins = calls_of(vendor().pin);
+    job.save(checkpointer, 0, spare).wait();
+    drain();
+    // Fingerprints need one page.
+    EXPECT_LE(calls_of(vendor().pin) - pins, GetParam() == SnapshotMode::fenced ? 1U : 0U);
+
+    const std::uint64_t before = slow_calls();
+    hr_sim_close_gate(0, nullptr);  // a call that waited for the stream would never return
+    job.save(checkpointer, 1, spare);
+    checkpointer.fence();
+    hr_sim_open_gates();
+    checkpointer.wait();
+    EXPECT_EQ(slow_calls(), before);
+    FrameworkJob::expect_saved_in(root);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(SnapshotBuffers, EachStaging,
+                         testing::Values(SnapshotMode::automatic, SnapshotMode::fenced));
+
+TEST_F(SnapshotBuffers, AFirstSaveLeavesAllTheStagingThatTheNextNeeds) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    Checkpointer checkpointer(root);
+    job.save(checkpointer, 0).wait();
+    drain();
+    const std::uint64_t before = slow_calls();
+    hr_sim_gate_downloads();
+    job.save(checkpointer, 1);
+    legacy_stream().synchronize();
+    EXPECT_EQ(slow_calls(), before);
+    hr_sim_open_gates();
+  });
+}
+
+TEST_F(SnapshotBuffers, TheFenceWaitsOnlyForWhatDidNotFit) {
+  on_fresh_driver([&] {
+    if (!has_fingerprints()) return;
+    FrameworkJob job;
+    Checkpointer checkpointer(root, {.snapshot = SnapshotMode::fenced});
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();
+    hr_sim_gate_downloads_after(matrix_bytes);
+    const Task task = job.save(checkpointer, 0, state_bytes - matrix_bytes);
+    checkpointer.fence();
+    for (const NamedTensor& each : job.state[0].tensors) {
+      overwrite(legacy_stream(), each.tensor.slice(0, 0, 16), each.tensor.slice(0, 16, 32));
+    }
+    legacy_stream().synchronize();
+    EXPECT_EQ(hr_sim_engine_backlog(), state_bytes - matrix_bytes);
+    hr_sim_open_gates();
+    task.wait();
+    FrameworkJob::expect_saved_in(root);
+  });
+}
+
+TEST_F(SnapshotBuffers, WithoutItsStagingASaveLeavesTheBufferAlone) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    Checkpointer checkpointer(root);
+    hr_sim_gate_downloads();
+    job.save(checkpointer, 0);
+    EXPECT_TRUE(stream_is_held());
+    hr_sim_open_gates();
+  });
+}
+
+TEST_F(SnapshotBuffers, ABufferWithNoOffloadStreamOfItsDeviceIsRefused) {
+  on_fresh_driver([&] {
+    const Tensor buffer = allocate(Place::device, 16, gpu());
+    const Stream elsewhere(gpu(1));
+    for (const Stream* offload : {static_cast<const Stream*>(nullptr), &elsewhere}) {
+      const SaveOptions options{.devices = {{legacy_stream(), 16, buffer.data, offload}}};
+      EXPECT_TRUE(
+          throws(Kind::invalid, "`offload`", [&] { Checkpointer(root).save(0, {}, options); }));
+    }
+  });
+}
+
+TEST_F(SnapshotBuffers, AfterAFailedCallTheBufferIsStillFreedOnlyWhenNothingUsesIt) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    Checkpointer checkpointer(root, {.keep = Keep{.last = 1}});
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();
+    std::int64_t step = 0;
+    for (const std::string& call : {vendor().stream_wait, vendor().copy}) {
+      fail_each(call, [&] {
+        const auto failure = attempt([&] {
+          const Task task = job.save(checkpointer, ++step);
+          job.allocator.empty_cache();
+          task.wait();
+        });
+        if (failure) {
+          EXPECT_TRUE(throws(Kind::device, call, [&] { std::rethrow_exception(failure); }));
+        }
+        drain();
+      });
+    }
+    FrameworkJob::expect_saved_in(root);
+  });
+}
+
+TEST_F(SnapshotBuffers, ReservedStagingKeepsToTheBudgetAndGoesAtTheClose) {
+  on_fresh_driver([&] {
+    constexpr std::size_t budget = 1 << 20;  // four blocks
+    const Stream opens_the_device(gpu());
+    const std::pair before(calls_of(vendor().pin), calls_of(vendor().unpin));
+    Checkpointer checkpointer(root, {.memory_budget = budget});
+    fail_call(vendor().pin, 3);
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();  // the save would report that
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();
+    checkpointer.close();
+    checkpointer.reserve_staging(state_bytes, gpu()).wait();
+    EXPECT_EQ(calls_of(vendor().pin) - before.first, 5U);
+    EXPECT_EQ(calls_of(vendor().unpin) - before.second, 4U);
+    EXPECT_FALSE(std::filesystem::exists(root));
+  });
+}
+
+}  // namespace
+}  // namespace headrace::test
