@@ -12,9 +12,9 @@
 #include <string>
 
 #include "checkpoint/allotment.h"
-#include "checkpoint/file.h"
 #include "checkpoint/report.h"
 #include "checkpoint/wire.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 namespace {

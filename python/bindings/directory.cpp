@@ -1,6 +1,6 @@
 // The rules of a checkpoint directory, for the trainers and the command, whose folders have other
 // names than a checkpointer's.
-#include "checkpoint/directory.h"
+#include "checkpoint/repository/step_folders.h"
 
 #include <fcntl.h>
 #include <nanobind/stl/filesystem.h>
@@ -10,9 +10,9 @@
 #include <array>
 
 #include "bindings.h"
-#include "checkpoint/mount.h"
-#include "checkpoint/retention.h"
-#include "checkpoint/unlisted.h"
+#include "checkpoint/repository/retention.h"
+#include "checkpoint/repository/unlisted.h"
+#include "storage/mount.h"
 
 namespace headrace::python {
 namespace {

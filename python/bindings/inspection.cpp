@@ -10,8 +10,8 @@
 #include <set>
 
 #include "bindings.h"
-#include "checkpoint/catalog.h"
-#include "checkpoint/lineage.h"
+#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/lineage.h"
 #include "checkpoint/safetensors.h"
 
 namespace headrace::python {

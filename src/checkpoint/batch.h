@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "checkpoint/crew.h"
-#include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/snapshot.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

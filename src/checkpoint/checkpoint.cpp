@@ -7,8 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "checkpoint/catalog.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/repository/catalog.h"
 #include "checkpoint/stored_file.h"
 #include "core/fail.h"
 #include "transfer/overlap.h"

@@ -9,9 +9,8 @@
 
 #include "checkpoint/exit_check.h"
 #include "checkpoint/history.h"
-#include "checkpoint/mount.h"
+#include "checkpoint/repository/retention.h"
 #include "checkpoint/restore.h"
-#include "checkpoint/retention.h"
 #include "checkpoint/save.h"
 #include "checkpoint/signals.h"
 #include "checkpoint/stall.h"
@@ -20,6 +19,7 @@
 #include "core/rank_owner.h"
 #include "core/scope.h"
 #include "core/timeline.h"
+#include "storage/mount.h"
 
 namespace headrace {
 namespace {

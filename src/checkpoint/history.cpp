@@ -10,15 +10,15 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/catalog.h"
-#include "checkpoint/lineage.h"
-#include "checkpoint/mount.h"
-#include "checkpoint/retention.h"
-#include "checkpoint/unlisted.h"
-#include "checkpoint/warnings.h"
+#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/lineage.h"
+#include "checkpoint/repository/retention.h"
+#include "checkpoint/repository/unlisted.h"
+#include "checkpoint/repository/warnings.h"
 #include "checkpoint/wire.h"
 #include "core/fail.h"
 #include "core/timeline.h"
+#include "storage/mount.h"
 
 namespace headrace {
 namespace {

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "checkpoint/council.h"
-#include "checkpoint/file.h"
-#include "checkpoint/job_history.h"
+#include "checkpoint/repository/job_history.h"
 #include "headrace/checkpointer.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -7,7 +7,7 @@
 #include <set>
 #include <tuple>
 
-#include "checkpoint/catalog.h"
+#include "checkpoint/repository/catalog.h"
 #include "core/fail.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"

@@ -11,9 +11,9 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/stored_file.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -5,10 +5,10 @@
 #include <set>
 #include <utility>
 
-#include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 namespace {

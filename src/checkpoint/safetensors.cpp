@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "checkpoint/file.h"
 #include "core/fail.h"
 #include "memory/pages.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 namespace {

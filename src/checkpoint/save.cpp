@@ -8,13 +8,13 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/mount.h"
-#include "checkpoint/retention.h"
+#include "checkpoint/repository/retention.h"
 #include "checkpoint/stall.h"
 #include "checkpoint/wire.h"
 #include "core/fail.h"
 #include "core/timeline.h"
 #include "simd/kernels.h"
+#include "storage/mount.h"
 
 namespace headrace {
 namespace {

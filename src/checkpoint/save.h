@@ -13,12 +13,12 @@
 #include "checkpoint/batch.h"
 #include "checkpoint/council.h"
 #include "checkpoint/crew.h"
-#include "checkpoint/directory.h"
-#include "checkpoint/job_history.h"
 #include "checkpoint/replicas.h"
 #include "checkpoint/report.h"
+#include "checkpoint/repository/job_history.h"
+#include "checkpoint/repository/step_folders.h"
+#include "checkpoint/repository/warnings.h"
 #include "checkpoint/signals.h"
-#include "checkpoint/warnings.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {

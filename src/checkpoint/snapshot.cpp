@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/file.h"
 #include "checkpoint/stall.h"
 #include "core/fail.h"
 #include "core/timeline.h"
 #include "simd/kernels.h"
+#include "storage/posix_file.h"
 #include "transfer/batch.h"
 #include "transfer/box.h"
 

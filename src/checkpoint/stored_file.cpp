@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "checkpoint/catalog.h"
+#include "checkpoint/repository/catalog.h"
 #include "core/fail.h"
 #include "memory/pages.h"
 #include "simd/kernels.h"

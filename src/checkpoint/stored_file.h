@@ -5,8 +5,8 @@
 #include <functional>
 #include <string_view>
 
-#include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

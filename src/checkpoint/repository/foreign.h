@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/file.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -1,11 +1,11 @@
-#include "checkpoint/retention.h"
+#include "checkpoint/repository/retention.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 #include <string>
 
-#include "checkpoint/lineage.h"
+#include "checkpoint/repository/lineage.h"
 #include "core/fail.h"
 
 namespace headrace {

@@ -1,4 +1,4 @@
-#include "checkpoint/unlisted.h"
+#include "checkpoint/repository/unlisted.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -7,8 +7,8 @@
 #include <system_error>
 #include <tuple>
 
-#include "checkpoint/catalog.h"
-#include "checkpoint/foreign.h"
+#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/foreign.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
 

@@ -1,4 +1,4 @@
-#include "checkpoint/foreign.h"
+#include "checkpoint/repository/foreign.h"
 
 #include <fcntl.h>
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "checkpoint/catalog.h"
-#include "checkpoint/warnings.h"
+#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/warnings.h"
 #include "headrace/keep.h"
 
 namespace headrace {

@@ -1,4 +1,4 @@
-#include "checkpoint/lineage.h"
+#include "checkpoint/repository/lineage.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "checkpoint/job_history.h"
+#include "checkpoint/repository/job_history.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -7,7 +7,7 @@
 #include <limits>
 #include <utility>
 
-#include "checkpoint/lineage.h"
+#include "checkpoint/repository/lineage.h"
 #include "core/fail.h"
 
 namespace headrace {

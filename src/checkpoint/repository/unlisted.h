@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/file.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/file.h"
+#include "storage/posix_file.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>

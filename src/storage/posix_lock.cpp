@@ -1,4 +1,4 @@
-#include "checkpoint/directory_lock.h"
+#include "storage/posix_lock.h"
 
 #include <fcntl.h>
 
@@ -6,9 +6,9 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/mount.h"
-#include "checkpoint/unlisted.h"
+#include "checkpoint/repository/unlisted.h"
 #include "core/fail.h"
+#include "storage/mount.h"
 
 namespace headrace {
 namespace {

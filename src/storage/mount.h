@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "checkpoint/file.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/directory.h"
+#include "checkpoint/repository/step_folders.h"
 
 #include <fcntl.h>
 
@@ -9,10 +9,10 @@
 #include <string>
 #include <tuple>
 
-#include "checkpoint/lineage.h"
-#include "checkpoint/mount.h"
-#include "checkpoint/unlisted.h"
+#include "checkpoint/repository/lineage.h"
+#include "checkpoint/repository/unlisted.h"
 #include "core/fail.h"
+#include "storage/mount.h"
 
 namespace headrace {
 namespace {

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/catalog.h"
-#include "checkpoint/directory_lock.h"
-#include "checkpoint/file.h"
+#include "checkpoint/repository/catalog.h"
+#include "storage/posix_file.h"
+#include "storage/posix_lock.h"
 
 namespace headrace {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/mount.h"
+#include "storage/mount.h"
 
 #include <mntent.h>
 

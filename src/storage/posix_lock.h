@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "checkpoint/file.h"
+#include "storage/posix_file.h"
 
 namespace headrace {
 

@@ -7,7 +7,7 @@
 #include <set>
 #include <vector>
 
-#include "checkpoint/catalog.h"
+#include "checkpoint/repository/catalog.h"
 
 namespace headrace {
 

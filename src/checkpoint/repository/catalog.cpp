@@ -1,4 +1,4 @@
-#include "checkpoint/catalog.h"
+#include "checkpoint/repository/catalog.h"
 
 #include <fcntl.h>
 
@@ -7,8 +7,8 @@
 #include <charconv>
 #include <tuple>
 
-#include "checkpoint/foreign.h"
-#include "checkpoint/lineage.h"
+#include "checkpoint/repository/foreign.h"
+#include "checkpoint/repository/lineage.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
 
