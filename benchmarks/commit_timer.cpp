@@ -4,8 +4,6 @@
 //
 // Each tensor is sharded over all ranks, and has a counter that is equal on all. It prints the
 // seconds from the reports' bytes to a synced manifest in FILE, and the size of that.
-#include <fcntl.h>
-
 #include <chrono>
 #include <iostream>
 #include <span>
@@ -14,7 +12,7 @@
 #include "checkpoint/allotment.h"
 #include "checkpoint/report.h"
 #include "checkpoint/wire.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 namespace {
@@ -61,9 +59,8 @@ void measure(std::int64_t ranks, std::int64_t tensors, const Path& path) {
   const std::string manifest = to_text(merge(static_cast<int>(ranks), [&](int rank) {
     return wire::decode<Report>(std::exchange(said[static_cast<std::size_t>(rank)], {}));
   }));
-  const File file(path, O_WRONLY | O_CREAT | O_TRUNC);
-  file.write(manifest.data(), manifest.size(), 0);
-  file.sync();
+  storage_for(path).remove(path);
+  storage_for(path).write_file(path, manifest);
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
   std::cout << taken.count() << ' ' << manifest.size() << '\n';
 }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "headrace/checkpoint.h"
+#include "headrace/directory_format.h"
 #include "headrace/keep.h"
 #include "headrace/peers.h"
 #include "headrace/state.h"
@@ -47,6 +48,7 @@ struct CheckpointerOptions {
   // The signals that `stopping` reports, caught from the constructor on. By default it reports
   // SIGTERM, which is caught from its first call on.
   std::vector<int> signals{};
+  DirectoryFormat format = DirectoryFormat::steps;
 };
 
 // How the caller uses a device that holds some of the state.
@@ -73,6 +75,7 @@ struct SaveOptions {
   Metrics metrics{};
   std::map<std::string, std::string> files{};  // stored beside the tensors, by name
   std::vector<DeviceUse> devices{};            // one for each device in the state
+  CommitOptions commit{};                      // only rank 0's count
 };
 
 // What to do with an entry that differed between ranks, on another number of them.
@@ -85,6 +88,8 @@ struct RestoreOptions {
   // No other rank takes part, as when one of them only looks. The job counts as resumed only if
   // its next save is at or above the step that it read.
   bool alone = false;
+  // Restores the checkpoint in this folder of the directory, whatever its name and step.
+  std::string folder{};
 };
 
 // What to do with one checkpoint. Making a plan changes nothing of the caller's.
@@ -141,9 +146,9 @@ class Checkpointer {
   // The same for a state of any other form; `planner` sees each checkpoint that is tried.
   std::optional<std::int64_t> restore(const Planner& planner, const RestoreOptions& options = {});
 
-  // Makes the next save continue a checkpoint that the job has read by other means, as a trainer
-  // does. `newest_sequence` is that of the newest commit which the job knew of at the time.
-  void continue_from(History history, std::int64_t newest_sequence);
+  // Makes the next save continue the checkpoint in `folder`, which the job has read by other means,
+  // as a trainer does. The folder may be in any directory.
+  void continue_from(const std::filesystem::path& folder);
 
   // True when a save would not wait for storage on any rank. Blocks for at most `timeout`, and for
   // the other ranks.
@@ -160,6 +165,8 @@ class Checkpointer {
   [[nodiscard]] std::filesystem::path path(std::int64_t step) const;
   // Deletes one checkpoint, after the save in flight. Blocks. Only rank 0 acts on it.
   void remove(std::int64_t step);
+  // Changes aliases outside a save. The new ones lead to `target`, a step's folder or any file.
+  void update_aliases(const AliasUpdate& update, const std::filesystem::path& target = {});
 
   // Blocks until the save in flight has committed and old checkpoints are gone, and throws a
   // failure that nobody has seen.

@@ -24,6 +24,17 @@ using EntryNames = std::tuple<std::string, std::string, std::vector<std::string>
 using DeviceFields =
     std::pair<Stream, std::optional<std::tuple<std::uintptr_t, std::size_t, Stream>>>;
 
+using Paths = std::vector<std::filesystem::path>;
+using FileContents = std::map<std::string, nb::bytes>;
+// The members of headrace._checkpointer.SaveFiles.
+using SaveFiles = std::tuple<FileContents, FileContents, std::optional<std::int64_t>, Paths, Paths>;
+
+std::map<std::string, std::string> copy_of(const FileContents& files) {
+  std::map<std::string, std::string> copied;
+  for (const auto& [name, content] : files) copied[name].assign(content.c_str(), content.size());
+  return copied;
+}
+
 void warn(const std::string& message) {
   const nb::gil_scoped_acquire gil;
   nb::module_::import_("headrace._errors")
@@ -64,7 +75,7 @@ void await_all(Checkpointer& self) {
 
 PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entries, Views& views,
             const std::vector<bool>& fenced, const std::vector<bool>& parameters,
-            const nb::list& parts, Metrics metrics, const std::map<std::string, nb::bytes>& files,
+            const nb::list& parts, Metrics metrics, const SaveFiles& files,
             const std::vector<DeviceFields>& devices) {
   const StorageGuards* guards = views.guards.get();  // the tensors keep them
   std::vector<Tensor> tensors = views.take(Hold::of(views.owners));
@@ -85,9 +96,10 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
       ++next;
     }
   }
-  SaveOptions options{.metrics = std::move(metrics)};
-  for (const auto& [name, content] : files)
-    options.files[name].assign(content.c_str(), content.size());
+  const auto& [attached, unlisted, protected_step, aliases, removed] = files;
+  SaveOptions options{.metrics = std::move(metrics),
+                      .files = copy_of(attached),
+                      .commit = {copy_of(unlisted), protected_step, {aliases, removed}}};
   for (const auto& [stream, buffer] : devices) {
     DeviceUse& use = options.devices.emplace_back(DeviceUse{stream});
     if (!buffer) continue;
@@ -128,7 +140,8 @@ RestorePlan convert(const nb::object& plan) {
 }
 
 std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make_plan,
-                                    std::optional<std::int64_t> step, bool strict, bool alone) {
+                                    std::optional<std::int64_t> step, bool strict, bool alone,
+                                    const nb::bytes& folder) {
   await_ready(self);
   nb::object plan;
   const auto planner = [&](Checkpoint& checkpoint) {
@@ -138,8 +151,10 @@ std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make
       return convert(plan);
     });
   };
+  const RestoreOptions options{
+      .step = step, .strict = strict, .alone = alone, .folder = folder.c_str()};
   const nb::gil_scoped_release released;
-  return self.restore(planner, {.step = step, .strict = strict, .alone = alone});
+  return self.restore(planner, options);
 }
 
 }  // namespace
@@ -160,14 +175,14 @@ void bind_checkpointer(nb::module_& module) {
           "__init__",
           [](Checkpointer* self, const std::filesystem::path& directory, std::optional<Keep> keep,
              std::optional<std::size_t> budget, std::optional<bool> distributed, bool overwrite,
-             bool fenced, double timeout, std::vector<int> signals) {
+             bool fenced, double timeout, std::vector<int> signals, DirectoryFormat format) {
             const auto mode = fenced ? SnapshotMode::fenced : SnapshotMode::automatic;
             new (self)
                 Checkpointer(directory, {std::move(keep), budget, distributed, overwrite, mode,
-                                         warn, duration_of(timeout), std::move(signals)});
+                                         warn, duration_of(timeout), std::move(signals), format});
           },
           "directory"_a, "keep"_a.none(), "budget"_a.none(), "distributed"_a.none(), "overwrite"_a,
-          "fenced"_a, "timeout"_a, "signals"_a)
+          "fenced"_a, "timeout"_a, "signals"_a, "format"_a)
       .def(
           "join", [](Checkpointer& self, const Group& group) { self.join(peers_in(group)); },
           WithoutGil())
@@ -185,16 +200,12 @@ void bind_checkpointer(nb::module_& module) {
              const nb::gil_scoped_release released;
              self.fence(streams);
            })
-      .def("restore", &restore, "make_plan"_a, "step"_a.none(), "strict"_a, "alone"_a)
+      .def("restore", &restore, "make_plan"_a, "step"_a.none(), "strict"_a, "alone"_a, "folder"_a)
+      .def("continue_from", &Checkpointer::continue_from, WithoutGil())
       .def(
-          "continue_from",
-          [](Checkpointer& self,
-             const std::vector<std::tuple<std::int64_t, std::int64_t, std::int64_t>>& rows,
-             std::int64_t newest) {
-            History history;
-            for (const auto& [sequence, step, branch] : rows)
-              history.push_back({sequence, step, branch});
-            self.continue_from(std::move(history), newest);
+          "update_aliases",
+          [](Checkpointer& self, Paths names, Paths removed, const std::filesystem::path& target) {
+            self.update_aliases({std::move(names), std::move(removed)}, target);
           },
           WithoutGil())
       .def("ready",

@@ -10,8 +10,7 @@
 #include <set>
 
 #include "bindings.h"
-#include "checkpoint/repository/catalog.h"
-#include "checkpoint/repository/lineage.h"
+#include "checkpoint/repository/step_reading.h"
 #include "checkpoint/safetensors.h"
 
 namespace headrace::python {
@@ -81,17 +80,6 @@ nb::list fault_rows(Inspection& self, const nb::callable& advance) {
 
 void bind_inspection(nb::module_& module) {
   nb::class_<Summary>(module, "Summary")
-      .def("__init__",
-           [](Summary* self, std::int64_t step, std::int64_t sequence, std::int64_t branch) {
-             new (self) Summary{.step = step, .sequence = sequence, .branch = branch};
-           })
-      .def_prop_ro("history",
-                   [](const Summary& self) {
-                     nb::list rows;
-                     for (const auto& [sequence, step, branch] : history_of(self))
-                       rows.append(nb::make_tuple(sequence, step, branch));
-                     return rows;
-                   })
       .def_ro("nan", &Summary::nan)
       .def_ro("version", &Summary::version)
       .def_ro("step", &Summary::step)

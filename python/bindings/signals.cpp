@@ -2,8 +2,6 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <optional>
-
 #include "bindings.h"
 #include "checkpoint/worker_signals.h"
 
@@ -11,13 +9,6 @@ namespace headrace::python {
 
 void bind_signals(nb::module_& module) {
   set_interpreter_address(reinterpret_cast<const void*>(&PyOS_setsig));
-
-  struct EndableDelay {
-    std::optional<TerminationDelay> delay{std::in_place};
-  };
-  nb::class_<EndableDelay>(module, "TerminationDelay")
-      .def(nb::init<>())
-      .def("end", [](EndableDelay& self) { self.delay.reset(); });
 
   module.def("has_unreported_signal", &has_unreported_signal);
   module.def("reinstall_signal_handlers", &reinstall_signal_handlers);

@@ -2,10 +2,10 @@ import contextlib
 import math
 import os
 import weakref
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, SupportsFloat
+from typing import Any, Literal, NamedTuple, Self, SupportsFloat
 
 from headrace import _frameworks, _native, _pinned, _preemption, _running, _signals, _staging
 from headrace._capture import FlatState
@@ -28,6 +28,16 @@ _ALL_RANKS_ADVICE = (
 _DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
 
 
+class SaveFiles(NamedTuple):
+    """What a save stores beside the state. For the trainers' members, see directory_format.h."""
+
+    attached: Mapping[str, str | bytes] = {}
+    unlisted: Mapping[str, bytes] = {}
+    protected_step: int | None = None
+    aliases: Sequence[Path] = ()
+    removed_aliases: Sequence[Path] = ()
+
+
 class Checkpointer:
     """Saves a job's state to a directory while training goes on, and restores it exactly.
 
@@ -47,6 +57,9 @@ class Checkpointer:
         signals: What `stopping` reports, by number or name, caught from now on. By default it
             reports SIGTERM, which is caught from its first call on.
     """
+
+    _FORMAT = _native.DirectoryFormat.steps
+    _only_folder = b""  # the name of the one folder to read, if it is not to choose a step
 
     def __init__(
         self,
@@ -81,6 +94,7 @@ class Checkpointer:
             snapshot == "fenced",
             self._timeout,
             stop_signals,
+            self._FORMAT,
         )
         self._listener = _preemption.Listener(stop_signals)
         if stop_signals:
@@ -100,15 +114,7 @@ class Checkpointer:
         Waits for the previous save, and raises its failure if nobody has seen it. `files` maps
         names such as "config.json" to their contents.
         """
-        if _signals.in_handler():
-            raise UsageError(
-                "a signal handler can run in the middle of a step, so it cannot save; "
-                "check stopping(), or a flag that the handler sets, in the training loop"
-            )
-        with _signals.child_exits_deferred():
-            task = self._save(step, state, metrics or {}, files or {})
-        folder = self.path(step)
-        return Task(task, lambda: folder)
+        return self._save(step, state, metrics or {}, lambda: SaveFiles(files or {}))
 
     def restore(
         self,
@@ -209,7 +215,25 @@ class Checkpointer:
         step: int,
         state: Mapping[Any, Any],
         metrics: Mapping[str, Any],
-        files: Mapping[str, Any],
+        gather_files: Callable[[], SaveFiles],
+    ) -> Task[Path]:
+        """Calls `gather_files` after the previous save. If that raises, every rank's save fails."""
+        if _signals.in_handler():
+            raise UsageError(
+                "a signal handler can run in the middle of a step, so it cannot save; "
+                "check stopping(), or a flag that the handler sets, in the training loop"
+            )
+        with _signals.child_exits_deferred():
+            task = self._start_save(step, state, metrics, gather_files)
+        folder = self.path(step)
+        return Task(task, lambda: folder)
+
+    def _start_save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, Any],
+        gather_files: Callable[[], SaveFiles],
     ) -> _native.Task:
         _running.settle("save")
         adapters = self._join(f"save of step {step}")
@@ -226,7 +250,8 @@ class Checkpointer:
             try:
                 number = whole_number("step", step)
                 _check_state(state, Mapping)
-                numbers, attachments = _numbers(metrics), _attachments(files)
+                numbers, files = _numbers(metrics), gather_files()
+                files = files._replace(attached=_attachments(files.attached))
                 capture = FlatState.of(state, self._ranks)
                 stack.callback(capture.release)
                 # Once the offload is queued, the framework's allocator keeps the buffers for it.
@@ -244,7 +269,7 @@ class Checkpointer:
                 capture.parameter_flags(),
                 capture.parts(),
                 numbers,
-                attachments,
+                files,
                 uses,
             )
         if not self._fenced:  # the current stream then follows every read on a device
@@ -292,7 +317,7 @@ class Checkpointer:
 
     def _read(self, make_plan: Any, step: int | None, strict: bool, *, alone: bool) -> int | None:
         chosen = None if step is None else whole_number("step", step)
-        return self._native.restore(make_plan, chosen, bool(strict), alone)
+        return self._native.restore(make_plan, chosen, bool(strict), alone, self._only_folder)
 
     def _join(self, call: str) -> list[TrainingAdapter]:
         """At each use, since the framework and its process group may come after the constructor."""

@@ -13,7 +13,6 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
@@ -137,16 +136,3 @@ def _set_handler_and_keep_ours(number: int, handler: Any, /) -> Any:
     if number in armed_signals():
         _update_handlers([number])
     return before.handler if isinstance(before, _PostponingHandler) else before
-
-
-@contextlib.contextmanager
-def termination_delayed(last_work: Callable[[], Future[Any] | None]) -> Iterator[None]:
-    """Postpones a fatal SIGTERM past the block, and the future that `last_work` then gives."""
-    delay = _native.TerminationDelay()
-    try:
-        yield
-    finally:
-        if future := last_work():
-            future.add_done_callback(lambda _: delay.end())
-        else:
-            delay.end()

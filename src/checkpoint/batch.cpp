@@ -1,7 +1,5 @@
 #include "checkpoint/batch.h"
 
-#include <fcntl.h>
-
 #include <cstring>
 #include <utility>
 
@@ -35,12 +33,11 @@ void Batch::open_files(const Path& folder) {
                         simd::kernels().checksum(header.data(), header.size()), layout.bytes,
                         snapshot.chunk_bytes()});
 
-    const File& file =
-        files_.emplace_back(folder / layout.name, O_WRONLY | O_CREAT | O_EXCL | O_DIRECT);
-    file.reserve(header.size() + round_up(layout.bytes, io_alignment));
+    const std::uint64_t room = header.size() + round_up(layout.bytes, io_alignment);
+    files_.push_back(storage_for(folder).create(folder / layout.name, room, Io::direct));
     const Pages aligned(header.size());
     std::memcpy(aligned.data(), header.data(), header.size());
-    file.write(aligned.data(), header.size(), 0);
+    files_.back()->write(aligned.data(), header.size(), 0);
   }
 }
 
@@ -62,8 +59,8 @@ void Batch::write_when_ready(Staged staged, const std::shared_ptr<const void>& h
   op.run = [this, staged = std::move(staged)] {
     snapshot.inspect(staged);
     const Slice& slice = staged.slice;
-    files_[slice.file].write(staged.block->data(), round_up(slice.end - slice.begin, io_alignment),
-                             records_[slice.file].header_bytes + slice.begin);
+    files_[slice.file]->write(staged.block->data(), round_up(slice.end - slice.begin, io_alignment),
+                              records_[slice.file].header_bytes + slice.begin);
   };
   writes_.push_back(submit(crew_.writers[writes_.size() % crew_.writers.size()], std::move(op)));
 }
@@ -76,16 +73,15 @@ void Batch::settle() {
 }
 
 std::vector<FileRecord> Batch::finish() {
-  std::vector<File> files = std::move(files_);
+  const auto files = std::move(files_);
   opened_.wait();
   for (const Task& write : writes_) write.wait();
   snapshot.verify();
+  const timeline::Span span("sync");
   for (std::size_t i = 0; i < files.size(); ++i) {
     records_[i].checksums = snapshot.checksums(i);
-    files[i].truncate(records_[i].header_bytes + records_[i].data_bytes);
+    files[i]->finish(records_[i].header_bytes + records_[i].data_bytes);
   }
-  const timeline::Span span("sync");
-  for (File& file : files) file.finish();
   crew_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
                                                    slow_storage_copies * snapshot.copy_time();
   return std::move(records_);

@@ -11,7 +11,7 @@
 #include "checkpoint/crew.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/snapshot.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
@@ -49,7 +49,7 @@ class Batch {
 
   Crew& crew_;
   std::vector<FileRecord> records_;
-  std::vector<File> files_;
+  std::vector<std::unique_ptr<WritableFile>> files_;
   Task opened_;
 
   bool takes_turns_ = false;

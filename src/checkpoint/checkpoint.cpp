@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "checkpoint/reader.h"
-#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/step_reading.h"
 #include "checkpoint/stored_file.h"
 #include "core/fail.h"
 #include "transfer/overlap.h"
@@ -28,11 +28,11 @@ struct ByStorage {
 
 struct Checkpoint::Impl {
   explicit Impl(const Path& path)
-      : folder(open_folder(path)), manifest(manifest_in(folder)), files(manifest.files.size()) {
+      : folder(open_step(path)), manifest(manifest_in(*folder)), files(manifest.files.size()) {
     for (const EntryRecord& entry : manifest.entries) entries.emplace(entry.name, &entry);
     for (std::size_t i = 0; is_open_whole() && i < files.size(); ++i) {
       // A failure comes again, and is thrown, if the file is needed.
-      std::ignore = attempt([&] { files[i].emplace(folder, manifest.files[i]); });
+      std::ignore = attempt([&] { files[i].emplace(*folder, manifest.files[i]); });
     }
     check_files_without_tensors();
   }
@@ -41,7 +41,7 @@ struct Checkpoint::Impl {
 
   const StoredFile& file(std::size_t index) {
     std::optional<StoredFile>& slot = files[index];
-    StoredFile& opened = slot ? *slot : slot.emplace(folder, manifest.files[index]);
+    StoredFile& opened = slot ? *slot : slot.emplace(*folder, manifest.files[index]);
     opened.check_outline();
     return opened;
   }
@@ -73,7 +73,7 @@ struct Checkpoint::Impl {
       for (const StoredPiece& piece : by_id[tensor.id]->pieces) {
         if (is_open_whole()) file(piece.file);
         if (!places.emplace(piece.file, piece.offset).second) {
-          blame(folder.path() / manifest_name,
+          blame(folder->path() / manifest_name,
                 Error(Kind::damaged, text("tensor '", tensor.name, "' of entry '", entry.name,
                                           "' overlaps another")));
         }
@@ -86,7 +86,7 @@ struct Checkpoint::Impl {
     return *by_id[id];
   }
 
-  File folder;
+  std::unique_ptr<Folder> folder;
   Manifest manifest;
   std::vector<std::optional<StoredFile>> files;
   std::unordered_map<std::string_view, const EntryRecord*> entries;

@@ -38,21 +38,15 @@ void refuse_lone_rank() {
   }
 }
 
-// What a checkpointer holds from its first save until it is closed.
-struct Writer {
-  Writer(const Path& root, bool leads, StagingMemory& staging) : crew(staging) {
-    if (leads) directory.emplace(root);
-  }
-
-  std::optional<Directory> directory;  // on rank 0
-  Crew crew;
-};
-
 }  // namespace
 
 struct Checkpointer::Impl {
   Impl(Path directory, CheckpointerOptions given)
-      : root(std::move(directory)), options(std::move(given)), history(root, options.overwrite) {
+      : root(std::move(directory)),
+        options(std::move(given)),
+        repository(
+            root, NameFormat(options.format),
+            {options.keep, options.overwrite, options.format == DirectoryFormat::hugging_face}) {
     if (!options.signals.empty()) listener = std::make_unique<SignalListener>(options.signals);
   }
 
@@ -95,41 +89,8 @@ struct Checkpointer::Impl {
     return lock;
   }
 
-  // Refuses at the call what can be told cheaply. The commit checks all of it again.
-  void check_save(Directory& directory, std::int64_t step) {
-    directory.check_target(step);
-    if (directory.needs_renewal()) {
-      settle();  // the last save's sweep uses the lock
-      if (directory.renew_lock()) {
-        warnings.add_once("gone", text(root.native(),
-                                       " was moved or deleted while this job held it; "
-                                       "the job has made it again, without the earlier steps"));
-      }
-    }
-    if (history.is_unsettled() || step <= last_step || status_of(root / folder_name(step))) {
-      history.check_save(step, directory.list());
-    }
-    last_step = step;
-  }
-
-  // Tells the user early, since the first save may be hours away.
-  void warn_of_lock() {
-    if (foreground.rank() != 0 || !DirectoryLock::is_taken(root / private_folder)) return;
-    warnings.add_once("lock", text("another writer holds ", root.native(),
-                                   ". If that is an earlier job that has not ended, end it, since "
-                                   "this one cannot save there until then"));
-  }
-
   void deliver_warnings() {
-    if (!birth.inherited()) warnings.deliver(options.warn);
-  }
-
-  // A refused first save leaves the directory free.
-  Writer& writer_for(std::int64_t step) {
-    auto first = writer ? nullptr : std::make_unique<Writer>(root, background.rank() == 0, staging);
-    if (auto& directory = (writer ? writer : first)->directory) check_save(*directory, step);
-    if (first) writer = std::move(first);
-    return *writer;
+    if (!birth.inherited()) repository.warnings().deliver(options.warn);
   }
 
   // Held through each call that all ranks make.
@@ -149,7 +110,8 @@ struct Checkpointer::Impl {
     const std::scoped_lock lock(writing);
     closed = true;
     settle();
-    writer.reset();
+    crew.reset();
+    repository.unlock();
     staging.close();
     background = {};
     std::unique_lock state_lock(mutex);
@@ -163,14 +125,12 @@ struct Checkpointer::Impl {
   const Birth birth;
   const Path root;
   const CheckpointerOptions options;
-  JobHistory history;
-  PendingWarnings warnings;
+  Repository repository;
 
   std::mutex writing;  // held through a save, a removal or a close
   std::atomic<bool> closed = false;
   StagingMemory staging{options.memory_budget};
-  std::unique_ptr<Writer> writer;
-  std::int64_t last_step = -1;  // of the latest save
+  std::optional<Crew> crew;  // from the first save until the close
   Council background;
 
   std::atomic<bool> joined = false;
@@ -203,14 +163,14 @@ Checkpointer::~Checkpointer() {
     std::ignore = impl_.release();  // its threads and its lock stayed in the parent
   } else {
     impl_->release();
-    impl_->warnings.deliver({});  // the caller's sink may be gone by now
+    impl_->repository.warnings().deliver({});  // the caller's sink may be gone by now
   }
 }
 
 void Checkpointer::join(std::unique_ptr<Peers> peers) {
   Impl& self = *impl_;
   const std::scoped_lock lock(self.writing, self.meeting);
-  if (self.joined || self.writer) {
+  if (self.joined || self.crew) {
     fail(Kind::invalid, "the checkpointer of ", self.root.native(),
          " has already joined ranks, or has saved without them");
   }
@@ -243,11 +203,12 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     validate_attachments(options.files, layout);
     stall_host(self.in_flight().committed, storage_stall);
     self.report();
-    Writer& writer = self.writer_for(step);
-    Directory* directory = writer.directory ? &*writer.directory : nullptr;
-    save = std::make_shared<Save>(step, std::move(layout), std::move(options),
-                                  Save::Site{self.root, self.options, writer.crew, self.background,
-                                             directory, self.history, self.warnings});
+    if (self.repository.has_lost_lock()) self.settle();  // the last save may still be using it
+    if (self.background.rank() == 0) self.repository.check_save(step, options.commit);
+    if (!self.crew) self.crew.emplace(self.staging);
+    save = std::make_shared<Save>(
+        step, std::move(layout), std::move(options),
+        Save::Site{self.repository, self.options, *self.crew, self.background});
   };
   self.foreground.agree(text("save of step ", step), attempt(prepare));
 
@@ -305,18 +266,20 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   // A forked child reads for itself, and may not take its parent's mutexes.
   JobHistory childs(impl_->root, false);
   const bool is_child = impl_->birth.inherited();
-  const auto step =
-      restore_from(impl_->root, planner, options, impl_->options,
-                   options.alone ? nobody : impl_->foreground, is_child ? childs : impl_->history);
-  if (meets && !is_child) impl_->warn_of_lock();
+  const auto step = restore_from(impl_->repository, planner, options, impl_->options,
+                                 options.alone ? nobody : impl_->foreground,
+                                 is_child ? childs : impl_->repository.history());
+  if (meets && !is_child && impl_->foreground.rank() == 0 && options.folder.empty()) {
+    impl_->repository.warn_if_locked();
+  }
   impl_->deliver_warnings();
   return step;
 }
 
-void Checkpointer::continue_from(History history, std::int64_t newest_sequence) {
+void Checkpointer::continue_from(const std::filesystem::path& folder) {
   impl_->refuse_forked_child();
   impl_->in_flight().committed.settle();
-  impl_->history.restored({std::move(history), newest_sequence});
+  impl_->repository.continue_from(absolute(folder));
 }
 
 bool Checkpointer::ready(std::chrono::nanoseconds timeout) const {
@@ -344,30 +307,28 @@ bool Checkpointer::stopping() {
 
 std::vector<std::int64_t> Checkpointer::steps() const {
   std::vector<std::int64_t> steps;
-  for (const Listed& listed : Catalog(impl_->root).list()) {
+  for (const Listed& listed : impl_->repository.list()) {
     if (listed.summary) steps.push_back(listed.step);
   }
   return steps;
 }
 
 std::filesystem::path Checkpointer::path(std::int64_t step) const {
-  return impl_->root / folder_name(step);
+  return impl_->repository.path_of(step);
 }
 
 void Checkpointer::remove(std::int64_t step) {
   Impl& self = *impl_;
   const auto lock = self.lock_for_writing();
   self.settle();
-  if (self.background.rank() != 0) return;
-  if (std::ranges::count(Catalog(self.root).list(), step, &Listed::step) == 0) {
-    fail_for_missing(self.root, step);
-  }
-  // Until it saves, a checkpointer is no writer, and holds the lock only for this.
-  std::optional<Directory> borrowed;
-  if (self.writer) self.writer->directory->renew_lock();
-  Directory& directory = self.writer ? *self.writer->directory : borrowed.emplace(self.root);
-  directory.retire(step);
-  directory.sweep();
+  if (self.background.rank() == 0) self.repository.remove(step);
+}
+
+void Checkpointer::update_aliases(const AliasUpdate& update, const std::filesystem::path& target) {
+  Impl& self = *impl_;
+  const auto lock = self.lock_for_writing();
+  self.settle();
+  if (self.background.rank() == 0) self.repository.update_aliases(update, target);
 }
 
 void Checkpointer::wait() {

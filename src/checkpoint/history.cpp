@@ -1,7 +1,5 @@
 #include "checkpoint/history.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -66,7 +64,7 @@ void refuse_step_folder(const Path& root) {
   std::int64_t step = 0;
   if (attempt([&] { step = summary_of(root).step; })) return;
   fail(Kind::invalid, root.native(), " is one step's folder; open the directory that holds it as ",
-       folder_name(step), ", and pass step=", step);
+       NameFormat().folder_name(step), ", and pass step=", step);
 }
 
 // The checkpoint to try next.
@@ -92,9 +90,10 @@ struct Briefing {
 
 class Restore {
  public:
-  Restore(const Path& root, const Planner& planner, const RestoreOptions& restore,
+  Restore(const Repository& repository, const Planner& planner, const RestoreOptions& restore,
           const CheckpointerOptions& options, Council& council, JobHistory& history)
-      : root_(root),
+      : repository_(repository),
+        root_(repository.root()),
         planner_(planner),
         restore_(restore),
         options_(options),
@@ -141,7 +140,7 @@ class Restore {
     if (council_.rank() == 0 || (!choice.exists && !damage_.empty())) return;
     std::optional<Summary> seen;
     const auto sees_the_same = [&] {
-      if (!choice.exists) return Catalog(root_).list().empty();
+      if (!choice.exists) return repository_.list().empty();
       attempt([&] { seen = summary_of(root_ / choice.folder); });
       return seen && seen->sequence == choice.sequence;
     };
@@ -157,8 +156,9 @@ class Restore {
 
   // The directory is listed afresh each time, since a writer may be changing it.
   Choice choose() {
-    refuse_dangling_link(root_);
-    const std::vector<Listed> listed = Catalog(root_).list();
+    if (!restore_.folder.empty()) return choose_named_folder();
+    storage_for(root_).refuse_dangling_link(root_);
+    const std::vector<Listed> listed = repository_.list();
     const Listed* chosen = nullptr;
     for (const Listed& each : listed) {
       if (restore_.step ? each.step != *restore_.step : skipped_.contains(each.step)) continue;
@@ -177,6 +177,11 @@ class Restore {
             chosen->folder.filename(),
             root_,
             restore_.step ? std::vector<std::string>() : notes_on(*chosen, listed)};
+  }
+
+  [[nodiscard]] Choice choose_named_folder() const {
+    const Summary summary = summary_of(root_ / restore_.folder);
+    return {true, summary.step, summary.sequence, restore_.folder, root_};
   }
 
   // What the user should know about the checkpoint that is taken by default.
@@ -232,15 +237,15 @@ class Restore {
   }
 
   void skip(std::int64_t step, const Error& damage) {
-    if (restore_.step) throw damage;
+    if (restore_.step || !restore_.folder.empty()) throw damage;
     skipped_.insert(step);
     damage_.push_back(text("step ", step, ": ", damage.what()));
   }
 
   bool try_to_use(const Choice& choice) {
     const Path path = root_ / choice.folder;
-    std::optional<File> folder;
-    std::ignore = attempt([&] { folder.emplace(path, O_RDONLY | O_DIRECTORY); });
+    std::unique_ptr<Folder> folder;
+    std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
     std::optional<Checkpoint> checkpoint;
     RestorePlan plan;
     const auto make_plan = [&] {
@@ -267,7 +272,7 @@ class Restore {
       const bool listed_again = !failed_.emplace(choice.step, choice.sequence).second;
       const bool is_there = folder && folder->is_in_place();
       if (!council_.agree(call_, {}, listed_again || is_there)) return false;
-      if (council_.rank() == 0) history_.found_damaged(reading_.history.back());
+      if (!reading_.history.empty()) history_.found_damaged(reading_.history.back());
       skip(choice.step, error);
       return false;
     }
@@ -287,6 +292,7 @@ class Restore {
 
   void warn(const std::string& message) const { warn_through(options_.warn, message); }
 
+  const Repository& repository_;
   const Path& root_;
   const Planner& planner_;
   const RestoreOptions& restore_;
@@ -305,15 +311,11 @@ class Restore {
 
 }  // namespace
 
-std::optional<std::int64_t> restore_from(const Path& root, const Planner& planner,
+std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
                                          const CheckpointerOptions& options, Council& council,
                                          JobHistory& history) {
-  return Restore(root, planner, restore, options, council, history).run();
-}
-
-void fail_for_missing(const Path& root, std::int64_t step) {
-  fail(Kind::invalid, root.native(), " has no checkpoint of step ", step);
+  return Restore(repository, planner, restore, options, council, history).run();
 }
 
 }  // namespace headrace

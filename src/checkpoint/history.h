@@ -5,19 +5,17 @@
 #include <optional>
 
 #include "checkpoint/council.h"
-#include "checkpoint/repository/job_history.h"
+#include "checkpoint/repository/repository.h"
 #include "headrace/checkpointer.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
 // See Checkpointer::restore. Rank 0 chooses each checkpoint that is tried, and tells its `history`
 // what it has read and found damaged.
-std::optional<std::int64_t> restore_from(const Path& root, const Planner& planner,
+std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
                                          const CheckpointerOptions& options, Council& council,
                                          JobHistory& history);
-
-[[noreturn]] void fail_for_missing(const Path& root, std::int64_t step);
 
 }  // namespace headrace

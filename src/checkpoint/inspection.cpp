@@ -7,7 +7,7 @@
 #include <set>
 #include <tuple>
 
-#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/step_reading.h"
 #include "core/fail.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"
@@ -109,16 +109,16 @@ void name_lost_tensors(const Manifest& manifest, std::map<std::size_t, FailedFil
 }  // namespace
 
 Inspection::Inspection(const Path& folder)
-    : folder_(open_folder(folder)), manifest_(manifest_in(folder_)), held_(manifest_.files.size()) {
+    : folder_(open_step(folder)), manifest_(manifest_in(*folder_)), held_(manifest_.files.size()) {
   for (std::size_t i = 0; held_.size() <= most_open_files && i < held_.size(); ++i) {
     // A failure comes again when the file is read.
-    std::ignore = attempt([&] { held_[i].emplace(folder_, manifest_.files[i]); });
+    std::ignore = attempt([&] { held_[i].emplace(*folder_, manifest_.files[i]); });
   }
 }
 
 StoredFile Inspection::open(std::size_t file) {
   std::optional<StoredFile>& held = held_.at(file);
-  if (!held) return {folder_, manifest_.files[file]};
+  if (!held) return {*folder_, manifest_.files[file]};
   StoredFile taken = std::move(*held);
   held.reset();
   return taken;

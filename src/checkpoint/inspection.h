@@ -13,7 +13,7 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/stored_file.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
@@ -44,7 +44,7 @@ class Inspection {
  private:
   StoredFile open(std::size_t file);
 
-  File folder_;
+  std::unique_ptr<Folder> folder_;
   Manifest manifest_;
   std::vector<std::optional<StoredFile>> held_;
 };

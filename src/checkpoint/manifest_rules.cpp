@@ -8,7 +8,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "core/fail.h"
 #include "memory/pages.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 namespace {

@@ -1,14 +1,11 @@
 #include "checkpoint/save.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <iterator>
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/repository/retention.h"
 #include "checkpoint/stall.h"
 #include "checkpoint/wire.h"
 #include "core/fail.h"
@@ -19,8 +16,6 @@
 namespace headrace {
 namespace {
 
-constexpr int new_file = O_WRONLY | O_CREAT | O_EXCL;
-
 struct Whereabouts {
   std::string root;
   std::string folder;  // within it
@@ -30,30 +25,13 @@ struct Whereabouts {
 
 void await_sight(const Path& root, const Whereabouts& made, std::chrono::nanoseconds timeout) {
   const auto is_visible = [&] {
-    return type_of(root / made.folder) == std::filesystem::file_type::directory;
+    return storage_for(root).type(root / made.folder) == FileType::directory;
   };
   if (await_visible(is_visible, visibility_limit(root == made.root, timeout))) return;
   throw Error(Kind::storage,
               text("the ranks cannot see the same directory: what rank 0 made in ", made.root,
                    " is not in ", root.native()),
               ENOENT);
-}
-
-// Warns that the parameters of `head` have NaN, and throws if it would replace the last step
-// without any.
-void guard_last_good(const Summary& head, const std::vector<Listed>& listed,
-                     PendingWarnings& warnings) {
-  const Listed* good = last_good(listed, head);
-  const std::string finding = text("at step ", head.step, ", ", head.nan, " holds NaN");
-  if (good != nullptr && good->step == head.step) {
-    fail(Kind::invalid, finding, ", so the save will not replace ", good->folder.native(),
-         ", the last checkpoint without any; restore that, or save under another step");
-  }
-  warnings.add_once("nan", good == nullptr
-                               ? finding
-                               : text(finding, "; step ", good->step,
-                                      " is the last checkpoint "
-                                      "without any, and stays until a newer one has none"));
 }
 
 }  // namespace
@@ -112,8 +90,8 @@ Save::Tasks Save::start() {
   const auto tidy = [self] {
     self->own_->close_files();
     if (self->share_) self->share_->close_files();
-    if (self->site_.directory == nullptr) return;
-    const auto failure = attempt([&] { self->site_.directory->sweep(); });
+    if (self->site_.council.rank() != 0) return;
+    const auto failure = attempt([&] { self->site_.repository.collect_garbage(); });
     // A failed save has its error, and a second would fail the process after that one was handled.
     if (failure && self->committed_) std::rethrow_exception(failure);
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
@@ -163,17 +141,18 @@ void Save::start_share() {
 void Save::make_folder() {
   divided_.settle();
   const auto decide = [this](const std::vector<std::string>& said) {
-    const Path folder = site_.directory->begin(step_);
+    const Path folder = site_.repository.begin(step_);
     return std::vector(
-        said.size(), wire::encode(Whereabouts{site_.root, folder.lexically_relative(site_.root)}));
+        said.size(), wire::encode(Whereabouts{site_.repository.root(),
+                                              folder.lexically_relative(site_.repository.root())}));
   };
   const auto say = [this] {
     divided_.wait();
     return std::string();
   };
   const auto made = wire::decode<Whereabouts>(site_.council.consult(call(), say, decide));
-  if (site_.council.rank() != 0) await_sight(site_.root, made, site_.options.timeout);
-  folder_ = site_.root / made.folder;
+  if (site_.council.rank() != 0) await_sight(site_.repository.root(), made, site_.options.timeout);
+  folder_ = site_.repository.root() / made.folder;
 }
 
 bool Save::fence_ready(std::chrono::nanoseconds timeout) const {
@@ -203,9 +182,7 @@ std::vector<FileRecord> Save::write_attachments() const {
     }
     const timeline::Span span("write attachment", content.size());
     try {
-      File file(folder_ / name, new_file);
-      file.write(content.data(), content.size(), 0);
-      file.finish();
+      storage_for(folder_).write_file(folder_ / name, content);
     } catch (const Error& error) {
       if (error.system_code() != EEXIST || !replicas_) throw;
       fail(Kind::invalid, "the ranks give different contents for '", name, "' in `files`");
@@ -252,7 +229,8 @@ void Save::commit() {
   if (!replicas_) return publish(merge(1, [this](int) { return finish_files(); }));
   const auto say = [this] {
     const Report report = finish_files();
-    sync_folder(folder_);  // on a network mount, each machine answers for the names that it made
+    // On a network mount, each machine answers for the names that it made.
+    storage_for(folder_).sync_folder(folder_);
     return wire::encode(report);
   };
   const auto decide = [this](std::vector<std::string> said) {
@@ -270,7 +248,7 @@ void Save::commit() {
 void Save::await_commit_in_view(std::int64_t sequence) {
   const auto is_visible = [&] {
     std::int64_t seen = 0;
-    std::ignore = attempt([&] { seen = summary_of(site_.root / folder_name(step_)).sequence; });
+    std::ignore = attempt([&] { seen = summary_of(site_.repository.path_of(step_)).sequence; });
     return seen == sequence;
   };
   if (site_.council.rank() != 0) {
@@ -280,35 +258,10 @@ void Save::await_commit_in_view(std::int64_t sequence) {
 }
 
 void Save::publish(Manifest manifest) {
-  const timeline::Span span("commit");
-  Directory& directory = *site_.directory;
-  Summary& head = manifest.summary;
-  head.step = step_;
-  directory.check_target(step_);
-  const std::vector<Listed> before = directory.list();
-  site_.history.stamp(head, before);
-  if (!head.nan.empty()) guard_last_good(head, before, site_.warnings);
-  {
-    const std::string content = to_text(manifest);
-    File file(folder_ / manifest_name, new_file);
-    file.write(content.data(), content.size(), 0);
-    file.finish();
-  }
-  sync_folder(folder_);
-
-  directory.commit(folder_, step_);
+  manifest.summary.step = step_;
+  const Summary head = site_.repository.commit(folder_, std::move(manifest), given_.commit);
   committed_ = head.sequence;
-  site_.history.committed(head);
-  retention_failure_ = attempt([&] {
-    const std::vector<Listed> listed = directory.list();
-    record_rollback(site_.root / private_folder, head, listed);
-    const auto& keep = site_.options.keep;
-    if (!keep) return;
-    const timeline::Span retention("retention");
-    for (const auto step : expired(listed, head, *keep, site_.options.overwrite, site_.warnings)) {
-      directory.retire_if_possible(step);
-    }
-  });
+  retention_failure_ = attempt([&] { site_.repository.tidy(head, given_.commit); });
 }
 
 }  // namespace headrace

@@ -15,9 +15,7 @@
 #include "checkpoint/crew.h"
 #include "checkpoint/replicas.h"
 #include "checkpoint/report.h"
-#include "checkpoint/repository/job_history.h"
-#include "checkpoint/repository/step_folders.h"
-#include "checkpoint/repository/warnings.h"
+#include "checkpoint/repository/repository.h"
 #include "checkpoint/signals.h"
 #include "headrace/checkpointer.h"
 
@@ -30,13 +28,10 @@ class Save : public std::enable_shared_from_this<Save> {
  public:
   // All must last until both tasks have ended.
   struct Site {
-    const Path& root;
+    Repository& repository;  // only rank 0 changes it
     const CheckpointerOptions& options;
     Crew& crew;
-    Council& council;      // for the background alone
-    Directory* directory;  // on rank 0
-    JobHistory& history;
-    PendingWarnings& warnings;
+    Council& council;  // for the background alone
   };
 
   struct Tasks {

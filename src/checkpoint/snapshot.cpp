@@ -7,7 +7,7 @@
 #include "core/fail.h"
 #include "core/timeline.h"
 #include "simd/kernels.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 #include "transfer/batch.h"
 #include "transfer/box.h"
 

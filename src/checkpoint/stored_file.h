@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "checkpoint/manifest.h"
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
@@ -18,7 +18,7 @@ inline constexpr std::size_t most_open_files = 64;
 class StoredFile {
  public:
   // Only opens it, so that it can still be read after a writer has deleted it.
-  StoredFile(const File& folder, const FileRecord& record);
+  StoredFile(const Folder& folder, const FileRecord& record);
 
   [[nodiscard]] const FileRecord& record() const noexcept { return record_; }
 
@@ -38,8 +38,9 @@ class StoredFile {
 
  private:
   const FileRecord& record_;
-  File buffered_;
-  File direct_;
+  Path path_;
+  std::unique_ptr<RandomAccessFile> buffered_;
+  std::unique_ptr<RandomAccessFile> direct_;
   bool outline_checked_ = false;
 };
 

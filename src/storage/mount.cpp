@@ -54,7 +54,7 @@ Mount mount_of(const Path& path) {
   return found;
 }
 
-std::string describe_mount(const Mount& mount) {
+std::string name_of_mount(const Mount& mount) {
   return text("the ", mount.type == "fuse" ? mount.source : mount.type, " mount ", mount.point);
 }
 
@@ -74,18 +74,23 @@ void refuse_url(const Path& path) {
   }
 }
 
-std::string describe_mount(const Path& path) { return describe_mount(mount_of(path)); }
+std::string describe_mount(const Path& path) { return name_of_mount(mount_of(path)); }
 
 void refuse_unsafe_mount(const Path& directory) {
   const Mount mount = mount_of(directory);
   for (const auto& [name, lack] : unsafe_mounts) {
     if (mount.source != name && mount.type != text("fuse.", name)) continue;
     throw Error(Kind::storage,
-                text(directory.native(), " is on ", describe_mount(mount), ", which ", lack,
+                text(directory.native(), " is on ", name_of_mount(mount), ", which ", lack,
                      ", so a checkpoint there could be lost; save to a local disk, NFS or Lustre, "
                      "and upload the committed steps"),
                 EOPNOTSUPP);
   }
+}
+
+bool is_deleted_but_open(std::string_view name) {
+  return name.starts_with(".nfs") || name.starts_with(".fuse_hidden") ||
+         name.starts_with(".smbdelete") || name.starts_with(".__smb");
 }
 
 bool await_visible(const std::function<bool()>& is_visible, std::chrono::nanoseconds limit) {

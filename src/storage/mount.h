@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
@@ -18,6 +18,9 @@ std::string describe_mount(const Path& path);
 // Throws if `directory`, which need not exist, is on a mount that is known to lack atomic renames
 // of folders or durable syncs.
 void refuse_unsafe_mount(const Path& directory);
+
+// Says whether this is the name under which a network mount keeps a deleted file that is open.
+bool is_deleted_but_open(std::string_view name);
 
 // NFS may go on for this long denying a name that another machine has made.
 inline constexpr std::chrono::seconds longest_stale_view{60};

@@ -1,17 +1,14 @@
 #include "storage/posix_file.h"
 
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <fstream>
 #include <iomanip>
 #include <mutex>
@@ -23,21 +20,6 @@
 
 namespace headrace {
 namespace {
-
-template <typename Call>
-auto uninterrupted(const Call& call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
-}
-
-bool is_transient(int code) { return code == EIO || code == ESTALE; }
-
-template <typename Call>
-auto retried(const Call& call) {
-  const auto result = uninterrupted(call);
-  return result < 0 && is_transient(errno) ? uninterrupted(call) : result;
-}
 
 FileStatus status_from(const struct stat& status) {
   return {status.st_dev, status.st_ino, S_ISREG(status.st_mode),
@@ -87,19 +69,9 @@ bool is_unsupported(int code) {
          code == enotsupp;
 }
 
-void fail_on(const Path& path, std::string_view action, int code) {
-  throw Error(
-      Kind::storage,
-      text("cannot ", action, " ", path.native(), ": ", std::generic_category().message(code)),
-      code);
-}
+PosixFile::PosixFile(const Path& path, int flags) : PosixFile(AT_FDCWD, path, path, flags) {}
 
-File::File(const Path& path, int flags) : File(AT_FDCWD, path, path, flags) {}
-
-File::File(const File& folder, const std::string& name, int flags)
-    : File(folder.descriptor_, name, folder.path_ / name, flags) {}
-
-File::File(int folder, const Path& name, Path path, int flags) : path_(std::move(path)) {
+PosixFile::PosixFile(int folder, const Path& name, Path path, int flags) : path_(std::move(path)) {
   const auto open_with = [&](int chosen) {
     return uninterrupted([&] { return openat(folder, name.c_str(), chosen | O_CLOEXEC, 0666); });
   };
@@ -116,13 +88,7 @@ File::File(int folder, const Path& name, Path path, int flags) : path_(std::move
   OpenFiles::all().add(descriptor_);
 }
 
-File::File(File&& other) noexcept
-    : birth_(other.birth_),
-      path_(std::move(other.path_)),
-      descriptor_(std::exchange(other.descriptor_, -1)),
-      locked_(other.locked_) {}
-
-File::~File() {
+PosixFile::~PosixFile() {
   if (descriptor_ < 0 || birth_.inherited()) return;
   // A child that has just been forked may not have closed its copy yet.
   if (locked_) std::ignore = flock(descriptor_, LOCK_UN);
@@ -130,29 +96,35 @@ File::~File() {
   std::ignore = close(descriptor_);  // a file whose bytes matter is closed by `finish`
 }
 
-FileStatus File::status() const {
+FileStatus PosixFile::status() const {
   struct stat status{};
   if (uninterrupted([&] { return fstat(descriptor_, &status); }) == 0) return status_from(status);
   const int code = errno;
-  if (const auto again = is_transient(code) ? status_of(path_) : std::nullopt) return *again;
+  if (const auto again = is_transient(code) ? posix_status(path_) : std::nullopt) return *again;
   fail_on(path_, "inspect", code);
 }
 
-std::optional<std::uint64_t> File::size() const {
+std::optional<std::uint64_t> PosixFile::size() const {
   const FileStatus found = status();
   return found.is_regular ? std::optional(found.bytes) : std::nullopt;
 }
 
-bool File::is_in_place() const {
+bool PosixFile::is_in_place() const {
   bool same = false;
   std::ignore = attempt([&] {
-    const auto named = status_of(path_);
+    const auto named = posix_status(path_);
     same = named && named->is_same_file(status());
   });
   return same;
 }
 
-bool File::is_cached(std::uint64_t offset, std::size_t bytes) const noexcept {
+std::unique_ptr<RandomAccessFile> PosixFile::open(const std::string& name, Io io) const {
+  // Without O_NONBLOCK, a pipe in the file's place would hang the open.
+  const int flags = O_RDONLY | (io == Io::direct ? O_DIRECT : O_NONBLOCK);
+  return std::make_unique<PosixFile>(descriptor_, name, path_ / name, flags);
+}
+
+bool PosixFile::is_cached(std::uint64_t offset, std::size_t bytes) const noexcept {
   // Sampled at a few pages. The mapping is never touched, so it reads nothing and cannot fault.
   constexpr std::size_t samples = 3;
   const auto page = static_cast<std::size_t>(getpagesize());
@@ -169,22 +141,22 @@ bool File::is_cached(std::uint64_t offset, std::size_t bytes) const noexcept {
   return 2 * found > samples;
 }
 
-bool File::stop_direct_io() const noexcept {
+bool PosixFile::stop_direct_io() const noexcept {
   const int flags = fcntl(descriptor_, F_GETFL);
   return flags >= 0 && fcntl(descriptor_, F_SETFL, flags & ~O_DIRECT) == 0;
 }
 
-std::size_t File::read(void* data, std::size_t bytes, std::uint64_t offset) const try {
+std::size_t PosixFile::read(void* data, std::size_t bytes, std::uint64_t offset) const try {
   return read_once(data, bytes, offset);
 } catch (const Error& error) {
   if (!is_transient(error.system_code())) throw;
   // A stale handle stays stale, so the file is opened again if it still has its name.
-  std::optional<File> reopened;
+  std::optional<PosixFile> reopened;
   std::ignore = attempt([&] { reopened.emplace(path_, O_RDONLY | O_NONBLOCK); });
   return (reopened ? *reopened : *this).read_once(data, bytes, offset);
 }
 
-std::size_t File::read_once(void* data, std::size_t bytes, std::uint64_t offset) const {
+std::size_t PosixFile::read_once(void* data, std::size_t bytes, std::uint64_t offset) const {
   std::size_t done = 0;
   const auto read_rest = [&] {
     return pread(descriptor_, static_cast<char*>(data) + done, bytes - done,
@@ -200,13 +172,7 @@ std::size_t File::read_once(void* data, std::size_t bytes, std::uint64_t offset)
   return done;
 }
 
-std::string File::read_start(std::size_t bytes) const {
-  std::string content(bytes, '\0');
-  content.resize(read(content.data(), bytes, 0));
-  return content;
-}
-
-void File::write(const void* data, std::size_t bytes, std::uint64_t offset) const {
+void PosixFile::write(const void* data, std::size_t bytes, std::uint64_t offset) const {
   std::size_t done = 0;
   const auto write_rest = [&] {
     return pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done,
@@ -220,30 +186,28 @@ void File::write(const void* data, std::size_t bytes, std::uint64_t offset) cons
   }
 }
 
-void File::reserve(std::uint64_t bytes) const {
+void PosixFile::reserve(std::uint64_t bytes) const {
   const int result =
       uninterrupted([&] { return fallocate(descriptor_, 0, 0, static_cast<off_t>(bytes)); });
   if (result != 0 && !is_unsupported(errno)) fail_on(path_, "make room for", errno);
 }
 
-void File::truncate(std::uint64_t bytes) const {
-  if (uninterrupted([&] { return ftruncate(descriptor_, static_cast<off_t>(bytes)); }) != 0) {
-    fail_on(path_, "set the size of", errno);
-  }
-}
-
-void File::sync() const {
+void PosixFile::sync() const {
   if (uninterrupted([&] { return fsync(descriptor_); }) != 0) fail_on(path_, "sync", errno);
 }
 
-void File::finish() {
+void PosixFile::finish(std::uint64_t bytes) {
+  if (uninterrupted([&] { return ftruncate(descriptor_, static_cast<off_t>(bytes)); }) != 0) {
+    fail_on(path_, "set the size of", errno);
+  }
   sync();
   OpenFiles::all().remove(descriptor_);
+  // Some mounts store the data, and report a failure to do so, only at the close.
   // Linux has closed the file even after EINTR, but then it may not have stored the data.
   if (close(std::exchange(descriptor_, -1)) != 0) fail_on(path_, "close", errno);
 }
 
-bool File::is_locked_by_another() const {
+bool PosixFile::is_locked_by_another_process() const {
   const FileStatus file = status();
   const std::string id =
       text(" ", std::hex, std::setfill('0'), std::setw(2), major(file.device), ":", std::setw(2),
@@ -259,108 +223,18 @@ bool File::is_locked_by_another() const {
   return fcntl(descriptor_, F_OFD_GETLK, &range) == 0 && range.l_type != F_UNLCK;
 }
 
-bool File::try_lock() {
+bool PosixFile::try_lock() {
   locked_ = uninterrupted([&] { return flock(descriptor_, LOCK_EX | LOCK_NB); }) == 0;
   if (locked_ || is_unsupported(errno)) return true;  // some cluster mounts have no locks at all
   if (errno != EWOULDBLOCK) fail_on(path_, "lock", errno);
   return false;
 }
 
-void make_folder(const Path& path) {
-  if (uninterrupted([&] { return mkdir(path.c_str(), 0777); }) != 0) {
-    fail_on(path, "create the folder", errno);
-  }
-}
-
-void make_folders(const Path& path) {
-  std::error_code unknown;
-  if (is_directory(path, unknown)) return;
-  if (path.has_relative_path()) make_folders(path.parent_path());
-  try {
-    make_folder(path);
-  } catch (const Error&) {
-    if (!is_directory(path, unknown)) throw;  // else another process was faster
-  }
-  sync_folder(path.parent_path());
-}
-
-void sync_folder(const Path& path) {
-  const File folder(path, O_RDONLY | O_DIRECTORY);
-  try {
-    folder.sync();
-  } catch (const Error& error) {
-    if (!is_unsupported(error.system_code())) throw;
-  }
-}
-
-std::vector<std::string> names_in(const Path& folder) {
-  std::vector<std::string> names;
-  const auto list = [&] {
-    names.clear();
-    std::error_code error;
-    for (std::filesystem::directory_iterator each(folder, error); !error && each != end(each);
-         each.increment(error)) {
-      names.push_back(each->path().filename());
-    }
-    errno = error.value();
-    return error ? -1 : 0;
-  };
-  if (retried(list) != 0 && errno != ENOENT) fail_on(folder, "list", errno);
-  return names;
-}
-
-std::filesystem::file_type type_of(const Path& path) {
-  std::error_code error;
-  auto type = symlink_status(path, error).type();
-  if (is_transient(error.value())) type = symlink_status(path, error).type();
-  if (type == std::filesystem::file_type::none) fail_on(path, "inspect", error.value());
-  return type;
-}
-
-std::optional<FileStatus> status_of(const Path& path) {
+std::optional<FileStatus> posix_status(const Path& path) {
   struct stat status{};
   if (retried([&] { return stat(path.c_str(), &status); }) == 0) return status_from(status);
   if (errno == ENOENT || errno == ENOTDIR || errno == ELOOP) return std::nullopt;
   fail_on(path, "inspect", errno);
-}
-
-void rename_path(const Path& from, const Path& to) {
-  const auto source = status_of(from);
-  if (uninterrupted([&] { return std::rename(from.c_str(), to.c_str()); }) == 0) return;
-  const int code = errno;
-  // NFS sends a request again if its reply was lost, and reports that the second one failed.
-  const auto target = status_of(to);
-  if (source && target && source->is_same_file(*target) && !status_of(from)) return;
-  fail_on(to, text("move ", from.native(), " to"), code);
-}
-
-bool exchange_paths(const Path& a, const Path& b) {
-  // Some FUSE file systems ignore the request to exchange, and rename one over the other.
-  struct statfs system{};
-  if (retried([&] { return statfs(b.c_str(), &system); }) != 0) fail_on(b, "inspect", errno);
-  if (system.f_type == FUSE_SUPER_MAGIC) return false;
-  const int result = uninterrupted(
-      [&] { return renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE); });
-  if (result != 0 && !is_unsupported(errno)) fail_on(b, "replace", errno);
-  return result == 0;
-}
-
-bool remove_path(const Path& path) {
-  if (uninterrupted([&] { return std::remove(path.c_str()); }) == 0 || errno == ENOENT) return true;
-  if (errno == EBUSY || errno == ENOTEMPTY || errno == EEXIST) return false;
-  fail_on(path, "delete", errno);
-}
-
-bool remove_tree(const Path& path) {
-  if (type_of(path) == std::filesystem::file_type::directory) {
-    for (const std::string& name : names_in(path)) remove_tree(path / name);
-  }
-  return remove_path(path);
-}
-
-bool is_deleted_but_open(std::string_view name) {
-  return name.starts_with(".nfs") || name.starts_with(".fuse_hidden") ||
-         name.starts_with(".smbdelete") || name.starts_with(".__smb");
 }
 
 }  // namespace headrace

@@ -138,6 +138,12 @@ ssize_t __wrap_pwrite(int file, const void* data, size_t bytes, off_t offset) {
   return refuse(answer) ? -1 : __real_pwrite(file, data, part_of(bytes, answer), offset);
 }
 
+int __real_symlink(const char* target, const char* path);
+int __wrap_symlink(const char* target, const char* path) {
+  return refused({.name = "symlink", .path = path, .data = target}) ? -1
+                                                                    : __real_symlink(target, path);
+}
+
 int __real_remove(const char* path);
 int __wrap_remove(const char* path) { return refused({"remove", path}) ? -1 : __real_remove(path); }
 

@@ -15,7 +15,7 @@ struct Call {
   std::filesystem::path target{};  // of a rename
   bool direct = false;             // it asks for O_DIRECT, or its file has it
   std::size_t offset = 0;          // of a write; or the size that a file is given
-  std::string_view data{};         // valid during the call
+  std::string_view data{};         // of a write, or a link's target; valid during the call
 };
 
 // What a policy may answer, besides an errno with which to fail.

@@ -14,8 +14,9 @@ void Journal::note(const Call& call) {
   const Inode inode = find(call.path);
   const Inode parent = find(call.path.parent_path());
   if (inode == none) {
-    if (parent == none || (call.name != "create" && call.name != "mkdir")) return;
-    now_.push_back({.is_folder = call.name == "mkdir"});
+    if (parent == none || (call.name != "create" && call.name != "mkdir" && call.name != "symlink"))
+      return;
+    now_.push_back({.is_folder = call.name == "mkdir", .link_target = std::string(call.data)});
     add({.owner = parent, .links = {link(call.path, now_.size() - 1)}});
   } else if (call.name == "fsync") {
     add({.owner = inode, .is_sync = true});
@@ -44,7 +45,7 @@ void Journal::replay(std::size_t count, const std::function<bool()>& survives,
               survives();
   }
   Nodes nodes;
-  for (const Node& node : now_) nodes.push_back({.is_folder = node.is_folder});
+  for (const Node& node : now_) nodes.push_back({node.is_folder, node.link_target});
   for (std::size_t i = 0; i < count; ++i) {
     if (kept[i]) apply(changes_[i], nodes);
   }
@@ -88,6 +89,7 @@ void Journal::apply(const Change& change, Nodes& nodes) {
 }
 
 void Journal::write_out(const Nodes& nodes, Inode inode, const fs::path& path) {
+  if (!nodes[inode].link_target.empty()) return fs::create_symlink(nodes[inode].link_target, path);
   if (!nodes[inode].is_folder) {
     std::ofstream(path, std::ios::binary) << nodes[inode].bytes;
     return;

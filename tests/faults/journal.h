@@ -47,6 +47,7 @@ class Journal {
   };
   struct Node {
     bool is_folder = false;
+    std::string link_target{};
     std::map<std::string, Inode> names{};
     std::string bytes{};
   };

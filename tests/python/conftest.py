@@ -80,6 +80,15 @@ def _slow_streams(monkeypatch):
 
 
 @pytest.fixture
+def stalling(tmp_path):
+    """The variables of a process whose syncs wait for as long as the file $STALL exists."""
+    library = tmp_path / "stall.so"
+    source = Path(__file__).with_name("stall_fsync.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return {"LD_PRELOAD": str(library), "STALL": str(tmp_path / "gate")}
+
+
+@pytest.fixture
 def spawn(run, tmp_path):
     """Starts a script in a process of its own, with the run's folder as RUN."""
     started = []

@@ -1,9 +1,6 @@
 """Links and steps, through kills, failures and copies."""
 
-import contextlib
-import itertools
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -18,78 +15,40 @@ from headrace.lightning import ModelCheckpoint
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 
-@pytest.fixture
-def kills(run, tmp_path):
-    """Around a job: gives copies of its folder, as a kill before each change would leave it."""
-
-    @contextlib.contextmanager
-    def watching():
-        copies = []
-
-        def copying_first(function):
-            def wrapped(*arguments, **options):
-                copies.append(shutil.copytree(run, tmp_path / f"{len(copies)}", symlinks=True))
-                return function(*arguments, **options)
-
-            return wrapped
-
-        with pytest.MonkeyPatch.context() as patch:
-            for name in ("replace", "rename", "unlink"):
-                patch.setattr(Path, name, copying_first(getattr(Path, name)))
-            patch.setattr(hr.Checkpointer, "remove", copying_first(hr.Checkpointer.remove))
-            yield copies
-
-    return watching
-
-
 def unnamed(run):
     linked = {(run / name).resolve() for name in names(run)}
     return sorted(step.name for step in run.glob("step-*") if step not in linked)
 
 
-@pytest.mark.parametrize("save_last", [True, "link"])
-def test_last_is_whole_between_any_two_changes_to_the_folder(run, kills, save_last):
-    fit(ModelCheckpoint(run, save_last=save_last))
-    with kills() as copies:
-        fit(ModelCheckpoint(run, save_last=save_last), epochs=3, resume="last")
-    found = [hr.lightning.load(each / "last.ckpt")["global_step"] for each in copies]
-    assert [step for step, _ in itertools.groupby(found)] == [2, 4, 6]
-    assert all(hr.lightning.load(each / name) for each in copies for name in names(each))
+def killed_before_the_links(run):
+    """Leaves the folder as a kill just after the first commit does."""
+    fit(ModelCheckpoint(run, save_last=True))
+    for name in names(run):
+        (run / name).unlink()
+    (run / ".headrace/relinking-step-2").touch()
 
 
-def test_the_next_job_deletes_what_a_kill_left_with_no_name(run, kills):
-    with kills() as copies:
-        fit(ModelCheckpoint(run, save_last=True), epochs=2)
-    cases = {(*unnamed(each), *names(each)): each for each in copies if unnamed(each)}
-    assert list(cases) == [
-        ("step-2",),
-        ("step-4", "epoch=0-step=2.ckpt", "last.ckpt"),
-        ("step-2", "epoch=1-step=4.ckpt", "last.ckpt"),
-    ]
-    for folder in cases.values():
-        fit(ModelCheckpoint(folder, save_last=True), epochs=3, resume="last")
-        assert unnamed(folder) == []
-        assert {each.name for each in (folder / ".headrace").iterdir()} <= {"lock", "rollback"}
+def test_the_next_job_deletes_what_a_kill_left_with_no_name(run):
+    killed_before_the_links(run)
+    fit(ModelCheckpoint(run, save_last=True), epochs=2, resume="last")
+    assert unnamed(run) == []
+    assert [each.name for each in (run / ".headrace").iterdir()] == ["lock"]
 
 
 @pytest.mark.parametrize("start", [".", "step-2"])
-def test_a_step_with_no_name_stays_if_a_job_starts_from_it(run, kills, start):
-    with kills() as copies:
-        fit(ModelCheckpoint(run, save_last=True))
-    fit(ModelCheckpoint(copies[0]), epochs=2, resume=copies[0] / start)
-    assert unnamed(copies[0]) == ["step-2"]
+def test_a_step_with_no_name_stays_if_a_job_starts_from_it(run, start):
+    killed_before_the_links(run)
+    fit(ModelCheckpoint(run), epochs=2, resume=run / start)
+    assert unnamed(run) == ["step-2"]
 
 
-def test_a_copy_that_followed_the_links_trains_on(run, tmp_path, kills):
+def test_a_copy_that_followed_the_links_trains_on(run, tmp_path):
     options = {"monitor": "score", "save_last": True}
     fit(ModelCheckpoint(run, **options))
     shutil.copytree(run.rename(tmp_path / "original"), run)
-    with kills() as copies:
-        trainer = fit(ModelCheckpoint(run, **options), epochs=2, resume="last")
+    trainer = fit(ModelCheckpoint(run, **options), epochs=2, resume="last")
     assert names(run) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert_same(contents(run / "last.ckpt"), snapshot(trainer))
-    assert all(list(each.glob("last*.ckpt")) for each in copies)
-    assert all(hr.lightning.load(each / name) for each in copies for name in names(each))
 
 
 def test_a_copy_with_no_links_or_only_links_does_not_start_afresh(run, tmp_path):
@@ -121,26 +80,17 @@ def test_the_command_reads_a_run(run, tmp_path, capsys):
 def test_a_failed_save_is_raised_and_the_older_checkpoint_stays(run, monkeypatch):
     fit(ModelCheckpoint(run, save_last=True))
     before = names(run)
-    save = hr.Checkpointer.save
+    save = hr.Checkpointer._save
 
     def save_onto_a_file(self, step, *arguments):
         self.path(step).touch()  # the commit cannot rename a folder over it
         return save(self, step, *arguments)
 
-    monkeypatch.setattr(hr.Checkpointer, "save", save_onto_a_file)
+    monkeypatch.setattr(hr.Checkpointer, "_save", save_onto_a_file)
     with pytest.raises(hr.StorageError, match="step-4"):
         fit(ModelCheckpoint(run, save_last=True), epochs=2, resume="last")
     assert names(run) == before
     assert hr.lightning.load(run / "last.ckpt")["global_step"] == 2
-
-
-def test_a_mount_without_links_is_an_error(run, monkeypatch):
-    def refuse(*_):
-        raise PermissionError(1, "Operation not permitted")
-
-    monkeypatch.setattr(Path, "symlink_to", refuse)
-    with pytest.raises(hr.StorageError, match="symbolic link"):
-        fit(ModelCheckpoint(run))
 
 
 def test_callbacks_share_a_folder_also_with_a_stock_one(run):

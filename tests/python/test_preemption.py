@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -105,11 +104,8 @@ def test_with_no_save_in_flight_sigterm_ends_the_process_at_once(script):
 
 
 @pytest.fixture
-def terminated_in_a_save(script, tmp_path):
+def terminated_in_a_save(script, stalling):
     """Runs a script in which no save can commit from `stall()` until after `terminate()`."""
-    library = tmp_path / "stall.so"
-    source = Path(__file__).with_name("stall_fsync.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
     start = """
         def stall(): open(os.environ["STALL"], "w").close()
         def terminate():
@@ -117,9 +113,8 @@ def terminated_in_a_save(script, tmp_path):
             time.sleep(0.1)
             os.remove(os.environ["STALL"])
     """
-    variables = {"LD_PRELOAD": str(library), "STALL": str(tmp_path / "gate")}
     return lambda code, status=KILLED: script(
-        textwrap.dedent(start) + textwrap.dedent(code), status=status, **variables
+        textwrap.dedent(start) + textwrap.dedent(code), status=status, **stalling
     )
 
 

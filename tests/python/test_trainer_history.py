@@ -45,7 +45,7 @@ def test_the_trainer_resumes_its_newest_run_and_names_the_higher_steps(run):
     trained(run, max_steps=6, save_steps=6)
     trained(run, max_steps=2, save_steps=2)
     (run / "checkpoint-9").mkdir()
-    with pytest.warns(UserWarning, match="6 is of an earlier run, checkpoint-9 is unfinished"):
+    with pytest.warns(UserWarning, match="(?s)9 is unfinished.*6 is of an earlier run"):
         assert resumes_from(run) == 2
 
 
@@ -62,7 +62,7 @@ def test_the_trainer_takes_what_the_stock_one_wrote_after_it(run):
 def test_a_trainer_that_another_has_overtaken_is_refused(run):
     trained(run, max_steps=1)
     rival = At(2, lambda: trained(run, True, max_steps=3))
-    with pytest.raises(hr.StorageError, match="another job has saved"):
+    with pytest.raises(hr.StorageError, match="another job has committed"):
         trained(run, True, callbacks=[rival], save_total_limit=1)
     assert steps_in(run) == [1, 2, 3]
 

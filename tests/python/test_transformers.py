@@ -20,10 +20,10 @@ from transformers_jobs import (
     Samples,
     _cheap_collections,  # noqa: F401 (a fixture)
     assert_same_weights,
-    fail_to_publish,
     lora_model,
     losses,
     make,
+    obstruct,
     steps_in,
     tiny_model,
     trained,
@@ -31,7 +31,6 @@ from transformers_jobs import (
 
 import headrace as hr
 from headrace.cli import main
-from headrace.transformers._output import Output
 
 pytestmark = pytest.mark.filterwarnings("ignore:training waits", "ignore:fan_in_fan_out")
 
@@ -134,7 +133,8 @@ def test_damage_is_named_and_an_older_checkpoint_is_taken(unbroken, run):
     with pytest.warns(UserWarning, match="Resuming from") as caught:
         resumed = trained(run, True, save_strategy="no")
     tried = re.findall(r"checkpoint-(\d) instead", " ".join(str(each.message) for each in caught))
-    assert tried == list("76543")
+    assert tried == list("7653")
+    assert "checkpoint-4/manifest.json" in str(caught[0].message)
     assert losses(resumed) == losses(whole)
 
 
@@ -280,21 +280,18 @@ def ddp_job(rank, size, folder):
     assert losses(resumed) == losses(whole)
     assert_same_weights(resumed.model, whole.model)
 
-    Output.publish = fail_to_publish(2)
-    with pytest.raises(hr.RankError if rank else hr.StorageError, match="the disk is full"):
+    obstruct(folder / "failing", 2)
+    with pytest.raises(hr.RankError if rank else hr.StorageError, match="checkpoint-2"):
         trained(folder / "failing", **arguments)
 
 
 def killed_job(_rank, _size, folder):
-    publish = Output.publish
+    def die():
+        trainer._writer.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    def die_before_step_five(self, staged, step, files):
-        if step == 5:
-            os.kill(os.getpid(), signal.SIGKILL)
-        publish(self, staged, step, files)
-
-    Output.publish = die_before_step_five
-    trained(folder / "run", save_total_limit=1)
+    trainer = make(folder / "run", callbacks=[At(5, die)], save_total_limit=1)
+    trainer.train()
 
 
 def test_two_ranks_and_then_one(tmp_path):

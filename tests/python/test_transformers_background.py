@@ -1,7 +1,5 @@
 """The Trainer while a save is in flight, or fails."""
 
-import threading
-
 import pytest
 from transformers import GPT2LMHeadModel, TrainerCallback
 from transformers_jobs import (
@@ -9,47 +7,38 @@ from transformers_jobs import (
     BreakError,
     _cheap_collections,  # noqa: F401 (a fixture)
     assert_same_weights,
-    fail_to_publish,
     interrupt,
     make,
+    obstruct,
     steps_in,
     trained,
 )
 
 import headrace as hr
-from headrace.transformers._output import Output
 
 pytestmark = pytest.mark.filterwarnings("ignore:training waits", "ignore:fan_in_fan_out")
 
 
-def hold_publication(monkeypatch, step):
-    """That step's checkpoint appears only once the event is set."""
-    release, publish = threading.Event(), Output.publish
+def test_saving_when_ready_trains_on_and_keeps_the_older_meanwhile(script, stalling, run):
+    code = """
+        from pathlib import Path
+        from transformers_jobs import At, make, steps_in
 
-    def held(self, staged, number, files):
-        if number == step:
-            assert release.wait(60)
-        publish(self, staged, number, files)
+        def stall():
+            trainer._writer.wait()
+            open(os.environ["STALL"], "w").close()
 
-    monkeypatch.setattr(Output, "publish", held)
-    return release
+        def release():
+            print("meanwhile", steps_in(Path(RUN)))
+            os.remove(os.environ["STALL"])
+            trainer._writer.wait()
 
-
-def test_saving_when_ready_trains_on_and_keeps_the_older_meanwhile(run, monkeypatch):
-    release, seen = hold_publication(monkeypatch, 2), []
-    trainer = make(
-        run,
-        callbacks=[
-            At(2, lambda: trainer._writer.wait()),
-            At(6, lambda: (seen.extend(steps_in(run)), release.set(), trainer._writer.wait())),
-        ],
-        options={"save_when_ready": True},
-        max_steps=6,
-        save_strategy="no",
-        save_total_limit=1,
-    )
-    trainer.train()
-    assert (seen, steps_in(run)) == ([1], [6])
+        trainer = make(RUN, callbacks=[At(2, stall), At(6, release)], max_steps=6,
+            options={"save_when_ready": True}, save_strategy="no", save_total_limit=1)
+        trainer.train()
+    """
+    assert "meanwhile [1]" in script(code, **stalling)
+    assert steps_in(run) == [6]
 
 
 def test_on_save_finds_the_whole_checkpoint(run):
@@ -74,9 +63,9 @@ def test_an_exception_still_finishes_the_save(run):
 
 
 @pytest.mark.parametrize("max_steps", [2, 4])
-def test_a_failed_save_is_raised_and_costs_no_older_one(run, monkeypatch, max_steps):
-    monkeypatch.setattr(Output, "publish", fail_to_publish(2))
-    with pytest.raises(hr.StorageError, match="the disk is full"):
+def test_a_failed_save_is_raised_and_costs_no_older_one(run, max_steps):
+    obstruct(run, 2)
+    with pytest.raises(hr.StorageError, match="checkpoint-2"):
         trained(run, max_steps=max_steps, save_total_limit=1)
     assert steps_in(run) == [1]
 

@@ -1,6 +1,5 @@
 """Tiny jobs for the Hugging Face Trainer."""
 
-import errno
 import gc
 import random
 
@@ -11,7 +10,6 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 import headrace as hr
-from headrace.transformers._output import Output
 
 STEPS = 9  # an epoch has 6
 
@@ -97,22 +95,17 @@ def losses(trainer):
 
 
 def steps_in(run):
-    return sorted(int(each.name.split("-")[1]) for each in run.glob("checkpoint-*"))
+    return sorted(int(each.name.split("-")[1]) for each in run.glob("checkpoint-*/"))
 
 
 def assert_same_weights(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-def fail_to_publish(step):
-    publish = Output.publish
-
-    def failing(self, staged, number, files):
-        if number == step:
-            raise hr.StorageError(errno.ENOSPC, "the disk is full")
-        publish(self, staged, number, files)
-
-    return failing
+def obstruct(run, step):
+    """Makes that step's commit fail, since it cannot rename a folder over a file."""
+    run.mkdir(exist_ok=True)
+    (run / f"checkpoint-{step}").touch()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,7 +10,6 @@ from typing import Any
 
 from headrace import _native
 from headrace._errors import DamageError, Error, StorageError, UsageError
-from headrace._history import Commits, order_of
 from headrace._renamed import is_checkpoint
 from headrace.cli._outcome import NotFoundError, Outcome, message_of
 from headrace.cli._stock import is_stock, notes_on_stock
@@ -45,7 +44,7 @@ class Found:
     def order(self) -> tuple[int, int]:
         """Of commits in one directory, after those that are unknown."""
         summary = self.summary
-        return (-1, -1) if isinstance(summary, Error) else order_of(summary)
+        return (-1, -1) if isinstance(summary, Error) else (summary.sequence, summary.step)
 
     def is_gone(self) -> bool:
         """Whether it has been deleted or replaced since it was found."""
@@ -130,7 +129,7 @@ def _with_history(found: list[Found]) -> Iterator[Found]:
         whole = {
             each.folder: each.summary for each in members if not isinstance(each.summary, Error)
         }
-        abandoned = Commits(run, whole).abandoned
+        abandoned = set(itertools.compress(whole, _native.abandoned(run, list(whole.values()))))
         yield from (replace(each, abandoned=each.folder in abandoned) for each in members)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace._checkpointer import Checkpointer
 from headrace._errors import UsageError
-from headrace.lightning import _links, _marks
+from headrace.lightning import _links
 from headrace.lightning._package import VARIABLE, pl
 from headrace.lightning._plugin import Plugin, install
 from headrace.lightning._state import check_hyper_parameters
@@ -86,10 +86,9 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
 
     def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
         found = super()._find_last_checkpoints(trainer)
-        is_local = self.dirpath is not None and not _links.is_remote(self.dirpath)
-        if is_local and not any(Path(each).exists() for each in found):
-            _refuse_a_broken_copy(self._run, found, self.CHECKPOINT_NAME_LAST)
-        return _newest_last(self._run, found) if is_local else found
+        if self.dirpath is None or _links.is_remote(self.dirpath):
+            return found
+        return _links.choose_last(self._run, found, self.CHECKPOINT_NAME_LAST)
 
     def _save_topk_checkpoint(
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor]
@@ -164,41 +163,6 @@ def wait(trainer: pl.Trainer) -> None:
 def _tell_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
     for logger in trainer.loggers:
         logger.after_save_checkpoint(callback)
-
-
-def _newest_last(run: Path, names: set[str]) -> set[str]:
-    """Of the names that lead to our steps, leaves only the newest that is not abandoned.
-
-    Lightning would go by modification times, which a copy changes.
-    """
-    commits = _links.commits_in(run)
-    ages = {step: age for age, step in enumerate(commits.summaries)}
-    steps = {name: step for name in names if (step := Path(name).resolve()) in ages}
-    live = [name for name, step in steps.items() if step not in commits.abandoned]
-    newest = sorted(live, key=lambda name: ages[steps[name]])[-1:]
-    if steps and not newest:
-        raise UsageError(
-            f"{max(steps)} was abandoned when a job resumed from an older checkpoint; pass {run} "
-            "as ckpt_path for that job's newest checkpoint, or pass the one that you want"
-        )
-    return names - steps.keys() | set(newest)
-
-
-def _refuse_a_broken_copy(run: Path, dangling: set[str], last: str) -> None:
-    """Lightning, which finds no last checkpoint there, would start afresh."""
-    for name in dangling:
-        _links.refuse_dangling(Path(name))
-    saved_as_last = {
-        number: step
-        for step in set(run.glob("step-*")) - set(_marks.marked_in(run))
-        if (number := _links.number_of(step)) is not None
-        and any(name.name.startswith(last) for name in _links.first_names(step))
-    }
-    if saved_as_last and not _links.is_named(step := saved_as_last[max(saved_as_last)]):
-        raise UsageError(
-            f"{step} was saved as the last checkpoint, but its links are gone, as after a copy "
-            "that leaves links out. Pass it as ckpt_path, or delete the steps to start afresh"
-        )
 
 
 def _refuse_uploads(trainer: pl.Trainer) -> None:

@@ -1,23 +1,16 @@
-"""Lightning's file names, as symbolic links to the folders of steps."""
+"""Lightning's file names, which are symbolic links to the folders of steps."""
 
-import itertools
 import json
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from headrace._errors import StorageError, UsageError
-from headrace._history import Commits, summaries_of
-from headrace._native import remove_tree, sync
-from headrace._renamed import is_checkpoint
-
-# Attached to each step: the names that it was saved under, relative to its run.
-NAMES_FILE = "lightning.json"
+from headrace import _native
+from headrace._errors import UsageError
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """The name itself, not what it may lead to."""
+    """Gives the absolute path of the name itself, and not of what it may lead to."""
     path = Path(path).expanduser()
     return path.parent.resolve() / path.name
 
@@ -27,49 +20,8 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def names_file(run: Path, names: Iterable[Path]) -> dict[str, str]:
-    return {NAMES_FILE: json.dumps({"names": [os.path.relpath(name, run) for name in names]})}
-
-
-def first_names(step: Path) -> list[Path]:
-    """Those that it was saved under; none if that record is damaged."""
-    try:
-        return [step.parent / name for name in json.loads((step / NAMES_FILE).read_text())["names"]]
-    except (ValueError, LookupError, TypeError):
-        return []
-
-
-def number_of(folder: Path) -> int | None:
-    """Its step, if it is the folder of one that was saved through Lightning."""
-    prefix, _, digits = folder.name.partition("-")
-    is_step = prefix == "step" and digits.isdecimal() and (folder / NAMES_FILE).is_file()
-    return int(digits) if is_step else None
-
-
-def commits_in(run: Path) -> Commits:
-    return Commits(run, summaries_of(filter(is_checkpoint, run.glob("step-*"))))
-
-
-def step_behind(name: Path) -> Path | None:
-    """The step's folder, if `name` is a link to one."""
-    folder = Path(os.path.realpath(name))
-    return folder if name.is_symlink() and number_of(folder) is not None else None
-
-
-def is_named(step: Path) -> bool:
-    """Whether one of its first names, or any link beside it, still leads to a step's folder."""
-    names = itertools.chain(first_names(step), step.parent.iterdir())
-    return any(step_behind(name) == step for name in names if name.is_symlink())
-
-
-def is_copy(name: Path) -> bool:
-    """Whether it is a step's folder in its link's place, as `scp -r` and `cp -L` leave them."""
-    has_files = all((name / each).is_file() for each in (NAMES_FILE, "manifest.json"))
-    return has_files and not name.is_symlink() and number_of(name) is None
-
-
-def refuse_folder(name: Path) -> None:
-    if name.is_dir() and not name.is_symlink() and not is_copy(name):
-        raise UsageError(f"{name} is a folder, and not a checkpoint's name; move it away")
+    """Gives the file that records the names that a step is saved under."""
+    return {"lightning.json": json.dumps({"names": [os.path.relpath(each, run) for each in names]})}
 
 
 def refuse_dangling(name: Path) -> None:
@@ -80,30 +32,38 @@ def refuse_dangling(name: Path) -> None:
         )
 
 
-def point(name: Path, target: Path) -> None:
-    """Makes or replaces a link, atomically and durably."""
-    draft = name.with_name(".headrace-link")
-    # A link cannot replace a folder at once, but Lightning takes this too for a "last".
-    aside = name.with_stem(f"{name.stem}.replaced")
-    try:
-        name.parent.mkdir(parents=True, exist_ok=True)
-        draft.unlink(missing_ok=True)
-        draft.symlink_to(os.path.relpath(target, name.parent))
-        if is_copy(name):
-            name.rename(aside)
-        draft.replace(name)
-        sync(name.parent)
-    except OSError as error:
-        raise StorageError(
-            error.errno, f"cannot make {name} a symbolic link to {target}: {error.strerror}"
-        ) from error
-    if os.path.lexists(aside) and is_copy(aside):
-        delete_copy(aside)
+def choose_last(run: Path, names: set[str], last: str) -> set[str]:
+    """Narrows Lightning's candidates for "last" to the newest of ours that is not abandoned.
+
+    Lightning would go by modification times, which a copy changes. Stock files stay among them.
+    """
+    listed = {each.folder: each for each in _native.list_steps(run, _native.DirectoryFormat.steps)}
+    if not any(Path(each).exists() for each in names):
+        _refuse_broken_copy(run, names, last, [each.step for each in listed.values()])
+    whole = [folder for folder, each in listed.items() if not each.problem]
+    ours = {name: folder for name in names if (folder := Path(name).resolve()) in whole}
+    live = [name for name, folder in ours.items() if not listed[folder].abandoned]
+    if ours and not live:
+        raise UsageError(
+            f"{max(ours)} was abandoned when a job resumed from an older checkpoint; pass {run} "
+            "as ckpt_path for that job's newest checkpoint, or pass the one that you want"
+        )
+    newest = sorted(live, key=lambda name: whole.index(ours[name]))[-1:]
+    return names - ours.keys() | set(newest)
 
 
-def delete_copy(name: Path) -> None:
-    """It loses its name first, so that a kill leaves no part of it there."""
-    name.rename(name.with_name(f".headrace-removing-{uuid.uuid4().hex}"))
-    sync(name.parent)
-    for each in name.parent.glob(".headrace-removing*"):  # also what was in use, or a kill left
-        remove_tree(each)
+def _refuse_broken_copy(run: Path, dangling: set[str], last: str, steps: list[int]) -> None:
+    """Raises if a copy has lost the links, since Lightning would then start afresh."""
+    for name in dangling:
+        refuse_dangling(Path(name))
+    aliases = _native.Aliases(run)
+    saved_as_last = [
+        step
+        for step in set(steps) - set(aliases.marked())
+        if any(name.name.startswith(last) for name in aliases.first_aliases(step) or [])
+    ]
+    if saved_as_last and not aliases.has_alias(step := max(saved_as_last)):
+        raise UsageError(
+            f"{run}/step-{step} was saved as the last checkpoint, but its links are gone, as after "
+            "a copy that leaves links out. Pass it as ckpt_path, or delete the steps to start over"
+        )

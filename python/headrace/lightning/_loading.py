@@ -76,5 +76,5 @@ def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
         run = Checkpointer(folder, distributed=False)
         step, state = run._load(None, None, 0)
         return run.path(step), state
-    with reader_of(folder, distributed=False) as (reader, step):
-        return folder, reader.load(step)
+    with reader_of(folder, distributed=False) as reader:
+        return folder, reader.load()

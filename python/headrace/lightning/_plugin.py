@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from headrace import _native, _signals
+from headrace import _signals
 from headrace._errors import UsageError
-from headrace.lightning import _links, _marks
+from headrace.lightning import _links
 from headrace.lightning._loading import load_with_folder
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_state
@@ -46,12 +46,7 @@ class Plugin(pl.plugins.CheckpointIO):
         self.writer.wait()
         checkpoint, source = load_with_folder(path, weights_only)
         if source and self._trainer.state.fn == "fit":
-            self.writer.resume(_native.summary_of(source).history)
-        if not _links.is_remote(path):
-            # What a job starts from is never tidied away, even if a kill left it with no name.
-            folder = Path(path).expanduser().resolve()
-            for step in (folder, *_marks.marked_in(folder)):
-                _marks.unmark(step)
+            self.writer.resume(source)
         return checkpoint
 
     def remove_checkpoint(self, path: str | Path) -> None:

@@ -1,23 +1,17 @@
-"""Saves a step, and changes names only once it is committed."""
+"""Translates Lightning's saves, links and removals into calls of checkpointers."""
 
-import contextlib
-import errno
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace._checkpointer import Checkpointer
-from headrace._errors import StorageError
-from headrace._history import Resume
-from headrace._native import summary_of, sync
-from headrace._preemption import termination_delayed
-from headrace._task import Task
-from headrace.lightning import _links, _marks
+from headrace import _native
+from headrace._checkpointer import Checkpointer, SaveFiles
+from headrace.lightning import _links
 
 _log = logging.getLogger("headrace")
 
@@ -42,42 +36,45 @@ class Writer:
         self._remove_other = remove_other  # for a name that is not a link of ours
         self._open: dict[Path, Checkpointer] = {}
         self._in_flight: tuple[Future[None], Change] | None = None
-        self._resumes: dict[Path, Resume] = {}  # by run
+        # By run, the checkpoint that a checkpointer continues if it has to be opened again.
+        self._latest: dict[Path, Path] = {}
 
-    def resume(self, history: list[tuple[int, int, int]]) -> None:
-        """Makes the next save in each of the callbacks' runs continue this history."""
+    def resume(self, folder: Path) -> None:
+        """Makes the next save in each of the callbacks' runs continue this checkpoint."""
         self.close()
-        self._resumes = {
-            run: Resume(history, _links.commits_in(run).newest) for run in self.options
-        }
+        self._latest = dict.fromkeys(self.options, folder)
+        for run in self.options:
+            self._checkpointer(run)  # now, so that it notices what other jobs commit meanwhile
 
     def save(self, change: Change, step: int, state: dict[str, Any]) -> None:
         self.wait()
-        for name in change.names:
-            _links.refuse_folder(name)
         for run in self._open.keys() - self.options.keys() - {change.run}:
             self._open.pop(run).close()
         checkpointer = self._checkpointer(change.run)
         # Other names may lead to an earlier save of this step, so that is never replaced.
         free = next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))
-        files = _links.names_file(change.run, change.names)
-        with termination_delayed(lambda: self._in_flight[0] if self._in_flight else None):
-            task = checkpointer.save(free, state, change.metrics, files)
-            thread = ThreadPoolExecutor(1, "headrace-links")
-            finished = thread.submit(self._finish, task, checkpointer.path(free), change)
-            self._in_flight = finished, change
+        files = SaveFiles(
+            _links.names_file(change.run, change.names),
+            aliases=change.names,
+            removed_aliases=change.obsolete,
+        )
+        checkpointer._save(free, state, change.metrics, lambda: files)
+        thread = ThreadPoolExecutor(1, "headrace-links")
+        self._in_flight = thread.submit(self._watch, checkpointer, free, change), change
         thread.shutdown(wait=False)
 
     def link(self, name: Path, existing: Path) -> None:
         self.wait()
         target = existing.resolve(strict=True)
         if name.resolve() != target:
-            _links.refuse_folder(name)
-            self._rename(target, [name], [])
+            self._checkpointer(self._run_of(name))._native.update_aliases([name], [], target)
 
     def remove(self, name: Path) -> None:
         self.wait()
-        self._remove(name)
+        if name.is_symlink() or _native.Aliases(name.parent).is_copy(name):
+            self._checkpointer(self._run_of(name))._native.update_aliases([], [name], name)
+        else:
+            self._remove_other(name)
 
     def poll(self) -> None:
         if self._in_flight and self._in_flight[0].done():
@@ -103,70 +100,28 @@ class Writer:
         try:
             self.close()
         finally:
-            self._resumes = {}
+            self._latest = {}
 
     def _checkpointer(self, run: Path) -> Checkpointer:
         if run not in self._open:
             options = self.options.get(run, {})
             self._open[run] = Checkpointer(run, distributed=False, overwrite=True, **options)
-            if resume := self._resumes.get(run):
-                self._open[run]._native.continue_from(*resume)
+            if (latest := self._latest.get(run)) and latest.exists():
+                self._open[run]._native.continue_from(latest)
         return self._open[run]
 
-    def _finish(self, task: Task[Path], step: Path, change: Change) -> None:
+    def _run_of(self, name: Path) -> Path:
+        """Gives the run that a name belongs to. It may be in a subfolder of that run."""
+        behind = name.resolve()
+        is_in_a_run = behind.name.startswith("step-") and behind.parent in name.parents
+        return behind.parent if is_in_a_run else name.parent
+
+    def _watch(self, checkpointer: Checkpointer, step: int, change: Change) -> None:
         try:
-            _marks.mark(step)
-            summary = summary_of(task.result())
-            if change.run in self._resumes:
-                self._resumes[change.run] = Resume(summary.history, summary.sequence)
-            self._rename(step, change.names, change.obsolete)
-            for each in _marks.marked_in(change.run):  # this step, and any that a kill left
-                self._drop_if_unnamed(each)
+            checkpointer.wait()
         except Exception as error:
             # If another exception is ending the job, it may never come to `wait`.
             _log.error("saving %s failed: %s", change.names[0], error)
             raise
-
-    def _rename(self, target: Path, names: list[Path], obsolete: list[Path]) -> None:
-        with self._releasing(names):
-            for name in names:
-                _links.point(name, target)
-            for name in obsolete:
-                if name not in names:
-                    self._remove(name)
-
-    def _remove(self, name: Path) -> None:
-        if name.is_symlink():
-            with self._releasing([name]):
-                name.unlink()
-                sync(name.parent)
-        elif _links.is_copy(name):
-            _links.delete_copy(name)
-        else:
-            self._remove_other(name)
-
-    @contextlib.contextmanager
-    def _releasing(self, names: list[Path]) -> Iterator[None]:
-        """Around a change to `names`. The steps behind them go, if that leaves them no link."""
-        behind = {name: _links.step_behind(name) for name in names}
-        # A link into another run does not own what it leads to.
-        steps = {step for name, step in behind.items() if step and step.parent in name.parents}
-        for step in steps:
-            _marks.mark(step)
-        yield
-        for step in steps:
-            self._drop_if_unnamed(step)
-
-    def _drop_if_unnamed(self, step: Path) -> None:
-        number = _links.number_of(step)
-        if number is not None and not _links.is_named(step):
-            commits = _links.commits_in(step.parent)
-            if step == commits.last_good() and any(each.nan for each in commits.summaries.values()):
-                return  # the run has diverged; the mark stays, so each later save looks again
-            try:
-                self._checkpointer(step.parent).remove(number)
-            except StorageError as error:
-                if error.errno == errno.EBUSY:
-                    return  # it is in use, and the next save tries again
-                raise
-        _marks.unmark(step)
+        if change.run in self._latest:
+            self._latest[change.run] = checkpointer.path(step)

@@ -1,6 +1,5 @@
 """Where the Trainer's saving and resuming are handed to us."""
 
-import contextlib
 import functools
 import inspect
 import os
@@ -11,27 +10,23 @@ from typing import Any, Literal
 
 import transformers
 
-from headrace import _native
 from headrace._checkpointer import Checkpointer
 from headrace._errors import DamageError, MismatchError, UsageError
-from headrace._history import Resume
 from headrace._renamed import is_checkpoint
 from headrace.torch._rng import Rng
 from headrace.transformers import _setups
 from headrace.transformers._files import Files
 from headrace.transformers._folders import (
     Saved,
-    commits_in,
     folder_of,
-    history_of,
     is_finished,
+    recover_set_aside,
     resumable_in,
 )
-from headrace.transformers._output import undo_broken_replacements
 from headrace.transformers._position import Position
 from headrace.transformers._ranks import from_each_rank
 from headrace.transformers._state import metrics_of, training_state_of, weights_of
-from headrace.transformers._writer import Writer
+from headrace.transformers._writer import TrainerCheckpointer
 
 
 class Trainer(transformers.Trainer):
@@ -60,7 +55,7 @@ class Trainer(transformers.Trainer):
             "snapshot": snapshot,
         }
         Checkpointer(".", **self._saving_options)  # which judges them now, not at the first save
-        self._writer: Writer | None = None
+        self._writer: TrainerCheckpointer | None = None
         self._training = False
         self._forget_run()
         super().__init__(*args, **kwargs)
@@ -81,7 +76,8 @@ class Trainer(transformers.Trainer):
             while True:
                 self._forget_run()
                 try:
-                    self._note_resume(newest)
+                    if newest:
+                        self._writer_for(self.args.output_dir).continue_from(Path(newest))
                     return super().train(newest, *args, **kwargs)
                 except DamageError as error:
                     if self._has_begun or not older:
@@ -101,22 +97,13 @@ class Trainer(transformers.Trainer):
         self._saved_step: int | None = None
         self._resumed_rng: dict[str, Any] | None = None
         self._unlogged: dict[str, Any] = {}
-        self._resumes: dict[Path, Resume | None] = {}  # by output folder, on rank 0
 
-    def _note_resume(self, folder: str | None) -> None:
-        if folder is None:
-            return
-        run = Path(self.args.output_dir or "").absolute()
-
-        def note() -> bool:
-            if self.args.process_index == 0:
-                # A damaged manifest is raised by the restore, which all ranks make together.
-                with contextlib.suppress(DamageError):
-                    self._resumes[run] = Resume(history_of(Path(folder)), commits_in(run).newest)
-            return Path(folder).exists()
-
-        if from_each_rank(self.args.world_size, note)[0]:
-            _native.await_name(Path(folder))  # a network mount may hide it from this rank
+    def _writer_for(self, run: str | None) -> TrainerCheckpointer:
+        folder = Path(run or "").absolute()
+        if self._writer is None or self._writer.run != folder:
+            self._close_writer()
+            self._writer = TrainerCheckpointer(folder, self.args, self._saving_options)
+        return self._writer
 
     def _candidates(self, wanted: Any) -> list[str | None]:
         """The checkpoints that a run may start from, the first choice last."""
@@ -125,7 +112,7 @@ class Trainer(transformers.Trainer):
         def look() -> list[str | None]:
             if self.args.process_index != 0:
                 return []
-            undo_broken_replacements(run)
+            recover_set_aside(run)
             return list(map(str, resumable_in(run))) if wanted is True else []
 
         if wanted is None or wanted is False:
@@ -167,22 +154,14 @@ class Trainer(transformers.Trainer):
             if not self._training:
                 self._close_writer()
 
-    def _start_save(self, trial: Any) -> Writer:
+    def _start_save(self, trial: Any) -> TrainerCheckpointer:
         args, step = self.args, self.state.global_step
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         run = Path(self._get_output_dir(trial))
-        if self._writer is None:
-            self._writer = Writer(
-                run.absolute(),
-                args.process_index,
-                args.world_size,
-                args.save_total_limit,
-                self._saving_options,
-                self._resumes.get(run.absolute()),
-            )
+        writer = self._writer_for(str(run))
         if best_step := self.state.best_global_step:
-            self._writer.wait()
+            writer.wait()
             if best_step == step or folder_of(run, best_step).is_dir():
                 self.state.best_model_checkpoint = str(folder_of(run, best_step))
 
@@ -193,9 +172,9 @@ class Trainer(transformers.Trainer):
                 state["unlogged"] = {"loss": self._tr_loss, "since": self._globalstep_last_logged}
         best = self.state.best_model_checkpoint
         protected = Path(best).absolute() if best else None
-        self._writer.save(step, state, metrics_of(self), self._files.gather, protected)
+        writer.save_step(step, state, metrics_of(self), self._files.gather, protected)
         self._saved_step = step
-        return self._writer
+        return writer
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._writer:
@@ -213,10 +192,7 @@ class Trainer(transformers.Trainer):
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
-            try:
-                writer.close()
-            finally:
-                self._resumes[writer.run] = writer.resume
+            writer.close()
 
     # Resuming
 

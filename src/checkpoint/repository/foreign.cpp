@@ -1,7 +1,5 @@
 #include "checkpoint/repository/foreign.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cctype>
 #include <string>
@@ -63,9 +61,8 @@ bool is_checkpoint_folder_name(std::string_view name) {
 // Whether a file with one of our names starts in a way that none of ours could, even when damaged.
 bool starts_as_another_tools(const Path& file, bool is_manifest) {
   std::string start;
-  std::ignore = attempt([&] {
-    start = File(file, O_RDONLY | O_NONBLOCK).read_start(SafetensorsHeader::probe_bytes);
-  });
+  std::ignore = attempt(
+      [&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
   if (is_manifest) {
     const auto common = std::min(start.size(), manifest_prefix.size());
     return (start.starts_with('{') || start.starts_with('[')) &&
@@ -78,7 +75,7 @@ bool starts_as_another_tools(const Path& file, bool is_manifest) {
 
 std::optional<Path> search_below(const Path& folder, int depth) {
   std::vector<std::string> names;
-  std::ignore = attempt([&] { names = names_in(folder); });
+  std::ignore = attempt([&] { names = storage_for(folder).list(folder); });
   std::ranges::sort(names);
   for (const std::string& name : names) {
     const Path path = folder / name;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 

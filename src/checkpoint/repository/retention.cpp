@@ -14,7 +14,7 @@ namespace {
 using Checkpoints = std::vector<const Listed*>;  // in commit order
 
 bool is_known_damaged(const Listed& checkpoint, const Summary& head) {
-  return std::ranges::count(head.damaged, checkpoint.summary->id()) > 0;
+  return checkpoint.summary && std::ranges::count(head.damaged, checkpoint.summary->id()) > 0;
 }
 
 // Of equal values, the earlier stays best.
@@ -86,12 +86,15 @@ const Listed* last_good(const std::vector<Listed>& listed, const Summary& head) 
   return found == listed.rend() ? nullptr : &*found;
 }
 
-std::vector<std::int64_t> expired(const std::vector<Listed>& listed, const Summary& head,
-                                  const Keep& keep, bool overwrite, PendingWarnings& warnings) {
+std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<Listed>& listed,
+                                                   const Summary& head,
+                                                   std::optional<std::int64_t> protected_step,
+                                                   PendingWarnings& warnings) const {
   Checkpoints superseded;
   Checkpoints whole;
   std::vector<std::int64_t> of_other_runs;
   for (const Listed& each : listed) {
+    if (!each.summary && limits_all_folders) superseded.push_back(&each);
     if (!each.summary || each.summary->sequence > head.sequence) continue;
     if (!overwrite && run_of(*each.summary) != run_of(head)) {
       of_other_runs.push_back(each.step);
@@ -110,20 +113,30 @@ std::vector<std::int64_t> expired(const std::vector<Listed>& listed, const Summa
   }
   // Nothing goes until there is one more than `last` to choose from, or unless `head` can be read.
   const bool head_is_listed = !whole.empty() && whole.back()->summary->id() == head.id();
-  if (!head_is_listed || std::ssize(superseded) <= keep.last) return {};
-  if (keep.best && !check_metric(whole, *keep.best, warnings)) return {};
+  if (!head_is_listed || std::ssize(superseded) <= keep->last) return {};
+  if (keep->best && !check_metric(whole, *keep->best, warnings)) return {};
 
-  const Checkpoints recent = most_recent(whole, keep.last);
-  std::set<const Listed*> kept(recent.begin(), recent.end());
-  if (keep.best) kept.insert(best_of(whole, keep));
-  kept.insert(last_good(listed, head));
+  std::set<const Listed*> kept{whole.back(), last_good(listed, head)};
+  if (keep->best) kept.insert(best_of(whole, *keep));
+  for (const Listed* each : superseded) {
+    if (each->step == protected_step) kept.insert(each);
+  }
+  kept.erase(nullptr);
+  std::int64_t room = keep->last;
+  if (limits_all_folders) {
+    std::erase_if(whole, [&](const Listed* each) { return kept.contains(each); });
+    room = std::max<std::int64_t>(room - std::ssize(kept), 0);
+  }
+  const Checkpoints recent = most_recent(whole, room);
+  kept.insert(recent.begin(), recent.end());
 
   std::vector<std::int64_t> steps;
   for (const Listed* each : superseded) {
-    const bool periodic = keep.every && each->step % *keep.every == 0;
+    const bool periodic = keep->every && each->step % *keep->every == 0;
     // What is still readable in a damaged checkpoint stays until `last` whole ones have followed.
-    const bool is_salvage = is_known_damaged(*each, head) &&
-                            (std::ssize(recent) < keep.last || each > std::ranges::min(recent));
+    const bool is_salvage =
+        is_known_damaged(*each, head) &&
+        (std::ssize(recent) < room || (room > 0 && each > std::ranges::min(recent)));
     if (!periodic && !is_salvage && !kept.contains(each)) steps.push_back(each->step);
   }
   return steps;

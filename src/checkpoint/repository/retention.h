@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/repository/catalog.h"
@@ -16,10 +17,20 @@ void validate(const Keep& keep);
 // known to be damaged. `listed` is in commit order. Gives null if there is none.
 const Listed* last_good(const std::vector<Listed>& listed, const Summary& head);
 
-// The steps that `keep` deletes after the commit of `head`, oldest commit first. They are all of
-// that commit's run, unless the job may `overwrite` other runs. One whose manifest is damaged is
-// neither counted nor deleted, since its run is unknown.
-std::vector<std::int64_t> expired(const std::vector<Listed>& listed, const Summary& head,
-                                  const Keep& keep, bool overwrite, PendingWarnings& warnings);
+struct RetentionPolicy {
+  std::optional<Keep> keep{};  // by default nothing is deleted
+  // Whether the job may replace and delete the steps of other runs than its own.
+  bool overwrite = false;
+  // Whether `Keep::last` limits the number of all folders, as the Hugging Face Trainer's
+  // save_total_limit does. Damaged and unfinished ones then go first, and protected ones count.
+  bool limits_all_folders = false;
+
+  // Gives the steps to delete after the commit of `head`. Without `limits_all_folders`, a step
+  // whose manifest is damaged is neither counted nor deleted, since its run is unknown.
+  [[nodiscard]] std::vector<std::int64_t> expired(const std::vector<Listed>& listed,
+                                                  const Summary& head,
+                                                  std::optional<std::int64_t> protected_step,
+                                                  PendingWarnings& warnings) const;
+};
 
 }  // namespace headrace

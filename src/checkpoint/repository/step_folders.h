@@ -1,61 +1,59 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
-#include <vector>
 
-#include "checkpoint/repository/catalog.h"
-#include "storage/posix_file.h"
-#include "storage/posix_lock.h"
+#include "checkpoint/repository/name_format.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
-// The writer's side of a checkpoint directory. Folders enter and leave it by one rename each; they
-// are built and taken apart in a hidden workshop, which the next writer clears after a kill.
-// Every call blocks. `list` and the const members may run beside `sweep`, and no others at once.
-class Directory {
+// The commit protocol on a store with atomic renames. A step enters and leaves the directory by one
+// rename each. It is built and deleted in the private folder, which the next writer clears after a
+// kill. Every call blocks, and only the const members may run beside another call.
+class StepFolders {
  public:
   // Creates the directory if need be, and holds its lock until destroyed.
-  explicit Directory(const Path& root);
+  StepFolders(const Path& root, NameFormat names);
 
-  std::vector<Listed> list() { return catalog_.list(); }
-
+  [[nodiscard]] DirectoryLock& lock() const noexcept { return *lock_; }
   // Throws if the directory has been replaced, or if `step` is another tool's checkpoint there.
   void check_target(std::int64_t step) const;
-  [[nodiscard]] bool needs_renewal() const { return !lock_.is_held(); }
-  // Takes the lock again if its file has gone. Gives true if the whole directory had.
-  bool renew_lock() { return lock_.renew(); }
-  // A new, empty folder to write a step into. It has a name that no folder has had, so another rank
+
+  // Makes an empty temporary folder to write a step into. No folder has had its name, so a rank
   // that sees it sees this directory, and another writer cannot mistake it for its own.
   Path begin(std::int64_t step);
   // Makes a complete, synced folder the checkpoint of `step`, durably, replacing any other.
-  void commit(const Path& staged, std::int64_t step);
+  void commit(const Path& temporary, std::int64_t step);
 
-  // Takes a checkpoint out of the directory; its files go at the next sweep.
-  void retire(std::int64_t step);
-  // The same, but it leaves a link to another run's checkpoint, and a folder that is in use.
-  void retire_if_possible(std::int64_t step);
+  // Takes a step out of the directory. Its files go at the next `collect_garbage`.
+  void remove(std::int64_t step);
+  // The same, but it leaves a link to another run's step, or a folder that is in use, and then
+  // gives false.
+  bool remove_if_possible(std::int64_t step);
+  // Takes any other folder out of the directory, to be deleted with all that it holds.
+  void discard(const Path& folder);
 
-  // Deletes retired checkpoints and unfinished saves. Files that we did not write go back, and
-  // those that a reader on a network mount still has open wait for a later sweep.
-  void sweep();
+  // Deletes removed steps and unfinished saves. Files that we did not write go back, and those that
+  // a reader on a network mount still has open wait for a later call.
+  void collect_garbage();
 
  private:
-  [[nodiscard]] Path vacancy(std::string_view prefix, std::int64_t step) const;
+  [[nodiscard]] Path folder_of(std::int64_t step) const { return root_ / names_.folder_name(step); }
+  [[nodiscard]] Path unused_path(const Path& path) const;
+  [[nodiscard]] Path removal_path(std::int64_t step) const;
+  [[nodiscard]] bool is_step(const Path& folder) const;
   void refuse_without_lock() const;
-  void replace(const Path& staged, std::int64_t step);
+  void replace(const Path& temporary, std::int64_t step);
   void finish_replacements();
-  void dismantle(const Path& folder, std::int64_t step);
+  void delete_files(const Path& folder, std::int64_t step);
 
+  const Storage& storage_;
   Path root_;
-  Path workshop_;
-  DirectoryLock lock_;
-  Catalog catalog_;
+  NameFormat names_;
+  Path private_;
+  std::unique_ptr<DirectoryLock> lock_;
 };
-
-// Call after the commit of `head` into a directory that now holds `listed`. If the commit began a
-// rollback, this stores that fact in the directory's private folder: see `rollback_name`.
-void record_rollback(const Path& private_path, const Summary& head,
-                     const std::vector<Listed>& listed);
 
 }  // namespace headrace

@@ -4,11 +4,11 @@
 #include <cerrno>
 #include <charconv>
 #include <string_view>
-#include <system_error>
 #include <tuple>
 
-#include "checkpoint/repository/catalog.h"
 #include "checkpoint/repository/foreign.h"
+#include "checkpoint/repository/name_format.h"
+#include "checkpoint/repository/step_reading.h"
 #include "checkpoint/safetensors.h"
 #include "core/fail.h"
 
@@ -35,13 +35,6 @@ bool is_numbered_step(std::string_view name) {
   return last_letter + 1 < name.size() && (stem == "step" || stem == "checkpoint");
 }
 
-std::optional<std::string> dangling_link_problem(const Path& path) {
-  if (type_of(path) != std::filesystem::file_type::symlink || status_of(path)) return std::nullopt;
-  std::error_code unknown;
-  return text(path.native(), " is a link to ", read_symlink(path, unknown).native(),
-              ", which is not there; mount or restore its target, or delete the link");
-}
-
 Unlisted foreign_checkpoint(const Path& path, const Path& file) {
   const std::string evidence =
       file == path ? "" : text(" (it has ", file.lexically_relative(path).native(), ")");
@@ -54,10 +47,10 @@ Unlisted renamed_checkpoint(const Path& folder) {
   std::optional<std::int64_t> step;
   std::ignore = attempt([&] { step = summary_of(folder).step; });
   std::string remedy = "its manifest is damaged";
-  if (status_of(folder / "trainer_state.json")) {
+  if (storage_for(folder).status(folder / trainer_state_name)) {
     remedy = "resume it with hr.transformers.Trainer";
   } else if (step) {
-    remedy = text("rename it to ", folder_name(*step));
+    remedy = text("rename it to ", NameFormat().folder_name(*step));
   }
   return {Type::renamed, folder, step ? step : last_number_in(folder),
           text(folder.native(), " is a headrace checkpoint that is not named step-N; ", remedy)};
@@ -66,7 +59,7 @@ Unlisted renamed_checkpoint(const Path& folder) {
 // For a folder with a step's name that Catalog does not list.
 Unlisted unlisted_step(const Path& folder) {
   if (const auto file = find_foreign_checkpoint(folder)) return foreign_checkpoint(folder, *file);
-  const std::vector<std::string> names = names_in(folder);
+  const std::vector<std::string> names = storage_for(folder).list(folder);
   if (std::ranges::count(names, manifest_name) > 0) {
     return foreign_checkpoint(folder, folder / manifest_name);
   }
@@ -81,20 +74,21 @@ Unlisted unlisted_step(const Path& folder) {
 }
 
 bool is_directory_of_steps(const Path& folder) {
-  return std::ranges::any_of(names_in(folder), [&](const std::string& name) {
+  return std::ranges::any_of(storage_for(folder).list(folder), [&](const std::string& name) {
     return last_number_in(name) && has_our_manifest(folder / name);
   });
 }
 
 std::optional<Unlisted> examine(const Path& path) {
+  const Storage& storage = storage_for(path);
   const std::string name = path.filename();
-  const auto step = step_named(name);
-  if (const auto problem = dangling_link_problem(path)) {
+  const auto step = NameFormat().step_named(name);
+  if (const auto problem = storage.dangling_link_problem(path)) {
     if (!is_checkpoint_name(name)) return std::nullopt;
     return Unlisted{is_numbered_step(name) ? Type::incomplete : Type::renamed, path,
                     last_number_in(path), *problem};
   }
-  const auto status = status_of(path);
+  const auto status = storage.status(path);
   if (!status) return std::nullopt;  // a writer has just deleted it
   if (status->is_regular) {
     if (name.ends_with(safetensors_suffix) && is_our_safetensors(path)) {
@@ -112,7 +106,7 @@ std::optional<Unlisted> examine(const Path& path) {
     return renamed_checkpoint(path);
   if (is_numbered_step(name)) {
     const Unlisted found = unlisted_step(path);
-    const bool has_changed = status_of(path) != status;  // a writer is at work on it
+    const bool has_changed = storage.status(path) != status;  // a writer is at work on it
     const bool is_users = !step && found.type == Type::leftover;
     return has_changed || is_users ? std::nullopt : std::optional(found);
   }
@@ -122,7 +116,7 @@ std::optional<Unlisted> examine(const Path& path) {
                          " holds headrace checkpoints; to resume from them, pass "
                          "that folder as the directory")};
   }
-  if (!is_checkpoint_name(name) && !status_of(path / ".metadata")) return std::nullopt;
+  if (!is_checkpoint_name(name) && !storage.status(path / ".metadata")) return std::nullopt;
   if (const auto file = find_foreign_checkpoint(path)) return foreign_checkpoint(path, *file);
   return std::nullopt;
 }
@@ -130,7 +124,7 @@ std::optional<Unlisted> examine(const Path& path) {
 }  // namespace
 
 std::vector<Unlisted> find_unlisted(const Path& directory) {
-  std::vector<std::string> names = names_in(directory);
+  std::vector<std::string> names = storage_for(directory).list(directory);
   std::ranges::sort(names);
   std::vector<Unlisted> all;
   for (const std::string& name : names) {
@@ -146,13 +140,6 @@ std::vector<Unlisted> find_unlisted(const Path& directory) {
 
 bool is_foreign_step(const Path& folder) {
   return !was_checkpoint(folder) && unlisted_step(folder).type == Type::foreign;
-}
-
-void refuse_dangling_link(const Path& directory) {
-  for (Path each = directory; !status_of(each); each = each.parent_path()) {
-    if (const auto problem = dangling_link_problem(each))
-      throw Error(Kind::storage, *problem, ENOENT);
-  }
 }
 
 }  // namespace headrace

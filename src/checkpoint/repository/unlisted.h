@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/posix_file.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
@@ -35,8 +35,5 @@ std::vector<Unlisted> find_unlisted(const Path& directory);
 
 // Whether a step's folder holds another tool's checkpoint.
 bool is_foreign_step(const Path& folder);
-
-// Throws if the path leads through a link whose target is missing, as that of an absent mount is.
-void refuse_dangling_link(const Path& directory);
 
 }  // namespace headrace

@@ -1,0 +1,191 @@
+#include "checkpoint/repository/repository.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "checkpoint/repository/aliases.h"
+#include "checkpoint/repository/lineage.h"
+#include "checkpoint/weight_index.h"
+#include "core/fail.h"
+#include "core/timeline.h"
+
+namespace headrace {
+
+Repository::Repository(const Path& root, NameFormat names, RetentionPolicy retention)
+    : storage_(storage_for(root)),
+      root_(root),
+      names_(names),
+      retention_(std::move(retention)),
+      history_(root, retention_.overwrite),
+      catalog_(root, names) {}
+
+void Repository::continue_from(const Path& folder) {
+  // A stock checkpoint has no manifest, and only its directory gives it a place in a history.
+  History history;
+  if (has_our_manifest(folder)) {
+    history = history_of(summary_of(folder));
+  } else {
+    for (const Listed& each : Catalog(folder.parent_path(), names_).list()) {
+      if (each.folder == folder && each.summary) history = history_of(*each.summary);
+    }
+  }
+  // What a job starts from is never deleted for having no alias, even if a kill left it so.
+  if (!history.empty()) Aliases(folder.parent_path()).unmark(history.back().step);
+  history_.restored({std::move(history), newest_sequence(list())});
+}
+
+void Repository::warn_if_locked() {
+  if (!storage_.is_locked(root_ / names_.private_folder())) return;
+  warnings_.add_once("lock", text("another writer holds ", root_.native(),
+                                  ". If that is an earlier job that has not ended, end it, since "
+                                  "this one cannot save there until then"));
+}
+
+void Repository::lock() {
+  if (!folders_) {
+    folders_.emplace(root_, names_);
+  } else if (has_lost_lock() && folders_->lock().renew()) {
+    warnings_.add_once("gone", text(root_.native(),
+                                    " was moved or deleted while this job held it; "
+                                    "the job has made it again, without the earlier steps"));
+  }
+}
+
+void Repository::check_save(std::int64_t step, const CommitOptions& options) {
+  const bool was_locked = folders_.has_value();
+  lock();
+  const auto refusal = attempt([&] {
+    folders_->check_target(step);
+    for (const Path& name : options.aliases.names) Aliases(root_).check_name(name);
+    if (history_.is_unsettled() || step <= last_step_ || storage_.status(path_of(step))) {
+      history_.check_save(step, catalog_.list());
+    }
+    last_step_ = step;
+  });
+  if (refusal && !was_locked) unlock();
+  if (refusal) std::rethrow_exception(refusal);
+}
+
+Summary Repository::commit(const Path& temporary, Manifest manifest, const CommitOptions& options) {
+  const timeline::Span span("commit");
+  Summary& head = manifest.summary;
+  folders_->check_target(head.step);
+  const std::vector<Listed> listed = catalog_.list();
+  history_.stamp(head, listed);
+  if (!head.nan.empty()) guard_last_good(head, listed);
+
+  std::set<Path> changed{temporary};
+  for (const auto& [name, content] : options.unlisted_files) {
+    storage_.make_folders(*changed.insert((temporary / name).parent_path()).first);
+    storage_.write_file(temporary / name, content);
+  }
+  if (const auto index = names_.owns_whole_folders() ? weight_index(manifest) : std::nullopt) {
+    storage_.write_file(temporary / weight_index_name, *index);
+  }
+  storage_.write_file(temporary / manifest_name, to_text(manifest));
+  for (const Path& folder : changed) storage_.sync_folder(folder);
+
+  if (!options.aliases.names.empty()) Aliases(root_).mark(head.step);
+  catalog_.forget(head.step);
+  folders_->commit(temporary, head.step);
+  history_.committed(head);
+  return head;
+}
+
+// Warns that the parameters of `head` have NaN, and throws if it would replace the last step
+// without any.
+void Repository::guard_last_good(const Summary& head, const std::vector<Listed>& listed) {
+  const Listed* good = last_good(listed, head);
+  const std::string finding = text("at step ", head.step, ", ", head.nan, " holds NaN");
+  if (good != nullptr && good->step == head.step) {
+    fail(Kind::invalid, finding, ", so the save will not replace ", good->folder.native(),
+         ", the last checkpoint without any; restore that, or save under another step");
+  }
+  warnings_.add_once("nan", good == nullptr ? finding
+                                            : text(finding, "; step ", good->step,
+                                                   " is the last checkpoint without any, and "
+                                                   "stays until a newer one has none"));
+}
+
+void Repository::tidy(const Summary& head, const CommitOptions& options) {
+  if (!options.aliases.names.empty()) {
+    Aliases(root_).update(options.aliases, path_of(head.step), *folders_);
+    remove_steps_without_aliases();
+  }
+  const std::vector<Listed> listed = catalog_.list();
+  record_rollback(head, listed);
+  if (!retention_.keep) return;
+  const timeline::Span span("retention");
+  for (const std::int64_t step :
+       retention_.expired(listed, head, options.protected_step, warnings_)) {
+    folders_->remove_if_possible(step);  // or else the next commit tries again
+  }
+}
+
+// If the commit of `head` began a rollback, this stores that fact: see `rollback_name`.
+void Repository::record_rollback(const Summary& head, const std::vector<Listed>& listed) const {
+  const Path record = root_ / names_.private_folder() / rollback_name;
+  const bool begins_branch = head.branch == head.sequence && !head.continues.empty();
+  const bool abandons = std::ranges::any_of(listed, [&](const Listed& each) {
+    return each.abandoned && run_of(*each.summary) == run_of(head);
+  });
+  // An older record has to be replaced in any case, since the run may have taken up again what
+  // that abandons.
+  if (!begins_branch || !(abandons || storage_.exists(record))) return;
+
+  Summary summary = head;
+  summary.metrics.clear();
+  const Path draft = text(record.native(), ".new");
+  storage_.remove(draft);
+  storage_.write_file(draft, to_text({summary, {}, {}}));
+  storage_.rename(draft, record);
+  storage_.sync_folder(record.parent_path());
+}
+
+// A step that has to stay for now keeps its mark, so each later commit looks at it again.
+void Repository::remove_steps_without_aliases() {
+  const Aliases aliases(root_);
+  const std::vector<Listed> listed = catalog_.list();
+  const Summary* head = listed.empty() ? nullptr : listed.back().summary.get();
+  const Listed* good = head != nullptr && !head->nan.empty() ? last_good(listed, *head) : nullptr;
+  for (const std::int64_t step : aliases.marked()) {
+    const bool is_garbage = aliases.takes_aliases(step) && !aliases.has_alias(step);
+    if (is_garbage && good != nullptr && good->step == step) continue;
+    if (!is_garbage || folders_->remove_if_possible(step)) aliases.unmark(step);
+  }
+}
+
+template <typename Work>
+void Repository::with_lock(const Work& work) {
+  const bool was_locked = folders_.has_value();
+  lock();
+  const auto failure = attempt([&] {
+    work();
+    collect_garbage();
+  });
+  if (!was_locked) unlock();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Repository::remove(std::int64_t step) {
+  if (std::ranges::count(list(), step, &Listed::step) == 0) fail_for_missing(root_, step);
+  with_lock([&] { folders_->remove(step); });
+}
+
+void Repository::update_aliases(const AliasUpdate& update, const Path& target) {
+  const Aliases aliases(root_);
+  for (const Path& name : update.names) aliases.check_name(name);
+  with_lock([&] {
+    aliases.update(update, target, *folders_);
+    remove_steps_without_aliases();
+  });
+}
+
+void fail_for_missing(const Path& root, std::int64_t step) {
+  fail(Kind::invalid, root.native(), " has no checkpoint of step ", step,
+       "; `headrace ls` lists the steps that it has");
+}
+
+}  // namespace headrace

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/job_history.h"
+#include "checkpoint/repository/retention.h"
+#include "checkpoint/repository/step_folders.h"
+
+namespace headrace {
+
+// One job's view of a checkpoint directory. It is the only code that commits or deletes steps.
+//
+// Rank 0 makes these calls for each save, in this order: `check_save`, `begin`, `commit`, `tidy`
+// and `collect_garbage`. The next `check_save` may run beside the last of those. Every call blocks.
+class Repository {
+ public:
+  // Touches nothing.
+  Repository(const Path& root, NameFormat names, RetentionPolicy retention);
+
+  [[nodiscard]] const Path& root() const noexcept { return root_; }
+  [[nodiscard]] const NameFormat& names() const noexcept { return names_; }
+  [[nodiscard]] Path path_of(std::int64_t step) const { return root_ / names_.folder_name(step); }
+  // Lists the steps as they are now: see Catalog. Any thread of any rank may call it.
+  [[nodiscard]] std::vector<Listed> list() const { return Catalog(root_, names_).list(); }
+  JobHistory& history() noexcept { return history_; }
+  PendingWarnings& warnings() noexcept { return warnings_; }
+
+  // Makes the next commit continue the checkpoint in `folder`, which may be in any directory.
+  void continue_from(const Path& folder);
+  // Warns if another process holds the lock, since the job's first save may be hours away.
+  void warn_if_locked();
+
+  // Says whether the lock has been lost, so that `check_save` has to run alone to take it again.
+  [[nodiscard]] bool has_lost_lock() const { return folders_ && !folders_->lock().is_held(); }
+  // Takes the lock, and refuses a save for what can be told cheaply. The commit checks it again.
+  // A first save that is refused leaves the directory unlocked.
+  void check_save(std::int64_t step, const CommitOptions& options);
+  // Gives a new temporary folder for the step's files.
+  Path begin(std::int64_t step) { return folders_->begin(step); }
+  // Adds the manifest to the synced files in `temporary`, and commits the folder as that step.
+  // Gives the summary, which now has its place in the history.
+  Summary commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
+  // After the commit of `head`, updates the aliases, and removes the steps that have expired.
+  void tidy(const Summary& head, const CommitOptions& options);
+  // Deletes the files of removed steps and of failed saves.
+  void collect_garbage() { folders_->collect_garbage(); }
+
+  // These two hold the lock for as long as they need it.
+  void remove(std::int64_t step);
+  void update_aliases(const AliasUpdate& update, const Path& target);
+
+  void unlock() noexcept { folders_.reset(); }
+
+ private:
+  template <typename Work>
+  void with_lock(const Work& work);
+  void lock();
+  void guard_last_good(const Summary& head, const std::vector<Listed>& listed);
+  void record_rollback(const Summary& head, const std::vector<Listed>& listed) const;
+  void remove_steps_without_aliases();
+
+  const Storage& storage_;
+  const Path root_;
+  const NameFormat names_;
+  const RetentionPolicy retention_;
+  JobHistory history_;
+  PendingWarnings warnings_;
+
+  // These belong to the writer.
+  std::optional<StepFolders> folders_;
+  Catalog catalog_;
+  std::int64_t last_step_ = -1;  // of the latest save
+};
+
+[[noreturn]] void fail_for_missing(const Path& root, std::int64_t step);
+
+}  // namespace headrace
