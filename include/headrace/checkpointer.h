@@ -88,6 +88,9 @@ struct RestoreOptions {
   // No other rank takes part, as when one of them only looks. The job counts as resumed only if
   // its next save is at or above the step that it read.
   bool alone = false;
+  // The state is not the one that the job trains, but a reference model or the like. A job that has
+  // already restored or saved then goes on from where it was.
+  bool into_other_objects = false;
   // Restores the checkpoint in this folder of the directory, whatever its name and step.
   std::string folder{};
 };

@@ -141,7 +141,7 @@ RestorePlan convert(const nb::object& plan) {
 
 std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make_plan,
                                     std::optional<std::int64_t> step, bool strict, bool alone,
-                                    const nb::bytes& folder) {
+                                    bool into_other_objects, const nb::bytes& folder) {
   await_ready(self);
   nb::object plan;
   const auto planner = [&](Checkpoint& checkpoint) {
@@ -151,8 +151,11 @@ std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make
       return convert(plan);
     });
   };
-  const RestoreOptions options{
-      .step = step, .strict = strict, .alone = alone, .folder = folder.c_str()};
+  const RestoreOptions options{.step = step,
+                               .strict = strict,
+                               .alone = alone,
+                               .into_other_objects = into_other_objects,
+                               .folder = folder.c_str()};
   const nb::gil_scoped_release released;
   return self.restore(planner, options);
 }
@@ -200,7 +203,8 @@ void bind_checkpointer(nb::module_& module) {
              const nb::gil_scoped_release released;
              self.fence(streams);
            })
-      .def("restore", &restore, "make_plan"_a, "step"_a.none(), "strict"_a, "alone"_a, "folder"_a)
+      .def("restore", &restore, "make_plan"_a, "step"_a.none(), "strict"_a, "alone"_a,
+           "into_other_objects"_a, "folder"_a)
       .def("continue_from", &Checkpointer::continue_from, WithoutGil())
       .def(
           "update_aliases",

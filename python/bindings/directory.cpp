@@ -82,7 +82,6 @@ void bind_directory(nb::module_& module) {
   nb::class_<Aliases>(module, "Aliases")
       .def(nb::init<const Path&>())
       .def("first_aliases", &Aliases::first_aliases)
-      .def("has_alias", &Aliases::has_alias)
       .def("is_copy", &Aliases::is_copy)
       .def("marked", &Aliases::marked);
 

@@ -53,18 +53,19 @@ class FlatState:
     def parameter_flags(self) -> list[bool]:
         """Returns, for each tensor, whether it is a parameter.
 
-        A state dict or a tree of arrays does not show which tensors are parameters. So if the state
-        has no known parameter, the tensors of its entry "model" count as parameters.
+        A state dict or a tree of arrays does not show which tensors are parameters. So if the entry
+        "model" has no known parameter, all of its tensors count as parameters.
         """
-        if not self.parameter_names:
-            return [entry.name == "model" for entry in self.entries for _ in entry.tensors]
         known = self.parameter_names
-        paths = set(known.values())  # A shard is a different object from its parameter.
-        return [
-            id(tensor) in known or (name in entry.parts and entry.full_path(name) in paths)
-            for entry in self.entries
-            for name, tensor in entry.tensors.items()
-        ]
+        paths = set(known.values())  # a shard is another object than its parameter
+        flags: list[bool] = []
+        for entry in self.entries:
+            own = [
+                id(tensor) in known or (name in entry.parts and entry.full_path(name) in paths)
+                for name, tensor in entry.tensors.items()
+            ]
+            flags += [True] * len(own) if entry.name == "model" and not any(own) else own
+        return flags
 
     def parts(self) -> list[Any]:
         """Returns, for each tensor, its `LocalShards`, or None if it is not sharded."""

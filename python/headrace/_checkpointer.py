@@ -38,6 +38,21 @@ class SaveFiles(NamedTuple):
     removed_aliases: Sequence[Path] = ()
 
 
+class _TrainedObjects:
+    """Remembers the state that a job last restored or saved, without keeping it alive."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._keys = set(state)
+        owners = (each for each in state.values() if hasattr(each, "state_dict"))
+        self._objects = [weakref.ref(each) for each in owners if hasattr(each, "__weakref__")]
+
+    def differs_from(self, state: Mapping[Any, Any]) -> bool:
+        """Says whether `state` is only a part of that one, or has none of its live objects."""
+        alive = {id(each) for reference in self._objects if (each := reference()) is not None}
+        shares_none = bool(alive) and alive.isdisjoint(map(id, state.values()))
+        return shares_none or not self._keys <= state.keys()
+
+
 class Checkpointer:
     """Saves a job's state to a directory while training goes on, and restores it exactly.
 
@@ -84,6 +99,7 @@ class Checkpointer:
         self._alone = distributed is not None and not distributed
         self._fenced = snapshot == "fenced"
         self._rank, self._ranks = 0, 1
+        self._trained = _TrainedObjects({})
         self._not_a_rank: str | None = None  # why not, in the child of a rank
         self._native = _native.Checkpointer(
             expanded_path("directory", directory),
@@ -136,15 +152,19 @@ class Checkpointer:
         _running.settle("restore")
         adapters = self._join("restore")
         load_kernels()
-        restored = self._read(
+        is_other = self._trained.differs_from(state)
+        taken = self._read(
             lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
             step,
             strict,
             alone=self._not_a_rank is not None,
+            is_other=is_other,
         )
         for adapter in adapters:
             _staging.reserve_for(state, self._native, adapter, self._ranks)
-        return restored
+        if not is_other:
+            self._trained = _TrainedObjects(state)
+        return taken
 
     def load(
         self, step: int | None = None, only: Iterable[Any] | None = None, rank: int = 0
@@ -225,6 +245,7 @@ class Checkpointer:
             )
         with _signals.child_exits_deferred():
             task = self._start_save(step, state, metrics, gather_files)
+        self._trained = _TrainedObjects(state)
         folder = self.path(step)
         return Task(task, lambda: folder)
 
@@ -315,9 +336,13 @@ class Checkpointer:
             raise UsageError(f"{self._native.path(0).parent} has no checkpoint")
         return taken, tree
 
-    def _read(self, make_plan: Any, step: int | None, strict: bool, *, alone: bool) -> int | None:
+    def _read(
+        self, make_plan: Any, step: int | None, strict: bool, *, alone: bool, is_other: bool = False
+    ) -> int | None:
         chosen = None if step is None else whole_number("step", step)
-        return self._native.restore(make_plan, chosen, bool(strict), alone, self._only_folder)
+        return self._native.restore(
+            make_plan, chosen, bool(strict), alone, is_other, self._only_folder
+        )
 
     def _join(self, call: str) -> list[TrainingAdapter]:
         """At each use, since the framework and its process group may come after the constructor."""

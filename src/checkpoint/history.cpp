@@ -109,7 +109,8 @@ class Restore {
              first_bullets(next.warnings));
       }
       if (next.exists && !try_to_use(next)) continue;
-      restore_.alone ? history_.loaded(reading_) : history_.restored(reading_);
+      restore_.alone ? history_.loaded(reading_)
+                     : history_.restored(reading_, restore_.into_other_objects);
       for (const std::string& message : std::exchange(warnings_, {})) warn(message);
       for (const std::string& message : next.warnings) warn(message);
       return next.exists ? std::optional(next.step) : std::nullopt;
@@ -176,12 +177,23 @@ class Restore {
             chosen->summary->sequence,
             chosen->folder.filename(),
             root_,
-            restore_.step ? std::vector<std::string>() : notes_on(*chosen, listed)};
+            restore_.step ? notes_on_nan(*chosen->summary, listed) : notes_on(*chosen, listed)};
   }
 
   [[nodiscard]] Choice choose_named_folder() const {
     const Summary summary = summary_of(root_ / restore_.folder);
-    return {true, summary.step, summary.sequence, restore_.folder, root_};
+    std::vector<Listed> beside;
+    if (!summary.nan.empty()) {
+      const NameFormat trainers(DirectoryFormat::hugging_face);
+      beside =
+          Catalog(root_, trainers.step_named(restore_.folder) ? trainers : NameFormat()).list();
+    }
+    return {true,
+            summary.step,
+            summary.sequence,
+            restore_.folder,
+            root_,
+            notes_on_nan(summary, beside)};
   }
 
   // What the user should know about the checkpoint that is taken by default.
@@ -194,17 +206,30 @@ class Restore {
     // Unless the rollback's own commits have gone, nobody expects to resume from what it left.
     if (listed.back().abandoned) skipped.push_back(abandonment_of(listed.back()));
 
-    std::vector<std::string> notes;
+    std::vector<std::string> notes = notes_on_nan(*chosen.summary, listed);
     if (!skipped.empty())
       notes.push_back(text("took step ", chosen.step, ", and skipped:", first_bullets(skipped)));
-    if (const Summary& summary = *chosen.summary; !summary.nan.empty()) {
-      const Listed* good = last_good(listed, summary);
-      notes.push_back(text("in step ", chosen.step, ", ", summary.nan, " holds NaN",
-                           good == nullptr ? ""
-                                           : text("; pass step=", good->step,
-                                                  " for the last checkpoint without any")));
+    const auto is_in_the_way = [&](const Listed& each) {
+      return each.summary && each.step > chosen.step &&
+             run_of(*each.summary) != run_of(*chosen.summary);
+    };
+    const auto other = std::ranges::find_if(listed, is_in_the_way);
+    if (other != listed.end() && !options_.overwrite && !restore_.alone) {
+      notes.push_back(text("took step ", chosen.step, ", the newest. ", other->folder.native(),
+                           " is of an earlier run, so a save of that step will be refused; move or "
+                           "remove it, or pass overwrite=True"));
     }
     return notes;
+  }
+
+  static std::vector<std::string> notes_on_nan(const Summary& summary,
+                                               const std::vector<Listed>& listed) {
+    if (summary.nan.empty()) return {};
+    const Listed* good = last_good(listed, summary);
+    return {text("in step ", summary.step, ", ", summary.nan, " holds NaN",
+                 good == nullptr ? ""
+                                 : text("; the last checkpoint without any is step ", good->step,
+                                        ", in ", good->folder.native()))};
   }
 
   static std::string abandonment_of(const Listed& listed) {
@@ -233,7 +258,9 @@ class Restore {
     fail(has_damage ? Kind::damaged : Kind::invalid, root_.native(),
          " has no checkpoint to resume, but this is not a first run:", first_bullets(found),
          "\nTo start afresh, use another directory",
-         listed.empty() ? ", or pass overwrite=True, which leaves these alone." : ".");
+         listed.empty() ? ", or pass overwrite=True. That leaves these alone, but lets the job "
+                          "replace and delete the steps of any other headrace run there."
+                        : ".");
   }
 
   void skip(std::int64_t step, const Error& damage) {

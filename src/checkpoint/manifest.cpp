@@ -71,6 +71,7 @@ Json write(const Summary& summary) {
            {"branch", summary.branch},
            {"continues", write(summary.continues)}};
   if (!summary.damaged.empty()) out["damaged"] = write(summary.damaged);
+  if (!summary.stock.empty()) out["stock"] = write(summary.stock);
   if (!summary.nan.empty()) out["nan"] = summary.nan;
   return out;
 }
@@ -293,7 +294,8 @@ Summary parse_summary(std::string_view content) {
                     in.contains("branch") ? count<std::int64_t>(in.at("branch")) : 0,
                     read_ids(in, "continues"),
                     read_ids(in, "damaged"),
-                    in.value("nan", "")};
+                    in.value("nan", ""),
+                    read_ids(in, "stock")};
     for (const auto& [name, value] : in.at("metrics").get_ref<const Json::object_t&>()) {
       summary.metrics[name] = read_metric(value);
     }

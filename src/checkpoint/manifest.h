@@ -38,6 +38,8 @@ struct Summary {
   // Other checkpoints that its job knew to be damaged.
   std::vector<CheckpointId> damaged{};
   std::string nan{};  // the name of a parameter that holds NaN, if any does
+  // The places in the history of the stock Trainer's checkpoints that lay beside it.
+  std::vector<CheckpointId> stock{};
 
   [[nodiscard]] CheckpointId id() const noexcept { return {sequence, step, branch}; }
 };

@@ -6,9 +6,9 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/file.h"
 #include "core/fail.h"
 #include "core/scheduler.h"
+#include "storage/storage.h"
 #include "transfer/copy_chain.h"
 
 namespace headrace {

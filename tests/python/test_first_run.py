@@ -44,6 +44,9 @@ def with_a_manifest_of_its_own(run):
 
 FOREIGN = {
     "step-100.pt": torch_file("step-100.pt"),
+    "weights": torch_file("weights/last.pt"),
+    "checkpoint_100": torch_file("checkpoint_100"),
+    "checkpoints": torch_file("checkpoints/step_100"),
     "LAST.CKPT": torch_file("LAST.CKPT"),
     "pytorch_model.bin": torch_file("pytorch_model.bin"),
     "checkpoint-100": torch_file("checkpoint-100/optimizer.pt"),
@@ -86,6 +89,7 @@ def test_logs_and_configurations_are_no_sign_of_a_run(run):
         "training_args.bin",
         "samples/step-100/0.png",
         "data/train.pt",
+        "vocab.pt",
         "tensorboard/events.out.tfevents.1",
         ".headrace/saving-step-0-1/model.safetensors",
     ):

@@ -69,6 +69,60 @@ def test_a_look_at_an_old_step_in_the_middle_of_a_run_abandons_nothing(run):
     assert ckpt.steps() == [2, 3, 4]
 
 
+@pytest.mark.parametrize("entries", [["model"], ["model", "optim"]])
+def test_restoring_a_reference_model_is_no_rollback(run, entries):
+    def make():
+        model = torch.nn.Linear(2, 2)
+        state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
+        return {name: state[name] for name in entries}
+
+    with hr.Checkpointer(run) as ckpt:
+        for step in (0, 100, 200):
+            ckpt.save(step, make())
+    with hr.Checkpointer(run, keep=2) as ckpt:
+        state = make()
+        ckpt.restore(state)
+        ckpt.restore({"model": make()["model"]}, step=0)
+        ckpt.save(300, state).wait()
+        assert ckpt.steps() == [200, 300]
+        ckpt.restore(state, step=200)  # a rollback, though the count goes on
+        ckpt.save(400, state)
+    assert ckpt.steps() == [200, 400]
+
+
+def test_a_load_neither_accepts_a_rival_nor_undoes_a_rollback(run):
+    job(run, [100])
+    with hr.Checkpointer(run, keep=1) as stale:
+        stale.restore(state_of(0))
+        job(run, [200, 300], resume=True)
+        stale.load()
+        with pytest.raises(hr.StorageError, match="another job has committed"):
+            stale.save(300, state_of(300))
+    with hr.Checkpointer(run, keep=3) as ckpt:
+        ckpt.restore(state_of(0), step=100)
+        ckpt.save(101, state_of(101))
+        ckpt.load(300)
+        ckpt.save(301, state_of(301))
+    assert ckpt.steps() == [100, 101, 301]
+
+
+def test_restore_warns_of_an_earlier_runs_step_that_the_job_will_meet(run):
+    job(run, [5])
+    job(run, [1], overwrite=True)
+    with pytest.warns(UserWarning, match="step-5 is of an earlier run"):
+        assert resumed_step(run) == 1
+
+
+def test_a_new_run_that_diverges_at_once_keeps_the_old_runs_last_good_step(run):
+    job(run, [5, 6])
+    with (
+        pytest.warns(UserWarning, match="holds NaN"),
+        hr.Checkpointer(run, keep=1, overwrite=True) as ckpt,
+    ):
+        ckpt.save(1, state_of(np.nan) | {"head": torch.nn.Linear(1, 1)})
+    assert ckpt.steps() == [6, 1]
+
+
 def test_a_job_that_another_has_overtaken_saves_only_after_it_restores_again(run):
     job(run, [5])
     with hr.Checkpointer(run, keep=1) as stale:
@@ -204,7 +258,7 @@ def test_a_diverged_run_keeps_its_last_good_step(run, cli, dtype, as_state_dict)
     assert cli("ls", run).count("[NaN in model.0.weight]") == 2
     with pytest.warns(UserWarning, match="holds NaN") as warned:
         assert train([6, 7]) == [6, 7]
-    assert "pass step=2" in str(warned[0].message)
+    assert "without any is step 2" in str(warned[0].message)
 
 
 def test_a_diverged_state_does_not_replace_the_last_good_one(ckpt):

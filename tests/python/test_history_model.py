@@ -129,8 +129,12 @@ class World:
         return None
 
     def last_good(self, head):
-        good = (each for each in head.lineage() if not each.nan and each not in head.knew_damaged)
-        return next((each for each in good if each in self.readable()), None)
+        commits = [each for each in head.lineage() if each in self.readable()] + self.readable()[
+            ::-1
+        ]
+        return next(
+            (each for each in commits if not each.nan and each not in head.knew_damaged), None
+        )
 
     def save(self, job, step):
         self.count += 1

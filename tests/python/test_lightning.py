@@ -5,7 +5,6 @@ import os
 import runpy
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import launch
@@ -29,7 +28,7 @@ from support import HAS_GUARDS, assert_same, watch_guards
 from trainers import launch_forks
 
 import headrace as hr
-from headrace.lightning import ModelCheckpoint, _links, _package
+from headrace.lightning import ModelCheckpoint, _package
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -90,22 +89,30 @@ def test_validate_and_test_take_best_last_and_a_path(tmp_path, run):
     assert results[0][0] != results[0][2]
 
 
-def test_top_k_and_last_are_one_guarded_save_that_training_does_not_wait_for(run, monkeypatch):
+def test_training_does_not_wait_for_a_save(script, stalling):
+    code = """
+        from pathlib import Path
+        from lightning_jobs import after_batch, fit, names
+
+        def look(trainer):
+            if trainer.global_step == 3:
+                hr.lightning.wait(trainer)
+                open(os.environ["STALL"], "w").close()
+            if trainer.global_step == 5:
+                print("before", names(Path(RUN)))
+                os.remove(os.environ["STALL"])
+                hr.lightning.wait(trainer)
+                print("after", names(Path(RUN)))
+
+        fit(hr.lightning.ModelCheckpoint(RUN, "{step}"), after_batch(look), epochs=3)
+    """
+    assert "before ['step=2.ckpt']\nafter ['step=4.ckpt']" in script(code, **stalling)
+
+
+def test_top_k_and_last_are_one_guarded_save(run, monkeypatch):
     guards = watch_guards(monkeypatch)
-    trained_on = threading.Event()
-    point = _links.point
-    monkeypatch.setattr(_links, "point", lambda *a: (trained_on.wait(60), point(*a)))
-    seen = []
-
-    def look(trainer):
-        if trainer.global_step == BATCHES + 1:
-            seen.append(names(run))
-            trained_on.set()
-            hr.lightning.wait(trainer)
-            seen.append(names(run))
-
-    fit(ModelCheckpoint(run, save_last=True), after_batch(look), epochs=2)
-    assert seen == [[], ["epoch=0-step=2.ckpt", "last.ckpt"]]
+    fit(ModelCheckpoint(run, save_last=True), epochs=2)
+    assert names(run) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert guards == [HAS_GUARDS] * 3 * 2  # a weight and its moments, in each epoch
 
 

@@ -33,6 +33,8 @@ def test_the_trainer_does_not_go_back_to_what_a_rollback_abandoned(run, cli, cap
     assert (steps_in(run), resumes_from(run)) == ([2, 3, 4, 6], 3)
     capsys.readouterr()
     assert cli("show", run, "--json")["step"] == 3
+    os.utime(run / "checkpoint-6/trainer_state.json")  # as a copy may
+    assert resumes_from(run) == 3
 
     shutil.move(run / "checkpoint-3", run.parent)
     assert resumes_from(run) == 2
@@ -55,8 +57,8 @@ def test_the_trainer_takes_what_the_stock_one_wrote_after_it(run):
     (run / "checkpoint-2/optimizer.pt").unlink()
     trained(run, True, kind=transformers.Trainer, max_steps=4, **arguments)
     assert resumes_from(run) == 4
-    trained(run, True, max_steps=6, **arguments)
-    assert resumes_from(run) == 6
+    trained(run, True, max_steps=6, save_total_limit=2, **arguments)
+    assert (resumes_from(run), steps_in(run)) == (6, [4, 6])
 
 
 def test_a_trainer_that_another_has_overtaken_is_refused(run):
@@ -76,6 +78,8 @@ def test_a_diverged_trainer_keeps_its_last_good_checkpoint(run):
     with pytest.warns(UserWarning, match=r"wpe\.weight holds NaN"):
         trained(run, callbacks=[Diverge()], max_steps=6, save_total_limit=2)
     assert steps_in(run) == [2, 6]
+    with pytest.warns(UserWarning, match=r"in step 6, .* holds NaN; .*checkpoint-2"):
+        assert resumes_from(run) == 6
 
 
 def test_lightning_does_not_go_back_to_what_a_rollback_abandoned(run):

@@ -141,6 +141,9 @@ def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> 
         if step is None and path in found[0].folder.parents:
             found = _without_abandoned(found, path)
         chosen = _newest(found, path, warnings)
+        if not isinstance(chosen.summary, Error) and chosen.summary.nan:
+            nan = chosen.summary.nan
+            warnings.append(f"in {chosen.folder}, {nan} holds NaN; `headrace ls` shows other steps")
         if step is None:
             warnings += notes_beside(found, path)
         try:

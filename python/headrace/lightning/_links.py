@@ -62,8 +62,9 @@ def _refuse_broken_copy(run: Path, dangling: set[str], last: str, steps: list[in
         for step in set(steps) - set(aliases.marked())
         if any(name.name.startswith(last) for name in aliases.first_aliases(step) or [])
     ]
-    if saved_as_last and not aliases.has_alias(step := max(saved_as_last)):
+    if saved_as_last:
         raise UsageError(
-            f"{run}/step-{step} was saved as the last checkpoint, but its links are gone, as after "
-            "a copy that leaves links out. Pass it as ckpt_path, or delete the steps to start over"
+            f"{run}/step-{max(saved_as_last)} was saved as the last checkpoint, but that link is "
+            "gone, as after a copy that leaves links out. Pass the step as ckpt_path, or delete "
+            "the steps to start afresh"
         )

@@ -22,21 +22,30 @@ bool is_finished_stock_step(const Path& folder) {
   return state.ends_with("\n}") || (state.ends_with('}') && state.find('\n') == std::string::npos);
 }
 
-// A stock checkpoint records no history. It joins those of ours that record none, which go by step,
-// unless it has a higher step than our newest and was written later. Then it begins a later run.
+// A stock checkpoint records no history, so each of ours records the places of those beside it. One
+// that our newest does not know continues that, if it has a higher step and was written later.
+// Any other joins the checkpoints of ours that record no history, which go by step.
 void place_stock_steps(std::vector<Listed>& listed) {
-  CheckpointId newest;
+  Summary newest;
   for (const Listed& each : listed) {
-    if (each.summary) newest = std::max(newest, each.summary->id());
+    if (each.summary && newest.id() < each.summary->id()) newest = *each.summary;
   }
   for (Listed& each : listed) {
     if (!each.is_stock || !is_finished_stock_step(each.folder)) continue;
+    const auto known = std::ranges::find(newest.stock, each.step, &CheckpointId::step);
     const auto state = storage_for(each.folder).status(each.folder / trainer_state_name);
-    const bool is_later = state && newest.sequence > 1 && each.step > newest.step &&
-                          state->modified / 1000 > newest.sequence;
-    const std::int64_t branch = is_later ? newest.sequence + 1 : 0;
-    each.summary = std::make_shared<Summary>(Summary{
-        .step = each.step, .sequence = std::max<std::int64_t>(branch, 1), .branch = branch});
+    CheckpointId id{1, each.step, 0};
+    if (known != newest.stock.end()) {
+      id = *known;
+    } else if (newest.branch != 0 && each.step > newest.step && state &&
+               state->modified / 1000 > newest.sequence) {
+      id = {newest.sequence + 1, each.step, newest.sequence + 1};
+    }
+    each.summary = std::make_shared<Summary>(
+        Summary{.step = id.step,
+                .sequence = id.sequence,
+                .branch = id.branch,
+                .continues = id.branch == 0 ? History() : history_of(newest)});
   }
 }
 

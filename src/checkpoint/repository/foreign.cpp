@@ -37,14 +37,19 @@ bool suggests_checkpoint(std::string_view name) {
                         "latest", "final"});
 }
 
+bool suggests_model(std::string_view name) {
+  return suggests_checkpoint(name) || has_any(name, {"model", "weight", "optim", "state"});
+}
+
 bool is_checkpoint_file_name(std::string_view name) {
-  if (ends_with_any(name, {".pt", ".pth", ".ckpt", ".distcp", ".safetensors", ".pdparams", ".pdopt",
-                           ".keras", ".nemo", ".pt.tar", ".pth.tar", ".ckpt.index"})) {
-    return true;
+  if (ends_with_any(name, {".pt", ".pth", ".th", ".ckpt", ".distcp", ".safetensors", ".pdparams",
+                           ".pdopt", ".keras", ".nemo", ".pt.tar", ".pth.tar", ".ckpt.index"})) {
+    return suggests_model(name) || !has_any(name, {"vocab", "token", "data", "cache", "config",
+                                                   "args", "stats", "label", "feature"});
   }
-  // These formats hold data sets and arguments too, so the rest of the name has to agree.
-  if (ends_with_any(name, {".bin", ".pkl", ".pickle", ".npz", ".h5", ".msgpack", ".tar", ".pyt"})) {
-    return suggests_checkpoint(name) || has_any(name, {"model", "weight", "optim", "state"});
+  // These formats mostly hold data sets and arguments, so the rest of the name has to agree.
+  if (ends_with_any(name, {".bin", ".pkl", ".pickle", ".npz", ".h5", ".msgpack", ".tar"})) {
+    return suggests_model(name);
   }
   return name == ".metadata" || name == "trainer_state.json" || name == "_checkpoint_metadata" ||
          name == "latest_checkpointed_iteration.txt" ||
@@ -54,15 +59,27 @@ bool is_checkpoint_file_name(std::string_view name) {
 bool is_checkpoint_folder_name(std::string_view name) {
   if (ends_with_any(name, {".log", ".txt", ".json", ".yaml", ".out", ".err"})) return false;
   return suggests_checkpoint(name) ||
-         has_any(name, {"lightning_logs", "version_", "rank", "save"}) ||
+         has_any(name, {"lightning_logs", "version_", "rank", "save", "model", "weight"}) ||
          name.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+std::string start_of(const Path& file) {
+  std::string start;  // stays empty for a folder, or a file that cannot be read
+  std::ignore = attempt(
+      [&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
+  return start;
+}
+
+// torch.save writes a zip archive that starts with data.pkl, or with an older option a pickle.
+bool starts_as_torch_save(const Path& file) {
+  const std::string start = start_of(file);
+  return (start.starts_with("PK") && has_any(start, {"/data.pkl"})) ||
+         start.starts_with("\x80\x02\x8a\x0a");
 }
 
 // Whether a file with one of our names starts in a way that none of ours could, even when damaged.
 bool starts_as_another_tools(const Path& file, bool is_manifest) {
-  std::string start;
-  std::ignore = attempt(
-      [&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
+  const std::string start = start_of(file);
   if (is_manifest) {
     const auto common = std::min(start.size(), manifest_prefix.size());
     return (start.starts_with('{') || start.starts_with('[')) &&
@@ -94,7 +111,8 @@ bool is_foreign_checkpoint_file(const Path& file) {
   if (name == manifest_name || name.ends_with(safetensors_suffix)) {
     return starts_as_another_tools(file, name == manifest_name);
   }
-  return is_checkpoint_file_name(name) && !name.starts_with("._");  // macOS leaves those
+  if (name.starts_with("._")) return false;  // macOS leaves those
+  return is_checkpoint_file_name(name) || (suggests_model(name) && starts_as_torch_save(file));
 }
 
 bool is_checkpoint_name(const std::string& name) {

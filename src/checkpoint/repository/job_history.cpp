@@ -41,8 +41,14 @@ std::int64_t sequence_after(std::int64_t newest, const Path& root) {
 
 }  // namespace
 
-void JobHistory::restored(Reading reading) {
-  const std::scoped_lock lock(mutex_);
+void JobHistory::restored(Reading reading, bool into_other_objects) {
+  std::unique_lock lock(mutex_);
+  // Before the first commit, a newer checkpoint shows that the earlier restore was the lesser one.
+  if (into_other_objects && !parent_.empty() && !reading.history.empty() &&
+      (!own_steps_.empty() || reading.history.back() <= parent_.back())) {
+    lock.unlock();
+    return loaded(std::move(reading));
+  }
   loads_.clear();
   if (!reading.history.empty()) return resume(std::move(reading));
   newest_seen_ = newest_seen_.value_or(reading.newest);
@@ -67,16 +73,18 @@ void JobHistory::resume(Reading reading) {
   newest_seen_ = std::max(newest_seen_.value_or(0), reading.newest);
 }
 
-// A load may be a resume or only a look. The save that follows tells which: one that goes on from
-// where the job already was shows a look, and any other continues the highest step that was loaded
-// at or below it.
+// A load may be a resume or only a look, and the save that follows tells which. If that goes on
+// from where the job already was, it was a look. Otherwise the job continues the highest step that
+// it loaded at or below the save's.
 void JobHistory::adopt_load(std::int64_t step) {
   if (loads_.empty()) return;
-  const bool goes_on = !parent_.empty() && step > parent_.back().step;
+  const bool goes_on = !parent_.empty() && step >= parent_.back().step;
   const auto above = loads_.upper_bound(step);
-  if (above != loads_.begin()) {
+  if (!goes_on && above != loads_.begin()) {
     Reading& reading = std::prev(above)->second;
-    if (!goes_on || reading.history.back().step > parent_.back().step) resume(std::move(reading));
+    // Only a restore accepts what a rival has committed.
+    if (!parent_.empty()) reading.newest = *newest_seen_;
+    resume(std::move(reading));
   } else if (!goes_on && !overwrite_) {
     fail(Kind::invalid, "this job loaded step ", above->first, " of ", root_.native(),
          ", and step ", step, " is below it, so the job has not resumed; go on from step ",
@@ -149,6 +157,9 @@ void JobHistory::stamp(Summary& summary, const std::vector<Listed>& listed) {
   for (const Listed& each : listed) {
     if (each.summary && each.step != summary.step && damaged_.contains(each.summary->id())) {
       summary.damaged.push_back(each.summary->id());
+    }
+    if (each.summary && each.step != summary.step && each.is_stock) {
+      summary.stock.push_back(each.summary->id());
     }
   }
   // A commit that fails may still have become visible, and it is not a rival's.

@@ -23,8 +23,9 @@ class JobHistory {
     std::int64_t newest = 0;  // the sequence of the directory's newest commit
   };
 
-  // The job continues this checkpoint.
-  void restored(Reading reading);
+  // The job continues this checkpoint. If the restore filled other objects than those that the job
+  // trains, such as a reference model, it counts as a load.
+  void restored(Reading reading, bool into_other_objects = false);
   // The job continues this checkpoint if its next save says so: see `adopt_load`.
   void loaded(Reading reading);
   void found_damaged(const CheckpointId& id);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <set>
 #include <string>
 
@@ -79,11 +80,13 @@ void validate(const Keep& keep) {
 const Listed* last_good(const std::vector<Listed>& listed, const Summary& head) {
   Heads heads;
   heads.add(head);
-  const auto found = std::find_if(listed.rbegin(), listed.rend(), [&](const Listed& each) {
-    return each.summary && run_of(*each.summary) == run_of(head) && each.summary->nan.empty() &&
-           !heads.abandons(*each.summary) && !is_known_damaged(each, head);
-  });
-  return found == listed.rend() ? nullptr : &*found;
+  const Listed* of_any_history = nullptr;
+  for (const Listed& each : listed | std::views::reverse) {
+    if (!each.summary || !each.summary->nan.empty() || is_known_damaged(each, head)) continue;
+    if (run_of(*each.summary) == run_of(head) && !heads.abandons(*each.summary)) return &each;
+    if (of_any_history == nullptr) of_any_history = &each;
+  }
+  return of_any_history;
 }
 
 std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<Listed>& listed,
@@ -106,10 +109,12 @@ std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<Listed>& li
   if (!of_other_runs.empty()) {
     warnings.add_once(
         "other runs",
-        text("keep will not delete the steps of an earlier run in ",
-             listed.back().folder.parent_path().native(), " (", first_few(of_other_runs),
-             "), which this job did not resume; to let it, restore through this checkpointer "
-             "before its first save, or pass overwrite=True"));
+        text(
+            "keep will not delete the steps of an earlier run in ",
+            listed.back().folder.parent_path().native(), " (", first_few(of_other_runs),
+            "), which this job does not continue; delete them with remove, or pass overwrite=True. "
+            "If it "
+            "was meant to continue them, restore through this checkpointer before its first save"));
   }
   // Nothing goes until there is one more than `last` to choose from, or unless `head` can be read.
   const bool head_is_listed = !whole.empty() && whole.back()->summary->id() == head.id();

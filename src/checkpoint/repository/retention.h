@@ -13,8 +13,8 @@ namespace headrace {
 // Throws if a count is below 1.
 void validate(const Keep& keep);
 
-// The newest checkpoint in the history of `head` whose parameters have no NaN, and that is not
-// known to be damaged. `listed` is in commit order. Gives null if there is none.
+// Gives the newest checkpoint whose parameters have no NaN and that is not known to be damaged: in
+// the history of `head` if that has one, and otherwise in any. `listed` is in commit order.
 const Listed* last_good(const std::vector<Listed>& listed, const Summary& head);
 
 struct RetentionPolicy {
