@@ -109,13 +109,18 @@ class FlatEntry:
         return node
 
     def flatten_all(self, values: Iterable[Any], path: str) -> list[Node]:
-        types = self.types
-        return [
-            handler.flatten(self, value, path)
-            if (handler := types[type(value)]).is_scalar
-            else self.flatten(value, join(path, i))
-            for i, value in enumerate(values)
-        ]
+        nodes: list[Node] = []
+        kind = None
+        for value in values:
+            if type(value) is not kind:  # Long lists mostly hold one type.
+                kind = type(value)
+                handler = self.types[kind]
+                is_scalar, flatten = handler.is_scalar, handler.flatten
+            if is_scalar:
+                nodes.append(flatten(self, value, path))
+            else:
+                nodes.append(self.flatten(value, join(path, len(nodes))))
+        return nodes
 
     def flatten_key(self, key: Any, path: str) -> Node:
         """Flattens a key or a set's member. A restore hashes those before it reads any tensor."""
