@@ -51,14 +51,65 @@ def unclaimed(
     return {name: each for name, each in parameters.items() if averager_of(each) is None}
 
 
-@contextlib.contextmanager
-def disabled(current: Callable[[], "Averager"]) -> Iterator[None]:
-    """A wrapper may get a new averager meanwhile, so this asks for it again."""
-    before, current().enabled = current().enabled, False
-    try:
-        yield
-    finally:
-        current().enabled = before
+class DataParallelBase:
+    """What the frameworks' `DataParallel` wrappers share: an averager that follows the model."""
+
+    _averager: "Averager"
+    _forms: dict[int, object]  # For each averaged parameter, by its id.
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here only accumulate. The next one outside averages all of it."""
+        before, self._averager.enabled = self._averager.enabled, False
+        try:
+            yield
+        finally:
+            self._averager.enabled = before  # This may be a new averager by now.
+
+    def _start_averaging(self, known: Collection[int] = ()) -> None:
+        """Averages the parameters that are trained, and frozen ones whose ids are `known`."""
+        named = self._shared_parameters()
+        chosen = {name: each for name, each in named if self._is_trained(each) or id(each) in known}
+        self._averager = self._new_averager(chosen)
+        self._forms = {id(each): self._form_of(each) for each in chosen.values()}
+
+    def _follow_the_model(self, trained: Iterable[Any]) -> None:
+        """Replaces the averager if a parameter has been unfrozen, added, cast or moved."""
+        if any(self._forms.get(id(each)) != self._form_of(each) for each in trained):
+            enabled = self._averager.enabled
+            self._averager.retire()
+            self._start_averaging(self._forms)
+            self._averager.enabled = enabled
+
+    def _watch_outputs(
+        self, hook_adders: Iterable[Callable[..., object]], accumulates: Callable[[], bool]
+    ) -> None:
+        """Begins a step when a backward pass that `accumulates` gradients reaches an output.
+
+        A rank then takes part in the averaging even if it uses no parameter in that step.
+        """
+        averager = self._averager
+
+        def reached(_: Any) -> None:
+            if accumulates():
+                averager.begin_step()
+
+        for add_hook in hook_adders:
+            add_hook(reached)
+
+    @abc.abstractmethod
+    def _shared_parameters(self) -> Iterable[tuple[str, Any]]:
+        """Returns the named parameters, without those that are each rank's own."""
+
+    @abc.abstractmethod
+    def _is_trained(self, parameter: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def _form_of(self, parameter: Any) -> object:
+        """Returns a value that changes when the parameter no longer fits its place in a bucket."""
+
+    @abc.abstractmethod
+    def _new_averager(self, parameters: dict[str, Any]) -> "Averager": ...
 
 
 class Averager(abc.ABC):

@@ -1,12 +1,14 @@
-"""Models in a tree, and the names that they give to their parameters for optimizers to go by."""
+"""What the frameworks share in storing models, and optimizers that refer to their parameters."""
 
+import abc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from headrace._attributes import held_by
 from headrace._capture import FlatEntry, join
-from headrace._plan import RestorePlan, SavedEntry, TensorMetadata
+from headrace._filling import TensorLoader
+from headrace._plan import RestorePlan, SavedEntry
 from headrace._type_registry import Flatten, Node, framework_of, kind_of
 
 # The key, in an optimizer's tree, of the values of parameters that only the optimizer holds.
@@ -20,7 +22,10 @@ def flatten_model(
     parameter: type,
     elements: Flatten,
 ) -> Node:
-    """`parameter` is the framework's class for those, and `elements` stores one as a tensor."""
+    """Flattens a model's state dict, and records the name of each parameter for the optimizers.
+
+    `parameter` is the framework's parameter class, and `elements` stores one as a plain tensor.
+    """
     names = entry.state.parameter_names
     items: list[Node] = []
     for name, value in members:
@@ -42,7 +47,7 @@ def pair_members(
     parameter: type,
     framework: str,
 ) -> Iterator[tuple[int, Node, str]]:
-    """For each of `live` that was saved: its position, node and path. The rest are mismatches."""
+    """Yields the position, node and path of each saved member of `live`. Others are mismatches."""
     plan = entry.plan
     names = [name for name, _ in live]
     shared = saved.keys() & set(names)
@@ -66,75 +71,117 @@ def pair_members(
 
 
 def _is_foreign_square(entry: SavedEntry, node: Node, framework: str) -> bool:
-    """Any other transposed weight shows as a mismatch."""
+    """Whether it is another framework's square matrix, whose shape would hide a transposition."""
     if kind_of(node) != "tensor" or framework_of(node) == framework:
         return False
     stored = entry.stored(node)
     return stored is not None and len(stored.shape) == 2 and stored.shape[0] == stored.shape[1]
 
 
-def match_parameters(
-    plan: RestorePlan,
-    path: str,
-    parameters: Mapping[int, Any],
-    names: Sequence[Any],
-    shapes: Sequence[Any] | None,
-    has_shape: Callable[[Any, Any], bool],
-) -> dict[Any, int]:
-    """For each of an optimizer's saved names, the number of its live parameter, if it has one."""
-    number_of = {id(parameter): number for number, parameter in parameters.items()}
-    by_position = dict(zip(names, parameters, strict=False))
-    # With no model to give names, positions will do only if the shapes bear them out.
-    unnamed = number_of.keys().isdisjoint(map(id, plan.parameters.values()))
-    provable = unnamed and shapes is not None and len(set(shapes)) == len(shapes)
-    if unnamed and not provable and any(isinstance(name, str) for name in names):
-        example = next(name for name in names if isinstance(name, str))
-        plan.mismatch(
-            path,
-            f"needs its model in the same state, to name parameters such as {example}; put the "
-            "model itself there, and not its state dict, under the key that it was saved with",
-        )
-        return {}
-    if plan.reordered and not all(isinstance(name, str) for name in names):
-        plan.mismatch(path, "was saved by position, and the layers have changed order")
-        return {}
+class OptimizerLoader(abc.ABC):
+    """Plans the restore of one optimizer, whose saved state refers to parameters by name.
 
-    def fits(parameter: Any, shape: Any) -> bool:
-        return id(parameter) not in plan.unfit and (shape is None or has_shape(parameter, shape))
+    A parameter that no model in the state holds has its position as its name. `parameters` has the
+    optimizer's live parameters, each under the number that the framework's subclass knows it by.
+    """
 
-    numbers: dict[Any, int] = {}
-    unfit = set()
-    for position, name in enumerate(names):
-        if provable or not isinstance(name, str):
-            number = by_position.get(name)
-        else:
-            number = number_of.get(id(plan.parameters.get(name)))
-        if number is None:
-            plan.mismatch(path, f"does not optimize parameter {name}, as it did")
-        elif fits(parameters[number], shapes[position] if shapes else None):
-            numbers[name] = number
-        else:
-            plan.mismatch(path, f"was saved with another shape or dtype of parameter {name}")
-            unfit.add(number)
-    name_of = {id(parameter): name for name, parameter in plan.parameters.items()}
-    for number in sorted(parameters.keys() - numbers.values() - unfit):
-        name = name_of.get(id(parameters[number]), number)
-        plan.mismatch(path, f"was saved without parameter {name}")
-    return numbers
+    def __init__(
+        self, entry: SavedEntry, parameters: Mapping[int, Any], tensors: TensorLoader, path: str
+    ) -> None:
+        self.entry = entry
+        self.parameters = parameters
+        self.tensors = tensors
+        self.path = path
 
+    @abc.abstractmethod
+    def _shape_of(self, parameter: Any) -> tuple[int, ...] | None:
+        """Returns the parameter's shape, or None if it will take any shape."""
 
-def is_reordered(names: Sequence[Any], numbers: Mapping[Any, int]) -> bool:
-    """Whether an optimizer's parameters come in another order than their saved `names`."""
-    order = [numbers[name] for name in names if name in numbers]
-    return order != sorted(order)
+    @abc.abstractmethod
+    def _count_unfilled(self, parameters: Mapping[int, Any]) -> int:
+        """Returns how many of these are trained, but are not among the tensors of the plan."""
 
+    def _check_class(self, saved: str | None, live: str | None) -> bool:
+        """Returns false, and records a mismatch, if the two are different stock algorithms."""
+        if saved and live and saved != live:
+            self.entry.plan.mismatch(self.path, f"is a {live}, but was saved as a {saved}")
+            return False
+        return True
 
-def refuse_reordered(plan: RestorePlan, path: str) -> None:
-    plan.mismatch(
-        path,
-        "keeps state by its parameters' positions, and those have changed order; give it the "
-        "parameters in the saved order",
-    )
+    def _match_parameters(
+        self, names: Sequence[Any], shapes: Sequence[Any] | None
+    ) -> dict[Any, int]:
+        """Returns the number of the live parameter for each saved name. Others are mismatches."""
+        plan, path, parameters = self.entry.plan, self.path, self.parameters
+        number_of = {id(parameter): number for number, parameter in parameters.items()}
+        by_position = dict(zip(names, parameters, strict=False))
+        # With no model to name the parameters, positions are used only if the shapes confirm them.
+        unnamed = number_of.keys().isdisjoint(map(id, plan.parameters.values()))
+        provable = unnamed and shapes is not None and len(set(shapes)) == len(shapes)
+        if unnamed and not provable and any(isinstance(name, str) for name in names):
+            example = next(name for name in names if isinstance(name, str))
+            plan.mismatch(
+                path,
+                f"needs its model in the same state, to name parameters such as {example}; put the "
+                "model itself there, and not its state dict, under the key that it was saved with",
+            )
+            return {}
+        if plan.reordered and not all(isinstance(name, str) for name in names):
+            plan.mismatch(path, "was saved by position, and the layers have changed order")
+            return {}
+
+        def fits(parameter: Any, shape: Any) -> bool:
+            has_shape = shape is None or self._shape_of(parameter) in {None, shape}
+            return has_shape and id(parameter) not in plan.unfit
+
+        numbers: dict[Any, int] = {}
+        unfit = set()
+        for position, name in enumerate(names):
+            if provable or not isinstance(name, str):
+                number = by_position.get(name)
+            else:
+                number = number_of.get(id(plan.parameters.get(name)))
+            if number is None:
+                plan.mismatch(path, f"does not optimize parameter {name}, as it did")
+            elif fits(parameters[number], shapes[position] if shapes else None):
+                numbers[name] = number
+            else:
+                plan.mismatch(path, f"was saved with another shape or dtype of parameter {name}")
+                unfit.add(number)
+        name_of = {id(parameter): name for name, parameter in plan.parameters.items()}
+        for number in sorted(parameters.keys() - numbers.values() - unfit):
+            name = name_of.get(id(parameters[number]), number)
+            plan.mismatch(path, f"was saved without parameter {name}")
+        return numbers
+
+    def _check_order(self, names: Sequence[Any], numbers: Mapping[Any, int]) -> bool:
+        """Returns false, and records a mismatch, if the parameters are not in the saved order."""
+        order = [numbers[name] for name in names if name in numbers]
+        if order != sorted(order):
+            self.entry.plan.mismatch(
+                self.path,
+                "keeps state by its parameters' positions, and those have changed order; give it "
+                "the parameters in the saved order",
+            )
+            return False
+        return True
+
+    def _plan_weights(self, node: Node, names: Sequence[Any], numbers: Mapping[Any, int]) -> None:
+        """Fills the parameters that only the optimizer holds, or warns if `node` is None."""
+        unnamed = {
+            position: self.parameters[numbers[name]]
+            for position, name in enumerate(names)
+            if name in numbers and not isinstance(name, str)
+        }
+        if node is not None:
+            fill_weights(self.entry, node, unnamed, self.tensors, self.path)
+        elif unnamed and (count := self._count_unfilled(unnamed)):
+            warnings.warn(
+                f"{self.path} updates {count} tensors that this restore does not fill, and the "
+                "checkpoint has no values for them; if they are master weights, copy the restored "
+                "model's weights into them before the next step",
+                stacklevel=1,
+            )
 
 
 def leave_out_followers(plan: RestorePlan, optimizer: Any, path: str) -> None:
@@ -160,25 +207,12 @@ def add_weights(
 
 
 def fill_weights(
-    entry: SavedEntry,
-    node: Node,
-    parameters: Mapping[int, Any],
-    fill: Callable[[SavedEntry, Any, TensorMetadata, str], None],
-    path: str,
+    entry: SavedEntry, node: Node, parameters: Mapping[int, Any], tensors: TensorLoader, path: str
 ) -> None:
-    """Fills an optimizer's parameters, given by their saved positions, from what was added."""
+    """Fills an optimizer's parameters, given by their saved positions, from the added weights."""
     for position, item in (entry.items(node) or {}).items():
         where = join(join(path, WEIGHTS), position)
         if position in parameters and (stored := entry.stored(item)):
-            fill(entry, parameters[position], stored, where)
+            tensors.fill_elements(entry, parameters[position], stored, where)
         else:
             entry.plan.mismatch(where, "is not among the optimizer's parameters")
-
-
-def warn_of_unsaved_weights(path: str, count: int) -> None:
-    warnings.warn(
-        f"{path} updates {count} tensors that this restore does not fill, and the checkpoint has "
-        "no values for them; if they are master weights, copy the restored model's weights into "
-        "them before the next step",
-        stacklevel=1,
-    )

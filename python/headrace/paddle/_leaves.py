@@ -13,10 +13,10 @@ from headrace._plan import SavedEntry, TensorMetadata
 from headrace._type_registry import Node, TypeHandler, register_type, subclass_of
 from headrace.paddle import _devices, _distributed, _memory
 
-_LOADER = TensorLoader(
+LOADER = TensorLoader(
     Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.obstacle
 )
-fill_elements, fill_tensor = _LOADER.fill_elements, _LOADER.fill_tensor
+fill_elements, fill_tensor = LOADER.fill_elements, LOADER.fill_tensor
 
 
 def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:

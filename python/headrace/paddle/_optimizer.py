@@ -1,6 +1,7 @@
 """Optimizers in a tree. Their state follows each parameter's structural name."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
@@ -28,7 +29,7 @@ def _is_stock(kind: type) -> bool:
 
 
 def _stock_class(optimizer: Optimizer) -> str | None:
-    """The nearest of Paddle's own algorithms that it derives from."""
+    """Returns the nearest of Paddle's own algorithms that it derives from."""
     stock = filter(_is_stock, type(optimizer).__mro__)
     return next((kind.__name__ for kind in stock if kind is not Optimizer), None)
 
@@ -92,34 +93,31 @@ def fill_optimizer(entry: SavedEntry, node: Node, wrapped: Optimizer, path: str)
     else:
         # Which of them a rank has used is no reason to refuse another number of ranks.
         entry.allow_rank_difference(saved["has_gradient"])
-        entry.plan.postponed.append(lambda: OptimizerLoader(entry, wrapped, saved, path).plan())
+        entry.plan.postponed.append(
+            lambda: _PaddleOptimizerLoader(entry, wrapped, saved, path).plan()
+        )
     return wrapped
 
 
-class OptimizerLoader:
+class _PaddleOptimizerLoader(_models.OptimizerLoader):
     def __init__(
         self, entry: SavedEntry, wrapped: Optimizer, saved: dict[str, Node], path: str
     ) -> None:
-        self.entry = entry
         self.optimizer = _accumulators.unwrapped(wrapped)
         self.saved = saved
-        self.path = path
-        self.parameters = _accumulators.parameters_of(self.optimizer)
+        parameters = dict(enumerate(_accumulators.parameters_of(self.optimizer)))
+        super().__init__(entry, parameters, _leaves.LOADER, path)
 
     def plan(self) -> None:
         plan, path, optimizer = self.entry.plan, self.path, self.optimizer
-        was, now = self.saved["class"], _stock_class(optimizer)
-        if was and now and was != now:
-            plan.mismatch(path, f"is a {now}, but was saved as a {was}")
+        now = _stock_class(optimizer)
+        if not self._check_class(self.saved["class"], now):
             return
-        names, shapes = self._decode("params"), self._decode("param_shapes")
-        numbers = _models.match_parameters(
-            plan, path, dict(enumerate(self.parameters)), names, shapes, _has_shape
-        )
-        if now == "LBFGS" and _models.is_reordered(names, numbers):
-            _models.refuse_reordered(plan, path)
+        names, shapes = self._unflatten("params"), self._unflatten("param_shapes")
+        numbers = self._match_parameters(names, shapes)
+        if now == "LBFGS" and not self._check_order(names, numbers):
             return
-        self._plan_weights(names, numbers)
+        self._plan_weights(self.saved.get(_models.WEIGHTS), names, numbers)
         optimizer._accumulators_holder, pending = {}, optimizer._accumulators_holder
         try:  # what is pending will be dropped, whether or not it fits
             live = _accumulators.states_of(optimizer)
@@ -136,18 +134,14 @@ class OptimizerLoader:
         self._plan_learning_rate()
         self._plan_the_rest()
 
-    def _plan_weights(self, names: list[Any], numbers: dict[Any, int]) -> None:
-        """Fills the parameters that only the optimizer holds."""
-        unnamed = {n: self.parameters[numbers[n]] for n in names if type(n) is int and n in numbers}
-        if _models.WEIGHTS in self.saved:
-            weights = self.saved[_models.WEIGHTS]
-            _models.fill_weights(self.entry, weights, unnamed, _leaves.fill_elements, self.path)
-        elif unnamed:
-            filled = set(map(id, self.entry.plan.tensors))
-            if count := sum(id(p) not in filled and not p.stop_gradient for p in unnamed.values()):
-                _models.warn_of_unsaved_weights(self.path, count)
+    def _shape_of(self, parameter: Tensor) -> tuple[int, ...]:
+        return tuple(parameter.shape)
 
-    def _decode(self, key: str, template: Any = ABSENT) -> Any:
+    def _count_unfilled(self, parameters: Mapping[int, Tensor]) -> int:
+        filled = set(map(id, self.entry.plan.tensors))
+        return sum(id(p) not in filled and not p.stop_gradient for p in parameters.values())
+
+    def _unflatten(self, key: str, template: Any = ABSENT) -> Any:
         return self.entry.unflatten(self.saved[key], template, join(self.path, key))
 
     def _plan_state(self, node: Node, number: int, live: State, name: Any) -> State:
@@ -178,7 +172,7 @@ class OptimizerLoader:
     def _new_tensor(
         self, kind: str, parameter: Tensor, shape: list[int], dtype: Any, device: str
     ) -> Tensor:
-        """Laid out as the optimizer's first step would have it."""
+        """Makes an accumulator, laid out as the optimizer's first step would lay it out."""
         stage = getattr(self.optimizer, "_shard_fn", None)
         if isinstance(stage, _SHARDING_STAGES) and kind != MASTER and parameter.shape[:1] != [1]:
             return stage(kind, parameter, _memory.new(shape, dtype, device))
@@ -191,9 +185,9 @@ class OptimizerLoader:
             had = "a scheduler" if was_scheduled else "a fixed learning rate"
             self.entry.plan.mismatch(self.path, f"was saved with {had}, and has none")
         elif was_scheduled:
-            self._decode("learning_rate", live)
+            self._unflatten("learning_rate", live)
         else:
-            rate = self._decode("learning_rate")
+            rate = self._unflatten("learning_rate")
             self.entry.plan.then(self.path, lambda: self.optimizer.set_lr(rate))
 
     def _plan_the_rest(self) -> None:
@@ -219,10 +213,6 @@ class OptimizerLoader:
     def _load_added(self, added: dict[str, Any]) -> None:
         self.optimizer.set_state_dict(Optimizer.state_dict(self.optimizer) | added)
         _accumulators.forget_derived(self.optimizer)
-
-
-def _has_shape(parameter: Tensor, shape: tuple[int, ...]) -> bool:
-    return tuple(parameter.shape) == shape
 
 
 def _clear_gradient(parameter: Tensor, to_zeros: bool) -> None:

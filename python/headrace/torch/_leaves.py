@@ -17,10 +17,8 @@ from headrace._type_registry import Node, TypeHandler, kind_of, register_type, s
 from headrace.torch import _dtensor, _memory
 from headrace.torch._strides import strides_for
 
-_LOADER = TensorLoader(
-    Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle
-)
-fill_elements = _LOADER.fill_elements
+LOADER = TensorLoader(Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle)
+fill_elements = LOADER.fill_elements
 
 
 def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
@@ -66,7 +64,7 @@ def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
 def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any:
     if tensor.layout is torch.sparse_coo and kind_of(node) == "sparse":
         return _fill_sparse(entry, node, tensor, path)
-    return _LOADER.fill_tensor(entry, node, tensor, path)
+    return LOADER.fill_tensor(entry, node, tensor, path)
 
 
 def _home_of(entry: SavedEntry, device_type: str) -> str:

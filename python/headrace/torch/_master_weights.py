@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from headrace import _models
 from headrace._capture import FlatEntry
-from headrace._plan import RestorePlan
 from headrace._type_registry import MAPPING_TYPES, Node, kind_of
 from headrace.torch import _leaves, _memory
 
@@ -33,7 +32,7 @@ def add_later(entry: FlatEntry, node: Node, optimizer: Optimizer, path: str) -> 
             if id(each) not in flat.parameter_names
         }
         if unnamed and kind_of(node) in MAPPING_TYPES:
-            weights = _not_among(flat.tensors(), optimizer, unnamed)
+            weights = not_among(flat.tensors(), optimizer, unnamed)
             _models.add_weights(entry, node, weights, _leaves.flatten_elements, path)
 
     flat.postponed.append(add)
@@ -48,15 +47,7 @@ def split(node: Node) -> tuple[Node, Node]:
     return node, None
 
 
-def warn_if_unfilled(
-    plan: RestorePlan, optimizer: Optimizer, parameters: Mapping[int, Tensor], path: str
-) -> None:
-    """Warns of master weights that an earlier release, or a state dict saved by hand, left out."""
-    if unfilled := _not_among(plan.tensors, optimizer, parameters):
-        _models.warn_of_unsaved_weights(path, len(unfilled))
-
-
-def _not_among(
+def not_among(
     tensors: Iterable[Any], optimizer: Optimizer, parameters: Mapping[int, Tensor]
 ) -> dict[int, Tensor]:
     """Gives the `parameters` that are trained, and that none of `tensors` is or is an alias of."""

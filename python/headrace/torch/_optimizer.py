@@ -1,7 +1,7 @@
-"""Optimizers in a tree. Their state follows each parameter's name, and keeps its dtype."""
+"""The type handler for optimizers. State follows its parameter's name, and keeps its dtype."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,13 +22,13 @@ _FACTORED = ("Adafactor", "LBFGS")
 
 
 def _pairs(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
-    """Each parameter, with the number that stands for it in the optimizer's state dict."""
+    """Yields each parameter with the number that stands for it in the optimizer's state dict."""
     for group, packed in zip(optimizer.param_groups, state["param_groups"], strict=True):
         yield from zip(packed["params"], group["params"], strict=True)
 
 
 def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
-    """One that does not, such as a wrapper around two others, is an object like any other."""
+    """Whether its state dict has PyTorch's form. If not, it is stored like any other object."""
     return (
         isinstance(state, dict)
         and {"state", "param_groups"} <= state.keys()
@@ -38,13 +38,13 @@ def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
 
 
 def _stock_class(optimizer: Optimizer) -> str | None:
-    """The nearest of PyTorch's own algorithms that it derives from."""
+    """Returns the nearest of PyTorch's own algorithms that it derives from."""
     stock = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim."))
     return next((kind.__name__ for kind in stock if kind is not Optimizer), None)
 
 
 def _partition_of(optimizer: Any) -> Optimizer | None:
-    """This rank's part of a ZeroRedundancyOptimizer, which gives its own state only on one rank."""
+    """Returns this rank's part of a ZeroRedundancyOptimizer, or None for another optimizer."""
     names = (kind.__name__ for kind in type(optimizer).__mro__)
     return optimizer.optim if "ZeroRedundancyOptimizer" in names else None
 
@@ -110,36 +110,33 @@ def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: st
         fill_stateful(entry, rest, optimizer, path)
         if weights is not None:
             by_position = dict(enumerate(_master_weights.parameters_of(optimizer)))
-            _models.fill_weights(entry, weights, by_position, _leaves.fill_elements, path)
+            _models.fill_weights(entry, weights, by_position, _leaves.LOADER, path)
         return optimizer
     saved = entry.items(node)
     if saved is None or not {"state", "param_groups"} <= saved.keys():
         entry.plan.mismatch(path, "is an optimizer, but was not saved as one")
     else:
         entry.plan.postponed.append(
-            lambda: OptimizerLoader(entry, optimizer, state, path).plan(saved)
+            lambda: _TorchOptimizerLoader(entry, optimizer, state, path).plan(saved)
         )
     return optimizer
 
 
-class OptimizerLoader:
+class _TorchOptimizerLoader(_models.OptimizerLoader):
     def __init__(
         self, entry: SavedEntry, optimizer: Optimizer, state: dict[str, Any], path: str
     ) -> None:
-        self.entry = entry
+        super().__init__(entry, dict(_pairs(optimizer, state)), _leaves.LOADER, path)
         self.optimizer = optimizer
-        self.path = path
         # What load_state_dict will get. All that does not match stays as it is.
         self.state = state
-        self.parameters = dict(_pairs(optimizer, self.state))
         # Tensors by their stored ids, so that those that several parameters shared stay shared.
         self.made: dict[int, Tensor] = {}
 
     def plan(self, saved: dict[str, Node]) -> None:
         entry, path = self.entry, self.path
-        was, now = saved.pop("class", None), _stock_class(self.optimizer)
-        if was and now and was != now:
-            entry.plan.mismatch(path, f"is a {now}, but was saved as a {was}")
+        now = _stock_class(self.optimizer)
+        if not self._check_class(saved.pop("class", None), now):
             return
         groups = entry.unflatten(saved.pop("param_groups"), ABSENT, join(path, "param_groups"))
         names = [name for group in groups for name in group["params"]]
@@ -147,8 +144,7 @@ class OptimizerLoader:
         saved_states = entry.items(saved.pop("state")) or {}
         if shapes is None and now not in {None, *_FACTORED}:  # a state dict that was saved by hand
             shapes = [self._shape_in(saved_states.get(name)) for name in names]
-        plan = entry.plan
-        numbers = _models.match_parameters(plan, path, self.parameters, names, shapes, _has_shape)
+        numbers = self._match_parameters(names, shapes)
         self._plan_groups(groups, numbers)
         strides = entry.unflatten(saved.pop("param_strides", None), ABSENT, path) or {}
         self._plan_weights(saved.pop(_models.WEIGHTS, None), names, numbers)
@@ -158,8 +154,7 @@ class OptimizerLoader:
             isinstance(each, dict | list)
             for each in (*saved.values(), *(v for k, v in saved_states.items() if k not in known))
         )
-        if is_positional and _models.is_reordered(names, numbers):
-            _models.refuse_reordered(plan, path)
+        if is_positional and not self._check_order(names, numbers):
             return
 
         matched = set(numbers.values())
@@ -179,19 +174,14 @@ class OptimizerLoader:
             )
         entry.plan.then(path, self._load)
 
-    def _plan_weights(self, weights: Node, names: list[Any], numbers: dict[Any, int]) -> None:
-        unnamed = {
-            position: self.parameters[numbers[name]]
-            for position, name in enumerate(names)
-            if name in numbers and not isinstance(name, str)
-        }
-        if weights is not None:
-            _models.fill_weights(self.entry, weights, unnamed, _leaves.fill_elements, self.path)
-        elif unnamed:
-            _master_weights.warn_if_unfilled(self.entry.plan, self.optimizer, unnamed, self.path)
+    def _shape_of(self, parameter: Tensor) -> torch.Size | None:
+        return None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
+
+    def _count_unfilled(self, parameters: Mapping[int, Tensor]) -> int:
+        return len(_master_weights.not_among(self.entry.plan.tensors, self.optimizer, parameters))
 
     def _shape_in(self, state: Node) -> torch.Size | None:
-        """A parameter's shape, as far as its saved state shows it."""
+        """Returns a parameter's shape, as far as its saved state shows it."""
         tensors = map(self.entry.stored, (self.entry.items(state) or {}).values())
         return next((torch.Size(each.shape) for each in tensors if each and each.shape), None)
 
@@ -252,7 +242,8 @@ class OptimizerLoader:
             form = (_memory.DTYPES[stored.dtype], torch.Size(stored.shape), device)
             like = None if key == "step" else parameter
             # State that was laid out as its parameter follows that, which fused steps require.
-            follows = form[1] == _shape_of(parameter) and each.get("strides") == parameter_strides
+            has_its_shape = form[1] == self._shape_of(parameter)
+            follows = has_its_shape and each.get("strides") == parameter_strides
             if follows or "sharded" in each or _dtensor.is_dtensor(parameter) or key == "step":
                 old = live.get(key)
                 if follows and _can_reuse(old, form) and not _is_laid_out_as(old, parameter):
@@ -274,14 +265,6 @@ class OptimizerLoader:
             for key, value in new.items():
                 if isinstance(value, Tensor) and _has_form(old.get(key), value.dtype, value.shape):
                     new[key] = old[key].copy_(value)
-
-
-def _shape_of(parameter: Tensor) -> torch.Size | None:
-    return None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
-
-
-def _has_shape(parameter: Tensor, shape: torch.Size) -> bool:
-    return _shape_of(parameter) in {None, shape}
 
 
 def _has_form(value: Any, dtype: torch.dtype, shape: torch.Size) -> bool:

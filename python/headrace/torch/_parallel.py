@@ -1,4 +1,3 @@
-import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves
 
-from headrace._averaging import disabled, free_of_wrappers, replicate, unclaimed
+from headrace._averaging import DataParallelBase, free_of_wrappers, replicate, unclaimed
 from headrace._checks import whole_number
 from headrace._errors import UsageError
 from headrace._group import Group
@@ -16,7 +15,7 @@ from headrace.torch import _backend, _backward, _memory
 from headrace.torch._averaging import Averager, averager_of
 
 
-class DataParallel(Module):
+class DataParallel(DataParallelBase, Module):
     """Averages a model's gradients over the ranks, while backward goes on.
 
     Every rank wraps its copy, which takes rank 0's parameters and buffers, and runs the same number
@@ -39,22 +38,16 @@ class DataParallel(Module):
         self._ignored = _ignored_names(module)
         shared = self._shared([*module.named_parameters(), *module.named_buffers()])
         replicate(self.group, _replicable(shared))
-        self._averager = self._new_averager(known=set())
+        self._start_averaging()
         # These two must run as they are, also when the wrapper is compiled.
-        self._before_forward = torch.compiler.disable(DataParallel._follow_the_model)
-        self._after_forward = torch.compiler.disable(DataParallel._watch_outputs)
+        self._before_forward = torch.compiler.disable(DataParallel._prepare_forward)
+        self._after_forward = torch.compiler.disable(DataParallel._finish_forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_forward(self)
         outputs = self.module(*args, **kwargs)
         self._after_forward(self, outputs)
         return outputs
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes in here only accumulate. The next one outside averages all of it."""
-        with disabled(lambda: self._averager):
-            yield
 
     def __getstate__(self) -> NoReturn:
         raise UsageError("a DataParallel cannot be copied or pickled, but its .module can")
@@ -63,51 +56,44 @@ class DataParallel(Module):
         """Leaves out the tensors that are each rank's own."""
         return [(name, each) for name, each in named if name not in self._ignored]
 
-    def _new_averager(self, known: set[int]) -> Averager:
-        named = self._shared(self.module.named_parameters())
-        chosen = {name: each for name, each in named if each.requires_grad or id(each) in known}
+    def _shared_parameters(self) -> list[tuple[str, Parameter]]:
+        return self._shared(self.module.named_parameters())
+
+    def _is_trained(self, parameter: Parameter) -> bool:
+        return parameter.requires_grad
+
+    def _form_of(self, parameter: Parameter) -> object:
+        return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
+
+    def _new_averager(self, parameters: dict[str, Any]) -> Averager:
         embeddings = (
             each for each in self.module.modules() if getattr(each, "sparse", None) is True
         )
         sparse = {id(weight) for each in embeddings for weight in each.parameters(recurse=False)}
-        self._forms = {id(each): _form(each) for each in chosen.values()}
-        return Averager(self.group, unclaimed(chosen, averager_of), sparse, self._bucket_bytes)
+        return Averager(self.group, unclaimed(parameters, averager_of), sparse, self._bucket_bytes)
 
-    def _follow_the_model(self) -> None:
-        """Parameters may be unfrozen, added, cast or moved after the wrapping."""
+    def _prepare_forward(self) -> None:
         self._averager.drop_broken_step()
         if not torch.is_grad_enabled() or _backward.is_running():
             return
         # Under `functional_call`, some are plain tensors.
-        named = self.module.named_parameters()
-        parameters = (p for n, p in named if isinstance(p, Parameter) and n not in self._ignored)
-        trainable = [each for each in parameters if each.requires_grad]
-        self._trains = bool(trainable)
-        if any(self._forms.get(id(each)) != _form(each) for each in trainable):
-            enabled = self._averager.enabled
-            self._averager.retire()
-            self._averager = self._new_averager(known=set(self._forms))
-            self._averager.enabled = enabled
+        shared = self._shared_parameters()
+        trained = [p for _, p in shared if isinstance(p, Parameter) and p.requires_grad]
+        self._trains = bool(trained)
+        self._follow_the_model(trained)
 
-    def _watch_outputs(self, outputs: Any) -> None:
-        """So that a rank takes part even in a step in which it uses no parameter at all."""
+    def _finish_forward(self, outputs: Any) -> None:
         if not torch.is_grad_enabled() or _backward.is_running() or not self._trains:
             return
-        averager = self._averager
-
-        def reached(_: Any) -> None:
-            if _backward.accumulates():
-                averager.begin_step()
-
         leaves = tree_leaves(outputs)
         members = [
             vars(each)
             for each in leaves
             if not isinstance(each, Tensor) and hasattr(each, "__dict__")
         ]
-        for output in (*leaves, *tree_leaves(members)):
-            if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.grad_fn.register_prehook(reached)
+        nodes = (each.grad_fn for each in leaves + tree_leaves(members) if isinstance(each, Tensor))
+        adders = (node.register_prehook for node in nodes if node is not None)
+        self._watch_outputs(adders, _backward.accumulates)
 
 
 def _ignored_names(module: Module) -> set[str]:
@@ -122,10 +108,6 @@ def _ignored_names(module: Module) -> set[str]:
     ]
     ids = {id(each) for name, each in named if name in listed}
     return listed | {name for name, each in named if id(each) in ids}
-
-
-def _form(parameter: Parameter) -> tuple[Any, ...]:
-    return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
 
 
 def _chosen(group: Any) -> Group:
