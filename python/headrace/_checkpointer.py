@@ -11,7 +11,7 @@ from headrace import _frameworks, _native, _pinned, _preemption, _running, _sign
 from headrace._capture import FlatState
 from headrace._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
 from headrace._errors import RankError, UsageError
-from headrace._frameworks import TrainingAdapter
+from headrace._frameworks import TrainingFramework
 from headrace._keep import Keep
 from headrace._launcher import NotARankError
 from headrace._restore import PerRank, check_per_rank, plan_load, plan_restore
@@ -273,22 +273,22 @@ class Checkpointer:
                 _check_state(state, Mapping)
                 numbers, files = _numbers(metrics), gather_files()
                 files = files._replace(attached=_attachments(files.attached))
-                capture = FlatState.of(state, self._ranks)
-                stack.callback(capture.release)
+                flat = FlatState.of(state, self._ranks)
+                stack.callback(flat.release)
                 # Once the offload is queued, the framework's allocator keeps the buffers for it.
                 buffers: dict[str, SnapshotBuffer] = {}
                 stack.callback(buffers.clear)
-                views, fenced, uses = self._prepare(capture, adapters, buffers)
+                views, fenced, uses = self._prepare(flat, adapters, buffers)
             except Exception as error:
                 self._native.decline(number, printable(str(error)))
                 raise
             task = self._native.save(
                 number,
-                capture.outline(),
+                flat.outline(),
                 views,
                 fenced,
-                capture.parameter_flags(),
-                capture.parts(),
+                flat.parameter_flags(),
+                flat.parts(),
                 numbers,
                 files,
                 uses,
@@ -299,22 +299,20 @@ class Checkpointer:
 
     def _prepare(
         self,
-        capture: FlatState,
-        adapters: list[TrainingAdapter],
+        flat: FlatState,
+        adapters: list[TrainingFramework],
         buffers: dict[str, SnapshotBuffer],
     ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
         """The tensors, which of them are fenced, and each device's use. Adds to `buffers`."""
-        tensors = capture.tensors()
+        tensors = flat.tensors()
         views, devices = _frameworks.describe(tensors)
         _pinned.wait_until_filled(views)
         owners = _owners(tensors, devices, adapters)
         room = math.inf if self._budget is None else self._budget - views.nbytes
-        fenced = {
-            key for each in adapters for key in each.fence(capture, views, self._native, room)
-        }
+        fenced = {key for each in adapters for key in each.fence(flat, views, self._native, room)}
         uses: list[_DeviceUse] = []
         for device, adapter in owners.items():
-            stream = adapter.current_stream(device)
+            stream = adapter.streams.current_stream(device)
             wanted = views.snapshot_bytes(stream.device)
             # A rank's part of the state has to fit in the budget, or the buffer would go unused.
             fits = self._budget is None or views.nbytes <= self._budget * self._ranks
@@ -344,7 +342,7 @@ class Checkpointer:
             make_plan, chosen, bool(strict), alone, is_other, self._only_folder
         )
 
-    def _join(self, call: str) -> list[TrainingAdapter]:
+    def _join(self, call: str) -> list[TrainingFramework]:
         """At each use, since the framework and its process group may come after the constructor."""
         if not self._alone and self._ranks == 1 and _frameworks.may_have_ranks():
             try:
@@ -367,7 +365,7 @@ class Checkpointer:
             weakref.finalize(self, self._native.settle)
 
 
-def _watch_steps() -> list[TrainingAdapter]:
+def _watch_steps() -> list[TrainingFramework]:
     adapters = _frameworks.training()
     for adapter in adapters:
         adapter.watch()
@@ -375,16 +373,16 @@ def _watch_steps() -> list[TrainingAdapter]:
 
 
 def _owners(
-    tensors: list[Any], devices: list[str], adapters: list[TrainingAdapter]
-) -> dict[str, TrainingAdapter]:
+    tensors: list[Any], devices: list[str], adapters: list[TrainingFramework]
+) -> dict[str, TrainingFramework]:
     """The framework whose stream a save follows on each device."""
     if not devices:
         return {}
     if len(adapters) == 1:
         return dict.fromkeys(devices, adapters[0])
-    owners: dict[str, TrainingAdapter] = {}
+    owners: dict[str, TrainingFramework] = {}
     for adapter in adapters:
-        own = [tensor for tensor in tensors if isinstance(tensor, adapter.TENSOR)]
+        own = [tensor for tensor in tensors if isinstance(tensor, adapter.tensor_type)]
         for device in _frameworks.describe(own)[1]:
             if owners.setdefault(device, adapter) is not adapter:
                 raise UsageError(
@@ -411,7 +409,7 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     numbers = {}
     for adapter in _frameworks.training():
         for value in metrics.values():
-            if isinstance(value, adapter.TENSOR):
+            if isinstance(value, adapter.tensor_type):
                 with contextlib.suppress(UsageError):  # such as a DTensor, which is never pinned
                     _pinned.wait_until_filled(_frameworks.describe([value])[0])
     for name, value in metrics.items():

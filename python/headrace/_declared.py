@@ -65,7 +65,7 @@ class Declared:
             if not members:  # it still orders those that name it
                 self.resources.add(id(item))
                 self.kept.append(item)
-        elif any(isinstance(item, each.TENSOR) for each in _frameworks.loaded()):
+        elif any(isinstance(item, each.tensor_type) for each in _frameworks.loaded()):
             self.tensors.append(item)
         elif isinstance(item, Mapping):
             self._add(item.values(), indices, depth + 1)
@@ -109,11 +109,11 @@ class Places:
                 )
 
 
-def _adapter_of(tensor: Any) -> _frameworks.Adapter:
+def _adapter_of(tensor: Any) -> _frameworks.Tensors:
     kind: type = type(tensor)
     return _frameworks.of(kind)
 
 
-def _by_adapter(tensors: list[Any]) -> Iterator[tuple[_frameworks.Adapter, list[Any]]]:
+def _by_adapter(tensors: list[Any]) -> Iterator[tuple[_frameworks.Tensors, list[Any]]]:
     runs = itertools.groupby(tensors, _adapter_of)
     return ((adapter, list(run)) for adapter, run in runs)

@@ -40,7 +40,7 @@ def _is_filled_in_place(value: Any) -> bool:
 
 def is_live_object(value: Any) -> bool:
     """Whether the value is a module, a parameter, a generator or the like, and not mere data."""
-    is_tensor = any(isinstance(value, adapter.TENSOR) for adapter in _frameworks.loaded())
+    is_tensor = any(isinstance(value, adapter.tensor_type) for adapter in _frameworks.loaded())
     return getattr(value, "requires_grad", False) if is_tensor else _is_filled_in_place(value)
 
 

@@ -1,4 +1,8 @@
-"""Finds the adapter that speaks for a value. A framework is never imported just to ask."""
+"""The protocols that a framework's adapter implements, and the registry of adapters.
+
+An adapter registers itself when it is imported. It is imported by name, and only once the program
+has imported its framework or a checkpoint needs that framework.
+"""
 
 import functools
 import importlib
@@ -9,15 +13,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 from headrace import _native
 from headrace._errors import UsageError
-
-if TYPE_CHECKING:
-    from headrace._capture import FlatState
-    from headrace._spare import SnapshotBuffer
-    from headrace._steps import Steps
+from headrace._spare import SnapshotBuffer
+from headrace._steps import Steps
 
 T = TypeVar("T")
 
@@ -27,39 +28,39 @@ _ADAPTERS = {
     "numpy": "headrace._numpy",
 }
 _TRAINING = ("torch", "paddle")
+_registered: dict[str, "Framework"] = {}
+_registered_for_training: dict[str, "TrainingFramework"] = {}
 
 
-class Adapter(Protocol):
-    """What a framework's adapter module provides."""
-
-    TENSOR: type
+class Tensors(Protocol):
+    """Describes and allocates a framework's tensors."""
 
     def describe(self, tensors: Sequence[Any], views: _native.Views, writable: bool) -> list[str]:
-        """Adds the tensors to `views`, and gives the devices that they are on, but for the host."""
+        """Adds the tensors to `views`, and returns their devices other than the host."""
 
     def places(self, tensors: Sequence[Any]) -> list[Any]:
-        """For each tensor, a value that changes with its address, shape or strides."""
+        """Returns a value for each tensor that changes with its address, shape or strides."""
 
     def aliases(self, tensors: Sequence[Any]) -> list[Any]:
-        """What to hold so that no save guards these, since a program writes them unannounced."""
+        """Returns aliases that, while held, keep a save from guarding tensors a program writes."""
 
     def note_write(self, tensors: Sequence[Any]) -> None:
-        """Tells autograd that these are about to change."""
+        """Tells autograd that the tensors are about to change."""
 
     def empty_like(
         self, tensors: Sequence[Any], views: _native.Views, device: str
     ) -> tuple[Callable[[], list[Any]], _native.Views]:
-        """New tensors like those in `views`: a function that gives them, and their views."""
+        """Allocates similar tensors. Returns a function that gives them, and their views."""
 
     def empty(self, like: Any, shape: Sequence[int]) -> Any:
-        """A new tensor with the dtype and device of `like`."""
+        """Returns a new tensor with the dtype and device of `like`."""
 
 
 class Distributed(Protocol):
-    """A framework's distributed tensors. A spec says how one is laid out."""
+    """Takes apart and assembles a framework's distributed tensors. A spec is such a layout."""
 
     def unwrapped(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The local pieces and the specs. Any other tensor is its own piece, and has no spec."""
+        """Returns the local pieces and the specs. A plain tensor is its own piece, with no spec."""
 
     def wrapped(self, pieces: Sequence[Any], specs: Sequence[Any]) -> list[Any]: ...
 
@@ -67,82 +68,69 @@ class Distributed(Protocol):
         """Raises if the specs of destinations differ from those of their sources."""
 
 
-class TrainingAdapter(Adapter, Protocol):
-    """One whose framework has optimizers, streams and ranks."""
-
-    OPTIMIZER: type
-    STEPS: "Steps"
-
-    def watch(self) -> None:
-        """Starts to follow optimizer steps."""
-
-    def steps_as_spans(self) -> AbstractContextManager[object]:
-        """Shows optimizer steps in the open trace."""
-
-    def rank_among_several(self) -> int | None: ...
+class Streams(Protocol):
+    """Finds a framework's devices and streams."""
 
     def device_name(self, device: Any) -> str: ...
 
     def uses(self, device: str) -> bool:
-        """Whether the framework may have work queued there."""
+        """Whether the framework may have work queued on the device."""
+
+    def devices_in_use(self) -> list[str]:
+        """Returns the devices on which the program may have queued work, and starts none."""
 
     def current_stream(self, device: str) -> _native.Stream: ...
 
-    def distributed(self, tensors: Sequence[Any]) -> Distributed | None:
-        """None if none of these is one of the framework's distributed tensors."""
-
     def stream_in_use(self) -> Any:
-        """The current stream of the current device, if the program has used one."""
+        """Returns the current stream of the current device, if the program has used a device."""
 
-    def devices_in_use(self) -> list[str]:
-        """The devices on which the program may have queued work. Asking starts none of them."""
+    def borrow(self, stream: Any) -> _native.Stream | None:
+        """Wraps one of the framework's streams. Returns None for any other object."""
 
-    def borrow(self, stream: Any) -> _native.Stream | None: ...
 
-    def snapshot_buffer(self, device: str, wanted: int) -> "SnapshotBuffer | None":
-        """Spare memory for a snapshot, if the framework's allocator can take it back at need."""
+class Ranks(Protocol):
+    """Forms groups of a job's ranks through the framework's store."""
 
-    def tensor_sizes(self, value: Any) -> dict[int, tuple[str, int]]:
-        """The device and whole size of a tensor, or of those in a module or an optimizer, by id."""
+    def join(self, place: Any, timeout: float) -> _native.Group:
+        """Joins all ranks of the job, or those in `place`, which is a store, a rank and a size."""
 
-    def loading(self, owner: Any) -> AbstractContextManager[object]:
-        """Surrounds a call to the loader of `owner`, to keep the state of its optimizers exact."""
+    def join_to_save(self, timeout: float) -> _native.Group | None:
+        """Joins a checkpointer's own group, if the job has other ranks that can be reached."""
 
-    def restored(self, tensors: Sequence[Any]) -> None:
-        """Hears that these now hold a checkpoint's values."""
 
-    def fence(
-        self, capture: "FlatState", views: _native.Views, saver: _native.Checkpointer, room: float
-    ) -> set[int]:
-        """Gives the ids of the tensors that `saver` may copy after the call, and makes that safe.
+class StateTensors(Protocol):
+    """The tensors of a state that is being saved. `FlatState` defines these members."""
 
-        Doing so may cost at most `room` bytes of host memory.
-        """
+    optimized: set[int]
+    known_holders: dict[int, int]
+    known_views: dict[int, int]
+
+    def tensors(self) -> list[Any]: ...
 
 
 class Recorder(Protocol):
-    """Also has the methods of `Recorder` in program.h."""
+    """Records a graph. It also has the methods of `Recorder` in program.h."""
 
     def check(self) -> None:
         """Raises if a tensor that the graph uses has moved."""
 
 
 class Executor(Protocol):
-    """What a framework provides for its operations to be part of a program."""
+    """Runs a framework's operations as part of a program, and records them in graphs."""
 
     def performer(
         self, fn: Callable[[], T], device: str, tensors: Sequence[Any]
     ) -> Callable[[int], T]:
-        """Calls `fn` under this thread's present modes, on the stream whose handle it is given."""
+        """Wraps `fn` to run under this thread's present modes, on a stream given by its handle."""
 
     def current_stream(self, device: str) -> _native.Stream | None:
-        """None if the framework has no streams there."""
+        """Returns None if the framework has no streams on the device."""
 
     def members(self, item: Any) -> list[Any] | None:
-        """What a module, an optimizer or the like stands for in `reads` and `writes`."""
+        """Returns what a module, an optimizer or the like stands for in `reads` and `writes`."""
 
     def implied_by(self, item: Any) -> list[int]:
-        """The addresses of a parameter's gradient, or of an optimizer's state."""
+        """Returns the addresses of a parameter's gradient, or of an optimizer's state."""
 
     def is_generator(self, item: Any) -> bool: ...
 
@@ -157,41 +145,109 @@ class Executor(Protocol):
     ) -> Recorder: ...
 
 
-def executor() -> Executor | None:
-    return _torch_executor() if sys.modules.get("torch") else None
+class Framework(Protocol):
+    """What every adapter provides, including NumPy's."""
+
+    tensor_type: type
+    tensors: Tensors
 
 
-def for_paddle(fn: Callable[[], T]) -> Callable[[], T] | None:
-    """`fn` as an operation of a program, if Paddle is in use."""
-    if not sys.modules.get("paddle"):
-        return None
-    executor = importlib.import_module("headrace.paddle._executor")
-    return cast(Callable[[], T], executor.under_present_modes(fn))
+class TrainingFramework(Framework, Protocol):
+    """The adapter of a framework that also has optimizers, streams and ranks."""
+
+    optimizer_type: type
+    steps: Steps
+    streams: Streams
+    ranks: Ranks
+    graphs: Executor | None
+
+    def watch(self) -> None:
+        """Starts to follow optimizer steps."""
+
+    def steps_as_spans(self) -> AbstractContextManager[object]:
+        """Shows optimizer steps in the open trace."""
+
+    def rank_among_several(self) -> int | None:
+        """Returns this process's rank, if the job has more than one."""
+
+    def resharder(self) -> _native.Resharder: ...
+
+    def distributed(self, tensors: Sequence[Any]) -> Distributed | None:
+        """Returns None unless one of the tensors is a distributed tensor of this framework."""
+
+    def exclusive_operation(self, fn: Callable[[], T]) -> Callable[[], T] | None:
+        """Wraps `fn` for a program, if this framework's operations must run one at a time."""
+
+    def snapshot_buffer(self, device: str, wanted: int) -> SnapshotBuffer | None:
+        """Takes spare memory for a snapshot, if the allocator can take it back when it needs to."""
+
+    def tensor_sizes(self, value: Any) -> dict[int, tuple[str, int]]:
+        """Returns, by id, the device and whole size of a tensor or of a module's or optimizer's."""
+
+    def loading(self, owner: Any) -> AbstractContextManager[object]:
+        """Surrounds `owner.load_state_dict`, to keep the state of its optimizers exact."""
+
+    def restored(self, tensors: Sequence[Any]) -> None:
+        """Notes that the tensors now hold a checkpoint's values."""
+
+    def fence(
+        self, state: StateTensors, views: _native.Views, saver: _native.Checkpointer, room: float
+    ) -> set[int]:
+        """Returns the ids of the tensors that `saver` may copy after the call, and makes that safe.
+
+        Doing so may cost at most `room` bytes of host memory.
+        """
+
+
+def register(name: str, framework: Framework) -> None:
+    _registered[name] = framework
+
+
+def register_training(name: str, framework: TrainingFramework) -> None:
+    _registered[name] = _registered_for_training[name] = framework
 
 
 @functools.cache
-def _torch_executor() -> Executor:
-    return cast(Executor, importlib.import_module("headrace.torch._executor"))
+def named(name: str) -> Framework:
+    """Returns a framework's adapter, and imports both if need be."""
+    try:
+        importlib.import_module(_ADAPTERS[name])
+    except ModuleNotFoundError as error:
+        raise UsageError(f"this needs {name}, which is not installed") from error
+    return _registered[name]
 
 
-class Launcher(Protocol):
-    def join(self, place: tuple[Any, int, int] | None, timeout: float) -> _native.Group:
-        """A group of the job's ranks, or of those that meet in a store: this one among how many."""
-
-    def join_to_save(self, timeout: float) -> _native.Group | None:
-        """A checkpointer's own group, if the job has other ranks that can be reached."""
+@functools.cache
+def _named_for_training(name: str) -> TrainingFramework:
+    named(name)
+    return _registered_for_training[name]
 
 
-def launcher(framework: str | None = None) -> Launcher:
-    """By default, that of the framework which knows this job's ranks."""
-    framework = framework or _framework_with_ranks()
-    named(framework)
-    return cast(Launcher, importlib.import_module(f"headrace.{framework}._rendezvous"))
+def loaded() -> Iterator[Framework]:
+    """Yields the adapters of the frameworks that the program has imported."""
+    return (named(name) for name in _ADAPTERS if sys.modules.get(name))
+
+
+def training() -> list[TrainingFramework]:
+    """Returns the adapters of the training frameworks that the program has imported."""
+    return [_named_for_training(name) for name in _TRAINING if sys.modules.get(name)]
+
+
+def executor() -> Executor | None:
+    return _named_for_training("torch").graphs if sys.modules.get("torch") else None
+
+
+def exclusive_operation(fn: Callable[[], T]) -> Callable[[], T] | None:
+    return next(filter(None, (each.exclusive_operation(fn) for each in training())), None)
+
+
+def launcher(name: str | None = None) -> Ranks:
+    """Returns a framework's `ranks`: by default, of the framework that knows this job's ranks."""
+    return _named_for_training(name or _framework_with_ranks()).ranks
 
 
 def resharder() -> _native.Resharder:
-    module = importlib.import_module(f"headrace.{_framework_with_ranks()}._resharder")
-    return cast(_native.Resharder, module.current())
+    return _named_for_training(_framework_with_ranks()).resharder()
 
 
 def may_have_ranks() -> bool:
@@ -236,7 +292,7 @@ def _is_installed(framework: str) -> bool:
 
 
 def stand_in_for(framework: str) -> str:
-    """Whose tensors to make for its own: if it is missing, another in use, or else NumPy's."""
+    """Returns the framework if it is installed, or else another that is in use, or NumPy."""
     return framework if _is_installed(framework) else in_use()
 
 
@@ -244,38 +300,22 @@ def in_use() -> str:
     return next(filter(sys.modules.get, _TRAINING), "numpy")
 
 
-@functools.cache
-def named(framework: str) -> Adapter:
-    try:
-        return cast(Adapter, importlib.import_module(_ADAPTERS[framework]))
-    except ModuleNotFoundError as error:
-        raise UsageError(f"this needs {framework}, which is not installed") from error
-
-
-def loaded() -> Iterator[Adapter]:
-    return (named(framework) for framework in _ADAPTERS if sys.modules.get(framework))
-
-
-def training() -> list[TrainingAdapter]:
-    return [cast(TrainingAdapter, named(each)) for each in _TRAINING if sys.modules.get(each)]
-
-
 def current_streams(device: str) -> list[_native.Stream]:
-    """Each framework has its own. Only for a device that a framework's tensor is on."""
-    adapters = training()
-    if len(adapters) > 1:
-        adapters = [adapter for adapter in adapters if adapter.uses(device)]
-    return [adapter.current_stream(device) for adapter in adapters]
+    """Returns each framework's current stream on a device that one of its tensors is on."""
+    users = [each.streams for each in training()]
+    if len(users) > 1:
+        users = [each for each in users if each.uses(device)]
+    return [each.current_stream(device) for each in users]
 
 
 def streams_in_use() -> list[_native.Stream]:
-    """Gives each framework's current stream on each device that it has used."""
+    """Returns each framework's current stream on each device that it has used."""
     streams = []
-    for framework in _TRAINING:
-        if sys.modules.get(framework):
-            adapter: Any = named(framework)
-            for device in adapter.devices_in_use():
-                streams.append(adapter.current_stream(device))  # noqa: PERF401
+    for name in _TRAINING:  # This avoids `training`, since every small copy comes here.
+        if sys.modules.get(name):
+            user = _named_for_training(name).streams
+            for device in user.devices_in_use():
+                streams.append(user.current_stream(device))  # noqa: PERF401
     return streams
 
 
@@ -287,10 +327,11 @@ def distributed(tensors: Sequence[Any]) -> Distributed | None:
 
 
 @functools.cache
-def of(kind: type) -> Adapter:
+def of(kind: type) -> Tensors:
+    """Returns the `tensors` part of the framework whose tensor type this is."""
     for adapter in loaded():
-        if issubclass(kind, adapter.TENSOR):
-            return adapter
+        if issubclass(kind, adapter.tensor_type):
+            return adapter.tensors
     raise UsageError(f"expected a tensor or an array, not {kind.__qualname__}")
 
 
@@ -302,9 +343,9 @@ def note_write(tensors: Sequence[Any]) -> None:
 def describe(
     tensors: Sequence[Any], *, writable: bool = False, tracked: bool = True
 ) -> tuple[_native.Views, list[str]]:
-    """Views that keep the tensors' memory alive, and their devices, but for the host.
+    """Returns views that keep the tensors' memory alive, and their devices other than the host.
 
-    Autograd hears of a write if it is `tracked`, as those of PyTorch's own collectives are not.
+    Autograd is told of a write only if it is `tracked`. PyTorch's own collectives do not tell it.
     """
     views = _native.Views()
     devices: list[str] = []

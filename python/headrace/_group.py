@@ -166,7 +166,7 @@ class Group:
     def barrier(self, *, stream: Any = None, timeout: float | None = None) -> Task[None]:
         """Blocks until every rank's collectives, and its current stream, have drained."""
         for adapter in _frameworks.training():
-            stream = adapter.stream_in_use() if stream is None else stream
+            stream = adapter.streams.stream_in_use() if stream is None else stream
         return self._start(Operation.barrier, None, None, stream=stream, timeout=timeout)
 
     def close(self) -> None:

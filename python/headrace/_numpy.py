@@ -1,4 +1,4 @@
-"""The NumPy adapter."""
+"""The NumPy adapter, and the type handlers for NumPy's values. Importing this registers them."""
 
 import base64
 import weakref
@@ -13,13 +13,13 @@ from headrace import _native
 from headrace._capture import FlatEntry
 from headrace._decoding import restore_generator
 from headrace._errors import UsageError
+from headrace._frameworks import Tensors, register
 from headrace._plan import ABSENT, SavedEntry
 from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
 from headrace._values import to_base64
 
 Array = NDArray[Any]
 
-TENSOR = np.ndarray
 _HOST = _native.Device("cpu")
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
@@ -37,51 +37,59 @@ class _BFloat16Bits(np.ndarray[Any, np.dtype[np.uint16]]):
     """An array whose elements are described to C++ as bfloat16, which NumPy lacks."""
 
 
-def describe(tensors: Sequence[Array], views: _native.Views, writable: bool) -> list[str]:
-    for array in tensors:
-        if array.dtype not in _NAMES or isinstance(array, np.ma.MaskedArray):
-            raise UsageError(f"cannot copy a {type(array).__name__} of {array.dtype}")
-        if writable and not array.flags.writeable:
-            raise UsageError("a destination array is read-only")
-    are_bits = bool(tensors) and type(tensors[0]) is _BFloat16Bits
-    names: dict[np.dtype[Any], str] = {np.dtype(np.uint16): "BF16"} if are_bits else _NAMES
-    rows = ((a.ctypes.data, names[a.dtype], a.shape, a.strides, _HOST) for a in tensors)
-    # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
-    views.extend(rows, True, [*tensors, *map(weakref.ref, map(_owner_of, tensors))])
-    return []
-
-
 def _owner_of(array: Array) -> Array:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
 
-def places(arrays: Sequence[Any]) -> list[Any]:
-    return [(each.__array_interface__["data"][0], each.shape, each.strides) for each in arrays]
+class _Arrays:
+    """Implements `Tensors`."""
+
+    def describe(self, tensors: Sequence[Array], views: _native.Views, writable: bool) -> list[str]:
+        for array in tensors:
+            if array.dtype not in _NAMES or isinstance(array, np.ma.MaskedArray):
+                raise UsageError(f"cannot copy a {type(array).__name__} of {array.dtype}")
+            if writable and not array.flags.writeable:
+                raise UsageError("a destination array is read-only")
+        are_bits = bool(tensors) and type(tensors[0]) is _BFloat16Bits
+        names: dict[np.dtype[Any], str] = {np.dtype(np.uint16): "BF16"} if are_bits else _NAMES
+        rows = ((a.ctypes.data, names[a.dtype], a.shape, a.strides, _HOST) for a in tensors)
+        # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
+        views.extend(rows, True, [*tensors, *map(weakref.ref, map(_owner_of, tensors))])
+        return []
+
+    def places(self, arrays: Sequence[Any]) -> list[Any]:
+        return [(each.__array_interface__["data"][0], each.shape, each.strides) for each in arrays]
+
+    def aliases(self, _arrays: Sequence[Any]) -> list[Any]:
+        return []
+
+    def note_write(self, _tensors: Sequence[Array]) -> None:
+        pass
+
+    def empty_like(
+        self, tensors: Sequence[Array], _views: _native.Views, device: str
+    ) -> tuple[Callable[[], list[Array]], _native.Views]:
+        if device != "cpu":
+            raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
+        arrays = [np.empty_like(array, subok=False) for array in tensors]
+        views = _native.Views()
+        self.describe(arrays, views, True)
+        return arrays.copy, views
+
+    def empty(self, like: Array, shape: Sequence[int]) -> Array:
+        return np.empty(shape, like.dtype)
 
 
-def aliases(_arrays: Sequence[Any]) -> list[Any]:
-    return []
+class NumpyFramework:
+    """Implements `Framework`."""
+
+    tensor_type: type = np.ndarray
+    tensors: Tensors = _Arrays()
 
 
-def note_write(_tensors: Sequence[Array]) -> None:
-    pass
-
-
-def empty_like(
-    tensors: Sequence[Array], _views: _native.Views, device: str
-) -> tuple[Callable[[], list[Array]], _native.Views]:
-    if device != "cpu":
-        raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
-    arrays = [np.empty_like(array, subok=False) for array in tensors]
-    views = _native.Views()
-    describe(arrays, views, True)
-    return arrays.copy, views
-
-
-def empty(like: Array, shape: Sequence[int]) -> Array:
-    return np.empty(shape, like.dtype)
+register("numpy", NumpyFramework())
 
 
 # Saving

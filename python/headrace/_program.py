@@ -83,9 +83,9 @@ class Program:
         indices = self._contents.indices
         read, written = Declared.of(reads, indices), Declared.of(writes, indices)
         uses = read.resources | written.resources
-        if paddles := _frameworks.for_paddle(fn):
-            # Its tracer and generator are shared by all threads, so its operations take turns.
-            fn, uses = paddles, uses | {_draws.DEFAULTS}
+        if exclusive := _frameworks.exclusive_operation(fn):
+            # Paddle's tracer and generator are shared by all threads, so its operations take turns.
+            fn, uses = exclusive, uses | {_draws.DEFAULTS}
         # On a device one thread calls every operation in order, so draws cannot race.
         is_watched = self._device == "cpu" and _draws.DEFAULTS not in uses
 

@@ -7,28 +7,28 @@ from typing import Any
 
 from headrace import _devices, _native
 from headrace._errors import DeviceError, UsageError
-from headrace._frameworks import TrainingAdapter
+from headrace._frameworks import TrainingFramework
 
 # Models and optimizers lie near the top of a state.
 _DEPTH = 3
 
 
 def reserve_for(
-    state: Mapping[Any, Any], saver: _native.Checkpointer, adapter: TrainingAdapter, ranks: int
+    state: Mapping[Any, Any], saver: _native.Checkpointer, adapter: TrainingFramework, ranks: int
 ) -> None:
     """Does nothing for a state with no optimizer, which is probably never saved again."""
     values = list(_values_in(state, _DEPTH))
-    optimizers = [value for value in values if isinstance(value, adapter.OPTIMIZER)]
+    optimizers = [value for value in values if isinstance(value, adapter.optimizer_type)]
     if optimizers:
         estimate = _Estimate(adapter, optimizers, ranks)
         estimate.reserve(saver, values)
-        adapter.STEPS.after_each[saver] = estimate.after_step
+        adapter.steps.after_each[saver] = estimate.after_step
 
 
 class _Estimate:
     """The size of a state. It keeps none of the state alive."""
 
-    def __init__(self, adapter: TrainingAdapter, optimizers: list[Any], ranks: int) -> None:
+    def __init__(self, adapter: TrainingFramework, optimizers: list[Any], ranks: int) -> None:
         self._adapter = adapter
         self._optimizers = list(map(weakref.ref, optimizers))
         self._ranks = ranks

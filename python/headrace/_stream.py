@@ -41,8 +41,10 @@ def device_name(device: Any) -> str:
         adapters = []
     for adapter in adapters[:-1]:
         with contextlib.suppress(UsageError):  # it may be a name that only the next one knows
-            return adapter.device_name(device)
-    return adapters[-1].device_name(device) if adapters else _devices.native(str(device)).name
+            return adapter.streams.device_name(device)
+    return (
+        adapters[-1].streams.device_name(device) if adapters else _devices.native(str(device)).name
+    )
 
 
 def native_stream(stream: Any) -> _native.Stream:
@@ -50,7 +52,7 @@ def native_stream(stream: Any) -> _native.Stream:
     if isinstance(stream, Stream):
         return stream._native
     for adapter in _frameworks.training():
-        if borrowed := adapter.borrow(stream):
+        if borrowed := adapter.streams.borrow(stream):
             return borrowed
     raise UsageError(f"expected a stream, not {stream!r}")
 
@@ -76,7 +78,7 @@ def load_kernels() -> None:
     Loading waits for the device, so in the middle of a step it could deadlock with a collective.
     """
     for adapter in _frameworks.training():
-        for device in adapter.devices_in_use():
+        for device in adapter.streams.devices_in_use():
             _load_kernels_on(device)
 
 

@@ -18,8 +18,8 @@ def test_staging_is_reserved_for_an_optimizer_and_grows_after_its_first_step(mon
     model = paddle.nn.Linear(100, 100, bias_attr=False)
     optimizer = paddle.optimizer.Momentum(parameters=model.parameters())
     saver = Saver()
-    _adapter.watch()
-    _staging.reserve_for({"model": model, "optim": optimizer}, saver, _adapter, 1)
+    _adapter.PADDLE.watch()
+    _staging.reserve_for({"model": model, "optim": optimizer}, saver, _adapter.PADDLE, 1)
     for _ in range(3):
         model(paddle.ones([1, 100])).sum().backward()
         optimizer.step()

@@ -125,10 +125,12 @@ def test_the_fence_comes_once_before_the_step_writes(monkeypatch):
         __hash__ = object.__hash__
 
     saver = Saver(fence=lambda streams: calls.append((streams, weight.numpy().tobytes())))
-    _adapter.watch()
+    _adapter.PADDLE.watch()
     monkeypatch.setattr(_memory, "device_of", lambda _: "xpu:0")
-    monkeypatch.setattr(_adapter._steps.STEPS, "current_stream", "stream on {}".format)
-    fenced = _adapter.fence(FlatState.of(state | {"other": other}), _native.Views(), saver, 0)
+    monkeypatch.setattr(_adapter.PADDLE.steps, "current_stream", "stream on {}".format)
+    fenced = _adapter.PADDLE.fence(
+        FlatState.of(state | {"other": other}), _native.Views(), saver, 0
+    )
     assert {id(weight), id(state["optim"]._get_accumulator("moment1", weight))} <= fenced
     assert id(other) not in fenced
     train(state, [2, 3])

@@ -10,7 +10,7 @@ import torch
 from cuda_stand_in import MIB, Cuda
 
 from headrace import _devices, _staging
-from headrace.torch import _adapter, _snapshot_buffer
+from headrace.torch import _adapter, _memory, _snapshot_buffer
 
 ROOT = Path(__file__).parents[2]
 
@@ -108,15 +108,15 @@ def test_staging_is_reserved_for_an_optimizer_and_grows_after_its_first_step(mon
     model = torch.nn.Linear(100, 100, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     state = {"model": model, "optimizers": [optimizer], "ema": torch.ones(1000)}
-    _adapter.watch()
+    _adapter.TORCH.watch()
     saver = Saver()
-    _staging.reserve_for(state, saver, _adapter, 1)  # on the host
-    monkeypatch.setattr(_adapter, "device_name", lambda _: "cuda:1")
+    _staging.reserve_for(state, saver, _adapter.TORCH, 1)  # on the host
+    monkeypatch.setattr(_memory, "device_name", lambda _: "cuda:1")
     monkeypatch.setattr(_devices, "native", str)
-    _staging.reserve_for({"model": model}, saver, _adapter, 1)
+    _staging.reserve_for({"model": model}, saver, _adapter.TORCH, 1)
     assert saver.reserved == []
 
-    _staging.reserve_for(state, saver, _adapter, 2)
+    _staging.reserve_for(state, saver, _adapter.TORCH, 2)
     for _ in range(3):
         train(model, optimizer)
     assert saver.reserved == [(22_000, "cuda:1"), (42_000, "cuda:1")]
@@ -140,7 +140,7 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
         import pytest, torch
         from cuda_stand_in import MIB, Cuda
         from headrace import _native
-        from headrace.torch import _adapter
+        from headrace.torch import _memory
 
         toy = _native.Device("toy")
         current = _native.Stream(toy, 0)
@@ -155,8 +155,8 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
             with torch.no_grad():
                 model.weight.fill_(step)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(_adapter, "describe", describe)
-                patch.setattr(_adapter, "current_stream", lambda _: current)
+                patch.setattr(_memory, "describe", describe)
+                patch.setattr(_memory, "current_stream", lambda _: current)
                 task = ckpt.save(step, state)
             assert not any(block.is_live for block in cuda.blocks)
             task.wait()
@@ -168,14 +168,14 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
         state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
         with hr.Checkpointer(RUN + "/restored") as ckpt:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(_adapter, "device_name", lambda _: "toy:0")
+                patch.setattr(_memory, "device_name", lambda _: "toy:0")
                 assert ckpt.restore(state) is None
             ckpt._native.reserve_staging(0, toy).settle()
             assert save(ckpt, 1)
             with pytest.raises(hr.UsageError, match="plain file name") as kept:
                 with pytest.MonkeyPatch.context() as patch:
-                    patch.setattr(_adapter, "describe", describe)
-                    patch.setattr(_adapter, "current_stream", lambda _: current)
+                    patch.setattr(_memory, "describe", describe)
+                    patch.setattr(_memory, "current_stream", lambda _: current)
                     ckpt.save(2, state, files={"a/b": ""})
             assert not cuda.blocks[0].is_live
         with hr.Checkpointer(RUN + "/not restored", snapshot="fenced") as ckpt:

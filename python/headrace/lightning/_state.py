@@ -84,12 +84,14 @@ def check_hyper_parameters(owner: pl.LightningModule | pl.LightningDataModule) -
 @contextlib.contextmanager
 def _parameters_in(weights: dict[str, Any], module: pl.LightningModule) -> Iterator[None]:
     """Swaps out the detached aliases, since a parameter that has one cannot be guarded."""
-    parameters = {_extent(each): each for each in module.parameters() if not _memory.obstacle(each)}
+    parameters = {
+        _extent(each): each for each in module.parameters() if not _memory.unsupported_reason(each)
+    }
     swapped = {
         name: parameters[extent]
         for name, value in weights.items()
         if type(value) is Tensor
-        and not _memory.obstacle(value)
+        and not _memory.unsupported_reason(value)
         and (extent := _extent(value)) in parameters
     }
     weights.update(swapped)

@@ -14,7 +14,7 @@ from headrace._type_registry import Node, TypeHandler, register_type, subclass_o
 from headrace.paddle import _devices, _distributed, _memory
 
 LOADER = TensorLoader(
-    Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.obstacle
+    Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.unsupported_reason
 )
 fill_elements, fill_tensor = LOADER.fill_elements, LOADER.fill_tensor
 
@@ -29,7 +29,7 @@ def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
 
 def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     piece = _distributed.local(tensor)
-    if reason := _memory.obstacle(piece):
+    if reason := _memory.unsupported_reason(piece):
         raise entry.refusal(path, f"it is {reason}")
     node: Node = {"tensor": entry.add(piece, path), "framework": "paddle"}
     if (device := _memory.device_of(piece)) != _devices.HOST:

@@ -25,7 +25,7 @@ DTYPES = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def obstacle(tensor: Tensor) -> str | None:
+def unsupported_reason(tensor: Tensor) -> str | None:
     """Why a tensor's elements cannot be read or written in place, as what the tensor is."""
     if not tensor.is_dense():
         return "distributed" if tensor.is_dist() else "sparse"
@@ -41,7 +41,7 @@ def device_of(tensor: Tensor) -> str:
 
 
 def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -> list[str]:
-    if reason := next(filter(None, map(obstacle, tensors)), None):
+    if reason := next(filter(None, map(unsupported_reason, tensors)), None):
         raise UsageError(f"cannot copy a tensor that is {reason}")
     devices = list(map(device_of, tensors))
     rows = [

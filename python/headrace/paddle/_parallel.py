@@ -112,6 +112,8 @@ def _shared(named: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
 def _replicable(layers: Layer) -> list[tuple[str, Tensor]]:
     parameters, buffers = _shared(layers.named_parameters()), _shared(layers.named_buffers())
     for name, parameter in parameters:
-        if reason := _memory.obstacle(parameter):
+        if reason := _memory.unsupported_reason(parameter):
             raise UsageError(f"cannot replicate {name!r}, which is {reason}")
-    return parameters + [(name, each) for name, each in buffers if not _memory.obstacle(each)]
+    return parameters + [
+        (name, each) for name, each in buffers if not _memory.unsupported_reason(each)
+    ]

@@ -13,7 +13,7 @@ from headrace._type_registry import Node
 _CYCLES = "headrace_cycles"
 
 
-class _Whole:
+class _SchedulerState:
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = scheduler
 
@@ -37,9 +37,9 @@ class _Whole:
 
 
 def flatten_scheduler(entry: FlatEntry, scheduler: LRScheduler, path: str) -> Node:
-    return entry.flatten(_Whole(scheduler).state_dict(), path)
+    return entry.flatten(_SchedulerState(scheduler).state_dict(), path)
 
 
 def fill_scheduler(entry: SavedEntry, node: Node, scheduler: LRScheduler, path: str) -> Any:
-    fill_stateful(entry, node, _Whole(scheduler), path)
+    fill_stateful(entry, node, _SchedulerState(scheduler), path)
     return scheduler

@@ -20,7 +20,7 @@ _dropping_gradients: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def _storages(values: Iterable[Any]) -> set[int]:
     tensors = (_distributed.local(value) for value in values if isinstance(value, paddle.Tensor))
-    return {t.data_ptr() - t.offset for t in tensors if not _memory.obstacle(t)} - {0}
+    return {t.data_ptr() - t.offset for t in tensors if not _memory.unsupported_reason(t)} - {0}
 
 
 STEPS = Steps(_accumulators.written_by, _storages, _devices.current_stream, _devices.is_capturing)

@@ -67,7 +67,9 @@ def implied_by(item: Any) -> list[int]:
     if isinstance(item, torch.optim.Optimizer):
         found = [value for state in item.state.values() for value in state.values()]
     tensors = (_memory.local(each) for each in found if isinstance(each, Tensor))
-    return [each.data_ptr() for each in tensors if each.numel() and not _memory.obstacle(each)]
+    return [
+        each.data_ptr() for each in tensors if each.numel() and not _memory.unsupported_reason(each)
+    ]
 
 
 def current_stream(device: str) -> _native.Stream | None:

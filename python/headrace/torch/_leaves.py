@@ -17,7 +17,9 @@ from headrace._type_registry import Node, TypeHandler, kind_of, register_type, s
 from headrace.torch import _dtensor, _memory
 from headrace.torch._strides import strides_for
 
-LOADER = TensorLoader(Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.obstacle)
+LOADER = TensorLoader(
+    Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.unsupported_reason
+)
 fill_elements = LOADER.fill_elements
 
 
@@ -30,7 +32,7 @@ def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
 
 
 def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
-    if _memory.obstacle(tensor):
+    if _memory.unsupported_reason(tensor):
         if _dtensor.is_dtensor(tensor):
             return _flatten_shards(entry, tensor, path)
         if tensor.layout is torch.sparse_coo:
@@ -38,7 +40,7 @@ def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
             return {"sparse": entry.flatten_all(parts, path)}
         if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
             tensor = tensor.resolve_conj().resolve_neg()
-        if reason := _memory.obstacle(tensor):
+        if reason := _memory.unsupported_reason(tensor):
             raise entry.refusal(path, f"it is {reason}")
     name = entry.add(tensor, path)
     node: Node = {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
@@ -53,7 +55,7 @@ def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
         parts = _dtensor.parts_of(tensor)
     except UsageError as error:
         raise entry.refusal(path, str(error)) from None
-    if reason := _memory.obstacle(local):
+    if reason := _memory.unsupported_reason(local):
         raise entry.refusal(path, f"it is {reason}")
     node = flatten_elements(entry, local, path)
     node.pop("strides", None)  # they are those of this rank's shard

@@ -65,7 +65,7 @@ def not_among(
 
 
 def _extent(tensor: Tensor) -> tuple[Any, ...] | None:
-    if _memory.obstacle(tensor):
+    if _memory.unsupported_reason(tensor):
         return None
     storage = tensor.untyped_storage()._cdata
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -48,7 +48,7 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def obstacle(tensor: Tensor) -> str | None:
+def unsupported_reason(tensor: Tensor) -> str | None:
     """Why a tensor's elements cannot be read or written in place, as what the tensor is."""
     if is_wrapper(type(tensor)):
         return f"a {type(tensor).__name__}, which is not supported"
@@ -103,7 +103,7 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
         # The storage, since assigning to `tensor.data` lets go of the tensor's memory.
         _storage.hold(list(map(Tensor.untyped_storage, tensors)), views)
     except (KeyError, ValueError, RuntimeError, BufferError) as error:
-        reason = next(filter(None, map(obstacle, tensors)), None)
+        reason = next(filter(None, map(unsupported_reason, tensors)), None)
         if reason is None:
             raise
         raise UsageError(f"cannot copy a tensor that is {reason}") from error
@@ -245,6 +245,10 @@ def started_gpus() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
     return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+
+
+def uses(device: str) -> bool:
+    return device.startswith("hip" if torch.version.hip else "cuda") and torch.cuda.is_initialized()
 
 
 def devices_in_use() -> list[str]:

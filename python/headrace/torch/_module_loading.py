@@ -76,7 +76,7 @@ def _detach_from_module(state: dict[str, Any], prefix: str) -> None:
 def _are_equal(ours: Any, saved: Any) -> bool:
     """Compares plain values and the bits of dense tensors. Other values count as equal."""
     if isinstance(ours, Tensor) and isinstance(saved, Tensor):
-        if _memory.obstacle(ours) or _memory.obstacle(saved):
+        if _memory.unsupported_reason(ours) or _memory.unsupported_reason(saved):
             return True
         bits = (
             each.detach().cpu().contiguous().view(-1).view(torch.uint8) for each in (ours, saved)

@@ -88,7 +88,7 @@ def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node
         if strided := {
             names[number]: list(each.stride())
             for number, each in parameters.items()
-            if not each.is_contiguous() and not _memory.obstacle(each)
+            if not each.is_contiguous() and not _memory.unsupported_reason(each)
         }:
             named["param_strides"] = strided
         node.update(entry.flatten(named, path))
@@ -289,7 +289,7 @@ def _can_reuse(live: Any, form: tuple[torch.dtype, torch.Size, torch.device]) ->
     return (
         _has_form(live, dtype, shape)
         and live.device == device
-        and not _memory.obstacle(_memory.local(live))
+        and not _memory.unsupported_reason(_memory.local(live))
     )
 
 

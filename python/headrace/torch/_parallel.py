@@ -125,7 +125,7 @@ def _chosen(group: Any) -> Group:
 
 def _replicable(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in named:
-        if reason := _memory.obstacle(tensor):
+        if reason := _memory.unsupported_reason(tensor):
             if isinstance(tensor, Parameter):
                 raise UsageError(f"cannot replicate {name!r}, which is {reason}")
             continue

@@ -72,7 +72,7 @@ class Rehearsal(TorchDispatchMode):
             self._put_back()
 
     def uses(self, tensor: Tensor) -> bool:
-        return not _memory.obstacle(tensor) and _key(tensor) in self.used
+        return not _memory.unsupported_reason(tensor) and _key(tensor) in self.used
 
     def restore_gradients(self) -> None:
         for leaf, gradient in self.gradients.items():
@@ -169,7 +169,9 @@ def _key(tensor: Tensor) -> int:
 
 def _tensors(tree: Any) -> Iterator[Tensor]:
     leaves = tree_leaves(tree)
-    return (each for each in leaves if isinstance(each, Tensor) and not _memory.obstacle(each))
+    return (
+        each for each in leaves if isinstance(each, Tensor) and not _memory.unsupported_reason(each)
+    )
 
 
 def _updates(func: Any) -> bool:

@@ -26,7 +26,7 @@ def written_by(optimizer: Optimizer) -> Iterator[Any]:
 
 def _storages(values: Iterable[Any]) -> set[int]:
     tensors = (_memory.local(value) for value in values if isinstance(value, torch.Tensor))
-    return {t.untyped_storage()._cdata for t in tensors if not _memory.obstacle(t)}
+    return {t.untyped_storage()._cdata for t in tensors if not _memory.unsupported_reason(t)}
 
 
 def _is_capturing() -> bool:

@@ -18,7 +18,7 @@ def checkpointer(run, monkeypatch):
         spare = {"auto, partly spare": 100 << 20, "auto, nothing spare": 0, "fenced": 0}
         if mode in spare:
             monkeypatch.setattr(
-                _adapter,
+                _adapter.TORCH,
                 "snapshot_buffer",
                 lambda device, wanted: (
                     _snapshot_buffer.take(device, min(wanted, spare[mode])) if spare[mode] else None
