@@ -150,7 +150,7 @@ class Checkpointer:
         _check_state(state, MutableMapping)
         check_per_rank(per_rank)
         _running.settle("restore")
-        adapters = self._join("restore")
+        self._join("restore")
         load_kernels()
         is_other = self._trained.differs_from(state)
         taken = self._read(
@@ -160,8 +160,7 @@ class Checkpointer:
             alone=self._not_a_rank is not None,
             is_other=is_other,
         )
-        for adapter in adapters:
-            _staging.reserve_for(state, self._native, adapter, self._ranks)
+        _staging.reserve_for(state, self._native, self._ranks)
         if not is_other:
             self._trained = _TrainedObjects(state)
         return taken

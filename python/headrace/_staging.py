@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from headrace import _devices, _native
+from headrace import _devices, _frameworks, _native
 from headrace._errors import DeviceError, UsageError
 from headrace._frameworks import TrainingFramework
 
@@ -13,16 +13,14 @@ from headrace._frameworks import TrainingFramework
 _DEPTH = 3
 
 
-def reserve_for(
-    state: Mapping[Any, Any], saver: _native.Checkpointer, adapter: TrainingFramework, ranks: int
-) -> None:
+def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: int) -> None:
     """Does nothing for a state with no optimizer, which is probably never saved again."""
     values = list(_values_in(state, _DEPTH))
-    optimizers = [value for value in values if isinstance(value, adapter.optimizer_type)]
-    if optimizers:
-        estimate = _Estimate(adapter, optimizers, ranks)
-        estimate.reserve(saver, values)
-        adapter.steps.after_each[saver] = estimate.after_step
+    for adapter in _frameworks.training():
+        if optimizers := [value for value in values if isinstance(value, adapter.optimizer_type)]:
+            estimate = _Estimate(adapter, optimizers, ranks)
+            estimate.reserve(saver, values)
+            adapter.steps.after_each[saver] = estimate.after_step
 
 
 class _Estimate:

@@ -19,7 +19,7 @@ def test_staging_is_reserved_for_an_optimizer_and_grows_after_its_first_step(mon
     optimizer = paddle.optimizer.Momentum(parameters=model.parameters())
     saver = Saver()
     _adapter.PADDLE.watch()
-    _staging.reserve_for({"model": model, "optim": optimizer}, saver, _adapter.PADDLE, 1)
+    _staging.reserve_for({"model": model, "optim": optimizer}, saver, 1)
     for _ in range(3):
         model(paddle.ones([1, 100])).sum().backward()
         optimizer.step()

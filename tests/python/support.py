@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import headrace as hr
+from headrace import _staging
 from headrace.torch import _guard
 
 # Earlier releases have no hook for a guard, so their host tensors are copied at the call.
@@ -15,6 +16,24 @@ HAS_GUARDS = torch.__version__ >= "2.13"
 
 def bits(tensor):
     return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+
+
+def watch_staging(monkeypatch):
+    """Gives a list of "reserve" and "save", each with the native checkpointer that was asked."""
+    calls, save = [], hr.Checkpointer._save
+
+    def reserve_for(state, saver, *_, **__):
+        values = _staging._values_in(state, 2)
+        if any(isinstance(value, torch.optim.Optimizer) for value in values):
+            calls.append(("reserve", saver))
+
+    def noting(self, *args, **kwargs):
+        calls.append(("save", self._native))
+        return save(self, *args, **kwargs)
+
+    monkeypatch.setattr(_staging, "reserve_for", reserve_for)
+    monkeypatch.setattr(hr.Checkpointer, "_save", noting)
+    return calls
 
 
 def assert_same(got, wanted, path="state"):

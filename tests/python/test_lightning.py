@@ -24,7 +24,7 @@ from lightning_jobs import (
     snapshot,
     trainer_with,
 )
-from support import HAS_GUARDS, assert_same, watch_guards
+from support import HAS_GUARDS, assert_same, watch_guards, watch_staging
 from trainers import launch_forks
 
 import headrace as hr
@@ -273,3 +273,12 @@ def test_pytorch_lightning_is_used_if_the_job_has_imported_it(run, monkeypatch):
         fit_with(importlib.import_module("headrace.lightning").ModelCheckpoint)
         assert "lightning" not in sys.modules
     assert_same(contents(run / "last.ckpt")[0], model.state_dict())
+
+
+def test_the_checkpointer_that_will_save_reserves_its_staging_first(run, monkeypatch):
+    calls = watch_staging(monkeypatch)
+    fit(ModelCheckpoint(run, save_top_k=0))
+    assert calls == []
+    fit(ModelCheckpoint(run))
+    assert [call for call, _ in calls] == ["reserve", "save"]
+    assert len({saver for _, saver in calls}) == 1

@@ -110,13 +110,13 @@ def test_staging_is_reserved_for_an_optimizer_and_grows_after_its_first_step(mon
     state = {"model": model, "optimizers": [optimizer], "ema": torch.ones(1000)}
     _adapter.TORCH.watch()
     saver = Saver()
-    _staging.reserve_for(state, saver, _adapter.TORCH, 1)  # on the host
+    _staging.reserve_for(state, saver, 1)  # on the host
     monkeypatch.setattr(_memory, "device_name", lambda _: "cuda:1")
     monkeypatch.setattr(_devices, "native", str)
-    _staging.reserve_for({"model": model}, saver, _adapter.TORCH, 1)
+    _staging.reserve_for({"model": model}, saver, 1)
     assert saver.reserved == []
 
-    _staging.reserve_for(state, saver, _adapter.TORCH, 2)
+    _staging.reserve_for(state, saver, 2)
     for _ in range(3):
         train(model, optimizer)
     assert saver.reserved == [(22_000, "cuda:1"), (42_000, "cuda:1")]

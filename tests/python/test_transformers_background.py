@@ -1,6 +1,7 @@
 """The Trainer while a save is in flight, or fails."""
 
 import pytest
+from support import watch_staging
 from transformers import GPT2LMHeadModel, TrainerCallback
 from transformers_jobs import (
     At,
@@ -81,3 +82,12 @@ def test_a_just_in_time_checkpoint_is_whole_on_return(run):
     [folder] = run.glob("checkpoint-*")
     assert (folder / "manifest.json").exists()
     assert not (folder / "checkpoint-is-incomplete.txt").exists()
+
+
+def test_the_checkpointer_that_will_save_reserves_its_staging_first(run, monkeypatch):
+    calls = watch_staging(monkeypatch)
+    trained(run, save_strategy="no")
+    assert calls == []
+    trained(run)
+    assert [call for call, _ in calls[:3]] == ["reserve", "save", "save"]
+    assert len({saver for _, saver in calls}) == 1

@@ -158,30 +158,31 @@ TEST(CopyEngine, AShortCopyWaitsForAtMostTwoChunksOfLongOnesThatAreAllQueuedAtOn
   });
 }
 
-// Of these three copies, one begins on the second stream, and one ends there.
+// Of these three copies, the first ends on the second stream, and the last begins there.
 TEST(CopyEngine, AChainedCopyKeepsItsPlaceInANamedStream) {
   on_fresh_driver([] {
-    constexpr std::int64_t bytes = chunk + small;
+    constexpr std::int64_t piece = small;
+    constexpr std::int64_t bytes = chunk + piece;
     const Tensor there = allocate(Place::device, bytes, gpu());
     const Tensor here = allocate(Place::pinned, bytes, gpu());
     const Tensor produced = noise_in(Place::device, small, 1);
     const Tensor later = noise_in(Place::device, small, 2);
-    for (const std::int64_t begin : {chunk, std::int64_t{0}, std::int64_t{0}}) {
+    for (const std::int64_t begin : {std::int64_t{0}, chunk, std::int64_t{0}}) {
       hr_sim_gate_downloads();
       hr_sim_close_gate(0, nullptr);
       for (const std::int64_t at : {begin, chunk}) {
-        overwrite(legacy_stream(), there.slice(0, at, at + small), produced);
+        overwrite(legacy_stream(), there.slice(0, at, at + piece), produced);
       }
       const Task task = copy(here.slice(0, begin, bytes), there.slice(0, begin, bytes),
                              {.stream = legacy_stream()});
       for (const std::int64_t at : {begin, chunk}) {
-        overwrite(legacy_stream(), there.slice(0, at, at + small), later);
+        overwrite(legacy_stream(), there.slice(0, at, at + piece), later);
       }
       hr_sim_open_gates();
       legacy_stream().synchronize();
       EXPECT_TRUE(task.done());
       for (const std::int64_t at : {begin, chunk}) {
-        EXPECT_TRUE(same(contents(here.slice(0, at, at + small)), noise(small, 1)));
+        EXPECT_TRUE(same(contents(here.slice(0, at, at + piece)), noise(small, 1)));
       }
     }
   });

@@ -68,6 +68,9 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
             for each in trainer.checkpoint_callbacks
             if isinstance(each, pl.callbacks.ModelCheckpoint)
         )
+        if trainer.is_global_zero and (self.save_top_k != 0 or self.save_last):
+            state = {"model": pl_module, "optimizers": trainer.optimizers}
+            install(trainer).writer.reserve_staging(self._run, state)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
         install(trainer).writer.poll()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace import _native
+from headrace import _native, _staging
 from headrace._checkpointer import Checkpointer, SaveFiles
 from headrace.lightning import _links
 
@@ -45,6 +45,9 @@ class Writer:
         self._latest = dict.fromkeys(self.options, folder)
         for run in self.options:
             self._checkpointer(run)  # now, so that it notices what other jobs commit meanwhile
+
+    def reserve_staging(self, run: Path, state: dict[str, Any]) -> None:
+        _staging.reserve_for(state, self._checkpointer(run)._native, ranks=1)
 
     def save(self, change: Change, step: int, state: dict[str, Any]) -> None:
         self.wait()

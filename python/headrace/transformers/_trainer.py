@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import transformers
 
+from headrace import _staging
 from headrace._checkpointer import Checkpointer
 from headrace._errors import DamageError, MismatchError, UsageError
 from headrace._renamed import is_checkpoint
@@ -94,6 +95,7 @@ class Trainer(transformers.Trainer):
         self._files = Files(self)
         self._position = Position()
         self._has_begun = False
+        self._has_reserved = False
         self._saved_step: int | None = None
         self._resumed_rng: dict[str, Any] | None = None
         self._unlogged: dict[str, Any] = {}
@@ -131,10 +133,23 @@ class Trainer(transformers.Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._position.reach(self.state.global_step)
+        if not self._has_reserved:
+            self._has_reserved = True
+            self._reserve_staging()
         if self._save_when_ready and self._saved_step != self.state.global_step:
             ready = self._writer is None or self._writer.ready()
             self.control.should_save |= ready or self.control.should_training_stop
         super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _reserve_staging(self) -> None:
+        """Has staging memory pinned for the first save, as `Checkpointer.restore` does."""
+        args = self.args
+        saves = self._save_when_ready or args.save_strategy != "no"
+        if not saves or args.save_only_model or self.hp_search_backend is not None:
+            return
+        if not _setups.obstacle(self, Trainer):
+            state = weights_of(self, self.model_wrapped) | training_state_of(self)
+            _staging.reserve_for(state, self._writer_for(args.output_dir)._native, args.world_size)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if obstacle := _setups.obstacle(self, Trainer):
