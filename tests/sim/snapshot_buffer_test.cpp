@@ -119,11 +119,14 @@ TEST_P(EachStaging, NoSaveAllocatesPinsOrSynchronizesOnceItsStagingIsReserved) {
 INSTANTIATE_TEST_SUITE_P(SnapshotBuffers, EachStaging,
                          testing::Values(SnapshotMode::automatic, SnapshotMode::fenced));
 
+// A first save makes fewer blocks than it fills if storage keeps up with it, or as here, if it
+// fails.
 TEST_F(SnapshotBuffers, AFirstSaveLeavesAllTheStagingThatTheNextNeeds) {
   on_fresh_driver([&] {
     FrameworkJob job;
     Checkpointer checkpointer(root);
-    job.save(checkpointer, 0).wait();
+    fail_call(vendor().pin, 2);
+    EXPECT_TRUE(throws(Kind::device, vendor().pin, [&] { job.save(checkpointer, 0).wait(); }));
     drain();
     const std::uint64_t before = slow_calls();
     hr_sim_gate_downloads();
