@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 from headrace import _native
 from headrace._errors import UsageError
+from headrace._launcher import declares_ranks
 from headrace._spare import SnapshotBuffer
 from headrace._steps import Steps
 
@@ -178,7 +179,7 @@ class TrainingFramework(Framework, Protocol):
     def exclusive_operation(self, fn: Callable[[], T]) -> Callable[[], T] | None:
         """Wraps `fn` for a program, if this framework's operations must run one at a time."""
 
-    def snapshot_buffer(self, device: str, wanted: int) -> SnapshotBuffer | None:
+    def snapshot_buffer(self, device: str, wanted: int, /) -> SnapshotBuffer | None:
         """Takes spare memory for a snapshot, if the allocator can take it back when it needs to."""
 
     def tensor_sizes(self, value: Any) -> dict[int, tuple[str, int]]:
@@ -251,8 +252,8 @@ def resharder() -> _native.Resharder:
 
 
 def may_have_ranks() -> bool:
-    sizes = map(os.environ.get, ("WORLD_SIZE", "PADDLE_TRAINERS_NUM"))
-    return bool(sys.modules.get("torch")) or any(size not in {None, "", "1"} for size in sizes)
+    has_variables = declares_ranks(paddle=False) or declares_ranks(paddle=True)
+    return bool(sys.modules.get("torch")) or has_variables
 
 
 def has_inherited_process_group() -> bool:
@@ -277,7 +278,7 @@ os.register_at_fork(after_in_child=_note_inherited_process_group)
 def _framework_with_ranks() -> str:
     if _default_process_group() is not None:
         return "torch"
-    if os.environ.get("PADDLE_TRAINERS_NUM", "") not in {"", "1"}:
+    if declares_ranks(paddle=True):
         return "paddle"
     # Either can go by torchrun's variables.
     imported = filter(sys.modules.get, _TRAINING)

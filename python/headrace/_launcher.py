@@ -20,6 +20,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from headrace import _native
 from headrace._errors import RankError, UsageError
 
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_PADDLE_VARIABLES = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS")
+
 _ANCESTOR_CHECK_SECONDS = 0.1
 _LONGEST_NAP_SECONDS = 0.05
 # A rank has this long to take its port back from a child, which leaves once it sees the claim.
@@ -29,12 +32,50 @@ _PORT_RELEASE_SECONDS = 3.0
 _ANCESTOR_CALL_SECONDS = 10.0
 
 
-class Job(NamedTuple):
+class LauncherEnv(NamedTuple):
+    """This process's place in its job, and the address of the job's store."""
+
     rank: int
     size: int
     server: int | None  # the rank that serves the store, unless the launcher does
     host: str
     port: int
+
+
+def torchrun_env() -> LauncherEnv | None:
+    """Reads torchrun's variables. Returns None unless all are set."""
+    rank, size, host, port = (os.environ.get(name, "") for name in TORCHRUN_VARIABLES)
+    server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+    try:
+        is_set = rank and size and host and port
+        return LauncherEnv(int(rank), int(size), server, host, int(port)) if is_set else None
+    except ValueError as error:
+        raise invalid_variables() from error
+
+
+def paddle_env() -> LauncherEnv | None:
+    """Reads the variables of Paddle's launcher. Returns None unless all are set."""
+    rank, size, listed = (os.environ.get(name, "") for name in _PADDLE_VARIABLES)
+    # Each rank is given a free port. Paddle's own store takes the first, unless it has another.
+    endpoints = listed.split(",")
+    server = int(len(endpoints) > 1 and os.environ.get("PADDLE_MASTER", "") in {"", endpoints[0]})
+    host, _, port = endpoints[server].rpartition(":")
+    try:
+        is_set = rank and size and listed
+        return LauncherEnv(int(rank), int(size), server, host, int(port)) if is_set else None
+    except ValueError as error:
+        raise invalid_variables() from error
+
+
+def invalid_variables() -> UsageError:
+    names = (*_PADDLE_VARIABLES, *TORCHRUN_VARIABLES)
+    values = ", ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
+    return UsageError(f"the launcher's variables make no sense: {values}")
+
+
+def declares_ranks(*, paddle: bool) -> bool:
+    """Whether the variables of Paddle's launcher, or else torchrun's, give more than one rank."""
+    return os.environ.get("PADDLE_TRAINERS_NUM" if paddle else "WORLD_SIZE", "") not in {"", "1"}
 
 
 class Store(Protocol):
@@ -67,7 +108,7 @@ def refuse_child() -> int:
 class Connection(Generic[S]):
     """The connection of this process to a job's store."""
 
-    job: Job
+    job: LauncherEnv
     store: S | None = None
     depth: int | None = None  # set once every rank has come
 
@@ -142,13 +183,13 @@ class Connection(Generic[S]):
         return self.depth is not None
 
 
-def connection_to(job: Job, kind: type[S]) -> Connection[S]:
+def connection_to(job: LauncherEnv, kind: type[S]) -> Connection[S]:
     """Returns the same one for the life of the process, since a server outlives any one group."""
     return _connection(os.getpid(), job, kind.__module__)
 
 
 @functools.cache
-def _connection(_pid: int, job: Job, _framework: str) -> Connection[Any]:
+def _connection(_pid: int, job: LauncherEnv, _framework: str) -> Connection[Any]:
     return Connection(job)
 
 
@@ -156,11 +197,11 @@ def _count_key(depth: int) -> str:
     return f"headrace/launcher/{depth}"
 
 
-def _absent(store: Store, job: Job, depth: int) -> list[int]:
+def _absent(store: Store, job: LauncherEnv, depth: int) -> list[int]:
     return [rank for rank in range(job.size) if not store.add(f"{_count_key(depth)}/{rank}", 0)]
 
 
-def _is_listening(job: Job) -> bool:
+def _is_listening(job: LauncherEnv) -> bool:
     """The frameworks' clients would block until it is, in silence and past Ctrl-C."""
     try:
         socket.create_connection((job.host, job.port), timeout=5).close()

@@ -13,7 +13,7 @@ from headrace import _native
 from headrace._capture import FlatEntry
 from headrace._decoding import restore_generator
 from headrace._errors import UsageError
-from headrace._frameworks import Tensors, register
+from headrace._frameworks import Framework, register
 from headrace._plan import ABSENT, SavedEntry
 from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
 from headrace._values import to_base64
@@ -82,11 +82,9 @@ class _Arrays:
         return np.empty(shape, like.dtype)
 
 
-class NumpyFramework:
-    """Implements `Framework`."""
-
-    tensor_type: type = np.ndarray
-    tensors: Tensors = _Arrays()
+class NumpyFramework(Framework):
+    tensor_type = np.ndarray
+    tensors = _Arrays()
 
 
 register("numpy", NumpyFramework())

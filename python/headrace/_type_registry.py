@@ -114,6 +114,12 @@ TYPES = TypeRegistry()
 register_type = TYPES.register
 
 
+def tagged(tag: str, write: Callable[[Any], Node], parse: Callable[[Any], Any]) -> TypeHandler:
+    """Returns the handler of a scalar that is stored as `{tag: write(value)}`."""
+    builders = {tag: lambda _entry, node, _target, _path: parse(node[tag])}
+    return TypeHandler(lambda _entry, value, _path: {tag: write(value)}, None, builders, True)
+
+
 def subclass_of(base: type) -> Callable[[type], bool]:
     return lambda kind: issubclass(kind, base)
 

@@ -5,7 +5,6 @@ by name. Loading looks for it among the modules that are already imported, and a
 kinds of class listed here, so a checkpoint cannot name code to run.
 """
 
-import argparse
 import collections
 import copy
 import dataclasses
@@ -14,29 +13,23 @@ import functools
 import importlib
 import re
 import sys
-import types
+from argparse import Namespace
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from headrace import _type_registry
 from headrace._capture import FlatEntry
 from headrace._errors import MismatchError, UsageError
-from headrace._type_registry import (
-    MAPPING_TYPES,
-    TYPES,
-    Node,
-    TypeHandler,
-    TypeRegistry,
-    is_stateful,
-    subclass_of,
-)
+from headrace._type_registry import TYPES, Node, TypeHandler, is_stateful, subclass_of
 from headrace._values import COLLECTION_TYPES, is_named_tuple
 from headrace.lightning._package import pl
 
 # These handlers apply only within Lightning's checkpoint dict.
-LIGHTNING_TYPES = TypeRegistry(parent=TYPES)
+LIGHTNING_TYPES = _type_registry.TypeRegistry(parent=TYPES)
 
 _MARK = "#lightning"
 _ADVICE = "leave it out, as with save_hyperparameters(ignore=...), or save plain values"
@@ -51,7 +44,7 @@ def rebuild(value: Any) -> Any:
         if value[1] not in _BUILDERS:
             raise MismatchError(f"the checkpoint holds a {value[1]}, which needs a later headrace")
         return _BUILDERS[value[1]](*map(rebuild, value[2:]))
-    if kind in MAPPING_TYPES.values():
+    if kind in _type_registry.MAPPING_TYPES.values():
         rebuilt = copy.copy(value)  # A copy keeps a defaultdict's factory.
         rebuilt.clear()
         for key, item in value.items():
@@ -149,25 +142,15 @@ def _refuse_object(entry: FlatEntry, value: Any, path: str) -> Node:
     raise entry.refusal(path, f"{reason}; {_ADVICE}")
 
 
-_register(
-    collections.OrderedDict,
-    "state_dict",
-    lambda value: hasattr(value, "_metadata") and (dict(value), value._metadata),
-    _state_dict,
-)
-_register(
-    pl.utilities.AttributeDict,
-    "attribute_dict",
-    lambda value: [dict(value)],
-    pl.utilities.AttributeDict,
-)
-_register(argparse.Namespace, "namespace", lambda v: [vars(v)], lambda m: argparse.Namespace(**m))
-_register(
-    types.SimpleNamespace,
-    "simple_namespace",
-    lambda value: [vars(value)],
-    lambda members: types.SimpleNamespace(**members),
-)
+def _state_dict_arguments(state: Any) -> Any:
+    return hasattr(state, "_metadata") and (dict(state), state._metadata)
+
+
+_ATTRIBUTE_DICT = pl.utilities.AttributeDict
+_register(collections.OrderedDict, "state_dict", _state_dict_arguments, _state_dict)
+_register(_ATTRIBUTE_DICT, "attribute_dict", lambda v: [dict(v)], _ATTRIBUTE_DICT)
+_register(Namespace, "namespace", lambda v: [vars(v)], lambda members: Namespace(**members))
+_register(SimpleNamespace, "simple_namespace", lambda v: [vars(v)], lambda m: SimpleNamespace(**m))
 _register(timedelta, "timedelta", lambda v: (v.days, v.seconds, v.microseconds), timedelta)
 _register(
     functools.partial,

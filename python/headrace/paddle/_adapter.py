@@ -11,15 +11,7 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from headrace import _native
-from headrace._frameworks import (
-    Distributed,
-    Executor,
-    Ranks,
-    StateTensors,
-    Streams,
-    Tensors,
-    register_training,
-)
+from headrace._frameworks import Distributed, StateTensors, TrainingFramework, register_training
 from headrace._type_registry import TypeHandler, register_type, subclass_of
 from headrace.paddle import (
     _accumulators,
@@ -37,15 +29,13 @@ from headrace.paddle import (
 )
 
 
-class PaddleFramework:
-    """Implements `TrainingFramework`."""
-
-    tensor_type: type = Tensor
-    optimizer_type: type = Optimizer
-    tensors: Tensors = _memory
-    streams: Streams = _devices
-    ranks: Ranks = _rendezvous
-    graphs: Executor | None = None
+class PaddleFramework(TrainingFramework):
+    tensor_type = Tensor
+    optimizer_type = Optimizer
+    tensors = _memory
+    streams = _devices
+    ranks = _rendezvous
+    graphs = None
     steps = _steps.STEPS
 
     exclusive_operation = staticmethod(_executor.under_present_modes)

@@ -12,14 +12,14 @@ from typing import Any
 from paddle.base import core
 
 
-class _Pass(threading.local):
+class _BackwardState(threading.local):
     def __init__(self) -> None:
         self.depth = 0
         self.callbacks: list[Callable[[], None]] = []
         self.failure: BaseException | None = None
 
 
-_pass = _Pass()
+_pass = _BackwardState()
 
 
 def is_running() -> bool:

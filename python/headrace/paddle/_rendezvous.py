@@ -4,58 +4,34 @@ The store is our own. Paddle's global one ends the process if a rank is late, an
 cannot be shared with another thread.
 """
 
-import os
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from paddle.base import core
 
-from headrace import _native
+from headrace import _launcher, _native
 from headrace._errors import UsageError
-from headrace._launcher import Job, connection_to
-
-_PADDLE_VARIABLES = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS")
-_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+from headrace._launcher import LauncherEnv, connection_to
 
 
-def job() -> Job | None:
-    """None if no launcher has started this process."""
-    try:
-        if all(map(os.environ.get, _PADDLE_VARIABLES)):
-            return _paddle_job()
-        return _torchrun_job() if all(map(os.environ.get, _TORCHRUN_VARIABLES)) else None
-    except (ValueError, IndexError) as error:
-        names = (*_PADDLE_VARIABLES, *_TORCHRUN_VARIABLES)
-        values = ", ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
-        raise UsageError(f"the launcher's variables make no sense: {values}") from error
+def job() -> LauncherEnv | None:
+    """Returns None if no launcher has started this process."""
+    found = _launcher.paddle_env() or _launcher.torchrun_env()
+    if found and found.server is None:  # torchrun serves a store of PyTorch's kind on that port.
+        return found._replace(server=0, port=found.port + 1)
+    return found
 
 
-def required_job() -> Job:
+def required_job() -> LauncherEnv:
     if (found := job()) is None:
         raise UsageError(
             "there are no ranks to join: start the job with python -m paddle.distributed.launch, "
-            f"or set {', '.join(_TORCHRUN_VARIABLES)}"
+            f"or set {', '.join(_launcher.TORCHRUN_VARIABLES)}"
         )
     if not 0 <= found.rank < found.size:
         raise UsageError(f"there is no rank {found.rank} in a job of {found.size}")
     return found
-
-
-def _paddle_job() -> Job:
-    rank, size, listed = (os.environ[name] for name in _PADDLE_VARIABLES)
-    # Each rank is given a free port. Paddle's own store takes the first, unless it has another.
-    endpoints = listed.split(",")
-    server = int(len(endpoints) > 1 and os.environ.get("PADDLE_MASTER", "") in {"", endpoints[0]})
-    host, _, port = endpoints[server].rpartition(":")
-    return Job(int(rank), int(size), server, host, int(port))
-
-
-def _torchrun_job() -> Job:
-    rank, size, host, port = (os.environ[name] for name in _TORCHRUN_VARIABLES)
-    # Then torchrun serves a store of PyTorch's kind on that port.
-    is_taken = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Job(int(rank), int(size), 0, host, int(port) + is_taken)
 
 
 def join(_place: None, timeout: float) -> _native.Group:
@@ -79,12 +55,12 @@ def join_among(ranks: Sequence[int] | None, prefix: str, timeout: float) -> _nat
     return _native.Group(rendezvous, members.index(found.rank), len(members), timeout, members)
 
 
-def store_of(job: Job, timeout: float, *, all_ranks: bool = False) -> "_Store":
+def store_of(job: LauncherEnv, timeout: float, *, all_ranks: bool = False) -> "_Store":
     return connection_to(job, _Store).connect(lambda: _Store(job), timeout, all_ranks=all_ranks)
 
 
 class _Store:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LauncherEnv) -> None:
         self._lock = threading.Lock()
         try:
             # With no workers to count, it waits for nobody.

@@ -3,7 +3,7 @@
 import functools
 
 from headrace import _exit, _native, _resharding
-from headrace._launcher import Job
+from headrace._launcher import LauncherEnv
 from headrace.paddle import _rendezvous
 
 _TIMEOUT = 600.0
@@ -14,7 +14,7 @@ def current() -> _native.Resharder:
 
 
 @functools.cache
-def _of(job: Job) -> _native.Resharder:
+def _of(job: LauncherEnv) -> _native.Resharder:
     def form(ranks: list[int]) -> _native.Group:
         return _rendezvous.join_among(ranks, _resharding.meeting_prefix(ranks, job.size), _TIMEOUT)
 

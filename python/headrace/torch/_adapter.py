@@ -9,15 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from headrace import _native
-from headrace._frameworks import (
-    Distributed,
-    Executor,
-    Ranks,
-    StateTensors,
-    Streams,
-    Tensors,
-    register_training,
-)
+from headrace._frameworks import Distributed, StateTensors, TrainingFramework, register_training
 from headrace._type_registry import TypeHandler, register_type, subclass_of
 from headrace._values import DICT_OBSERVERS
 from headrace.torch import (
@@ -38,15 +30,13 @@ from headrace.torch import (
 )
 
 
-class TorchFramework:
-    """Implements `TrainingFramework`."""
-
-    tensor_type: type = Tensor
-    optimizer_type: type = Optimizer
-    tensors: Tensors = _memory
-    streams: Streams = _memory
-    ranks: Ranks = _rendezvous
-    graphs: Executor | None = _executor
+class TorchFramework(TrainingFramework):
+    tensor_type = Tensor
+    optimizer_type = Optimizer
+    tensors = _memory
+    streams = _memory
+    ranks = _rendezvous
+    graphs = _executor
     steps = _steps.STEPS
 
     loading = staticmethod(_optimizer_loading.loading)

@@ -1,7 +1,6 @@
 """The type handlers for PyTorch's tensors, generators, sizes, dtypes and devices."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from headrace._decoding import restore_generator
 from headrace._errors import UsageError
 from headrace._filling import TensorLoader
 from headrace._plan import ABSENT, SavedEntry
-from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
+from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of, tagged
 from headrace.torch import _dtensor, _memory
 from headrace.torch._strides import strides_for
 
@@ -156,26 +155,11 @@ def _dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def _register_value(
-    kind: type, tag: str, write: Callable[[Any], Node], parse: Callable[[Any], Any]
-) -> None:
-    builders = {tag: lambda _entry, node, _target, _path: parse(node[tag])}
-    register_type(
-        kind, TypeHandler(lambda _entry, value, _path: {tag: write(value)}, builders=builders)
-    )
-
-
-register_type(
-    Tensor,
-    TypeHandler(
-        flatten_elements, fill_tensor, {"tensor:torch": _new_tensor, "sparse": _new_sparse}
-    ),
-)
+_BUILDERS = {"tensor:torch": _new_tensor, "sparse": _new_sparse}
+_GENERATORS = TypeHandler(_flatten_generator, fill_generator, {"generator:torch": _new_generator})
+register_type(Tensor, TypeHandler(flatten_elements, fill_tensor, _BUILDERS))
 register_type(subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor))
-register_type(
-    torch.Generator,
-    TypeHandler(_flatten_generator, fill_generator, {"generator:torch": _new_generator}),
-)
-_register_value(torch.Size, "size", list, torch.Size)
-_register_value(torch.dtype, "torch_dtype", lambda d: str(d).removeprefix("torch."), _dtype_named)
-_register_value(torch.device, "torch_device", str, torch.device)
+register_type(torch.Generator, _GENERATORS)
+register_type(torch.Size, tagged("size", list, torch.Size))
+register_type(torch.dtype, tagged("torch_dtype", lambda d: str(d)[len("torch.") :], _dtype_named))
+register_type(torch.device, tagged("torch_device", str, torch.device))

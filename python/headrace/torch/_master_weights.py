@@ -51,7 +51,7 @@ def not_among(
     tensors: Iterable[Any], optimizer: Optimizer, parameters: Mapping[int, Tensor]
 ) -> dict[int, Tensor]:
     """Gives the `parameters` that are trained, and that none of `tensors` is or is an alias of."""
-    taken = {_extent(each) for each in tensors if isinstance(each, Tensor)} | {None}
+    taken = {_memory.extent(each) for each in tensors if isinstance(each, Tensor)} | {None}
     states = getattr(optimizer, "state", {})
 
     def is_frozen(each: Tensor) -> bool:
@@ -60,12 +60,5 @@ def not_among(
     return {
         position: each
         for position, each in parameters.items()
-        if not is_frozen(each) and _extent(_memory.local(each)) not in taken
+        if not is_frozen(each) and _memory.extent(_memory.local(each)) not in taken
     }
-
-
-def _extent(tensor: Tensor) -> tuple[Any, ...] | None:
-    if _memory.unsupported_reason(tensor):
-        return None
-    storage = tensor.untyped_storage()._cdata
-    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

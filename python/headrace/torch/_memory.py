@@ -141,6 +141,14 @@ def peek(tensors: Sequence[Tensor]) -> _native.Views:
     return views
 
 
+def extent(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Returns a key that a tensor shares with its aliases, or None if the tensor is unsupported."""
+    if unsupported_reason(tensor):
+        return None
+    storage = tensor.untyped_storage()._cdata
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def places(tensors: Sequence[Tensor]) -> list[Any]:
     return _EXCHANGE.places(list(tensors))
 

@@ -14,7 +14,6 @@ from headrace.torch._gloo import Gloo
 
 Place = tuple[Store, int, int]  # a store, and this rank among how many
 
-_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PLACE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 
 
@@ -27,10 +26,11 @@ def join(place: Place | None, timeout: float, job_ranks: Sequence[int] = ()) -> 
 
 
 def join_to_save(timeout: float) -> _native.Group | None:
-    ranks = (
-        dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
-    )
-    if ranks == 1 or not (dist.is_initialized() or all(map(os.environ.get, _LAUNCHER_VARIABLES))):
+    if dist.is_initialized():
+        is_alone = dist.get_world_size() == 1
+    else:
+        is_alone = not (_launcher.declares_ranks(paddle=False) and _launcher.torchrun_env())
+    if is_alone:
         return None
     store, rank, size = _place_in_job(timeout)
     # Apart, or it could be taken for another group that the other ranks are forming.
@@ -72,21 +72,19 @@ def _place_in_job(timeout: float) -> Place:
     return PrefixStore(f"depth-{connection.depth}", store), job.rank, job.size
 
 
-def _job() -> _launcher.Job:
-    if missing := [name for name in _LAUNCHER_VARIABLES if name not in os.environ]:
+def _job() -> _launcher.LauncherEnv:
+    if (job := _launcher.torchrun_env()) is None:
+        missing = next(name for name in _launcher.TORCHRUN_VARIABLES if not os.environ.get(name))
         raise UsageError(
-            f"there are no ranks to join, since {missing[0]} is not set: start the job with "
+            f"there are no ranks to join, since {missing} is not set: start the job with "
             "torchrun, or call torch.distributed.init_process_group first"
         )
-    rank, size, host, port = (os.environ[name] for name in _LAUNCHER_VARIABLES)
-    if not (rank.isdecimal() and size.isdecimal() and port.isdecimal() and int(rank) < int(size)):
-        values = ", ".join(f"{name}={os.environ[name]}" for name in _LAUNCHER_VARIABLES)
-        raise UsageError(f"the launcher's variables make no sense: {values}")
-    server = None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
-    return _launcher.Job(int(rank), int(size), server, host, int(port))
+    if not 0 <= job.rank < job.size or job.port < 0:
+        raise _launcher.invalid_variables()
+    return job
 
 
-def _open_store(job: _launcher.Job, timeout: float) -> TCPStore:
+def _open_store(job: _launcher.LauncherEnv, timeout: float) -> TCPStore:
     serves = job.rank == job.server
     try:
         return TCPStore(
