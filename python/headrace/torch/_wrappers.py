@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from headrace._capture import FlatState
 
 
-def note_users(module: Module, flat: FlatState) -> None:
+def note_users(module: Module, state: FlatState) -> None:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -23,7 +23,7 @@ def note_users(module: Module, flat: FlatState) -> None:
         if isinstance(each, DistributedDataParallel):
             # Its reducer has each in a list and in a bucket, and later in the order of rebuilding.
             holders = 3 if each._has_rebuilt_buckets else 2
-            flat.known_holders.update(dict.fromkeys(map(id, each._module_parameters), holders))
+            state.known_holders.update(dict.fromkeys(map(id, each._module_parameters), holders))
         elif fsdp and isinstance(each, fsdp.FSDPModule):
             for shard in _shards_of(each):
                 local, flat = shard.sharded_param._local_tensor, shard._sharded_param_data
@@ -33,7 +33,7 @@ def note_users(module: Module, flat: FlatState) -> None:
                     for view in (local._base, flat, flat._base)
                     if view is not None and view is not local
                 )
-                flat.known_views[id(local)] = len(
+                state.known_views[id(local)] = len(
                     {id(view) for view in views if view.untyped_storage() is storage}
                 )
 
