@@ -46,6 +46,13 @@ class Tensors : public std::span<const Tensor> {
   Tensors(std::span<const Tensor> tensors) : span(tensors) {}
 };
 
+// One send or receive of a batch.
+struct Message {
+  Tensor tensor;
+  int peer = 0;
+  int tag = 0;
+};
+
 // Ranks that call collectives together, all in the same order. A cheap shared handle.
 //
 // Tensors may have any strides, and stay alive until their task ends. A call that is refused for
@@ -90,6 +97,10 @@ class Group {
   // `from` may be `any_rank` on the host; `sender` is set by the time that the task ends.
   Task receive(const Tensor& tensor, int from, int tag = 0, const CallOptions& options = {},
                std::shared_ptr<int> sender = {}) const;
+  // Sends and receives that progress together, in whatever order each rank lists them. Their other
+  // ends need not be in a batch. Its task ends after those of earlier batches.
+  Task batch_send_receive(std::span<const Message> sends, std::span<const Message> receives,
+                          const CallOptions& options = {}) const;
 
   // Blocks until, on every rank, the group's collectives and the streams in `options` have drained.
   void barrier(const CallOptions& options = {}) const;

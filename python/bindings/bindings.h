@@ -82,6 +82,15 @@ struct PyTask {
   std::weak_ptr<Hold> hold{};
   HeldStorages written{};
   HeldStorages read{};
+  // For a group's call on a device: the streams that were current at the call, and have yet to be
+  // ordered after it. A framework reuses memory in their order, so then the tensors can go.
+  std::vector<Stream> unordered_callers{};
+  bool can_release_early = false;
+
+  // These need the GIL. The first notes that `stream` follows the task.
+  void note_ordered(const Stream& stream);
+  // Lets go of the tensors before the device has finished, if `can_release_early`.
+  void release_tensors() const;
 };
 
 // Repeats a timed wait without the GIL, and lets signal handlers run in between, so Ctrl-C works.

@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 #include "comm/fabrics.h"
 #include "comm/request.h"
 #include "core/fail.h"
+#include "core/scheduler.h"
 #include "rendezvous.h"
 
 namespace headrace::python {
@@ -64,9 +66,10 @@ Task dispatch(const Group& group, const Arguments& arguments, const CallOptions&
   return {};
 }
 
-PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, Reduction reduction,
-             int peer, int tag, bool blocking, const Order* order, std::optional<double> timeout,
-             const Sender* sender) {
+// Takes the tensors of a call, and has `launch` make it without the GIL.
+template <typename Launch>
+PyTask start_with(Views& outs, Views* ins, bool blocking, const Order* order,
+                  std::optional<double> timeout, const Launch& launch) {
   const auto hold =
       Hold::of(ins != nullptr ? nb::object(nb::make_tuple(outs.owners, ins->owners)) : outs.owners);
   const std::vector<Tensor> to = outs.take(hold);
@@ -74,9 +77,53 @@ PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, R
   CallOptions options{blocking, order != nullptr ? *order : Order()};
   if (timeout) options.timeout = duration_of(*timeout);
   Hold::drop_released();
-  const nb::gil_scoped_release released;
-  return {dispatch(group, {operation, to, from, reduction, peer, tag, sender}, options), hold,
-          outs.storages, ins != nullptr ? ins->storages : HeldStorages()};
+  PyTask started{{}, hold, outs.storages, ins != nullptr ? ins->storages : HeldStorages()};
+  {
+    const nb::gil_scoped_release released;
+    started.task = launch(to, from, options);
+  }
+  // A graph keeps the tensors that it has captured, and a library that has failed may go on using
+  // them.
+  const TaskPtr& state = started.task.state();
+  if (started.task.device().is_host() || state->captured_at || scheduler().failed(*state)) {
+    return started;
+  }
+  started.can_release_early = true;
+  started.unordered_callers = options.order.follows;
+  if (options.order.stream) started.note_ordered(*options.order.stream);
+  return started;
+}
+
+PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, Reduction reduction,
+             int peer, int tag, bool blocking, const Order* order, std::optional<double> timeout,
+             const Sender* sender) {
+  return start_with(outs, ins, blocking, order, timeout,
+                    [&](Tensors to, Tensors from, const CallOptions& options) {
+                      return dispatch(group, {operation, to, from, reduction, peer, tag, sender},
+                                      options);
+                    });
+}
+
+// The peer and the tag of each tensor.
+using Routes = std::vector<std::pair<int, int>>;
+
+std::vector<Message> messages_of(Tensors tensors, const Routes& routes) {
+  std::vector<Message> messages;
+  for (const Tensor& tensor : tensors) {
+    const auto [peer, tag] = routes.at(messages.size());
+    messages.push_back({tensor, peer, tag});
+  }
+  return messages;
+}
+
+PyTask start_batch(const Group& group, Views& outs, const Routes& sources, Views& ins,
+                   const Routes& destinations, bool blocking, const Order* order,
+                   std::optional<double> timeout) {
+  return start_with(outs, &ins, blocking, order, timeout,
+                    [&](Tensors to, Tensors from, const CallOptions& options) {
+                      return group.batch_send_receive(messages_of(from, destinations),
+                                                      messages_of(to, sources), options);
+                    });
 }
 
 void bind_names(nb::module_& module) {
@@ -126,6 +173,8 @@ void bind_group(nb::module_& module) {
           [](const Group& self) { return reinterpret_cast<std::uintptr_t>(self.resource()); })
       .def("start", &start, "operation"_a, "outs"_a, "ins"_a.none(), "reduction"_a, "peer"_a,
            "tag"_a, "blocking"_a, "order"_a.none(), "timeout"_a.none(), "sender"_a.none())
+      .def("start_batch", &start_batch, "outs"_a, "sources"_a, "ins"_a, "destinations"_a,
+           "blocking"_a, "order"_a.none(), "timeout"_a.none())
       .def("awaited", &Group::awaited)
       .def("close", [](const Group& self) { self.close(); }, WithoutGil());
 }

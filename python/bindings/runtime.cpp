@@ -58,20 +58,30 @@ void bind_task(nb::module_& module) {
              return true;
            })
       .def("release_device_memory", &release_device_memory)
+      .def("release_tensors", &PyTask::release_tensors)
       .def(
           "settle", [](const PyTask& self) { self.task.settle(); }, WithoutGil())
       .def("settle_interruptibly",
            [](const PyTask& self) {
              wait_interruptibly([&](auto timeout) { return self.task.settle_for(timeout); });
            })
-      .def("wait_on", [](const PyTask& self, const Stream& stream) {
+      .def("wait_on", [](PyTask& self, const Stream& stream) {
         Hold::drop_released();
-        const nb::gil_scoped_release released;
-        self.task.wait_on(stream);
+        {
+          const nb::gil_scoped_release released;
+          self.task.wait_on(stream);
+        }
+        self.note_ordered(stream);
       });
 }
 
 }  // namespace
+
+void PyTask::note_ordered(const Stream& stream) {
+  if (std::erase(unordered_callers, stream) > 0 && unordered_callers.empty()) release_tensors();
+}
+
+void PyTask::release_tensors() const { let_go_if(can_release_early, *this); }
 
 void bind_runtime(nb::module_& module) {
   nb::class_<Device>(module, "Device")

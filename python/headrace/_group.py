@@ -12,6 +12,8 @@ from headrace._task import Task
 _REDUCTIONS = {each.name: each for each in Reduction} | {"average": Reduction.avg}
 _ANY_RANK = -1
 
+Message = tuple[Any, int] | tuple[Any, int, int]  # a tensor, the peer, and perhaps a tag
+
 _open: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
@@ -163,6 +165,18 @@ class Group:
         )
         return task._giving(lambda: sender.rank)
 
+    def batch_send_recv(
+        self, sends: Sequence[Message], recvs: Sequence[Message], **how: Unpack[How]
+    ) -> Task[list[Any]]:
+        """Messages that progress together. Each is `(tensor, peer)` or `(tensor, peer, tag)`.
+
+        The task gives the received tensors.
+        """
+        (ins, destinations), (outs, sources) = _unzipped(sends), _unzipped(recvs)
+        written, read, device, options = _described(outs, ins, **how)
+        native = self._native.start_batch(written, sources, read, destinations, *options)
+        return Task(native, lambda: outs, device, device is not None, self)
+
     def barrier(self, *, stream: Any = None, timeout: float | None = None) -> Task[None]:
         """Blocks until every rank's collectives, and its current stream, have drained."""
         for adapter in _frameworks.training():
@@ -203,41 +217,43 @@ class Group:
         peer: int = 0,
         tag: int = 0,
         sender: _native.Sender | None = None,
-        *,
-        blocking: bool = False,
-        stream: Any = None,
-        timeout: float | None = None,
+        **how: Unpack[How],
     ) -> Task[Any]:
-        written, devices = _frameworks.describe(_listed(outs), writable=True, tracked=False)
-        read = None
-        if ins is not None:
-            read, others = _frameworks.describe(_listed(ins))
-            devices += others
-        device = devices[0] if devices else None
-        order = (
-            native_order(stream, device) if device else native_order(stream, None, written, read)
-        )
-        if timeout is not None:
-            timeout = seconds("timeout", timeout, may_be_zero=True)
+        written, read, device, options = _described(outs, ins, **how)
         native = self._native.start(
-            operation,
-            written,
-            read,
-            _reduction(op),
-            peer,
-            tag,
-            bool(blocking),
-            order,
-            timeout,
-            sender,
+            operation, written, read, _reduction(op), peer, tag, *options, sender
         )
         return Task(native, lambda: outs, device, device is not None, self)
+
+
+def _described(
+    outs: Any, ins: Any, *, blocking: bool = False, stream: Any = None, timeout: float | None = None
+) -> tuple[_native.Views, Any, str | None, tuple[bool, _native.Order, float | None]]:
+    """A call's outputs, inputs if it has any, device and options, as C++ takes them."""
+    written, devices = _frameworks.describe(_listed(outs), writable=True, tracked=False)
+    read = None
+    if ins is not None:
+        read, others = _frameworks.describe(_listed(ins))
+        devices += others
+    device = devices[0] if devices else None
+    order = native_order(stream, device) if device else native_order(stream, None, written, read)
+    if timeout is not None:
+        timeout = seconds("timeout", timeout, may_be_zero=True)
+    return written, read, device, (bool(blocking), order, timeout)
 
 
 def _listed(tensors: Any) -> Sequence[Any]:
     if isinstance(tensors, list | tuple):
         return tensors
     return () if tensors is None else (tensors,)
+
+
+def _unzipped(messages: Sequence[Message]) -> tuple[list[Any], list[tuple[int, int]]]:
+    """The tensors, and the peer and tag of each."""
+    if not all(isinstance(each, tuple | list) and len(each) in {2, 3} for each in messages):
+        raise UsageError("each message of a batch must be (tensor, peer) or (tensor, peer, tag)")
+    routes = [(_rank("a peer", each[1]), _rank("tag", (*each, 0)[2])) for each in messages]
+    return [each[0] for each in messages], routes
 
 
 def _rank(name: str, value: Any) -> int:

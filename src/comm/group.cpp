@@ -251,6 +251,35 @@ Task Group::receive(const Tensor& tensor, int from, int tag, const CallOptions& 
   return task;
 }
 
+Task Group::batch_send_receive(std::span<const Message> sends, std::span<const Message> receives,
+                               const CallOptions& options) const {
+  std::vector<Request> requests;
+  std::vector<Tensor> read;
+  std::vector<Tensor> written;
+  for (const auto& [tensor, peer, tag] : sends) {
+    requests.push_back(
+        {.operation = Operation::send, .in = {&tensor, 1}, .peer = peer, .tag = tag});
+    read.push_back(tensor);
+  }
+  for (const auto& [tensor, peer, tag] : receives) {
+    requests.push_back(
+        {.operation = Operation::receive, .out = {&tensor, 1}, .peer = peer, .tag = tag});
+    written.push_back(tensor);
+  }
+  if (requests.empty()) return {};
+  for (const Request& request : requests) {
+    check_rank(*this, request.peer);
+    check_message(*this, request.peer, request.tag);
+    request.validate();
+    if (request.device() != requests.front().device()) {
+      fail(Kind::invalid, "the tensors of one batch must be on one device, not on ",
+           requests.front().device().name(), " and ", request.device().name());
+    }
+  }
+  refuse_overlap(written, read);
+  return state_->conclude(state_->start_batch(std::move(requests), options), options);
+}
+
 void Group::barrier(const CallOptions& options) const {
   CallOptions inline_call{
       .blocking = true, .order = {.follows = options.order.follows}, .timeout = options.timeout};

@@ -1,5 +1,6 @@
 #include "comm/group_state.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "comm/forming.h"
@@ -24,19 +25,14 @@ std::shared_ptr<Group::State> Group::State::form(Board board, int rank, GroupOpt
   return state;
 }
 
-Task Group::State::start(const Request& request, const CallOptions& options,
-                         std::shared_ptr<int> sender) {
+template <typename Launch>
+Task Group::State::start_on(Device device, const CallOptions& options, const Launch& launch) {
   if (birth.inherited()) fail(Kind::invalid, "this group belongs to the parent process");
   if (options.timeout && options.timeout->count() < 0)
     fail(Kind::invalid, "a timeout cannot be negative");
-  request.validate();
-  if (sender) *sender = request.peer;
-
-  const Device& device = request.device();
   take_turn_with_programs(device);
   try {
-    Task task = device.is_host() ? host->start(request, options, std::move(sender))
-                                 : channel_of(device).start(request, options);
+    Task task = launch();
     if (options.blocking && task.state()) {
       health().settle(task);
       task.wait();
@@ -46,6 +42,54 @@ Task Group::State::start(const Request& request, const CallOptions& options,
     health().unobserved->observe(std::current_exception());
     throw;
   }
+}
+
+Task Group::State::start(const Request& request, const CallOptions& options,
+                         std::shared_ptr<int> sender) {
+  request.validate();
+  if (sender) *sender = request.peer;
+  const Device& device = request.device();
+  return start_on(device, options, [&] {
+    return device.is_host() ? host->start(request, options, std::move(sender))
+                            : channel_of(device).start(request, options);
+  });
+}
+
+// A device's messages have a communicator and a stream for each peer and direction, so none of a
+// batch waits for another. Kernels may still run in the order of their launch: in a graph, or where
+// streams share a hardware queue. So every rank launches by sender and then by receiver. The first
+// unfinished message in that order is then the next on both of its devices.
+//
+// One group of the library's would need one communicator for both directions. Lone messages would
+// have to use it too, since PyTorch's pipeline schedules match them with batches, and then two lone
+// sends that cross would deadlock.
+Task Group::State::start_batch(std::vector<Request> messages, const CallOptions& options) {
+  const int rank = health().members.rank;
+  std::ranges::stable_sort(messages, {}, [rank](const Request& each) {
+    return each.operation == Operation::send ? std::pair(rank, each.peer)
+                                             : std::pair(each.peer, rank);
+  });
+  const Device device = messages.front().device();
+  const Order& order = options.order;
+  return start_on(device, options, [&] {
+    refuse_foreign_stream(order, device);
+    const auto capturing = capturing_stream(device, order.stream, order.follows);
+    CallOptions each{capturing && options.blocking, {.follows = order.follows}, options.timeout};
+    if (order.stream) each.order.follows.push_back(*order.stream);
+    Op all;
+    for (const Request& message : messages) {
+      all.after.push_back(device.is_host() ? host->start(message, each)
+                                           : channel_of(device).start(message, each));
+    }
+    if (capturing) return all.after.back();
+    return submit(order.stream ? *order.stream : batch_stream(device), std::move(all));
+  });
+}
+
+Stream Group::State::batch_stream(Device device) {
+  const std::scoped_lock lock(mutex_);
+  std::optional<Stream>& stream = device.is_host() ? host_batches_ : device_batches_;
+  return stream ? *stream : stream.emplace(device, 0, "batches");
 }
 
 Task Group::State::conclude(Task task, const CallOptions& options) const {

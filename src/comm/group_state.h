@@ -2,6 +2,8 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <vector>
 
 #include "comm/board.h"
 #include "comm/device_channel.h"
@@ -17,6 +19,8 @@ struct Group::State {
 
   // Checks a request, and gives it to the channel of its device.
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
+  // The same for valid sends and receives on one device, which progress together.
+  Task start_batch(std::vector<Request> messages, const CallOptions& options);
   // Ends a call that the program made. It tracks the task, and throws the failure of an earlier
   // call that nobody has observed. That comes after this call has been made, so the ranks stay in
   // step.
@@ -34,12 +38,19 @@ struct Group::State {
   std::shared_ptr<HostChannel> host;
 
  private:
+  // What all calls do before and after `launch` gives them to their channel.
+  template <typename Launch>
+  Task start_on(Device device, const CallOptions& options, const Launch& launch);
   // Every rank has to make its calls in one order, so this blocks for the runs that use the group.
   void take_turn_with_programs(Device device) const;
   DeviceChannel& channel_of(Device device);
+  // Where a batch waits for its messages, without holding up collectives or other messages.
+  Stream batch_stream(Device device);
 
   std::mutex mutex_;
   std::shared_ptr<DeviceChannel> device_;
+  std::optional<Stream> host_batches_;
+  std::optional<Stream> device_batches_;
 };
 
 }  // namespace headrace

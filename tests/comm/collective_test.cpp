@@ -178,6 +178,32 @@ TEST_P(Collectives, RanksMayAllSendBeforeAnyReceivesAndTagsMayCross) {
   });
 }
 
+TEST_P(Collectives, ABatchOfMessagesGoesBothWaysRoundARing) {
+  if (GetParam() == 1) GTEST_SKIP();
+  on_ranks(GetParam(), [](const Group& group) {
+    const int next = (group.rank() + 1) % group.size();
+    const int last = (group.rank() + group.size() - 1) % group.size();
+    const auto with_gaps = [](const Tensor& dense) {
+      return Tensor{dense.data, DType::i32, {dense.shape[0] / 2}, {8}, dense.device, dense.owner};
+    };
+    for (const std::int64_t count : {700, 0, 2, 100'002}) {
+      const auto own = [&](int salt) { return vector_of(pattern(group.rank(), count, salt)); };
+      const std::vector outs{zeros(count), zeros(count), zeros(count)};
+      const Message sends[] = {{own(0), next}, {with_gaps(own(1)), next}, {own(2), last, 4}};
+      const Message receives[] = {{outs[0], last}, {with_gaps(outs[1]), last}, {outs[2], next, 4}};
+      group.batch_send_receive(sends, receives, {.blocking = count == 2}).wait();
+      Ints even = pattern(last, count, 1);
+      for (std::size_t i = 1; i < even.size(); i += 2) even[i] = 0;
+      EXPECT_EQ(at(outs, 0), pattern(last, count));
+      EXPECT_EQ(at(outs, 1), even);
+      EXPECT_EQ(at(outs, 2), pattern(next, count, 2));
+    }
+    const Message both[] = {{zeros(1), next}};
+    EXPECT_TRUE(throws(Kind::invalid, "overlap", [&] { group.batch_send_receive(both, both); }));
+    group.barrier();
+  });
+}
+
 TEST_P(Collectives, AReceiveFromAnyRankTellsWhich) {
   on_ranks(GetParam(), [](const Group& group) {
     const Tensor tensor = vector_of(Ints{group.rank()}, {});

@@ -79,9 +79,12 @@ void hr_sim_destroy_graph(hr_graph graph);
  * they ran at, in the order of their capture and as far as there is room. */
 size_t hr_sim_replayed_priorities(int32_t* priorities, size_t room);
 
-/* These two reach the simulated collective library, whose calls can be counted and failed as the
+/* These reach the simulated collective library, whose calls can be counted and failed as the
  * driver's. */
 
+/* From now on a device runs the library's kernels one at a time, in the order of their launch, as
+ * it may when their streams share a hardware queue. */
+void hr_sim_share_hardware_queue(void);
 /* Every communicator on the device reports the vendor's `code` from now on. */
 void hr_sim_break_network(int32_t device, int code);
 /* Those that have been neither destroyed nor aborted. */

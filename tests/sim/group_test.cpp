@@ -2,6 +2,7 @@
 // GPU r. NcclGroup is for libraries with NCCL's ABI.
 #include <barrier>
 #include <latch>
+#include <mutex>
 #include <thread>
 
 #include "core/fail.h"
@@ -181,6 +182,109 @@ TEST(GpuGroup, AMessageOfTheWrongSizeFailsBothEnds) {
     EXPECT_TRUE(blames(
         "rank 0 sent 3 elements of I32 from a device",
         group.rank() == 0 ? group.send(ones(group, 3), 1) : group.receive(ones(group, 4), 0)));
+  });
+}
+
+// Every rank lists its send first.
+void pass_round_the_ring(const Group& group, const CallOptions& options = {}) {
+  const int last = (group.rank() + group.size() - 1) % group.size();
+  const Message sends[] = {
+      {vector_of(Ints(6, group.rank()), gpu_of(group)), (group.rank() + 1) % group.size()}};
+  const Message receives[] = {{vector_of(Ints(6, -1), gpu_of(group)), last}};
+  group.batch_send_receive(sends, receives, options).wait();
+  EXPECT_EQ(values_of<std::int32_t>(receives[0].tensor), Ints(6, last));
+  group.barrier();
+}
+
+TEST(GpuGroup, ABatchEndsOnAHardwareQueueWhereLoneSendsWouldBlockEachOther) {
+  for (const int size : {2, 3}) {
+    on_gpus(size, [&](const Group& group) {
+      pass_round_the_ring(group, {.order = {.stream = Stream(gpu_of(group))}, .timeout = 20s});
+      if (gpu().copy_blocks()) return;  // each message is then launched by a thread of its own
+      hr_sim_share_hardware_queue();
+      pass_round_the_ring(group, {.timeout = 20s});
+      if (size > 2) return;
+      const Tensor in = ones(group);
+      const Tensor out = ones(group);
+      const Task sent = group.send(in, 1 - group.rank(), 0, {.timeout = 200ms});
+      EXPECT_THROW(group.receive(out, 1 - group.rank()).wait(), Error);
+      EXPECT_THROW(sent.wait(), Error);
+    });
+  }
+}
+
+// As in PyTorch's pipeline schedules.
+TEST(GpuGroup, ABatchNeedsOnlyItsPeersAndMatchesTheirLoneMessages) {
+  with_fabric([] {
+    for (const int batcher : {0, 1}) {
+      on_ranks(3, [&](const Group& group) {
+        const Message sends[] = {{ones(group), 1 - group.rank()}};
+        const Message receives[] = {{vector_of(Ints(6), gpu_of(group)), 1 - group.rank()}};
+        if (group.rank() == batcher) {
+          group.batch_send_receive(sends, receives, blocking);
+        } else if (group.rank() < 2) {
+          group.receive(receives[0].tensor, batcher, 0, blocking);
+          group.send(receives[0].tensor, batcher, 0, blocking);
+        }
+        EXPECT_EQ(values_of<std::int32_t>(receives[0].tensor), Ints(6, group.rank() < 2 ? 1 : 0));
+        group.barrier();
+      });
+    }
+  });
+}
+
+TEST(NcclGroup, ACapturedBatchEndsThoughItsKernelsRunInTurn) {
+  std::mutex capturing;
+  on_gpus(2, [&](const Group& group) {
+    pass_round_the_ring(group);
+    const Stream own(gpu_of(group));
+    const Message sends[] = {{ones(group), 1 - group.rank()}};
+    const Message receives[] = {{vector_of(Ints(6), gpu_of(group)), 1 - group.rank()}};
+    group.barrier();
+    std::unique_lock lock(capturing);
+    hr_sim_begin_capture(group.rank(), own.handle());
+    group.batch_send_receive(sends, receives,
+                             {.order = {.stream = Stream::borrow(gpu_of(group), own.handle())}});
+    hr_graph graph = hr_sim_end_capture_as_graph();
+    lock.unlock();
+    group.barrier();
+    EXPECT_TRUE(hr_sim_replay(group.rank(), graph, own.handle()));
+    own.synchronize();
+    EXPECT_EQ(values_of<std::int32_t>(receives[0].tensor), Ints(6, 1));
+    hr_sim_destroy_graph(graph);
+  });
+}
+
+// What a framework's allocator does once Python has let go of a call's tensors.
+TEST(GpuGroup, MemoryMayBeReusedOnAStreamThatHasBeenOrderedAfterTheCall) {
+  on_gpus(2, [](const Group& group) {
+    warm_up(group);
+    const Device device = gpu_of(group);
+    const Stream callers = Stream::borrow(device, nullptr);
+    const Tensor block = ones(group);
+    const Tensor packed{block.data, DType::i32, {3}, {8}, device, block.owner};
+    const Tensor next_owners = vector_of(Ints(6, 3), device);
+    const auto copy_on_callers = [&](const Tensor& to, const Tensor& from) {
+      device.check(device.backend().copy(device.index(), nullptr, HR_WITHIN_DEVICE, to.data,
+                                         from.data, from.bytes()));
+    };
+    const std::tuple<Tensor, Reduction, Ints> calls[] = {
+        {block, sum, Ints(6, 6)},
+        {packed, sum, {6, 3, 6, 3, 6, 3}},
+        {block, Reduction::bit_xor, Ints(6, 0)}};  // through the host
+    std::vector<std::pair<Tensor, Ints>> results;
+    for (const Order& order : {Order{.follows = {callers}}, Order{callers, {callers}}}) {
+      for (const auto& [tensor, reduction, expected] : calls) {
+        results.emplace_back(ones(group), expected);
+        copy_on_callers(block, next_owners);
+        const Task task = group.all_reduce(tensor, reduction, {.order = order});
+        if (!order.stream) task.wait_on(callers);
+        copy_on_callers(results.back().first, block);
+      }
+    }
+    callers.synchronize();
+    for (const auto& [seen, expected] : results) EXPECT_EQ(values_of<std::int32_t>(seen), expected);
+    group.barrier();
   });
 }
 

@@ -6,6 +6,7 @@
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -43,6 +44,28 @@ def group_of(process_group: dist.ProcessGroup) -> Group:
     return _companions[process_group]
 
 
+@dataclass
+class _Batch:
+    """What a coalescing manager has seen. Its collectives have started; its messages have not."""
+
+    sends: list[tuple[Tensor, int, int]] = field(default_factory=list)
+    recvs: list[tuple[Tensor, int, int]] = field(default_factory=list)
+    tasks: list[Task[Any]] = field(default_factory=list)
+    tensors: Tensors = field(default_factory=list)
+
+
+class _DeviceBackend:
+    """A group as the back end of a device. On the host, each message keeps a Work of its own."""
+
+    supports_coalescing = True
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
 class ProcessGroup(dist.ProcessGroup):
     """Tensors come in lists, outputs first. Without `opts`, a call is asynchronous."""
 
@@ -60,6 +83,7 @@ class ProcessGroup(dist.ProcessGroup):
             )
         )
         self._completer = Completer()
+        self._batch: _Batch | None = None
         self._name = self._description = ""
         _open.add(self)
 
@@ -148,14 +172,32 @@ class ProcessGroup(dist.ProcessGroup):
 
     alltoall_base = all_to_all_single
 
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return self._message(self.group.send, tensors, peer, tag)
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
+        if self._batch is None:
+            return self._message(self.group.send, tensors, peer, tag)
+        self._batch.sends += [(tensor, peer, tag) for tensor in tensors]
+        return None
 
-    def recv(self, tensors: Tensors, peer: int | None, tag: int = 0) -> Work:
-        return self._message(self.group.recv, tensors, peer, tag)
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
+        if self._batch is None:
+            return self._message(self.group.recv, tensors, peer, tag)
+        self._batch.recvs += [(tensor, peer, tag) for tensor in tensors]
+        return None
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self.recv(tensors, None, tag)
+        return self._message(self.group.recv, tensors, None, tag)
+
+    def _start_coalescing(self, _device: Any) -> None:
+        self._batch = _Batch()
+
+    def _end_coalescing(self, _device: Any) -> Work:
+        batch, self._batch = self._batch or _Batch(), None
+        messages = [tensor for tensor, _, _ in batch.sends + batch.recvs]
+        if messages:
+            task = self.group.batch_send_recv(batch.sends, batch.recvs, timeout=self._timeout)
+            batch.tasks.append(task)
+        on_device = [tensor for tensor in messages if tensor.is_cuda]
+        return Work(batch.tasks, batch.tensors + messages, self.group, self._completer, on_device)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._work(self.group.barrier(timeout=self._how(opts, [])["timeout"]), [])
@@ -205,8 +247,8 @@ class ProcessGroup(dist.ProcessGroup):
         """
         return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
-    def _get_backend(self, _device: Any) -> Any:
-        return self
+    def _get_backend(self, device: Any) -> Any:
+        return _DeviceBackend(self) if getattr(device, "type", device) == "cuda" else self
 
     def getBackendName(self) -> str:
         return "headrace"
@@ -234,15 +276,19 @@ class ProcessGroup(dist.ProcessGroup):
         return how
 
     def _work(self, task: Task[Any], tensors: Tensors) -> Work:
-        return Work(task, tensors, self.group, self._completer)
+        if self._batch is not None:
+            self._batch.tasks.append(task)
+            self._batch.tensors += tensors
+        return Work((task,), tensors, self.group, self._completer)
 
     def _message(
         self, call: Callable[..., Task[Any]], tensors: Tensors, peer: int | None, tag: int
     ) -> Work:
         if tensors[0].is_cuda:
-            return self._work(call(tensors, peer, tag, timeout=self._timeout), tensors)
+            task = call(tensors, peer, tag, timeout=self._timeout)
+            return Work((task,), tensors, self.group, self._completer, messages=tensors)
         work = MessageWork(
-            call(tensors, peer, tag, timeout=math.inf), tensors, self.group, self._completer
+            (call(tensors, peer, tag, timeout=math.inf),), tensors, self.group, self._completer
         )
         work.timeout_seconds = self._timeout
         return work

@@ -4,7 +4,7 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -61,12 +61,20 @@ def _started(job: Callable[[], None]) -> threading.Thread:
 
 
 class Work(dist.Work):
+    """One call, or those of a coalescing manager."""
+
     def __init__(
-        self, task: Task[Any], tensors: list[Tensor], group: Group, completer: Completer
+        self,
+        tasks: Sequence[Task[Any]],
+        tensors: list[Tensor],
+        group: Group,
+        completer: Completer,
+        messages: Sequence[Tensor] = (),
     ) -> None:
         super().__init__()
-        self._task = task
+        self._tasks = tasks
         self._tensors = tensors
+        self._messages = messages  # the tensors that it sends or receives on a device
         self._group = group
         self._completer = completer
         self._future: Future[list[Tensor]] | None = None
@@ -74,10 +82,11 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """On a device it orders the current stream, and blocks only if it is given a timeout."""
         if timeout is None or timeout <= timedelta(0):
-            self._task.wait_on()
+            self._order_current_stream()
             return True
         try:
-            self._task.wait(timeout.total_seconds())
+            for task in self._tasks:
+                task.wait(timeout.total_seconds())
         except WaitTimeoutError as error:
             ranks = ", ".join(map(str, self._group._native.awaited()))
             raise _WorkTimeoutError(
@@ -85,19 +94,30 @@ class Work(dist.Work):
             ) from None
         return True
 
+    def _order_current_stream(self) -> None:
+        """Then lets go of the tensors, as ProcessGroupNCCL does, whichever stream that is.
+
+        That back end also makes it safe to free a message that another stream has allocated.
+        """
+        for tensor in self._messages:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        for task in self._tasks:
+            task.wait_on()
+            task._native.release_tensors()
+
     def synchronize(self) -> None:
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._task.done()
+        return all(task.done() for task in self._tasks)
 
     def is_success(self) -> bool:
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> Any:
         try:
-            if self._task.done():
-                self._task.wait()
+            for task in filter(Task.done, self._tasks):
+                task.wait()
         except Exception as error:
             return error
         return None
@@ -106,7 +126,7 @@ class Work(dist.Work):
         return self._tensors
 
     def _source_rank(self) -> int:
-        return int(self._task.result())
+        return int(self._tasks[0].result())
 
     source_rank = _source_rank
 
@@ -119,26 +139,31 @@ class Work(dist.Work):
     def _on_device(self, device: torch.device) -> Future[list[Tensor]]:
         """Complete at once: whoever waits on it is ordered after the stream that completed it."""
         future: Future[list[Tensor]] = Future(devices=[device])
-        with torch.cuda.stream(_relay_stream(device)):
-            self._task.wait_on()
+        # The relay is named, since waiting on the current stream would let the memory be reused.
+        relay = _relay_stream(device)
+        for task in self._tasks:
+            task.wait_on(relay)
+        with torch.cuda.stream(relay):
             future.set_result(self._tensors)
         return future
 
     def _on_host(self) -> Future[list[Tensor]]:
         # C++ would take an exception that is set directly for the value, so a callback raises it.
         ended: Future[None] = Future()
-        task, tensors = self._task, self._tensors
+        tasks, tensors = self._tasks, self._tensors
 
         def outcome(_: Future[None]) -> list[Tensor]:
-            task.wait()
+            for task in tasks:
+                task.wait()
             return tensors
 
         def complete() -> None:
-            task._native.settle()
+            for task in tasks:
+                task._native.settle()
             ended.set_result(None)
 
         future = ended.then(outcome)
-        if task.done():
+        if self.is_completed():
             complete()
         else:
             self._complete_later(complete)

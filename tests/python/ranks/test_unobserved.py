@@ -72,7 +72,7 @@ def leave_messages(rank, _size):
     work = dist.irecv(torch.ones(2), 1 - rank)
     if rank == 0:
         dist.isend(torch.ones(3), 1)
-    work._task._native.settle()
+    work._tasks[0]._native.settle()
 
 
 @pytest.mark.parametrize(

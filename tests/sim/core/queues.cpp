@@ -43,7 +43,17 @@ void Queues::post(int device, void* stream, Work work) {
     if (work.bytes > ungated_bytes_) openings = openings_for_downloads_;
     ungated_bytes_ -= std::min<std::uint64_t>(ungated_bytes_, work.bytes);
   }
-  enqueue(device, stream, {.work = std::move(work), .openings = openings});
+  const bool takes_turns = shares_hardware_queue_ && work.kind == Work::Kind::collective;
+  Job job{.work = std::move(work), .openings = openings};
+  const auto last = last_collectives_.find(device);
+  if (takes_turns && last != last_collectives_.end()) job.after = {last->second};
+  const Mark mark = enqueue(device, stream, std::move(job));
+  if (takes_turns) last_collectives_.insert_or_assign(device, mark);
+}
+
+void Queues::share_hardware_queue() {
+  const Lock lock(mutex_);
+  shares_hardware_queue_ = true;
 }
 
 void Queues::post_in_series(int device, void* stream, void* series, std::function<void()> run) {
@@ -341,6 +351,8 @@ void hr_sim_stall_engines() { the<Queues>().stall_engines(); }
 size_t hr_sim_engine_users() { return the<Queues>().engine_users(); }
 
 uint64_t hr_sim_longest_engine_wait() { return the<Queues>().longest_engine_wait(); }
+
+void hr_sim_share_hardware_queue() { the<Queues>().share_hardware_queue(); }
 
 void hr_sim_open_gates() { the<Queues>().open_gates(); }
 

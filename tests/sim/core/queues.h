@@ -47,6 +47,7 @@ class Queues {
 
   void close_gate(int device, void* stream);
   void gate_downloads(std::uint64_t ungated_bytes);
+  void share_hardware_queue();
   void stall_engines();
   void open_gates();
   std::size_t engine_users();
@@ -138,6 +139,8 @@ class Queues {
   std::uint64_t dropped_wait_ = 0;
   std::map<void*, Mark> series_;  // the last job of each, while it is pending
   Captures captures_;
+  bool shares_hardware_queue_ = false;
+  std::map<int, Mark> last_collectives_;  // by device, once that is set
 };
 
 }  // namespace headrace::sim

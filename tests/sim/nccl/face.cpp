@@ -97,6 +97,8 @@ Result launch(const Batch& ended) {
   return in_progress;
 }
 
+// Outside a group, a send or receive is a kernel of its own, which blocks its stream until the peer
+// runs the other end.
 Result transfer(bool sends, const void* data, std::size_t count, Type type, int peer, Handle handle,
                 Handle stream) {
   Communicator& on = communicator_for_work(handle);

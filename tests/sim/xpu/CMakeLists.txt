@@ -37,9 +37,9 @@ headrace_test_on_sim(xpu.missing "" xpu_test --gtest_filter=NoXpu.*)
 
 # Of sim_test. The rest need graphs, kernels or a library that can be polled, or have a twin here.
 set(on_both "Start.*:Fork.*:Copies.Pageable*:Copies.ANamed*:GpuGroup.ALate*:GpuGroup.RanksThatDisagree*")
-string(APPEND on_both ":GpuGroup.AFailure*")
+string(APPEND on_both ":GpuGroup.AFailure*:GpuGroup.ABatch*")
 set(only_old "GpuGroup.AMessage*:GpuGroup.ACallThatIsLeftOut*")
-set(only_new "Copies.Done*:Copies.AFrameworks*:GpuGroup.ACallAfter*")
+set(only_new "Copies.Done*:Copies.AFrameworks*:GpuGroup.ACallAfter*:GpuGroup.Memory*")
 string(APPEND only_new ":*.ACheckpointIsTheState*:*.ASaveTakes*:*.AFaultFailsTheSave*:*.AFullDevice*")
 set(ranks_old 2)
 set(ranks_new 3)
