@@ -46,15 +46,18 @@ std::vector<Change> changes_among(int ranks) {
            {mesh_of(ranks / 2, half), {hr::Replicate(), columns}}}};
 }
 
-std::int64_t elements_handled(const hr::shard::Plan& plan) {
+std::int64_t elements_handled(const hr::shard::ReshardPlan& plan) {
   std::int64_t elements = 0;
-  const auto list = [&](const hr::shard::Exchange& exchange) {
-    const auto count = [&](const hr::shard::Parcel& parcel) { elements += parcel.elements.size(); };
-    exchange.each_send(0, count);
-    exchange.each_receive(0, count);
+  const auto list = [&](const hr::shard::SendRecvPlan& send_recv) {
+    const auto count = [&](const hr::shard::Transfer& transfer) {
+      elements += transfer.elements.size();
+    };
+    send_recv.each_send(0, count);
+    send_recv.each_receive(0, count);
   };
-  if (plan.exchange) list(*plan.exchange);
-  for (std::int64_t index = 0; index < plan.windows(); ++index) list(plan.window(index).exchange);
+  if (plan.send_recv) list(*plan.send_recv);
+  for (std::int64_t index = 0; index < plan.chunk_count(); ++index)
+    list(plan.reduction_chunk(index).send_recv);
   return elements;
 }
 
@@ -74,9 +77,9 @@ int main(int argc, char** argv) {
     for (std::int64_t i = 0; i < tensors; ++i) {
       // Just under two rows and columns for each rank, so nearly all hold some of both.
       const hr::Dims shape{(2 * ranks) - 1 - (i % 32), (2 * ranks) - 1 - (i / 32)};
-      const hr::shard::Problem problem{hr::DType::bf16, shape, from, to, 64 << 20};
-      problem.check();
-      elements += elements_handled(*plans.plan_for(problem));
+      const hr::shard::ReshardSpec spec{hr::DType::bf16, shape, from, to, 64 << 20};
+      spec.check();
+      elements += elements_handled(*plans.plan_for(spec));
     }
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     if (elements == 0) {

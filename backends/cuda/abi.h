@@ -32,7 +32,7 @@ inline constexpr int pointer_memory_type = 2;
 inline constexpr int pointer_device_address = 3;
 inline constexpr int pointer_range_start = 11;
 inline constexpr int pointer_range_size = 12;
-inline constexpr std::uint32_t most_blocks = INT32_MAX;
+inline constexpr std::uint32_t max_blocks = INT32_MAX;
 
 struct Copy2D {
   struct End {

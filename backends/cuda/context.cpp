@@ -38,7 +38,7 @@ Platform describe_platform(const Driver& cu) {
                     .launch_kernel = cu.LaunchKernel},
           .kernels = {.image = headrace_cuda_image,
                       .tiers = value_tiers,
-                      .most_blocks = most_blocks,
+                      .max_blocks = max_blocks,
                       .remedy = "Install NVRTC 12.4 or later for this driver's major version of "
                                 "CUDA, or set HEADRACE_NVRTC to its path"},
           .instantiate_flags = instantiate_with_node_priorities};

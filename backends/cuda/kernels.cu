@@ -52,8 +52,8 @@ namespace headrace::gpu {
 
 // Few enough registers for four to six blocks on a multiprocessor, with no spills on Hopper.
 static_assert(value_tiers == 3);
-HR_TIERS(hr_stretch, Stretch, 48)
-HR_TIERS(hr_lattice, Lattice, 64)
-HR_TIERS(hr_digest, Digest, 40)
+HR_TIERS(hr_stretch, ContiguousCopy, 48)
+HR_TIERS(hr_lattice, StridedCopy, 64)
+HR_TIERS(hr_digest, FingerprintSpan, 40)
 
 }  // namespace headrace::gpu

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "gpu/plan.h"
+#include "gpu/launch_config.h"
 
 namespace headrace::gpu {
 namespace {
@@ -82,11 +82,12 @@ void copy_boxes(Context& context, Handle stream, hr_direction direction,
     return;
   }
 
-  std::vector<Stretch> stretches;
-  std::vector<Lattice> lattices;
-  contiguous ? stretches.reserve(small) : lattices.reserve(small);
+  std::vector<ContiguousCopy> contiguous_copies;
+  std::vector<StridedCopy> strided_copies;
+  contiguous ? contiguous_copies.reserve(small) : strided_copies.reserve(small);
   const auto add = [&](const hr_box& box) {
-    contiguous ? stretches.push_back(stretch_of(box)) : add_lattices(box, lattices);
+    contiguous ? contiguous_copies.push_back(contiguous_copy_of(box))
+               : add_strided_copies(box, strided_copies);
   };
   for (const hr_box& box : boxes) {
     if (is_large(box)) {
@@ -97,8 +98,8 @@ void copy_boxes(Context& context, Handle stream, hr_direction direction,
       add(box);
     }
   }
-  launcher->copy(stream, stretches, direction);
-  launcher->copy(stream, lattices, direction);
+  launcher->copy(stream, contiguous_copies, direction);
+  launcher->copy(stream, strided_copies, direction);
 }
 
 void fingerprint(Context& context, Handle stream, std::span<const hr_span> spans,
@@ -110,9 +111,9 @@ void fingerprint(Context& context, Handle stream, std::span<const hr_span> spans
     // kernel if it can, since the copy engine may be busy with the very bytes that they guard.
     const std::size_t bytes = batch.size() * sizeof *sums;
     Scratch::Lease lease = launcher.scratch().take(bytes, stream);
-    launcher.digest(stream, batch, lease);
+    launcher.fingerprint(stream, batch, lease);
     if (context.maps_host()) {
-      Stretch send{0, context.mapped(address_of(sums)), lease.device(), bytes};
+      ContiguousCopy send{0, context.mapped(address_of(sums)), lease.device(), bytes};
       launcher.copy(stream, {&send, 1}, HR_TO_HOST);
     } else {
       context.copy(stream, address_of(sums), lease.device(), bytes);

@@ -71,7 +71,7 @@ void Context::load_kernels() {
   loaded_ = true;
 }
 
-void Context::lose(const Failure& failure) {
+void Context::mark_lost(const Failure& failure) {
   const std::scoped_lock lock(mutex_);
   if (!lost_) {
     fault_ = text("the device is lost: ", failure.what());

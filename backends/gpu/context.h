@@ -60,7 +60,7 @@ class Context {
       work();
       current.leave();
     } catch (const Failure& failure) {
-      if (failure.status() == HR_DEVICE_LOST) lose(failure);
+      if (failure.status() == HR_DEVICE_LOST) mark_lost(failure);
       throw;
     }
   }
@@ -132,7 +132,7 @@ class Context {
   void open();
   void load_kernels();
   // Throws the first fault.
-  [[noreturn]] void lose(const Failure& failure);
+  [[noreturn]] void mark_lost(const Failure& failure);
 
   const Platform& platform_;
   std::mutex mutex_;  // for opening, losing and the pool

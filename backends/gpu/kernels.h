@@ -26,21 +26,22 @@ struct ThreadBlock {
   }
 };
 
-__device__ __forceinline__ void take(const Stretch& stretch, const Grid&, std::uint32_t tile) {
-  copy_stretch(stretch, tile, thread_index());
+__device__ __forceinline__ void take(const ContiguousCopy& piece, const Grid&, std::uint32_t tile) {
+  copy_contiguous(piece, tile, thread_index());
 }
 
-__device__ __forceinline__ void take(const Lattice& lattice, const Grid& grid,
+__device__ __forceinline__ void take(const StridedCopy& piece, const Grid& grid,
                                      std::uint32_t place) {
   __shared__ Square square;
-  copy_lattice(lattice, grid, round_index(), place, square, ThreadBlock());
+  copy_strided(piece, grid, round_index(), place, square, ThreadBlock());
 }
 
-__device__ __forceinline__ void take(const Digest& digest, const Grid&, std::uint32_t tile) {
+__device__ __forceinline__ void take(const FingerprintSpan& digest, const Grid&,
+                                     std::uint32_t tile) {
   // A wavefront of 64 counts as two warps: what its lanes 0 and 32 gather never leaves their half.
   constexpr std::uint32_t warp = 32;
   __shared__ std::uint64_t warp_sums[block_threads / warp];
-  std::uint64_t sum = digest_share(digest, tile, thread_index());
+  std::uint64_t sum = fingerprint_share(digest, tile, thread_index());
   for (std::uint32_t gap = warp / 2; gap > 0; gap /= 2) sum += from_lane_ahead(sum, gap);
   if (plain_thread_index() % warp == 0) warp_sums[plain_thread_index() / warp] = sum;
   synchronize_block();

@@ -8,7 +8,7 @@
 
 #include "gpu/context.h"
 #include "gpu/graphs.h"
-#include "gpu/plan.h"
+#include "gpu/launch_config.h"
 
 namespace headrace::gpu {
 namespace {
@@ -31,21 +31,22 @@ Launcher::Launcher(Context& context, const void* image)
       if (calls.load_kernel.unchecked != nullptr) calls.load_kernel(tiers[tier]);
     }
   };
-  load(stretch_, Stretch::kernel);
-  load(lattice_, Lattice::kernel);
-  load(digest_, Digest::kernel);
+  load(contiguous_, ContiguousCopy::kernel);
+  load(strided_, StridedCopy::kernel);
+  load(fingerprint_, FingerprintSpan::kernel);
 }
 
-void Launcher::copy(Handle stream, std::span<Stretch> pieces, hr_direction direction) {
-  launch(stretch_, stream, pieces, direction);
+void Launcher::copy(Handle stream, std::span<ContiguousCopy> pieces, hr_direction direction) {
+  launch(contiguous_, stream, pieces, direction);
 }
 
-void Launcher::copy(Handle stream, std::span<Lattice> pieces, hr_direction direction) {
-  launch(lattice_, stream, pieces, direction);
+void Launcher::copy(Handle stream, std::span<StridedCopy> pieces, hr_direction direction) {
+  launch(strided_, stream, pieces, direction);
 }
 
-void Launcher::digest(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease) {
-  std::vector<Digest> pieces;
+void Launcher::fingerprint(Handle stream, std::span<const hr_span> spans,
+                           const Scratch::Lease& lease) {
+  std::vector<FingerprintSpan> pieces;
   pieces.reserve(spans.size());
   Address sum = lease.device();
   for (const hr_span& span : spans) {
@@ -54,7 +55,7 @@ void Launcher::digest(Handle stream, std::span<const hr_span> spans, const Scrat
   }
   std::memset(lease.host(), 0, sum - lease.device());
   upload(stream, lease, sum - lease.device());
-  launch(digest_, stream, std::span(pieces), HR_WITHIN_DEVICE);
+  launch(fingerprint_, stream, std::span(pieces), HR_WITHIN_DEVICE);
 }
 
 template <typename Piece>
@@ -92,21 +93,20 @@ void Launcher::run(Handle kernel, Handle stream, std::span<Piece> pieces, hr_dir
                    const auto& table_argument) {
   const bool within = direction == HR_WITHIN_DEVICE;
   Grid grid{};
-  if constexpr (std::is_same_v<Piece, Lattice>) {
+  if constexpr (std::is_same_v<Piece, StridedCopy>) {
     grid = arrange(pieces, within);
   } else {
     grid = arrange(pieces);
   }
   void* arguments[] = {&grid, table_argument()};
-  const std::uint32_t blocks =
-      std::min(grid.tiles, within ? kernels_.most_blocks : crossing_blocks);
+  const std::uint32_t blocks = std::min(grid.tiles, within ? kernels_.max_blocks : crossing_blocks);
   context_.calls().launch_kernel(kernel, blocks, 1U << grid.rounds_log2, 1, block_threads, 1, 1, 0,
                                  stream, arguments, nullptr);
 }
 
 // By a kernel, since a copy engine may have a long queue of other streams' work.
 void Launcher::upload(Handle stream, const Scratch::Lease& lease, std::size_t bytes) {
-  Stretch whole{0, lease.device(), context_.mapped(address_of(lease.host())), bytes};
+  ContiguousCopy whole{0, lease.device(), context_.mapped(address_of(lease.host())), bytes};
   copy(stream, {&whole, 1}, HR_FROM_HOST);
 }
 

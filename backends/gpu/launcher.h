@@ -15,7 +15,7 @@ namespace headrace::gpu {
 struct Kernels {
   const void* image;
   std::size_t tiers;  // of those by value, the first so many fit in a kernel's arguments
-  std::uint32_t most_blocks;
+  std::uint32_t max_blocks;
   const char* remedy;  // what a user can do if they cannot be loaded
 };
 
@@ -28,10 +28,10 @@ class Launcher {
 
   // One launch, unless the table is larger than an arena, every arena is busy, or it would need one
   // on a capturing stream. These number the pieces' tiles.
-  void copy(Handle stream, std::span<Stretch> pieces, hr_direction direction);
-  void copy(Handle stream, std::span<Lattice> pieces, hr_direction direction);
+  void copy(Handle stream, std::span<ContiguousCopy> pieces, hr_direction direction);
+  void copy(Handle stream, std::span<StridedCopy> pieces, hr_direction direction);
   // Leaves the spans' fingerprints in `lease`, on the device.
-  void digest(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease);
+  void fingerprint(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease);
 
   Scratch& scratch() noexcept { return scratch_; }
 
@@ -47,9 +47,9 @@ class Launcher {
 
   Context& context_;
   const Kernels& kernels_;
-  Tiers stretch_{};
-  Tiers lattice_{};
-  Tiers digest_{};
+  Tiers contiguous_{};
+  Tiers strided_{};
+  Tiers fingerprint_{};
   Scratch scratch_;
 };
 

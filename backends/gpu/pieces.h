@@ -20,10 +20,10 @@ inline constexpr std::uint32_t vector_bytes = 16;
 inline constexpr std::uint32_t line_bytes = 128;
 inline constexpr std::uint32_t tile_bytes = 4 * block_threads * vector_bytes;
 // Larger, since each tile ends in a reduction and an atomic add.
-inline constexpr std::uint32_t digest_tile_bytes = 4 * tile_bytes;
+inline constexpr std::uint32_t fingerprint_tile_bytes = 4 * tile_bytes;
 
 // A contiguous copy. Its tiles start on the destination's cache lines.
-struct Stretch {
+struct ContiguousCopy {
   static constexpr const char* kernel = "hr_stretch";
 
   std::uint32_t first_tile;
@@ -33,7 +33,7 @@ struct Stretch {
 };
 
 // A span whose fingerprint is added to the word at `sum`.
-struct Digest {
+struct FingerprintSpan {
   static constexpr const char* kernel = "hr_digest";
 
   std::uint32_t first_tile;
@@ -43,7 +43,7 @@ struct Digest {
 };
 
 // A strided copy, cut so that its indices and offsets fit in 31 bits.
-struct Lattice {
+struct StridedCopy {
   static constexpr const char* kernel = "hr_lattice";
 
   enum class Method : std::uint8_t {
@@ -106,7 +106,7 @@ HR_SHARED std::uint32_t reciprocal_of(std::uint32_t extent) {
   return static_cast<std::uint32_t>((excess << 32) / extent) + 1;
 }
 
-HR_SHARED std::uint32_t divide(std::uint32_t index, const Lattice::Axis& axis) {
+HR_SHARED std::uint32_t divide(std::uint32_t index, const StridedCopy::Axis& axis) {
 #ifdef __CUDA_ARCH__
   const std::uint32_t high = __umulhi(index, axis.reciprocal);
 #else

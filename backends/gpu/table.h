@@ -230,11 +230,11 @@ class Table {
 
   static hr_status capture_retain(int32_t device, hr_stream stream, void (*release)(void*),
                                   void* argument) {
-    struct Farewell {
-      Farewell() = default;
-      Farewell(const Farewell&) = delete;
-      Farewell& operator=(const Farewell&) = delete;
-      ~Farewell() {
+    struct DestructorCallback {
+      DestructorCallback() = default;
+      DestructorCallback(const DestructorCallback&) = delete;
+      DestructorCallback& operator=(const DestructorCallback&) = delete;
+      ~DestructorCallback() {
         if (function != nullptr) function(argument);
       }
 
@@ -242,12 +242,12 @@ class Table {
       void* argument = nullptr;
     };
     return guarded([&] {
-      const auto farewell = std::make_shared<Farewell>();
+      const auto callback = std::make_shared<DestructorCallback>();
       Context& context = context_of(device);
-      context.enter([&] { keep_with_capture(context, stream, farewell); });
+      context.enter([&] { keep_with_capture(context, stream, callback); });
       // Only now, when nothing more can fail.
-      farewell->function = release;
-      farewell->argument = argument;
+      callback->function = release;
+      callback->argument = argument;
     });
   }
 };

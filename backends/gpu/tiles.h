@@ -69,8 +69,9 @@ HR_SHARED std::uint32_t find_piece(const Piece* table, std::uint32_t pieces, std
 }
 
 // The first of a lattice's tiles that belongs to `round`.
-HR_SHARED std::uint32_t round_start(const Lattice& lattice, std::uint32_t round, const Grid& grid) {
-  return static_cast<std::uint32_t>((std::uint64_t{lattice.tiles} * round) >> grid.rounds_log2);
+HR_SHARED std::uint32_t round_start(const StridedCopy& piece, std::uint32_t round,
+                                    const Grid& grid) {
+  return static_cast<std::uint32_t>((std::uint64_t{piece.tiles} * round) >> grid.rounds_log2);
 }
 
 // An aligned vector of the destination, and where its run begins and ends, seen from there.
@@ -142,18 +143,19 @@ HR_SHARED void copy_windows(const Window (&windows)[window_batch]) {
   }
 }
 
-HR_SHARED void copy_stretch(const Stretch& stretch, std::uint32_t tile, std::uint32_t thread) {
+HR_SHARED void copy_contiguous(const ContiguousCopy& piece, std::uint32_t tile,
+                               std::uint32_t thread) {
   constexpr std::uint32_t step = block_threads * vector_bytes;
   constexpr std::uint32_t steps = tile_bytes / step;
-  const std::uint64_t skew = stretch.dst % line_bytes;
+  const std::uint64_t skew = piece.dst % line_bytes;
   const std::uint64_t start = (std::uint64_t{tile} * tile_bytes) - skew;
   const std::uint32_t own = thread * vector_bytes;
-  const std::uint64_t dst = stretch.dst + start + own;
-  const std::uint64_t src = stretch.src + start + own;
+  const std::uint64_t dst = piece.dst + start + own;
+  const std::uint64_t src = piece.src + start + own;
 
   // The stretch's bounds, seen from this tile. Those that are far away are brought nearer.
   constexpr std::uint32_t far = 2 * tile_bytes;
-  const std::uint64_t left = stretch.bytes - start;
+  const std::uint64_t left = piece.bytes - start;
   const auto end = static_cast<std::int32_t>(left < far ? left : far);
   const auto begin = tile == 0 ? static_cast<std::int32_t>(skew) : -std::int32_t{far};
 
@@ -185,13 +187,13 @@ struct Offsets {
   std::uint32_t src[count] = {};
 
   // Only the axes from `innermost` outwards count.
-  HR_SHARED Offsets(const Lattice& lattice, std::uint32_t first, std::uint32_t innermost = 0) {
+  HR_SHARED Offsets(const StridedCopy& piece, std::uint32_t first, std::uint32_t innermost = 0) {
     std::uint32_t rest[count];
     HR_UNROLLED
     for (std::uint32_t i = 0; i < count; ++i) rest[i] = first + (i * block_threads);
     HR_ROLLED
-    for (std::uint32_t level = innermost; level + 1 < lattice.rank; ++level) {
-      const Lattice::Axis axis = lattice.axes[level];
+    for (std::uint32_t level = innermost; level + 1 < piece.rank; ++level) {
+      const StridedCopy::Axis axis = piece.axes[level];
       HR_UNROLLED
       for (std::uint32_t i = 0; i < count; ++i) {
         const std::uint32_t outer = divide(rest[i], axis);
@@ -199,29 +201,29 @@ struct Offsets {
         rest[i] = outer;
       }
     }
-    const Lattice::Axis outermost = lattice.axes[lattice.rank - 1];
+    const StridedCopy::Axis outermost = piece.axes[piece.rank - 1];
     HR_UNROLLED
     for (std::uint32_t i = 0; i < count; ++i) advance(i, outermost, rest[i]);
   }
 
-  HR_SHARED void advance(std::uint32_t i, const Lattice::Axis& axis, std::uint32_t steps) {
+  HR_SHARED void advance(std::uint32_t i, const StridedCopy::Axis& axis, std::uint32_t steps) {
     dst[i] += steps * static_cast<std::uint32_t>(axis.dst);
     src[i] += steps * static_cast<std::uint32_t>(axis.src);
   }
 };
 
 template <typename Word>
-HR_SHARED void copy_words(const Lattice& lattice, std::uint32_t tile, std::uint32_t thread) {
+HR_SHARED void copy_words(const StridedCopy& piece, std::uint32_t tile, std::uint32_t thread) {
   constexpr std::uint32_t tile_slots = tile_bytes / sizeof(Word);
   constexpr std::uint32_t batch = sizeof(Word) >= 8 ? 4 : 8;
   const std::uint32_t tile_end = (tile + 1) * tile_slots;
-  const std::uint32_t end = tile_end < lattice.slots ? tile_end : lattice.slots;
-  const std::uint64_t dst = lattice.dst;
-  const std::uint64_t src = lattice.src;
+  const std::uint32_t end = tile_end < piece.slots ? tile_end : piece.slots;
+  const std::uint64_t dst = piece.dst;
+  const std::uint64_t src = piece.src;
   HR_ROLLED
   for (std::uint32_t slot = (tile * tile_slots) + thread; slot < end;
        slot += batch * block_threads) {
-    const Offsets<batch> offsets(lattice, slot);
+    const Offsets<batch> offsets(piece, slot);
     Word words[batch] = {};
     HR_UNROLLED
     for (std::uint32_t i = 0; i < batch; ++i) {
@@ -236,17 +238,17 @@ HR_SHARED void copy_words(const Lattice& lattice, std::uint32_t tile, std::uint3
   }
 }
 
-HR_SHARED void copy_windowed(const Lattice& lattice, std::uint32_t tile, std::uint32_t thread) {
+HR_SHARED void copy_windowed(const StridedCopy& piece, std::uint32_t tile, std::uint32_t thread) {
   constexpr std::uint32_t tile_slots = tile_bytes / vector_bytes;
   const std::uint32_t tile_end = (tile + 1) * tile_slots;
-  const std::uint32_t end = tile_end < lattice.slots ? tile_end : lattice.slots;
-  const std::uint64_t dst = lattice.dst;
-  const std::uint64_t src = lattice.src;
+  const std::uint32_t end = tile_end < piece.slots ? tile_end : piece.slots;
+  const std::uint64_t dst = piece.dst;
+  const std::uint64_t src = piece.src;
   HR_ROLLED
   for (std::uint32_t first = (tile * tile_slots) + thread; first < end;
        first += window_batch * block_threads) {
-    const Offsets<window_batch> offsets(lattice, first);
-    const Lattice::Axis along = lattice.axes[0];
+    const Offsets<window_batch> offsets(piece, first);
+    const StridedCopy::Axis along = piece.axes[0];
     Window windows[window_batch];
     HR_UNROLLED
     for (std::uint32_t i = 0; i < window_batch; ++i) {
@@ -256,7 +258,7 @@ HR_SHARED void copy_windowed(const Lattice& lattice, std::uint32_t tile, std::ui
       const auto skew = static_cast<std::uint32_t>(to % vector_bytes);
       windows[i] = {to - skew, offset_by(src, offsets.src[i]) - skew,
                     static_cast<std::int32_t>(skew - at),
-                    slot < end ? static_cast<std::int32_t>(skew - at + lattice.run) : 0};
+                    slot < end ? static_cast<std::int32_t>(skew - at + piece.run) : 0};
     }
     copy_windows(windows);
   }
@@ -264,7 +266,7 @@ HR_SHARED void copy_windowed(const Lattice& lattice, std::uint32_t tile, std::ui
 
 // One half of a transpose: from the source into `square`, or from there to the destination.
 template <typename Word, bool filling>
-HR_SHARED void transpose(const Lattice& lattice, std::uint32_t tile, std::uint32_t thread,
+HR_SHARED void transpose(const StridedCopy& piece, std::uint32_t tile, std::uint32_t thread,
                          Square& square) {
   constexpr std::uint32_t side = square_side(sizeof(Word));
   // The padding spreads a column over the banks.
@@ -273,23 +275,23 @@ HR_SHARED void transpose(const Lattice& lattice, std::uint32_t tile, std::uint32
   constexpr std::uint32_t lines_at_once = block_threads / side;
   constexpr std::uint32_t batch = sizeof(Word) >= 8 ? 4 : 8;
 
-  const Lattice::Axis across = lattice.axes[0];
-  const Lattice::Axis down = lattice.axes[1];
+  const StridedCopy::Axis across = piece.axes[0];
+  const StridedCopy::Axis down = piece.axes[1];
   const std::uint32_t band = divide(tile, across);
   const std::uint32_t plane = divide(band, down);
   const std::uint32_t x = (tile - (band * across.extent)) * side;
   const std::uint32_t y = (band - (plane * down.extent)) * side;
-  Offsets<1> corner(lattice, plane, 2);
+  Offsets<1> corner(piece, plane, 2);
   corner.advance(0, across, x);
   corner.advance(0, down, y);
 
   // A line is contiguous at the end that this half touches, and its words go to adjacent threads.
   const std::uint32_t lane = thread % side;
-  if (lane >= (filling ? lattice.height - y : lattice.width - x)) return;
-  const std::uint32_t lines = filling ? lattice.width - x : lattice.height - y;
+  if (lane >= (filling ? piece.height - y : piece.width - x)) return;
+  const std::uint32_t lines = filling ? piece.width - x : piece.height - y;
   const auto stride = static_cast<std::uint32_t>(filling ? across.src : down.dst);
   const std::uint64_t origin =
-      (filling ? offset_by(lattice.src, corner.src[0]) : offset_by(lattice.dst, corner.dst[0])) +
+      (filling ? offset_by(piece.src, corner.src[0]) : offset_by(piece.dst, corner.dst[0])) +
       (lane * sizeof(Word));
   auto* cells = reinterpret_cast<Word*>(square.storage);
   HR_ROLLED
@@ -316,46 +318,46 @@ HR_SHARED void transpose(const Lattice& lattice, std::uint32_t tile, std::uint32
 
 // `block.each(step)` has every thread call step(thread). `block.together(step)` also waits for all.
 template <typename Word, typename Block>
-HR_SHARED void copy_lattice_of(const Lattice& lattice, std::uint32_t tile, Square& square,
+HR_SHARED void copy_strided_as(const StridedCopy& piece, std::uint32_t tile, Square& square,
                                const Block& block) {
-  if (lattice.method == Lattice::Method::words) {
-    return block.each([&](std::uint32_t thread) { copy_words<Word>(lattice, tile, thread); });
+  if (piece.method == StridedCopy::Method::words) {
+    return block.each([&](std::uint32_t thread) { copy_words<Word>(piece, tile, thread); });
   }
+  block.together([&](std::uint32_t thread) { transpose<Word, true>(piece, tile, thread, square); });
   block.together(
-      [&](std::uint32_t thread) { transpose<Word, true>(lattice, tile, thread, square); });
-  block.together(
-      [&](std::uint32_t thread) { transpose<Word, false>(lattice, tile, thread, square); });
+      [&](std::uint32_t thread) { transpose<Word, false>(piece, tile, thread, square); });
 }
 
 // Takes place `place` of a round, which may be empty, since rounds differ by a tile.
 template <typename Block>
-HR_SHARED void copy_lattice(const Lattice& lattice, const Grid& grid, std::uint32_t round,
+HR_SHARED void copy_strided(const StridedCopy& piece, const Grid& grid, std::uint32_t round,
                             std::uint32_t place, Square& square, const Block& block) {
-  const std::uint32_t tile = round_start(lattice, round, grid) + place;
-  if (tile >= round_start(lattice, round + 1, grid)) return;
-  if (lattice.method == Lattice::Method::windows) {
-    block.each([&](std::uint32_t thread) { copy_windowed(lattice, tile, thread); });
-  } else if (lattice.word_bytes == 16) {
-    copy_lattice_of<Vector>(lattice, tile, square, block);
-  } else if (lattice.word_bytes == 8) {
-    copy_lattice_of<std::uint64_t>(lattice, tile, square, block);
-  } else if (lattice.word_bytes == 4) {
-    copy_lattice_of<std::uint32_t>(lattice, tile, square, block);
-  } else if (lattice.word_bytes == 2) {
-    copy_lattice_of<std::uint16_t>(lattice, tile, square, block);
+  const std::uint32_t tile = round_start(piece, round, grid) + place;
+  if (tile >= round_start(piece, round + 1, grid)) return;
+  if (piece.method == StridedCopy::Method::windows) {
+    block.each([&](std::uint32_t thread) { copy_windowed(piece, tile, thread); });
+  } else if (piece.word_bytes == 16) {
+    copy_strided_as<Vector>(piece, tile, square, block);
+  } else if (piece.word_bytes == 8) {
+    copy_strided_as<std::uint64_t>(piece, tile, square, block);
+  } else if (piece.word_bytes == 4) {
+    copy_strided_as<std::uint32_t>(piece, tile, square, block);
+  } else if (piece.word_bytes == 2) {
+    copy_strided_as<std::uint16_t>(piece, tile, square, block);
   } else {
-    copy_lattice_of<std::uint8_t>(lattice, tile, square, block);
+    copy_strided_as<std::uint8_t>(piece, tile, square, block);
   }
 }
 
 // This thread's share of the tile's fingerprint.
-HR_SHARED std::uint64_t digest_share(const Digest& digest, std::uint32_t tile,
-                                     std::uint32_t thread) {
+HR_SHARED std::uint64_t fingerprint_share(const FingerprintSpan& piece, std::uint32_t tile,
+                                          std::uint32_t thread) {
   constexpr std::uint32_t step = block_threads * vector_bytes;
   constexpr std::uint32_t batch = 4;
-  const std::uint64_t start = std::uint64_t{tile} * digest_tile_bytes;
-  const std::uint64_t left = digest.bytes - start;
-  const auto end = static_cast<std::uint32_t>(left < digest_tile_bytes ? left : digest_tile_bytes);
+  const std::uint64_t start = std::uint64_t{tile} * fingerprint_tile_bytes;
+  const std::uint64_t left = piece.bytes - start;
+  const auto end =
+      static_cast<std::uint32_t>(left < fingerprint_tile_bytes ? left : fingerprint_tile_bytes);
   std::uint64_t sum = 0;
   HR_ROLLED
   for (std::uint32_t at = thread * vector_bytes; at < end; at += batch * step) {
@@ -363,7 +365,7 @@ HR_SHARED std::uint64_t digest_share(const Digest& digest, std::uint32_t tile,
     HR_UNROLLED
     for (std::uint32_t i = 0; i < batch; ++i) {
       if (at + (i * step) < end) {
-        vectors[i] = load<Vector>(digest.src + start + at + (std::uint64_t{i} * step));
+        vectors[i] = load<Vector>(piece.src + start + at + (std::uint64_t{i} * step));
       }
     }
     HR_UNROLLED

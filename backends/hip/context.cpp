@@ -37,7 +37,7 @@ Platform describe_platform(const Runtime& hip) {
                     .launch_kernel = hip.ModuleLaunchKernel},
           .kernels = {.image = headrace_hip_image,
                       .tiers = fitting_tiers,
-                      .most_blocks = most_blocks,
+                      .max_blocks = max_blocks,
                       .remedy = "Put amdclang++ on the path and install headrace again; for a GPU "
                                 "other than gfx90a, gfx942 or gfx950, also set "
                                 "CMAKE_ARGS=-DHEADRACE_HIP_ARCHITECTURES=<its name>"},

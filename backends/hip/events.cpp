@@ -18,9 +18,9 @@ constexpr std::size_t flags_at_once = 1024;
 constexpr std::uint32_t raised = 1;
 
 // A nap is a share of the wait so far, so that a short wait ends promptly and a long one is cheap.
-constexpr int naps_in_a_wait = 8;
-constexpr Clock::duration shortest_nap = std::chrono::microseconds(5);
-constexpr Clock::duration longest_nap = std::chrono::microseconds(500);
+constexpr int sleeps_per_wait = 8;
+constexpr Clock::duration shortest_sleep = std::chrono::microseconds(5);
+constexpr Clock::duration longest_sleep = std::chrono::microseconds(500);
 constexpr Clock::duration fault_interval = std::chrono::milliseconds(10);
 
 bool is_raised(const std::atomic<std::uint32_t>& flag) {
@@ -80,7 +80,8 @@ void Events::synchronize(Handle handle) const {
       throw_if_faulted();
       asked = waited;
     }
-    std::this_thread::sleep_for(std::clamp(waited / naps_in_a_wait, shortest_nap, longest_nap));
+    std::this_thread::sleep_for(
+        std::clamp(waited / sleeps_per_wait, shortest_sleep, longest_sleep));
   }
 }
 

@@ -73,8 +73,8 @@ namespace headrace::gpu {
   HR_KERNEL name##3(const Grid grid, const Piece* __restrict__ table) { take_all(grid, table); }
 
 static_assert(hip::fitting_tiers == 2 && value_tiers == 3);
-HR_TIERS(hr_stretch, Stretch)
-HR_TIERS(hr_lattice, Lattice)
-HR_TIERS(hr_digest, Digest)
+HR_TIERS(hr_stretch, ContiguousCopy)
+HR_TIERS(hr_lattice, StridedCopy)
+HR_TIERS(hr_digest, FingerprintSpan)
 
 }  // namespace headrace::gpu

@@ -5,7 +5,7 @@ if(NOT MPI_CXX_FOUND)
   return()
 endif()
 
-add_library(headrace_mpi STATIC access.cpp engine.cpp mpi.cpp store.cpp)
+add_library(headrace_mpi STATIC engine.cpp finalize_guard.cpp mpi.cpp store.cpp)
 add_library(headrace::mpi ALIAS headrace_mpi)
 target_link_libraries(headrace_mpi
   PUBLIC headrace MPI::MPI_CXX

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "mpi/access.h"
+#include "mpi/finalize_guard.h"
 
 namespace headrace::mpi {
 namespace {
@@ -22,7 +22,7 @@ constexpr std::size_t slice_bytes = 8 << 20;
 // as long as a slow network would take, and then its naps are short.
 constexpr auto least_yielding_time = 1ms;
 constexpr auto yielding_time_per_byte = 10ns;
-constexpr auto longest_nap = 1ms;
+constexpr auto longest_sleep = 1ms;
 constexpr auto asking_interval = 10ms;
 
 // The slice of `total` bytes that starts at `offset`, which may be past the end.
@@ -58,7 +58,7 @@ MPI_Status await(MPI_Request& request, const Call& call) {
     int done = 0;
     MPI_Status status;
     {
-      const Access access;
+      const FinalizeGuard guard;
       check(MPI_Test(&request, &done, &status), "an MPI request");
     }
     if (done != 0) return status;
@@ -70,7 +70,7 @@ MPI_Status await(MPI_Request& request, const Call& call) {
     if (waited < yielding_time) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 64, longest_nap));
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 64, longest_sleep));
     }
   }
 }
@@ -78,7 +78,7 @@ MPI_Status await(MPI_Request& request, const Call& call) {
 // Calls a non-blocking function of MPI's.
 template <typename Function, typename... Arguments>
 MPI_Request start(const char* name, Function function, Arguments... arguments) {
-  const Access access;
+  const FinalizeGuard guard;
   MPI_Request request = MPI_REQUEST_NULL;
   check(function(arguments..., &request), name);
   return request;
@@ -92,17 +92,17 @@ void complete(const Call& call, const char* name, Function function, Arguments..
 }
 
 // A receive that is withdrawn if it is given up on, so that no late message is written anywhere.
-class Receipt {
+class PendingReceive {
  public:
-  Receipt(std::byte* data, int bytes, int from, int tag, MPI_Comm comm)
+  PendingReceive(std::byte* data, int bytes, int from, int tag, MPI_Comm comm)
       : bytes_(bytes),
         request_(start("MPI_Irecv", MPI_Irecv, data, bytes, MPI_BYTE, from, tag, comm)) {}
-  Receipt(const Receipt&) = delete;
-  Receipt& operator=(const Receipt&) = delete;
-  ~Receipt() {
+  PendingReceive(const PendingReceive&) = delete;
+  PendingReceive& operator=(const PendingReceive&) = delete;
+  ~PendingReceive() {
     if (request_ == MPI_REQUEST_NULL) return;
     attempt([this] {  // the failure that brought us here is the one to report
-      const Access access;
+      const FinalizeGuard guard;
       check(MPI_Cancel(&request_), "MPI_Cancel");
       check(MPI_Request_free(&request_), "MPI_Request_free");
     });
@@ -111,7 +111,7 @@ class Receipt {
   // Gives the sender.
   int wait(const Call& call) {
     const MPI_Status status = await(request_, call);
-    const Access access;
+    const FinalizeGuard guard;
     int arrived = 0;
     check(MPI_Get_count(&status, MPI_BYTE, &arrived), "MPI_Get_count");
     if (arrived != bytes_) fail(Kind::device, arrived, " bytes arrived in place of ", bytes_);
@@ -172,7 +172,7 @@ MpiEngine::MpiEngine(MPI_Comm parent, MPI_Group ranks, int tag) {
 MpiEngine::~MpiEngine() {
   if (aborted_) return;  // requests may be pending on them
   attempt([this] {       // MPI_Finalize may have freed them
-    const Access access;
+    const FinalizeGuard guard;
     for (MPI_Comm* comm : {&collectives_, &messages_})
       mpi::check(MPI_Comm_free(comm), "MPI_Comm_free");
   });
@@ -260,15 +260,15 @@ void MpiEngine::exchange(const Call& call) const {
         ++rank;
       }
     };
-    std::list<Receipt> receipts;
+    std::list<PendingReceive> receives;
     std::vector<MPI_Request> sends;
     each_slice(call.out, [&](std::byte* data, int bytes, int from) {
-      receipts.emplace_back(data, bytes, from, 0, collectives_);
+      receives.emplace_back(data, bytes, from, 0, collectives_);
     });
     each_slice(call.in, [&](std::byte* data, int bytes, int to) {
       sends.push_back(start("MPI_Isend", MPI_Isend, data, bytes, MPI_BYTE, to, 0, collectives_));
     });
-    for (Receipt& receipt : receipts) receipt.wait(call);
+    for (PendingReceive& receive : receives) receive.wait(call);
     for (MPI_Request& send : sends) await(send, call);
   }
 }
@@ -285,9 +285,9 @@ void MpiEngine::pass_message(Call& call) const {
   }
   for (std::size_t at = 0; at < call.out.bytes; at += slice_bytes) {
     const int from = call.peer == any_rank ? MPI_ANY_SOURCE : call.peer;
-    call.peer =
-        Receipt(call.out.data() + at, slice_at(at, call.out.bytes), from, call.tag, messages_)
-            .wait(call);
+    call.peer = PendingReceive(call.out.data() + at, slice_at(at, call.out.bytes), from, call.tag,
+                               messages_)
+                    .wait(call);
   }
 }
 

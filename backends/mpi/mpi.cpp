@@ -14,7 +14,7 @@
 #include "core/fail.h"
 #include "core/process.h"
 #include "core/rank_owner.h"
-#include "mpi/access.h"
+#include "mpi/finalize_guard.h"
 #include "mpi/store.h"
 
 namespace headrace::mpi {
@@ -47,7 +47,7 @@ bool is_initialised() {
   return initialised != 0;
 }
 
-void take_leave(const std::vector<Joined>& joined) {
+void wait_for_all_ranks(const std::vector<Joined>& joined) {
   const auto start = std::chrono::steady_clock::now();
   WaitNotice notice;
   poll_until(nanoseconds::max(), [&] {
@@ -56,12 +56,13 @@ void take_leave(const std::vector<Joined>& joined) {
       if (store->all_have_left()) continue;
       all_left = false;
       if (notice.is_due(std::chrono::steady_clock::now() - start)) {
-        notice.print(members, store->staying(), "MPI_Finalize",
+        notice.print(members, store->remaining_ranks(), "MPI_Finalize",
                      any_group_has_failed() ? timeout : nanoseconds::max());
       }
       if (any_group_has_failed() && std::chrono::steady_clock::now() - start >= timeout) {
-        throw members.blame(store->staying(), text("did not come to MPI_Finalize within ",
-                                                   in_seconds(timeout), ", after a group failed"));
+        throw members.blame(store->remaining_ranks(),
+                            text("did not come to MPI_Finalize within ", in_seconds(timeout),
+                                 ", after a group failed"));
       }
     }
     return all_left;
@@ -70,8 +71,8 @@ void take_leave(const std::vector<Joined>& joined) {
 
 // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
 int before_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) try {
-  Access::end();
-  take_leave(per_process<Session>().joined);
+  FinalizeGuard::end();
+  wait_for_all_ranks(per_process<Session>().joined);
   return MPI_SUCCESS;
 } catch (const std::exception& error) {
   std::cerr << text("headrace: ", error.what(), "; aborting the job\n");
@@ -95,7 +96,7 @@ Joined join(MPI_Comm comm, const GroupOptions& options) {
   if (!is_initialised() || is_finalised())
     fail(Kind::invalid, "a group can be formed only between MPI_Init and MPI_Finalize");
   if (options.timeout.count() <= 0) fail(Kind::invalid, "a group's timeout must be positive");
-  const Access access;
+  const FinalizeGuard guard;
   auto& session = per_process<Session>();
   const std::scoped_lock lock(session.mutex);
   const auto store = std::make_shared<Store>(comm);
@@ -116,15 +117,15 @@ Group group(MPI_Comm comm, GroupOptions options) {
   try {
     const auto start = std::chrono::steady_clock::now();
     WaitNotice notice;
-    const auto all_have_come = [&] {
+    const auto all_have_joined = [&] {
       if (options.interrupt) options.interrupt();
       if (notice.is_due(std::chrono::steady_clock::now() - start)) {
         notice.print(joined.members, {}, "the forming of a group", options.timeout);
       }
-      const Access access;
-      return joined.store->all_have_come();
+      const FinalizeGuard guard;
+      return joined.store->all_have_joined();
     };
-    if (!poll_until(options.timeout, all_have_come)) {
+    if (!poll_until(options.timeout, all_have_joined)) {
       throw joined.members.blame(
           {}, text("did not join the group before the timeout of ", in_seconds(options.timeout)));
     }

@@ -2,8 +2,8 @@
 
 #include "comm/board.h"
 #include "core/fail.h"
-#include "mpi/access.h"
 #include "mpi/engine.h"
+#include "mpi/finalize_guard.h"
 
 namespace headrace::mpi {
 namespace {
@@ -15,7 +15,7 @@ constexpr std::size_t portable_tags = 32767;
 // rank that is busy elsewhere.
 constexpr std::chrono::milliseconds sending_time{100};
 
-std::string farewell_of(int rank) { return text("left/", rank); }
+std::string exit_key(int rank) { return text("left/", rank); }
 
 void check_thread() {
   int is_main = 0;
@@ -50,7 +50,7 @@ Store::Store(MPI_Comm comm) {
   check(MPI_Comm_idup(comm, &comm_, &duplication_), "MPI_Comm_idup");
 }
 
-bool Store::all_have_come() {
+bool Store::all_have_joined() {
   if (duplication_ == MPI_REQUEST_NULL) return true;
   int done = 0;
   check(MPI_Test(&duplication_, &done, MPI_STATUS_IGNORE), "MPI_Comm_idup");
@@ -61,22 +61,22 @@ bool Store::all_have_come() {
 
 // A farewell is a rank's last post, so none is left unreceived.
 bool Store::all_have_left() {
-  if (!all_have_come()) return false;
-  if (!values_.contains(farewell_of(rank_))) send(farewell_of(rank_), "");
+  if (!all_have_joined()) return false;
+  if (!values_.contains(exit_key(rank_))) send(exit_key(rank_), "");
   make_progress();
-  return outgoing_.empty() && staying().empty();
+  return outgoing_.empty() && remaining_ranks().empty();
 }
 
-std::vector<int> Store::staying() const {
+std::vector<int> Store::remaining_ranks() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < size_ && duplication_ == MPI_REQUEST_NULL; ++rank) {
-    if (!values_.contains(farewell_of(rank))) ranks.push_back(rank);
+    if (!values_.contains(exit_key(rank))) ranks.push_back(rank);
   }
   return ranks;
 }
 
 void Store::post(const std::string& key, const std::string& value) {
-  const Access access;
+  const FinalizeGuard guard;
   check_thread();
   const std::scoped_lock lock(mutex_);
   send(key, value);
@@ -87,7 +87,7 @@ void Store::post(const std::string& key, const std::string& value) {
 }
 
 std::optional<std::string> Store::read(const std::string& key) {
-  const Access access;
+  const FinalizeGuard guard;
   check_thread();
   const std::scoped_lock lock(mutex_);
   make_progress();
@@ -133,7 +133,7 @@ void Store::make_progress() {
 }
 
 std::unique_ptr<Engine> Store::network(std::span<const int> ranks, const std::string& name) {
-  const Access access;
+  const FinalizeGuard guard;
   if (thread_level() < MPI_THREAD_MULTIPLE) {
     fail(Kind::invalid,
          "these ranks cannot share memory, so MPI must carry their tensors: initialise it with "

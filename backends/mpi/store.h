@@ -28,10 +28,10 @@ class Store final : public Rendezvous {
   std::unique_ptr<Engine> network(std::span<const int> ranks, const std::string& name) override;
 
   // These two are polled, and take no Access: the second is for MPI_Finalize itself.
-  bool all_have_come();
+  bool all_have_joined();
   bool all_have_left();
   // The ranks for which `all_have_left` waits, if it can tell.
-  [[nodiscard]] std::vector<int> staying() const;
+  [[nodiscard]] std::vector<int> remaining_ranks() const;
 
  private:
   struct Outgoing {

@@ -16,7 +16,7 @@ namespace headrace::python {
 namespace {
 
 // A Python error that any thread may drop, and that can be raised more than once.
-struct Raised : ForeignError {
+struct PyError : ForeignError {
   std::shared_ptr<Hold> error;
 };
 
@@ -27,7 +27,7 @@ void in_python(const Call& call) {
     call();
   } catch (const nb::python_error& error) {
     // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
-    throw Raised{{error.what()}, Hold::of(nb::borrow(error.value()))};
+    throw PyError{{error.what()}, Hold::of(nb::borrow(error.value()))};
   }
 }
 
@@ -104,7 +104,7 @@ void bind_program(nb::module_& module) {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {
       std::rethrow_exception(thrown);
-    } catch (const Raised& raised) {
+    } catch (const PyError& raised) {
       const nb::object& error = raised.error->object();
       PyErr_SetObject(error.type().ptr(), error.ptr());
     }

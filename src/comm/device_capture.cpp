@@ -32,8 +32,8 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
   op.enqueue = [&](hr_stream) { call->enqueue(cargo); };
   op.holds = std::make_shared<decltype(std::pair(cargo, link))>(cargo, link);
   Task task = record(stream, op);
-  if (const Scope* scope = Scope::current(); scope != nullptr && scope->escorts != nullptr) {
-    scope->escorts->emplace_back([self = shared_from_this(), call](const Stream& launching) {
+  if (const Scope* scope = Scope::current(); scope != nullptr && scope->replay_hooks != nullptr) {
+    scope->replay_hooks->emplace_back([self = shared_from_this(), call](const Stream& launching) {
       return self->escort(*call, launching);
     });
   }
@@ -41,7 +41,7 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
 }
 
 // Each replay is announced and watched as the call itself would be, and takes its place in line.
-Watch DeviceChannel::escort(const DeviceCall& captured, const Stream& launching) {
+ReplayCallbacks DeviceChannel::escort(const DeviceCall& captured, const Stream& launching) {
   const Turn turn(*this);
   host_->health.check();
   captured.link().line.last().wait_on(launching);

@@ -13,11 +13,11 @@ namespace headrace {
 
 // Looks after captured work that may wait for other ranks. It is called before each replay, with
 // the stream that will launch it.
-struct Watch {
+struct ReplayCallbacks {
   std::function<void()> verify;             // as in Op
   std::function<void(const Task&)> follow;  // gets the replay's task
 };
-using Escort = std::function<Watch(const Stream&)>;
+using ReplayHook = std::function<ReplayCallbacks(const Stream&)>;
 
 class Scope {
  public:
@@ -44,7 +44,7 @@ class Scope {
 
   const Stream* stream = nullptr;  // the operation's, on a device
   bool is_captured = false;
-  std::vector<Escort>* escorts = nullptr;  // if we will launch what is captured
+  std::vector<ReplayHook>* replay_hooks = nullptr;  // if we will launch what is captured
 
   // Ops that touch memory. The operation ends when they have.
   std::vector<Task> started;

@@ -22,9 +22,10 @@ Dependencies dependencies_among(std::span<const Footprint> list);
 // Adds to `takes`, which says whose results each item takes. A result may refer to the memory that
 // its maker touched, as a view or an autograd graph does, so whoever writes that memory next has to
 // follow all that have taken the result, at any remove.
-Dependencies with_takers_of_overwritten(std::span<const Footprint> list, const Dependencies& takes);
+Dependencies with_consumers_of_overwritten(std::span<const Footprint> list,
+                                           const Dependencies& producers);
 
 // Sorts, and drops repeats.
-void tidy(std::vector<OpIndex>& indices);
+void sort_unique(std::vector<OpIndex>& indices);
 
 }  // namespace headrace::graph

@@ -22,14 +22,14 @@ bool is_host_work(const Schedule& schedule, OpIndex step) {
          std::ranges::all_of(declared.writes, is_on_host);
 }
 
-void outwait(const Stream& stream) {
+void synchronize(const Stream& stream) {
   const Device device = stream.device();
   device.check(device.backend().stream_synchronize(device.index(), stream.handle()));
 }
 
 // Gives a vendor's or the user's error, under a capture, the likely remedy.
 template <typename Work>
-void explained(const Work& work) {
+void with_capture_advice(const Work& work) {
   constexpr auto remedy =
       "; an operation of a graph cannot wait for the device, or copy to or "
       "from pageable memory, so move that out of the program";
@@ -66,10 +66,10 @@ struct DeviceRunner::Issued {
 };
 
 DeviceRunner::DeviceRunner(Schedule planned) : Runner(std::move(planned)) {
-  for (const Plan::Lane& lane : schedule.plan.lanes) {
+  for (const StreamAssignment::LogicalStream& stream : schedule.assignment.streams) {
     auto& lease = leases_.emplace_back();
-    if (!lane.named_stream || schedule.named_streams[*lane.named_stream].handle() == nullptr) {
-      lease.emplace(schedule.device, lane.priority);
+    if (!stream.named_stream || schedule.named_streams[*stream.named_stream].handle() == nullptr) {
+      lease.emplace(schedule.device, stream.priority);
     }
   }
   for (OpIndex step = 0; step < schedule.operations.size(); ++step) {
@@ -83,50 +83,50 @@ Task DeviceRunner::run(const RunOptions& options) {
     if (options.blocking) fail(Kind::invalid, "a graph cannot capture a blocking run");
     const Scope* scope = Scope::current();
     record(*origin, declaration(options, "program"));
-    issue_captured(*origin, scope != nullptr ? scope->escorts : nullptr);
+    issue_captured(*origin, scope != nullptr ? scope->replay_hooks : nullptr);
     return record(*origin, {});
   }
-  return enclose(options, "program", [this](const Stream& origin, Op& end) {
+  return submit_run(options, "program", [this](const Stream& origin, Op& end) {
     const auto issued = std::make_shared<Issued>();
     issued->holds = std::exchange(end.holds, issued);
     const Scope* outer = Scope::current();
-    StepScope scope(progress_);
+    StepScope scope(run_state_);
     scope.outer = outer;
-    const auto unjoined = attempt([&] { issue(origin, scope, *issued); });
+    const auto issue_error = attempt([&] { issue(origin, scope, *issued); });
     end.after = std::move(issued->tasks);
-    issued->is_joined = !unjoined;
-    for (std::size_t lane = 0; unjoined && lane < leases_.size(); ++lane) {
-      std::ignore = attempt([&] { outwait(stream_of(lane)); });
+    issued->is_joined = !issue_error;
+    for (std::size_t stream = 0; issue_error && stream < leases_.size(); ++stream) {
+      std::ignore = attempt([&] { synchronize(stream_of(stream)); });
     }
-    const auto failure = progress_.end();
-    if (failure || unjoined) std::rethrow_exception(failure ? failure : unjoined);
+    const auto failure = run_state_.end();
+    if (failure || issue_error) std::rethrow_exception(failure ? failure : issue_error);
   });
 }
 
-Task DeviceRunner::run_as(const RunOptions& options, std::span<const Escort> escorts,
+Task DeviceRunner::run_as(const RunOptions& options, std::span<const ReplayHook> replay_hooks,
                           const std::function<void(const Stream&)>& launch) {
   refuse_misuse();
   if (capturing_stream(schedule.device, {}, options.follows)) {
     fail(Kind::invalid, "a graph cannot capture the replay of another; call the program's run");
   }
-  std::vector<Watch> watches;
+  std::vector<ReplayCallbacks> callbacks;
   RunOptions unblocked = options;
   unblocked.blocking = false;
-  Task task = enclose(unblocked, "replay", [&](const Stream& origin, Op& end) {
-    for (const Escort& escort : escorts) watches.push_back(escort(origin));
+  Task task = submit_run(unblocked, "replay", [&](const Stream& origin, Op& end) {
+    for (const ReplayHook& hook : replay_hooks) callbacks.push_back(hook(origin));
     launch(origin);
-    if (watches.empty()) return;
-    end.verify = [watches] {
-      for (const Watch& watch : watches) watch.verify();
+    if (callbacks.empty()) return;
+    end.verify = [callbacks] {
+      for (const ReplayCallbacks& each : callbacks) each.verify();
     };
   });
-  for (const Watch& watch : watches) watch.follow(task);
+  for (const ReplayCallbacks& each : callbacks) each.follow(task);
   if (options.blocking) task.wait();
   return task;
 }
 
-Task DeviceRunner::enclose(const RunOptions& options, const char* name,
-                           const std::function<void(const Stream&, Op&)>& issue) {
+Task DeviceRunner::submit_run(const RunOptions& options, const char* name,
+                              const std::function<void(const Stream&, Op&)>& issue) {
   Scope* scope = Scope::current();
   std::vector<Stream> follows = options.follows;
   if (scope != nullptr && scope->stream != nullptr) follows.push_back(*scope->stream);
@@ -158,41 +158,41 @@ Task DeviceRunner::enclose(const RunOptions& options, const char* name,
   return task;
 }
 
-void DeviceRunner::issue_captured(const Stream& origin, std::vector<Escort>* escorts) {
+void DeviceRunner::issue_captured(const Stream& origin, std::vector<ReplayHook>* replay_hooks) {
   const std::scoped_lock lock(issuing_);
   const Scope* outer = Scope::current();
-  StepScope scope(progress_);
+  StepScope scope(run_state_);
   scope.outer = outer;
   scope.is_captured = true;
-  scope.escorts = escorts;
+  scope.replay_hooks = replay_hooks;
   Issued issued;
-  const auto unjoined = attempt([&] { issue(origin, scope, issued); });
-  const auto failure = progress_.end();
-  if (failure || unjoined) std::rethrow_exception(failure ? failure : unjoined);
+  const auto issue_error = attempt([&] { issue(origin, scope, issued); });
+  const auto failure = run_state_.end();
+  if (failure || issue_error) std::rethrow_exception(failure ? failure : issue_error);
 }
 
 void DeviceRunner::issue(const Stream& origin, StepScope& scope, Issued& issued) {
-  const Plan& plan = schedule.plan;
+  const StreamAssignment& assignment = schedule.assignment;
   const auto order = [&](const Event& event, const Stream& stream) {
     event.order(schedule.device, stream.handle());
   };
   scope.program = static_cast<const Runner*>(this);
-  progress_.begin();
+  run_state_.begin();
   const Event& fork = issued.mark(origin);
-  std::vector<const Event*> ends(plan.steps.size());
-  for (OpIndex i = 0; i < plan.steps.size(); ++i) {
-    const Plan::Step& step = plan.steps[i];
-    const Stream& stream = stream_of(step.lane);
+  std::vector<const Event*> ends(assignment.steps.size());
+  for (OpIndex i = 0; i < assignment.steps.size(); ++i) {
+    const StreamAssignment::Step& step = assignment.steps[i];
+    const Stream& stream = stream_of(step.stream);
     if (step.place == 0 && step.waits.empty()) order(fork, stream);
     for (const OpIndex awaited : step.waits) order(*ends[awaited], stream);
     scope.stream = &stream;
-    if (!progress_.skips(i)) perform(i, scope, issued);
+    if (!run_state_.skips(i)) perform(i, scope, issued);
     if (step.is_awaited) ends[i] = &issued.mark(stream);
   }
   // A lane whose last step is awaited is joined through the one that waits for it.
-  for (std::size_t lane = 0; lane < plan.lanes.size(); ++lane) {
-    if (plan.steps[plan.lanes[lane].steps.back()].is_awaited) continue;
-    order(issued.mark(stream_of(lane)), origin);
+  for (std::size_t stream = 0; stream < assignment.streams.size(); ++stream) {
+    if (assignment.steps[assignment.streams[stream].steps.back()].is_awaited) continue;
+    order(issued.mark(stream_of(stream)), origin);
   }
 }
 
@@ -209,7 +209,7 @@ void DeviceRunner::perform(OpIndex step, StepScope& scope, Issued& issued) {
     issued.mark(stream);  // fails now if the operation has broken the capture unawares
   };
   const auto work_now = [&] {
-    if (is_host_work_[step]) outwait(stream);
+    if (is_host_work_[step]) synchronize(stream);
     work();
   };
   const auto join = [&](const Task& task) {
@@ -223,19 +223,20 @@ void DeviceRunner::perform(OpIndex step, StepScope& scope, Issued& issued) {
   scope.step = step;
   const bool is_timed = timeline::is_on() && !scope.is_captured;
   if (is_timed) submit_now(stream, {});
-  auto failure = attempt([&] { scope.is_captured ? explained(work_captured) : work_now(); });
+  auto failure =
+      attempt([&] { scope.is_captured ? with_capture_advice(work_captured) : work_now(); });
   for (const Task& task : std::exchange(scope.started, {})) {
     if (const auto late = attempt([&] { join(task); }); !failure) failure = late;
   }
-  if (failure) progress_.fail(step, failure);
+  if (failure) run_state_.fail(step, failure);
   if (is_timed) {
     submit_now(stream, {.holds = shared_from_this(), .name = schedule.name_of(step).c_str()});
   }
 }
 
-const Stream& DeviceRunner::stream_of(std::size_t lane) const {
-  if (leases_[lane]) return leases_[lane]->stream;
-  return schedule.named_streams[*schedule.plan.lanes[lane].named_stream];
+const Stream& DeviceRunner::stream_of(std::size_t stream) const {
+  if (leases_[stream]) return leases_[stream]->stream;
+  return schedule.named_streams[*schedule.assignment.streams[stream].named_stream];
 }
 
 }  // namespace headrace::graph

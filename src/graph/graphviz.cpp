@@ -27,23 +27,23 @@ std::string label(std::string_view words) {
 }  // namespace
 
 std::string graphviz_of(const Schedule& schedule) {
-  const Plan& plan = schedule.plan;
+  const StreamAssignment& assignment = schedule.assignment;
   std::string out = "digraph program {\n  node [shape=box, style=rounded];\n";
-  for (std::size_t i = 0; i < plan.lanes.size(); ++i) {
-    const Plan::Lane& lane = plan.lanes[i];
-    std::string title = lane.named_stream ? schedule.lane_names[i] : text("stream ", i);
-    if (!lane.named_stream && lane.priority != 0) title += text(", priority ", lane.priority);
+  for (std::size_t i = 0; i < assignment.streams.size(); ++i) {
+    const StreamAssignment::LogicalStream& stream = assignment.streams[i];
+    std::string title = stream.named_stream ? schedule.stream_names[i] : text("stream ", i);
+    if (!stream.named_stream && stream.priority != 0) title += text(", priority ", stream.priority);
     out += text("  subgraph cluster_", i, " {\n    ", label(title), ";\n");
-    for (const OpIndex step : lane.steps) {
+    for (const OpIndex step : stream.steps) {
       out += text("    op", step, " [", label(schedule.name_of(step)), "];\n");
     }
-    for (std::size_t place = 1; place < lane.steps.size(); ++place) {
-      out += text("    op", lane.steps[place - 1], " -> op", lane.steps[place], ";\n");
+    for (std::size_t place = 1; place < stream.steps.size(); ++place) {
+      out += text("    op", stream.steps[place - 1], " -> op", stream.steps[place], ";\n");
     }
     out += "  }\n";
   }
-  for (OpIndex step = 0; step < plan.steps.size(); ++step) {
-    for (const OpIndex awaited : plan.steps[step].waits) {
+  for (OpIndex step = 0; step < assignment.steps.size(); ++step) {
+    for (const OpIndex awaited : assignment.steps[step].waits) {
       out += text("  op", awaited, " -> op", step, " [style=dashed];\n");
     }
   }

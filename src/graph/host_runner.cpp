@@ -20,37 +20,37 @@ constexpr std::chrono::nanoseconds tiny_step{300};
 }  // namespace
 
 HostRunner::HostRunner(Schedule planned, std::size_t limit) : Runner(std::move(planned)) {
-  const auto& lanes = schedule.plan.lanes;
-  const std::size_t threads = std::min(lanes.size(), limit + schedule.named_streams.size());
+  const auto& streams = schedule.assignment.streams;
+  const std::size_t threads = std::min(streams.size(), limit + schedule.named_streams.size());
   for (const Operation& operation : schedule.operations) works_.push_back(operation.work);
   try {
-    while (helpers_.size() + 1 < threads) {
+    while (workers_.size() + 1 < threads) {
       const std::shared_ptr<Delays> delays = Delays::from_environment();
-      helpers_.push_back(
+      workers_.push_back(
           start_thread("hr-program", [this, delays] { take_steps(false, delays.get()); }));
     }
   } catch (...) {
-    stop_helpers();
+    stop_workers();
     throw;
   }
 }
 
-HostRunner::~HostRunner() { stop_helpers(); }
+HostRunner::~HostRunner() { stop_workers(); }
 
 // A helper runs steps only while a run holds this runner, so it is never the one to drop it.
-void HostRunner::stop_helpers() noexcept {
-  relay_.close();
-  for (std::thread& helper : helpers_) helper.join();
+void HostRunner::stop_workers() noexcept {
+  dispatcher_.close();
+  for (std::thread& worker : workers_) worker.join();
 }
 
 [[gnu::always_inline]] inline void HostRunner::perform(OpIndex step, StepScope& scope) {
-  if (progress_.skips(step)) [[unlikely]]
+  if (run_state_.skips(step)) [[unlikely]]
     return;
   scope.step = step;
   try {
     works_[step](here_);
   } catch (...) {
-    progress_.fail(step, std::current_exception());
+    run_state_.fail(step, std::current_exception());
   }
   if (!scope.started.empty()) [[unlikely]]
     await_calls(scope);
@@ -66,7 +66,7 @@ Task HostRunner::run(const RunOptions& options) {
   const bool has_streams = !options.follows.empty() || !schedule.named_streams.empty();
   if ((options.blocking || is_quick) && !has_streams && scheduler().is_clear() &&
       !RaceCheck::is_on()) {
-    const auto failure = attempt([this] { lead(nullptr); });
+    const auto failure = attempt([this] { run_steps(nullptr); });
     if (!failure) return {};
     if (options.blocking || scope != nullptr) std::rethrow_exception(failure);
     Op failed = declaration(options, nullptr);
@@ -82,11 +82,11 @@ Task HostRunner::run(const RunOptions& options) {
     scope->touch(op);
     for (const Task& mark : op.after) mark.wait();
     await_conflicts({RangeSet(std::move(op.reads)), RangeSet(std::move(op.writes))});
-    lead(nullptr);
+    run_steps(nullptr);
     return {};
   }
 
-  op.run = [this] { lead(stream_.state().get()); };
+  op.run = [this] { run_steps(stream_.state().get()); };
   Task task = submit(stream_, std::move(op));
   for (const Stream& named : schedule.named_streams) submit(named, {.after = {task}});
   const auto callers = std::ranges::find(options.follows, Device(), &Stream::device);
@@ -95,37 +95,37 @@ Task HostRunner::run(const RunOptions& options) {
   return task;
 }
 
-void HostRunner::lead(const StreamState* task_stream) {
+void HostRunner::run_steps(const StreamState* task_stream) {
   const std::scoped_lock lock(running_);
   outer_ = Scope::current();
   task_stream_ = task_stream;
-  progress_.begin();
+  run_state_.begin();
   const std::size_t steps = schedule.operations.size();
   const auto start = Clock::now();
-  if (!delays_ && (has_tiny_steps_ || schedule.plan.lanes.size() == 1)) {
-    StepScope scope(progress_);
+  if (!delays_ && (has_tiny_steps_ || schedule.assignment.streams.size() == 1)) {
+    StepScope scope(run_state_);
     enter(scope);
     const bool is_timed = timeline::is_on();
     for (OpIndex step = 0; step < steps; ++step) {
       is_timed ? perform_timed(step, scope) : perform(step, scope);
     }
   } else {
-    relay_.start();
+    dispatcher_.start();
     take_steps(true, delays_.get());
   }
   const auto taken = Clock::now() - start;
   has_tiny_steps_ = taken < tiny_step * static_cast<std::int64_t>(steps);
   is_brief_.store(taken < spin_time, std::memory_order_relaxed);
-  if (const auto failure = progress_.end()) std::rethrow_exception(failure);
+  if (const auto failure = run_state_.end()) std::rethrow_exception(failure);
 }
 
 void HostRunner::take_steps(bool is_leader, Delays* delays) {
-  StepScope scope(progress_);
-  while (const auto step = relay_.take(is_leader)) {
+  StepScope scope(run_state_);
+  while (const auto step = dispatcher_.take(is_leader)) {
     if (delays != nullptr) delays->sleep();
     enter(scope);
     timeline::is_on() ? perform_timed(*step, scope) : perform(*step, scope);
-    relay_.finish(*step);
+    dispatcher_.finish(*step);
   }
 }
 
@@ -136,11 +136,11 @@ void HostRunner::enter(StepScope& scope) const noexcept {
 }
 
 void HostRunner::perform_timed(OpIndex step, StepScope& scope) {
-  if (progress_.skips(step)) return;
+  if (run_state_.skips(step)) return;
   const auto begin = Clock::now();
   perform(step, scope);
-  timeline::note({schedule.lane_names[schedule.plan.steps[step].lane], schedule.name_of(step),
-                  begin, Clock::now(), 0, progress_.has_failed(step)});
+  timeline::note({schedule.stream_names[schedule.assignment.steps[step].stream],
+                  schedule.name_of(step), begin, Clock::now(), 0, run_state_.has_failed(step)});
 }
 
 void HostRunner::await_calls(StepScope& scope) {
@@ -149,7 +149,7 @@ void HostRunner::await_calls(StepScope& scope) {
       task.settle();
       if (task.unreported_failure()) task.wait();
     };
-    if (auto failure = attempt(await)) progress_.fail(scope.step, std::move(failure));
+    if (auto failure = attempt(await)) run_state_.fail(scope.step, std::move(failure));
   }
 }
 

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "core/delays.h"
-#include "graph/progress.h"
-#include "graph/relay.h"
+#include "graph/run_state.h"
 #include "graph/runner.h"
+#include "graph/step_dispatcher.h"
 
 namespace headrace::graph {
 
@@ -24,13 +24,13 @@ class HostRunner final : public Runner {
 
  private:
   // Blocks, and throws the run's failure. `task_stream` is the one whose task this is, if any.
-  void lead(const StreamState* task_stream);
+  void run_steps(const StreamState* task_stream);
   void take_steps(bool is_leader, Delays* delays);
   void enter(StepScope& scope) const noexcept;
   void perform(OpIndex step, StepScope& scope);
   void perform_timed(OpIndex step, StepScope& scope);
   void await_calls(StepScope& scope);
-  void stop_helpers() noexcept;
+  void stop_workers() noexcept;
 
   const Stream stream_{{}, 0, "program"};
   const Stream here_ = Stream::here();
@@ -39,8 +39,8 @@ class HostRunner final : public Runner {
   std::vector<Program::Work> works_;  // side by side, for the cache
 
   std::mutex running_;
-  Progress progress_{schedule};
-  Relay relay_{schedule};
+  RunState run_state_{schedule};
+  StepDispatcher dispatcher_{schedule};
   // Set for each run, before it starts.
   const Scope* outer_ = nullptr;
   const StreamState* task_stream_ = nullptr;
@@ -48,7 +48,7 @@ class HostRunner final : public Runner {
   bool has_tiny_steps_ = false;
   std::atomic<bool> is_brief_ = false;
 
-  std::vector<std::thread> helpers_;
+  std::vector<std::thread> workers_;
 };
 
 }  // namespace headrace::graph

@@ -5,7 +5,7 @@
 
 #include "core/fail.h"
 #include "core/scope.h"
-#include "graph/capture.h"
+#include "graph/graph.h"
 #include "graph/runner.h"
 #include "transfer/batch.h"
 #include "transfer/move.h"
@@ -15,10 +15,10 @@ namespace {
 
 constexpr std::size_t device_streams = 8;
 // Each is a thread, or a queue of the driver's, and every operation keeps a clock of them all.
-constexpr std::size_t most_streams = 256;
+constexpr std::size_t max_streams = 256;
 
 std::size_t default_streams(Device device) {
-  return device.is_host() ? std::clamp<std::size_t>(usable_cores(), 2, most_streams)
+  return device.is_host() ? std::clamp<std::size_t>(usable_cores(), 2, max_streams)
                           : device_streams;
 }
 
@@ -40,7 +40,7 @@ struct Program::State {
   std::size_t streams;
   std::vector<graph::Operation> operations{};
   std::shared_ptr<graph::Runner> runner{};  // of the operations so far, once it has been needed
-  graph::Outstanding runs{};
+  graph::UnobservedTasks runs{};
 
   const std::shared_ptr<graph::Runner>& planned() {
     if (!runner || runner->birth.inherited()) {
@@ -94,8 +94,8 @@ struct Program::State {
 
 Program::Program(Device device, std::size_t streams)
     : state_(new State{device, streams == 0 ? default_streams(device) : streams}) {
-  if (streams > most_streams) {
-    fail(Kind::invalid, "a program has at most ", most_streams, " streams, not ", streams);
+  if (streams > max_streams) {
+    fail(Kind::invalid, "a program has at most ", max_streams, " streams, not ", streams);
   }
 }
 

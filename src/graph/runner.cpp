@@ -34,7 +34,7 @@ void Runner::refuse_misuse() const {
   }
 }
 
-void Outstanding::raise_unseen() {
+void UnobservedTasks::rethrow_unobserved() {
   const std::scoped_lock lock(mutex_);
   while (!tasks_.empty()) {
     const TaskState& state = *tasks_.front().state();

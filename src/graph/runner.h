@@ -36,16 +36,16 @@ class Runner : public std::enable_shared_from_this<Runner> {
 };
 
 // The tasks of runs that may still fail unseen. On a device few people wait for one.
-class Outstanding {
+class UnobservedTasks {
  public:
-  Outstanding() = default;
-  Outstanding(const Outstanding&) = delete;
-  Outstanding& operator=(const Outstanding&) = delete;
+  UnobservedTasks() = default;
+  UnobservedTasks(const UnobservedTasks&) = delete;
+  UnobservedTasks& operator=(const UnobservedTasks&) = delete;
 
   // Starts a run, unless an earlier one has failed unobserved: then it throws that failure.
   template <typename Start>
   Task track(const Start& start) {
-    raise_unseen();
+    rethrow_unobserved();
     Task task = start();
     if (!task.state()) return task;
     failures_->track(task);
@@ -54,7 +54,7 @@ class Outstanding {
   }
 
  private:
-  void raise_unseen();
+  void rethrow_unobserved();
 
   std::mutex mutex_;
   std::deque<Task> tasks_;

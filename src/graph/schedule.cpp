@@ -13,7 +13,7 @@ namespace headrace::graph {
 namespace {
 
 // A host thread takes whichever lane can go on, so spare lanes even out what the plan cannot know.
-constexpr std::size_t host_lanes_for_each_thread = 4;
+constexpr std::size_t host_streams_per_thread = 4;
 
 void add_ranges(std::span<const Tensor> tensors, std::vector<Range>& to) {
   std::ranges::transform(tensors, std::back_inserter(to), &Tensor::range);
@@ -26,7 +26,7 @@ void add_ranges(std::span<const Resource> resources, std::vector<Range>& to) {
 Dependencies joined(Dependencies all, const Dependencies& more) {
   for (OpIndex i = 0; i < all.size(); ++i) {
     all[i].insert(all[i].end(), more[i].begin(), more[i].end());
-    tidy(all[i]);
+    sort_unique(all[i]);
   }
   return all;
 }
@@ -43,7 +43,7 @@ std::size_t number_of(const Stream& stream, std::vector<Stream>& known) {
 Schedule::Schedule(Device on, std::vector<Operation> list, std::size_t limit)
     : device(on), operations(std::move(list)), footprints(operations.size()) {
   std::vector<Footprint> claims;
-  Dependencies takes;
+  Dependencies producers;
   for (OpIndex i = 0; i < operations.size(); ++i) {
     const Declaration& declared = operations[i].declaration;
     add_ranges(declared.reads, footprints[i].reads);
@@ -51,36 +51,36 @@ Schedule::Schedule(Device on, std::vector<Operation> list, std::size_t limit)
     add_ranges(declared.reads, whole.reads);
     add_ranges(declared.writes, whole.writes);
     add_ranges(declared.uses, resources);
-    takes.push_back(declared.after);
+    producers.push_back(declared.after);
     add_ranges(declared.uses, claims.emplace_back(footprints[i]).writes);
   }
   for (auto* ranges : {&whole.reads, &whole.writes, &resources}) {
     *ranges = RangeSet(std::move(*ranges)).merged();
   }
-  needs = joined(dependencies_among(claims), with_takers_of_overwritten(footprints, takes));
+  needs = joined(dependencies_among(claims), with_consumers_of_overwritten(footprints, producers));
 
   for (OpIndex i = 0; i < operations.size(); ++i) {
     add_ranges(operations[i].declaration.avoids, claims[i].reads);
   }
-  std::vector<Wish> wishes;
+  std::vector<NodeSpec> nodes;
   for (auto& follows : joined(dependencies_among(claims), needs)) {
-    const Declaration& declared = operations[wishes.size()].declaration;
-    Wish& wish = wishes.emplace_back(std::move(follows), declared.priority);
-    if (declared.stream) wish.named_stream = number_of(*declared.stream, named_streams);
+    const Declaration& declared = operations[nodes.size()].declaration;
+    NodeSpec& node = nodes.emplace_back(std::move(follows), declared.priority);
+    if (declared.stream) node.named_stream = number_of(*declared.stream, named_streams);
   }
   const bool has_spares = device.is_host() && limit > 1;
-  plan = Plan::of(wishes, has_spares ? limit * host_lanes_for_each_thread : limit);
+  assignment = StreamAssignment::of(nodes, has_spares ? limit * host_streams_per_thread : limit);
 
   static std::atomic<std::uint64_t> made = 0;
   const std::string program = text(device.name(), " program ", ++made);
-  for (const Plan::Lane& lane : plan.lanes) {
-    lane_names.push_back(lane.named_stream ? named_streams[*lane.named_stream].name()
-                                           : text(program, " stream ", lane_names.size()));
+  for (const StreamAssignment::LogicalStream& stream : assignment.streams) {
+    stream_names.push_back(stream.named_stream ? named_streams[*stream.named_stream].name()
+                                               : text(program, " stream ", stream_names.size()));
   }
 }
 
 std::string Schedule::describe(OpIndex step) const {
-  return text("'", name_of(step), "' on ", lane_names[plan.steps[step].lane]);
+  return text("'", name_of(step), "' on ", stream_names[assignment.steps[step].stream]);
 }
 
 Range range_of(Resource resource) noexcept {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph/dependencies.h"
-#include "graph/plan.h"
+#include "graph/stream_assignment.h"
 #include "headrace/program.h"
 
 namespace headrace::graph {
@@ -33,8 +33,8 @@ struct Schedule {
   Footprint whole;
   std::vector<Range> resources;
   std::vector<Stream> named_streams;
-  Plan plan;
-  std::vector<std::string> lane_names;
+  StreamAssignment assignment;
+  std::vector<std::string> stream_names;
 };
 
 // The range that stands for a resource.

@@ -4,7 +4,7 @@
 
 #include "core/fail.h"
 #include "headrace/memory.h"
-#include "shard/plan.h"
+#include "shard/reshard_plan.h"
 
 namespace headrace {
 namespace {
@@ -40,8 +40,9 @@ Copied<std::vector<DistTensor>> Resharder::copy_to(std::span<const DistTensor> t
   results.reserve(tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const auto& [local, shape, sharding, name] = tensors[i];
-    const Dims due = to[i].local_shape(shape, rank());
-    results.push_back({new_piece(local, due, device.value_or(local.device)), shape, to[i], name});
+    const Dims expected = to[i].local_shape(shape, rank());
+    results.push_back(
+        {new_piece(local, expected, device.value_or(local.device)), shape, to[i], name});
   }
   Task task = copy(results, tensors, options);
   return {std::move(results), std::move(task)};
@@ -49,9 +50,9 @@ Copied<std::vector<DistTensor>> Resharder::copy_to(std::span<const DistTensor> t
 
 std::string describe_plan(DType dtype, const Dims& shape, const Sharding& from, const Sharding& to,
                           int rank) {
-  const shard::Problem problem{dtype, shape, from, to, PTRDIFF_MAX};
-  problem.check();
-  return shard::Plan(problem, rank).describe();
+  const shard::ReshardSpec spec{dtype, shape, from, to, PTRDIFF_MAX};
+  spec.check();
+  return shard::ReshardPlan(spec, rank).describe();
 }
 
 }  // namespace headrace

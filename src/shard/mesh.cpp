@@ -10,13 +10,13 @@
 namespace headrace {
 namespace {
 
-constexpr std::size_t most_shown_on_an_axis = 8;
+constexpr std::size_t max_shown_per_axis = 8;
 
 std::string nested(std::span<const std::int64_t> shape, std::span<const int> ranks) {
   if (shape.empty()) return text(ranks.front());
   const auto count = static_cast<std::size_t>(shape.front());
   const std::size_t each = ranks.size() / count;
-  const std::size_t shown = count > most_shown_on_an_axis ? 2 : count;
+  const std::size_t shown = count > max_shown_per_axis ? 2 : count;
   const auto item = [&](std::size_t i) {
     return nested(shape.subspan(1), ranks.subspan(i * each, each));
   };

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "shard/plan.h"
+#include "shard/reshard_plan.h"
 
 namespace headrace::shard {
 
@@ -16,10 +16,10 @@ class PlanCache {
  public:
   explicit PlanCache(int rank, std::size_t budget = 32 << 20) : rank_(rank), budget_(budget) {}
 
-  std::shared_ptr<const Plan> plan_for(const Problem& problem);
+  std::shared_ptr<const ReshardPlan> plan_for(const ReshardSpec& spec);
 
  private:
-  using Plans = std::list<std::shared_ptr<const Plan>>;
+  using Plans = std::list<std::shared_ptr<const ReshardPlan>>;
 
   void drop(Plans::iterator plan);
 

@@ -13,9 +13,9 @@
 #include "core/wait_context.h"
 #include "headrace/dist_tensor.h"
 #include "memory/pages.h"
-#include "shard/agreement.h"
+#include "shard/consistency_check.h"
 #include "shard/plan_cache.h"
-#include "shard/rounds.h"
+#include "shard/reshard_executor.h"
 #include "transfer/overlap.h"
 
 namespace headrace {
@@ -26,7 +26,7 @@ namespace {
 constexpr std::size_t shared_memory_round_bytes = 2 << 20;
 constexpr std::size_t network_round_bytes = 16 << 20;
 constexpr std::size_t device_round_bytes = 64 << 20;
-constexpr std::size_t most_batches_remembered = 1024;
+constexpr std::size_t max_checked_requests = 1024;
 
 WaitContext copy_context() {
   return {"copy_to", "Every rank of either mesh has to make the same copies, in the same order."};
@@ -34,33 +34,34 @@ WaitContext copy_context() {
 
 // The ranks of two meshes. Their groups are their own, so that no order with the program's
 // collectives has to be kept.
-struct Team {
-  Team(const Group& group, const Mesh& ranks) : host(group, ranks) {}
+struct MeshGroups {
+  MeshGroups(const Group& group, const Mesh& ranks) : host(group, ranks) {}
 
   [[nodiscard]] Health& health() const { return host.whole().state().health(); }
 
-  Circles host;  // called from the host's line alone
-  std::shared_ptr<Circles> device;
+  SubgroupCache host;  // called from the host's line alone
+  std::shared_ptr<SubgroupCache> device;
   std::uint64_t calls = 0;
-  std::unordered_set<std::uint64_t> agreed;  // batches that have gone through the device
+  std::unordered_set<std::uint64_t> checked;  // batches that have gone through the device
 };
 
 // The tensors of a call that concern one team.
-struct Batch {
-  std::shared_ptr<Team> team;
-  Intent intent;
+struct ReshardRequest {
+  std::shared_ptr<MeshGroups> groups;
+  ReshardSignature signature;
   std::vector<Tensor> dst;
   std::vector<Tensor> src;
 
-  void run(Carrier& carrier, Circles& circles, Scratch& sums, PlanCache& plans) const {
+  void run(Transport& transport, SubgroupCache& subgroups, Scratch& sums, PlanCache& plans) const {
     try {
-      Rounds rounds(carrier, circles, sums, intent.items.front().problem.round_bytes, dst.size());
+      ReshardExecutor executor(transport, subgroups, sums, signature.items.front().spec.round_bytes,
+                               dst.size());
       for (std::size_t i = 0; i < dst.size(); ++i) {
-        rounds.add(*plans.plan_for(intent.items[i].problem), dst[i], src[i]);
+        executor.add(*plans.plan_for(signature.items[i].spec), dst[i], src[i]);
       }
-      rounds.flush();
+      executor.flush();
     } catch (...) {
-      circles.fail(std::current_exception());
+      subgroups.fail(std::current_exception());
       throw;
     }
   }
@@ -68,19 +69,19 @@ struct Batch {
 
 // The batches of a copy on the host. Its op is skipped if the task that writes a source has failed.
 // The other ranks are then told at once, or they would wait until their timeout.
-struct QueuedBatches {
-  explicit QueuedBatches(std::vector<Batch> given) : batches(std::move(given)) {}
-  QueuedBatches(const QueuedBatches&) = delete;
-  QueuedBatches& operator=(const QueuedBatches&) = delete;
-  ~QueuedBatches() {
+struct QueuedRequests {
+  explicit QueuedRequests(std::vector<ReshardRequest> given) : requests(std::move(given)) {}
+  QueuedRequests(const QueuedRequests&) = delete;
+  QueuedRequests& operator=(const QueuedRequests&) = delete;
+  ~QueuedRequests() {
     if (has_run) return;
-    for (const Batch& batch : batches) {
-      batch.team->host.fail(batch.team->health().give_up(
+    for (const ReshardRequest& request : requests) {
+      request.groups->host.fail(request.groups->health().give_up(
           "left out a copy_to, after a failure of the work before it"));
     }
   }
 
-  std::vector<Batch> batches;
+  std::vector<ReshardRequest> requests;
   bool has_run = false;
 };
 
@@ -92,13 +93,14 @@ std::vector<int> ranks_of(const Mesh& one, const Mesh& other) {
   return ranks;
 }
 
-std::string misfit(const DistTensor& tensor, const std::string& name, int rank) {
-  const Dims due = tensor.sharding.local_shape(tensor.shape, rank);
+std::string shape_mismatch(const DistTensor& tensor, const std::string& name, int rank) {
+  const Dims expected = tensor.sharding.local_shape(tensor.shape, rank);
   // Frameworks give an empty piece any of several shapes.
-  if (tensor.local.shape == due || (tensor.local.bytes() == 0 && elements_in(due) == 0)) return {};
+  if (tensor.local.shape == expected || (tensor.local.bytes() == 0 && elements_in(expected) == 0))
+    return {};
   const DType dtype = tensor.local.dtype;
   return text("holds ", describe(dtype, tensor.local.shape), " of ", name, ", but ",
-              tensor.sharding.describe(), " gives it ", describe(dtype, due), " of ",
+              tensor.sharding.describe(), " gives it ", describe(dtype, expected), " of ",
               describe(dtype, tensor.shape));
 }
 
@@ -127,14 +129,14 @@ Device check_pieces(std::span<const DistTensor> dst, std::span<const DistTensor>
 }  // namespace
 }  // namespace shard
 
-using shard::Batch;
-using shard::Intent;
-using shard::Team;
+using shard::MeshGroups;
+using shard::ReshardRequest;
+using shard::ReshardSignature;
 
 struct Resharder::State {
   // What the ops use. They do not hold the state, whose streams they run on.
-  struct Workshop {
-    explicit Workshop(int rank) : plans(rank) {}
+  struct Workspace {
+    explicit Workspace(int rank) : plans(rank) {}
 
     shard::PlanCache plans;
     shard::Scratch sums;
@@ -144,108 +146,113 @@ struct Resharder::State {
       : rank(own),
         form(std::move(given)),
         options(chosen),
-        workshop(std::make_shared<Workshop>(own)) {}
+        workspace(std::make_shared<Workspace>(own)) {}
 
-  std::vector<Batch> sort_out(std::span<const DistTensor> dst, std::span<const DistTensor> src,
-                              Device device);
-  std::shared_ptr<Team> team_of(const std::vector<int>& ranks);
-  [[nodiscard]] std::size_t round_bytes(const Team& team, Device device) const;
+  std::vector<ReshardRequest> make_requests(std::span<const DistTensor> dst,
+                                            std::span<const DistTensor> src, Device device);
+  std::shared_ptr<MeshGroups> groups_for(const std::vector<int>& ranks);
+  [[nodiscard]] std::size_t round_bytes(const MeshGroups& groups, Device device) const;
 
-  Task start_on_host(std::vector<Batch> batches, const CallOptions& call);
+  Task start_on_host(std::vector<ReshardRequest> requests, const CallOptions& call);
   Task enter_device(Device device, const Order& order);
-  Task start_on_device(const std::vector<Batch>& batches, Task entered, const CallOptions& call);
-  Task agree_beside_device(const Batch& batch, shard::Timeout timeout);
+  Task start_on_device(const std::vector<ReshardRequest>& requests, Task entered,
+                       const CallOptions& call);
+  Task check_device_request(const ReshardRequest& request, shard::Timeout timeout);
 
   const int rank;
   const Form form;
   const ReshardOptions options;
-  const std::shared_ptr<Workshop> workshop;
+  const std::shared_ptr<Workspace> workspace;
   const std::shared_ptr<UnobservedFailures> unobserved =
       std::make_shared<UnobservedFailures>("a copy between ranks");
   Birth birth;
 
   std::mutex mutex;  // held through a call
   bool is_closed = false;
-  std::map<std::vector<int>, std::shared_ptr<Team>> teams;
+  std::map<std::vector<int>, std::shared_ptr<MeshGroups>> mesh_groups;
   Line host_line;
   std::optional<Line> device_line;
   std::optional<shard::DeviceMemory> device_memory;
 };
 
-std::shared_ptr<Team> Resharder::State::team_of(const std::vector<int>& ranks) {
-  auto found = teams.find(ranks);
-  if (found == teams.end()) {
-    found = teams.emplace(ranks, std::make_shared<Team>(form(ranks), Mesh(ranks))).first;
+std::shared_ptr<MeshGroups> Resharder::State::groups_for(const std::vector<int>& ranks) {
+  auto found = mesh_groups.find(ranks);
+  if (found == mesh_groups.end()) {
+    found =
+        mesh_groups.emplace(ranks, std::make_shared<MeshGroups>(form(ranks), Mesh(ranks))).first;
   }
   return found->second;
 }
 
-std::size_t Resharder::State::round_bytes(const Team& team, Device device) const {
+std::size_t Resharder::State::round_bytes(const MeshGroups& groups, Device device) const {
   if (options.round_bytes > 0) return options.round_bytes;
   if (!device.is_host()) return shard::device_round_bytes;
-  return team.host.whole().state().host->traits.takes_pieces ? shard::shared_memory_round_bytes
-                                                             : shard::network_round_bytes;
+  return groups.host.whole().state().host->traits.takes_pieces ? shard::shared_memory_round_bytes
+                                                               : shard::network_round_bytes;
 }
 
-std::vector<Batch> Resharder::State::sort_out(std::span<const DistTensor> dst,
-                                              std::span<const DistTensor> src, Device device) {
-  std::vector<shard::Problem> problems;
-  problems.reserve(src.size());
+std::vector<ReshardRequest> Resharder::State::make_requests(std::span<const DistTensor> dst,
+                                                            std::span<const DistTensor> src,
+                                                            Device device) {
+  std::vector<shard::ReshardSpec> specs;
+  specs.reserve(src.size());
   for (std::size_t i = 0; i < src.size(); ++i) {
     if (dst[i].local.dtype != src[i].local.dtype || dst[i].shape != src[i].shape) {
       fail(Kind::invalid, "destination ", i, " is ", describe(dst[i].local.dtype, dst[i].shape),
            ", but its source is ", describe(src[i].local.dtype, src[i].shape));
     }
-    problems.push_back({src[i].local.dtype, src[i].shape, src[i].sharding, dst[i].sharding, 0});
-    problems.back().check();
+    specs.push_back({src[i].local.dtype, src[i].shape, src[i].sharding, dst[i].sharding, 0});
+    specs.back().check();
   }
 
-  std::vector<Batch> batches;
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::shared_ptr<Team>> by_meshes;
+  std::vector<ReshardRequest> requests;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::shared_ptr<MeshGroups>> by_meshes;
   for (std::size_t i = 0; i < src.size(); ++i) {
     const auto& [from, to] = std::tie(src[i].sharding.mesh(), dst[i].sharding.mesh());
     if (!from.position_of(rank) && !to.position_of(rank)) continue;
-    std::shared_ptr<Team>& team = by_meshes[{from.digest(), to.digest()}];
-    if (!team) team = team_of(shard::ranks_of(from, to));
-    auto batch = std::ranges::find(batches, team, &Batch::team);
-    if (batch == batches.end()) batch = batches.insert(batch, {team, {.device = device}, {}, {}});
+    std::shared_ptr<MeshGroups>& groups = by_meshes[{from.digest(), to.digest()}];
+    if (!groups) groups = groups_for(shard::ranks_of(from, to));
+    auto request = std::ranges::find(requests, groups, &ReshardRequest::groups);
+    if (request == requests.end())
+      request = requests.insert(request, {groups, {.device = device}, {}, {}});
 
-    Intent& intent = batch->intent;
-    std::string name = src[i].name.empty() ? text("tensor ", intent.items.size()) : src[i].name;
+    ReshardSignature& signature = request->signature;
+    std::string name = src[i].name.empty() ? text("tensor ", signature.items.size()) : src[i].name;
     for (const DistTensor* end : {&src[i], &dst[i]}) {
-      if (intent.complaint.empty()) intent.complaint = shard::misfit(*end, name, rank);
+      if (signature.error.empty()) signature.error = shard::shape_mismatch(*end, name, rank);
     }
-    problems[i].round_bytes = round_bytes(*team, device);
-    intent.items.push_back({std::move(problems[i]), std::move(name)});
-    batch->dst.push_back(dst[i].local);
-    batch->src.push_back(src[i].local);
+    specs[i].round_bytes = round_bytes(*groups, device);
+    signature.items.push_back({std::move(specs[i]), std::move(name)});
+    request->dst.push_back(dst[i].local);
+    request->src.push_back(src[i].local);
   }
-  for (Batch& batch : batches) batch.intent.number = ++batch.team->calls;
-  return batches;
+  for (ReshardRequest& request : requests) request.signature.number = ++request.groups->calls;
+  return requests;
 }
 
 // One op makes all the calls, so none of them waits for a thread to wake.
-Task Resharder::State::start_on_host(std::vector<Batch> batches, const CallOptions& call) {
+Task Resharder::State::start_on_host(std::vector<ReshardRequest> requests,
+                                     const CallOptions& call) {
   Op op{.name = "reshard"};
-  for (const Batch& batch : batches) {
-    for (const Tensor& piece : batch.src) op.reads.push_back(piece.range());
-    for (const Tensor& piece : batch.dst) {
+  for (const ReshardRequest& request : requests) {
+    for (const Tensor& piece : request.src) op.reads.push_back(piece.range());
+    for (const Tensor& piece : request.dst) {
       op.writes.push_back(piece.range());
       op.bytes += piece.bytes();
     }
   }
-  op.run = [queued = std::make_shared<shard::QueuedBatches>(std::move(batches)), shared = workshop,
-            timeout = call.timeout] {
+  op.run = [queued = std::make_shared<shard::QueuedRequests>(std::move(requests)),
+            shared = workspace, timeout = call.timeout] {
     queued->has_run = true;
     const WaitContext context = shard::copy_context();
     // Other ranks wait in each team, whatever has become of the ones before.
     std::exception_ptr first;
-    for (const Batch& batch : queued->batches) {
+    for (const ReshardRequest& request : queued->requests) {
       const auto failure = attempt([&] {
-        shard::agree(batch.team->host.whole(), batch.intent, timeout);
-        std::ranges::for_each(batch.dst, advise_huge_pages);
-        shard::HostCarrier carrier(timeout);
-        batch.run(carrier, batch.team->host, shared->sums, shared->plans);
+        shard::check_consistency(request.groups->host.whole(), request.signature, timeout);
+        std::ranges::for_each(request.dst, advise_huge_pages);
+        shard::HostTransport transport(timeout);
+        request.run(transport, request.groups->host, shared->sums, shared->plans);
       });
       if (!first) first = failure;
     }
@@ -256,30 +263,31 @@ Task Resharder::State::start_on_host(std::vector<Batch> batches, const CallOptio
 
 // Waits only for a batch that is new. If the others then disagree with one that is not, its calls
 // are on the device already, and can only be aborted.
-Task Resharder::State::agree_beside_device(const Batch& batch, shard::Timeout timeout) {
-  Team& team = *batch.team;
-  const std::uint64_t digest = batch.intent.digest();
-  const bool goes_ahead = batch.intent.complaint.empty() && team.agreed.contains(digest);
-  const auto check = [held = batch.team, intent = batch.intent, timeout,
-                      at_risk = goes_ahead ? team.device : nullptr] {
+Task Resharder::State::check_device_request(const ReshardRequest& request, shard::Timeout timeout) {
+  MeshGroups& groups = *request.groups;
+  const std::uint64_t digest = request.signature.digest();
+  const bool goes_ahead = request.signature.error.empty() && groups.checked.contains(digest);
+  const auto check = [held = request.groups, signature = request.signature, timeout,
+                      at_risk = goes_ahead ? groups.device : nullptr] {
     const WaitContext context = shard::copy_context();
-    const auto failure = attempt([&] { shard::agree(held->host.whole(), intent, timeout); });
+    const auto failure =
+        attempt([&] { shard::check_consistency(held->host.whole(), signature, timeout); });
     if (failure && at_risk) at_risk->fail(failure);
     if (failure) std::rethrow_exception(failure);
   };
   Task task = host_line.submit({.run = check, .name = "agree on reshard"}, {});
   if (goes_ahead) return task;
 
-  team.health().settle(task);
+  groups.health().settle(task);
   task.wait();
-  if (!team.device) {
-    std::vector<int> all(team.host.ranks().ranks().size());
+  if (!groups.device) {
+    std::vector<int> all(groups.host.ranks().ranks().size());
     std::iota(all.begin(), all.end(), 0);
-    team.device =
-        std::make_shared<shard::Circles>(*team.host.whole().subgroup(all), team.host.ranks());
+    groups.device = std::make_shared<shard::SubgroupCache>(*groups.host.whole().subgroup(all),
+                                                           groups.host.ranks());
   }
-  if (team.agreed.size() == shard::most_batches_remembered) team.agreed.clear();
-  team.agreed.insert(digest);
+  if (groups.checked.size() == shard::max_checked_requests) groups.checked.clear();
+  groups.checked.insert(digest);
   return task;
 }
 
@@ -299,31 +307,29 @@ Task Resharder::State::enter_device(Device device, const Order& order) {
   return entered;
 }
 
-Task Resharder::State::start_on_device(const std::vector<Batch>& batches, Task entered,
+Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& requests, Task entered,
                                        const CallOptions& call) {
   const Stream stream = device_line->stream_for(call.order);
   const timeline::Span span("queue reshard");
-  shard::DeviceCarrier carrier(*device_memory, stream, call.timeout);
-  carrier.tasks.push_back(std::move(entered));
+  shard::DeviceTransport transport(*device_memory, stream, call.timeout);
+  transport.tasks.push_back(std::move(entered));
 
-  std::vector<Task> agreements;
+  std::vector<Task> checks;
   std::exception_ptr first;
-  for (const Batch& batch : batches) {
+  for (const ReshardRequest& request : requests) {
     const auto failure = attempt([&] {
-      agreements.push_back(agree_beside_device(batch, call.timeout));
-      batch.run(carrier, *batch.team->device, device_memory->sums, workshop->plans);
+      checks.push_back(check_device_request(request, call.timeout));
+      request.run(transport, *request.groups->device, device_memory->sums, workspace->plans);
     });
     if (!first) first = failure;
   }
 
   // Readers of a result follow this op, and so fail with it.
-  Op end{.after = std::move(carrier.tasks)};
-  for (const Batch& batch : batches) {
-    for (const Tensor& piece : batch.dst) end.writes.push_back(piece.range());
+  Op end{.after = std::move(transport.tasks)};
+  for (const ReshardRequest& request : requests) {
+    for (const Tensor& piece : request.dst) end.writes.push_back(piece.range());
   }
-  end.verify = [agreements = std::move(agreements)] {
-    std::ranges::for_each(agreements, &Task::wait);
-  };
+  end.verify = [checks = std::move(checks)] { std::ranges::for_each(checks, &Task::wait); };
   Task task = device_line->submit(std::move(end), {stream});
   if (first) std::rethrow_exception(first);
   return task;
@@ -370,14 +376,14 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
   std::unique_lock lock(state.mutex);
   if (state.is_closed) fail(Kind::invalid, "this resharder is closed");
   Task entered = device.is_host() ? Task() : state.enter_device(device, options.order);
-  std::vector<Batch> batches = state.sort_out(dst, src, device);
-  if (batches.empty()) return {};
-  const std::shared_ptr<Team> team = batches.front().team;
-  Task task = device.is_host() ? state.start_on_host(std::move(batches), options)
-                               : state.start_on_device(batches, std::move(entered), options);
+  std::vector<ReshardRequest> requests = state.make_requests(dst, src, device);
+  if (requests.empty()) return {};
+  const std::shared_ptr<MeshGroups> groups = requests.front().groups;
+  Task task = device.is_host() ? state.start_on_host(std::move(requests), options)
+                               : state.start_on_device(requests, std::move(entered), options);
   lock.unlock();
   if (options.blocking) {
-    team->health().settle(task);
+    groups->health().settle(task);
     task.wait();
   }
   using enum UnobservedFailures::Tasks;
@@ -391,17 +397,17 @@ void Resharder::close() const {
   if (state.birth.inherited()) return;
   const std::scoped_lock lock(state.mutex);
   state.is_closed = true;
-  const auto each_circles = [&](void (shard::Circles::*step)()) {
-    for (const auto& [ranks, team] : state.teams) {
-      (team->host.*step)();
-      if (team->device) (*team->device.*step)();
+  const auto each_cache = [&](void (shard::SubgroupCache::*step)()) {
+    for (const auto& [ranks, groups] : state.mesh_groups) {
+      (groups->host.*step)();
+      if (groups->device) (*groups->device.*step)();
     }
   };
-  each_circles(&shard::Circles::limit_waits);
+  each_cache(&shard::SubgroupCache::limit_waits);
   state.host_line.last().settle();
-  each_circles(&shard::Circles::close);
+  each_cache(&shard::SubgroupCache::close);
   if (state.device_line) state.device_line->last().settle();
-  state.teams.clear();
+  state.mesh_groups.clear();
 }
 
 }  // namespace headrace

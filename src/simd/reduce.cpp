@@ -38,7 +38,7 @@ float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 constexpr uint32_t float_infinity = 0x7F800000;
 constexpr uint32_t float_nan = 0x7FC00000;
 
-struct Brain {
+struct BFloat16 {
   using Code = std::uint16_t;
 
   static float widen(uint32_t code) { return float_of(code << 16); }
@@ -64,11 +64,11 @@ struct Minifloat {
   static constexpr uint32_t too_large = specials == Specials::ieee ? infinity : nan;
   // The float whose last place is worth the least subnormal: adding it rounds to a whole number of
   // those.
-  static constexpr uint32_t subnormal_ruler = rebias + ((dropped + 1) << 23);
+  static constexpr uint32_t subnormal_magic = rebias + ((dropped + 1) << 23);
 
   static float widen(uint32_t code) {
     const uint32_t magnitude = code & (sign - 1);
-    const float subnormal = float_of(subnormal_ruler + magnitude) - float_of(subnormal_ruler);
+    const float subnormal = float_of(subnormal_magic + magnitude) - float_of(subnormal_magic);
     uint32_t bits =
         magnitude >> mantissa == 0 ? bits_of(subnormal) : (magnitude << dropped) + rebias;
     if constexpr (specials == Specials::minus_zero_is_nan) {
@@ -84,7 +84,7 @@ struct Minifloat {
     const uint32_t magnitude = bits_of(value) & 0x7FFFFFFF;
     const uint32_t half_to_even = (1 << (dropped - 1)) - 1 + ((magnitude >> dropped) & 1);
     const uint32_t subnormal =
-        bits_of(float_of(magnitude) + float_of(subnormal_ruler)) - subnormal_ruler;
+        bits_of(float_of(magnitude) + float_of(subnormal_magic)) - subnormal_magic;
     uint32_t code =
         magnitude < rebias + (1 << 23) ? subnormal : (magnitude - rebias + half_to_even) >> dropped;
     code = code > too_large ? too_large : code;
@@ -194,7 +194,7 @@ void divide(std::byte* data, size_t bytes, size_t divisor) {
 
 // Reductions
 
-struct Recipe {
+struct ReduceKernels {
   Combine combine;
   Divide divide = nullptr;
   // For a narrow float: its size, and the ways to and from a float.
@@ -203,39 +203,39 @@ struct Recipe {
   Convert narrow = nullptr;
 };
 
-void follow(const Recipe& recipe, const Reduce& job) {
+void reduce_with(const ReduceKernels& loops, const Reduce& job) {
   alignas(64) std::byte total[tile_bytes];
   alignas(64) std::byte term[tile_bytes];
-  const size_t growth = sizeof(float) / recipe.code_bytes;
+  const size_t growth = sizeof(float) / loops.code_bytes;
   const bool ends_in_combine =
-      job.count > 1 && job.reduction != Reduction::average && recipe.narrow == nullptr;
+      job.count > 1 && job.reduction != Reduction::average && loops.narrow == nullptr;
   for (size_t at = 0; at < job.bytes; at += tile_bytes / growth) {
     const size_t left = (job.bytes - at) * growth;
     const size_t bytes = left < tile_bytes ? left : tile_bytes;
     const auto operand = [&](size_t source, std::byte* room) -> const std::byte* {
-      if (recipe.widen == nullptr) return job.sources[source] + at;
-      recipe.widen(room, job.sources[source] + at, bytes / sizeof(float));
+      if (loops.widen == nullptr) return job.sources[source] + at;
+      loops.widen(room, job.sources[source] + at, bytes / sizeof(float));
       return room;
     };
-    std::byte* result = recipe.narrow == nullptr ? job.dst + at : total;
+    std::byte* result = loops.narrow == nullptr ? job.dst + at : total;
     const std::byte* so_far = operand(0, total);
     for (size_t source = 1; source < job.count; ++source) {
       const bool is_last = source + 1 == job.count;
       std::byte* into = is_last ? result : total;
       std::byte* echo = is_last && ends_in_combine && job.echo != nullptr ? job.echo + at : into;
-      recipe.combine(into, echo, so_far, operand(source, term), bytes);
+      loops.combine(into, echo, so_far, operand(source, term), bytes);
       so_far = into;
     }
     if (so_far != result) std::memcpy(result, so_far, bytes);
-    if (job.reduction == Reduction::average) recipe.divide(result, bytes, job.ranks);
-    if (recipe.narrow != nullptr) recipe.narrow(job.dst + at, total, bytes / sizeof(float));
+    if (job.reduction == Reduction::average) loops.divide(result, bytes, job.ranks);
+    if (loops.narrow != nullptr) loops.narrow(job.dst + at, total, bytes / sizeof(float));
     if (job.echo != nullptr && !ends_in_combine)
       std::memcpy(job.echo + at, job.dst + at, bytes / growth);
   }
 }
 
 template <typename T>
-Recipe for_floats(Reduction reduction, bool complex) {
+ReduceKernels for_floats(Reduction reduction, bool complex) {
   using enum Reduction;
   if (reduction == min) return {combine<T, min>};
   if (reduction == max) return {combine<T, max>};
@@ -244,8 +244,8 @@ Recipe for_floats(Reduction reduction, bool complex) {
 }
 
 template <typename Format>
-Recipe for_narrow_floats(Reduction reduction, bool complex = false) {
-  const Recipe wide = for_floats<float>(reduction, complex);
+ReduceKernels for_narrow_floats(Reduction reduction, bool complex = false) {
+  const ReduceKernels wide = for_floats<float>(reduction, complex);
   return {wide.combine, wide.divide, sizeof(typename Format::Code), widen<Format>, narrow<Format>};
 }
 
@@ -255,19 +255,19 @@ void reduce_integers(const Reduce& job) {
   using Wrapping = std::make_unsigned_t<T>;
   switch (job.reduction) {
     case sum:
-      return follow({combine<Wrapping, sum>}, job);
+      return reduce_with({combine<Wrapping, sum>}, job);
     case product:
-      return follow({combine<Wrapping, product>}, job);
+      return reduce_with({combine<Wrapping, product>}, job);
     case min:
-      return follow({combine<T, min>}, job);
+      return reduce_with({combine<T, min>}, job);
     case max:
-      return follow({combine<T, max>}, job);
+      return reduce_with({combine<T, max>}, job);
     case bit_and:
-      return follow({combine<std::uint8_t, bit_and>}, job);
+      return reduce_with({combine<std::uint8_t, bit_and>}, job);
     case bit_or:
-      return follow({combine<std::uint8_t, bit_or>}, job);
+      return reduce_with({combine<std::uint8_t, bit_or>}, job);
     case bit_xor:
-      return follow({combine<std::uint8_t, bit_xor>}, job);
+      return reduce_with({combine<std::uint8_t, bit_xor>}, job);
     case average:
       break;
   }
@@ -302,17 +302,17 @@ void HEADRACE_ISA_REDUCE(const Reduce& job) {
     case i32:         return reduce_integers<std::int32_t>(job);
     case u64:         return reduce_integers<std::uint64_t>(job);
     case i64:         return reduce_integers<std::int64_t>(job);
-    case f32:         return follow(for_floats<float>(how, false), job);
-    case f64:         return follow(for_floats<double>(how, false), job);
-    case c64:         return follow(for_floats<float>(how, true), job);
-    case c128:        return follow(for_floats<double>(how, true), job);
-    case c32:         return follow(for_narrow_floats<Half>(how, true), job);
-    case f16:         return follow(for_narrow_floats<Half>(how), job);
-    case bf16:        return follow(for_narrow_floats<Brain>(how), job);
-    case f8_e4m3:     return follow(for_narrow_floats<E4M3>(how), job);
-    case f8_e5m2:     return follow(for_narrow_floats<E5M2>(how), job);
-    case f8_e4m3fnuz: return follow(for_narrow_floats<E4M3Fnuz>(how), job);
-    case f8_e5m2fnuz: return follow(for_narrow_floats<E5M2Fnuz>(how), job);
+    case f32:         return reduce_with(for_floats<float>(how, false), job);
+    case f64:         return reduce_with(for_floats<double>(how, false), job);
+    case c64:         return reduce_with(for_floats<float>(how, true), job);
+    case c128:        return reduce_with(for_floats<double>(how, true), job);
+    case c32:         return reduce_with(for_narrow_floats<Half>(how, true), job);
+    case f16:         return reduce_with(for_narrow_floats<Half>(how), job);
+    case bf16:        return reduce_with(for_narrow_floats<BFloat16>(how), job);
+    case f8_e4m3:     return reduce_with(for_narrow_floats<E4M3>(how), job);
+    case f8_e5m2:     return reduce_with(for_narrow_floats<E5M2>(how), job);
+    case f8_e4m3fnuz: return reduce_with(for_narrow_floats<E4M3Fnuz>(how), job);
+    case f8_e5m2fnuz: return reduce_with(for_narrow_floats<E5M2Fnuz>(how), job);
     case f8_e8m0:
     case f4x2:        return;
   }

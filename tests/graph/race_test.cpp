@@ -19,7 +19,7 @@ class Races : public testing::Test {
 // The plan of `random` without its nth event, or nothing if it has no more.
 std::shared_ptr<graph::Runner> without_event(const RandomProgram& random, std::size_t nth) {
   graph::Schedule schedule = random.schedule();
-  for (graph::Plan::Step& step : schedule.plan.steps) {
+  for (graph::StreamAssignment::Step& step : schedule.assignment.steps) {
     if (nth < step.waits.size()) {
       step.waits.erase(step.waits.begin() + static_cast<std::ptrdiff_t>(nth));
       return graph::Runner::of(std::move(schedule), 4);

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "headrace/dist_tensor.h"
-#include "shard/rounds.h"
+#include "shard/reshard_executor.h"
 #include "shardings.h"
 #include "support/ranks.h"
 
@@ -165,7 +165,7 @@ TEST_P(RandomCopies, KeepTheValue) {
 }
 
 // The size of a round, which is also the seed.
-INSTANTIATE_TEST_SUITE_P(Rounds, RandomCopies, testing::Values(0, 500, 4000));
+INSTANTIATE_TEST_SUITE_P(RoundSizes, RandomCopies, testing::Values(0, 500, 4000));
 
 const Mesh& trio() {
   static const Mesh mesh({0, 1, 2});
@@ -179,7 +179,7 @@ void expect_as_distributed(const Copied<DistTensor>& copied, int rank) {
             values_of<double>(distributed(result.shape, result.sharding, rank, {}).local));
 }
 
-TEST(Copy, EachPlainCollectiveTakesSeveralRounds) {
+TEST(Copy, EachSingleCollectiveTakesSeveralRounds) {
   on_ranks(3, [](const Group& group) {
     const Resharder resharder(group, {.round_bytes = 200});
     const Mesh turned({2, 0, 1});
@@ -208,39 +208,39 @@ TEST(Copy, ReplicasShareALargeTensorAndABystanderIsNotNeeded) {
   });
 }
 
-class MeasuringCarrier final : public shard::HostCarrier {
+class MeasuringTransport final : public shard::HostTransport {
  public:
-  MeasuringCarrier() : HostCarrier({}) {}
+  MeasuringTransport() : HostTransport({}) {}
 
   void call(const Group& group, Request request) override {
     ++calls;
     longest_side = std::max({longest_side, bytes_of(request.in), bytes_of(request.out)});
-    HostCarrier::call(group, request);
+    HostTransport::call(group, request);
   }
 
   int calls = 0;
   std::size_t longest_side = 0;
 };
 
-TEST(Rounds, AreBoundedAndSharedBySmallTensors) {
+TEST(ReshardExecutor, BoundsRoundsAndSharesThemAmongSmallTensors) {
   constexpr std::size_t round_bytes = 2000;
   on_ranks(3, [](const Group& group) {
     const int rank = group.rank();
-    shard::Circles circles(group, trio());
+    shard::SubgroupCache subgroups(group, trio());
     const auto measure = [&](const Dims& shape, const Sharding& from, const Sharding& to,
                              std::size_t count) {
-      MeasuringCarrier carrier;
+      MeasuringTransport transport;
       shard::Scratch sums;
-      shard::Rounds rounds(carrier, circles, sums, round_bytes, count);
-      const shard::Plan plan({DType::f64, shape, from, to, round_bytes}, rank);
+      shard::ReshardExecutor executor(transport, subgroups, sums, round_bytes, count);
+      const shard::ReshardPlan plan({DType::f64, shape, from, to, round_bytes}, rank);
       for (std::size_t i = 0; i < count; ++i) {
-        rounds.add(plan, distributed(shape, to, rank, {}).local,
-                   distributed(shape, from, rank, {}).local);
+        executor.add(plan, distributed(shape, to, rank, {}).local,
+                     distributed(shape, from, rank, {}).local);
       }
-      rounds.flush();
+      executor.flush();
       // Each parcel's share of a round is rounded up to an element.
-      EXPECT_LE(carrier.longest_side, round_bytes + (3 * sizeof(double))) << plan.describe();
-      return carrier.calls;
+      EXPECT_LE(transport.longest_side, round_bytes + (3 * sizeof(double))) << plan.describe();
+      return transport.calls;
     };
     const Sharding shardings[] = {{trio(), {Shard{0}}},    {trio(), {Shard{2}}},
                                   {trio(), {Replicate()}}, {trio(), {Partial()}},

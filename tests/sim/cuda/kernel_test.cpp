@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "cuda/abi.h"
-#include "gpu/plan.h"
+#include "gpu/launch_config.h"
 #include "gpu/scratch.h"
 #include "sim/fresh.h"
 #include "sim/gpu/blocks.h"
@@ -14,11 +14,11 @@
 namespace headrace::test {
 namespace {
 
-using gpu::Digest;
+using gpu::ContiguousCopy;
+using gpu::FingerprintSpan;
 using gpu::Grid;
-using gpu::Lattice;
-using gpu::Stretch;
-using Method = Lattice::Method;
+using gpu::StridedCopy;
+using Method = StridedCopy::Method;
 
 constexpr std::uint64_t two_to_31 = std::uint64_t{1} << 31;
 
@@ -31,31 +31,32 @@ void run_grid(const Grid& grid, const std::vector<Piece>& pieces) {
   }
 }
 
-std::vector<Lattice> lattices_of(std::span<const hr_box> boxes) {
-  std::vector<Lattice> lattices;
-  for (const hr_box& box : boxes) gpu::add_lattices(box, lattices);
-  return lattices;
+std::vector<StridedCopy> strided_copies_of(std::span<const hr_box> boxes) {
+  std::vector<StridedCopy> strided_copies;
+  for (const hr_box& box : boxes) gpu::add_strided_copies(box, strided_copies);
+  return strided_copies;
 }
 
 // Checks the boxes that `make` lays over two buffers, and the bytes between them. Gives the plan.
-std::pair<Grid, std::vector<Lattice>> check_lattices(std::size_t dst_bytes, std::size_t src_bytes,
-                                                     const auto& make) {
+std::pair<Grid, std::vector<StridedCopy>> check_strided_copies(std::size_t dst_bytes,
+                                                               std::size_t src_bytes,
+                                                               const auto& make) {
   const Bytes src = noise(src_bytes, 1);
   Bytes dst(dst_bytes);
   Bytes expected = dst;
   copy_naively(make(expected.data(), src.data()));
-  std::vector<Lattice> lattices = lattices_of(make(dst.data(), src.data()));
-  const Grid grid = arrange(lattices, true);
-  run_grid(grid, lattices);
+  std::vector<StridedCopy> strided_copies = strided_copies_of(make(dst.data(), src.data()));
+  const Grid grid = arrange(strided_copies, true);
+  run_grid(grid, strided_copies);
   EXPECT_TRUE(same(dst, expected));
-  return {grid, lattices};
+  return {grid, strided_copies};
 }
 
 TEST(Arithmetic, DivisionIsExactBelowTwoToThe31) {
   Random random(1);
   for (int i = 0; i < 20'000; ++i) {
     const auto extent = static_cast<std::uint32_t>(1 + random.below(two_to_31 >> (1 + (i % 31))));
-    const Lattice::Axis axis{extent, gpu::reciprocal_of(extent), 0, 0};
+    const StridedCopy::Axis axis{extent, gpu::reciprocal_of(extent), 0, 0};
     const std::uint32_t top = two_to_31 - 1;
     for (const std::uint32_t index : {0U, extent - 1, extent, (top / extent * extent) - 1, top}) {
       ASSERT_EQ(divide(index, axis), index / extent) << index << " / " << extent;
@@ -63,7 +64,7 @@ TEST(Arithmetic, DivisionIsExactBelowTwoToThe31) {
   }
 }
 
-TEST(Arithmetic, AStretchMovesExactlyItsBytesAtEveryPairOfAlignments) {
+TEST(Arithmetic, AContiguousCopyMovesExactlyItsBytesAtEveryAlignment) {
   for (const std::size_t bytes : {1U, 17U, 47U, gpu::tile_bytes, (2 * gpu::tile_bytes) + 33}) {
     for (std::size_t from = 0; from < 16; ++from) {
       const Bytes src = noise(from + bytes, from);  // ends with the stretch, for the sanitizer
@@ -72,7 +73,7 @@ TEST(Arithmetic, AStretchMovesExactlyItsBytesAtEveryPairOfAlignments) {
         Bytes expected = dst;
         const std::size_t at = (-gpu::address_of(dst.data()) % gpu::line_bytes) + to;
         std::memcpy(&expected[at], &src[from], bytes);
-        std::vector pieces{gpu::stretch_of({&dst[at], &src[from], bytes, 0, {}, {}, {}})};
+        std::vector pieces{gpu::contiguous_copy_of({&dst[at], &src[from], bytes, 0, {}, {}, {}})};
         run_grid(arrange(pieces), pieces);
         ASSERT_TRUE(same(dst, expected)) << bytes << " bytes from " << from << " to " << to;
       }
@@ -86,7 +87,8 @@ TEST(Arithmetic, RandomBoxesMatchThePlainCopy) {
     Random random(seed);
     const Batch batch(random, 30);
     const auto make = [&](std::byte* dst, const std::byte* src) { return batch.over(dst, src); };
-    for (const Lattice& each : check_lattices(batch.dst_bytes(), batch.src_bytes(), make).second) {
+    for (const StridedCopy& each :
+         check_strided_copies(batch.dst_bytes(), batch.src_bytes(), make).second) {
       methods.insert(each.method);
     }
   }
@@ -108,7 +110,7 @@ TEST(Arithmetic, TransposesOfEveryWordHaveRaggedEdgesAndPlanes) {
                                     {-plane, word, -2 * plane, rows * word}}};
       };
       const auto bytes = static_cast<std::size_t>(6 * plane);
-      EXPECT_EQ(check_lattices(bytes + 16, bytes, make).second[0].method, Method::transpose);
+      EXPECT_EQ(check_strided_copies(bytes + 16, bytes, make).second[0].method, Method::transpose);
     }
   }
 }
@@ -131,7 +133,7 @@ TEST(Arithmetic, RoundsCoverPiecesOfUnevenSizesOnce) {
     }
     return boxes;
   };
-  EXPECT_GE(check_lattices(rows * pitch, rows * pitch, make).first.rounds_log2, 2U);
+  EXPECT_GE(check_strided_copies(rows * pitch, rows * pitch, make).first.rounds_log2, 2U);
 }
 
 // Addresses for far more than is ever touched.
@@ -156,26 +158,26 @@ class AroundTwoToThe31 : public testing::TestWithParam<std::uint64_t> {
   const Sparse src;
 };
 
-TEST_P(AroundTwoToThe31, ATallNarrowBoxIsCutIntoLatticesThatTileIt) {
+TEST_P(AroundTwoToThe31, ATallNarrowBoxIsCutIntoStridedCopiesThatTileIt) {
   const hr_box box{dst.data + 1, src.data, 1, 1, {elements}, {2}, {1}};
-  std::vector<Lattice> lattices = lattices_of({&box, 1});
-  const Grid grid = arrange(lattices, true);
+  std::vector<StridedCopy> strided_copies = strided_copies_of({&box, 1});
+  const Grid grid = arrange(strided_copies, true);
   ASSERT_GT(grid.rounds_log2, 0U);
 
   std::uint64_t row = 0;
-  for (const Lattice& lattice : lattices) {
-    ASSERT_EQ(lattice.src, gpu::address_of(src.data + row));
-    row += lattice.slots;
+  for (const StridedCopy& piece : strided_copies) {
+    ASSERT_EQ(piece.src, gpu::address_of(src.data + row));
+    row += piece.slots;
     src.data[row - 1] = std::byte{7};
     const std::uint32_t last_round = (1U << grid.rounds_log2) - 1;
-    const std::uint32_t places = (lattice.tiles + last_round) >> grid.rounds_log2;
-    sim::run_block(grid, lattices.data(), last_round, lattice.first_tile + places - 1);
+    const std::uint32_t places = (piece.tiles + last_round) >> grid.rounds_log2;
+    sim::run_block(grid, strided_copies.data(), last_round, piece.first_tile + places - 1);
     EXPECT_EQ(dst.data[(2 * row) - 1], std::byte{7}) << row;
   }
   EXPECT_EQ(row, elements);
 
   src.data[elements] = std::byte{9};
-  sim::run_block(grid, lattices.data(), (1U << grid.rounds_log2) - 1, grid.tiles - 1);
+  sim::run_block(grid, strided_copies.data(), (1U << grid.rounds_log2) - 1, grid.tiles - 1);
   EXPECT_EQ(dst.data[(2 * elements) + 1], std::byte{0});
 }
 
@@ -184,16 +186,16 @@ TEST_P(AroundTwoToThe31, StridesOfThatSizeWorkInBothDirections) {
   const Bytes rows[] = {noise(300, 1), noise(300, 2), noise(300, 3)};
   for (std::size_t i = 0; i < 3; ++i) std::ranges::copy(rows[i], src.data + (i * elements));
   const hr_box box{dst.data, src.data + (2 * stride), 300, 1, {3}, {stride}, {-stride}};
-  std::vector<Lattice> lattices = lattices_of({&box, 1});
-  run_grid(arrange(lattices, true), lattices);
+  std::vector<StridedCopy> strided_copies = strided_copies_of({&box, 1});
+  run_grid(arrange(strided_copies, true), strided_copies);
   for (std::size_t i = 0; i < 3; ++i)
     EXPECT_TRUE(same({dst.data + (i * elements), 300}, rows[2 - i]));
 }
 
-TEST_P(AroundTwoToThe31, AStretchEndsWhereItShould) {
+TEST_P(AroundTwoToThe31, AContiguousCopyEndsWhereItShould) {
   const Bytes tail = noise(1000, 1);
   std::ranges::copy(tail, src.data + elements - 900);
-  std::vector pieces{gpu::stretch_of({dst.data + 3, src.data, elements, 0, {}, {}, {}})};
+  std::vector pieces{gpu::contiguous_copy_of({dst.data + 3, src.data, elements, 0, {}, {}, {}})};
   const Grid grid = arrange(pieces);
   for (const std::uint32_t back : {1U, 2U})
     sim::run_block(grid, pieces.data(), 0, grid.tiles - back);
@@ -204,11 +206,13 @@ TEST_P(AroundTwoToThe31, AStretchEndsWhereItShould) {
 
 TEST_P(AroundTwoToThe31, AFingerprintKnowsEachWordsPlace) {
   const std::uint64_t bytes = elements / 16 * 16;
-  const std::uint64_t start = (bytes - 1) / gpu::digest_tile_bytes * gpu::digest_tile_bytes;
+  const std::uint64_t start =
+      (bytes - 1) / gpu::fingerprint_tile_bytes * gpu::fingerprint_tile_bytes;
   const Bytes tail = noise(bytes - start, 1);
   std::ranges::copy(tail, src.data + start);
   std::uint64_t total = 0;
-  std::vector<Digest> pieces{{0, gpu::address_of(&total), gpu::address_of(src.data), bytes}};
+  std::vector<FingerprintSpan> pieces{
+      {0, gpu::address_of(&total), gpu::address_of(src.data), bytes}};
   const Grid grid = arrange(pieces);
   sim::run_block(grid, pieces.data(), 0, grid.tiles - 1);
   EXPECT_EQ(total, fingerprint_naively(tail, start / sizeof total));
@@ -265,7 +269,7 @@ TEST(Tables, ABatchIsOneLaunchInEveryTierAndOneMoreToUploadALargerTable) {
   on_fresh_driver([] {
     const Stream stream(gpu());
     for (const bool strided : {false, true}) {
-      const std::size_t piece = strided ? sizeof(Lattice) : sizeof(Stretch);
+      const std::size_t piece = strided ? sizeof(StridedCopy) : sizeof(ContiguousCopy);
       const auto launches = [&](std::size_t count) {
         const Shuffle shuffle(count, strided);
         const std::uint64_t made = shuffle.queue(stream);
@@ -287,7 +291,8 @@ TEST(Tables, ALargeTableIsKeptUntilItsKernelHasRunAndNothingWaitsForThat) {
     const Stream stream(gpu());
     std::vector<Shuffle> shuffles;
     for (std::uint64_t seed = 1; seed <= 3; ++seed) {
-      shuffles.emplace_back((gpu::Scratch::arena_bytes / sizeof(Lattice) / 2) + seed, true, seed);
+      shuffles.emplace_back((gpu::Scratch::arena_bytes / sizeof(StridedCopy) / 2) + seed, true,
+                            seed);
     }
     const std::uint64_t allocations = hr_sim_calls("cuMemHostAlloc");
     hr_sim_close_gate(0, stream.handle());

@@ -14,26 +14,27 @@ struct ThreadLoop {
 
 }  // namespace
 
-void run_block(const gpu::Grid& grid, const gpu::Stretch* table, std::uint32_t /*round*/,
+void run_block(const gpu::Grid& grid, const gpu::ContiguousCopy* table, std::uint32_t /*round*/,
                std::uint32_t tile) {
-  const gpu::Stretch piece = table[find_piece(table, grid.pieces, tile)];
+  const gpu::ContiguousCopy piece = table[find_piece(table, grid.pieces, tile)];
   ThreadLoop::each(
-      [&](std::uint32_t thread) { copy_stretch(piece, tile - piece.first_tile, thread); });
+      [&](std::uint32_t thread) { copy_contiguous(piece, tile - piece.first_tile, thread); });
 }
 
-void run_block(const gpu::Grid& grid, const gpu::Lattice* table, std::uint32_t round,
+void run_block(const gpu::Grid& grid, const gpu::StridedCopy* table, std::uint32_t round,
                std::uint32_t tile) {
-  const gpu::Lattice piece = table[find_piece(table, grid.pieces, tile)];
+  const gpu::StridedCopy piece = table[find_piece(table, grid.pieces, tile)];
   gpu::Square square;
-  copy_lattice(piece, grid, round, tile - piece.first_tile, square, ThreadLoop());
+  copy_strided(piece, grid, round, tile - piece.first_tile, square, ThreadLoop());
 }
 
-void run_block(const gpu::Grid& grid, const gpu::Digest* table, std::uint32_t /*round*/,
+void run_block(const gpu::Grid& grid, const gpu::FingerprintSpan* table, std::uint32_t /*round*/,
                std::uint32_t tile) {
-  const gpu::Digest piece = table[find_piece(table, grid.pieces, tile)];
+  const gpu::FingerprintSpan piece = table[find_piece(table, grid.pieces, tile)];
   auto sum = gpu::load<std::uint64_t>(piece.sum);
-  ThreadLoop::each(
-      [&](std::uint32_t thread) { sum += digest_share(piece, tile - piece.first_tile, thread); });
+  ThreadLoop::each([&](std::uint32_t thread) {
+    sum += fingerprint_share(piece, tile - piece.first_tile, thread);
+  });
   gpu::store(piece.sum, sum);
 }
 

@@ -8,11 +8,11 @@
 namespace headrace::sim {
 
 // What the block does that gets `tile` in `round`. The pieces hold host addresses.
-void run_block(const gpu::Grid& grid, const gpu::Stretch* table, std::uint32_t round,
+void run_block(const gpu::Grid& grid, const gpu::ContiguousCopy* table, std::uint32_t round,
                std::uint32_t tile);
-void run_block(const gpu::Grid& grid, const gpu::Lattice* table, std::uint32_t round,
+void run_block(const gpu::Grid& grid, const gpu::StridedCopy* table, std::uint32_t round,
                std::uint32_t tile);
-void run_block(const gpu::Grid& grid, const gpu::Digest* table, std::uint32_t round,
+void run_block(const gpu::Grid& grid, const gpu::FingerprintSpan* table, std::uint32_t round,
                std::uint32_t tile);
 
 }  // namespace headrace::sim

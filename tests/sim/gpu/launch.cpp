@@ -12,10 +12,10 @@
 namespace headrace::sim {
 namespace {
 
-using gpu::Digest;
+using gpu::ContiguousCopy;
+using gpu::FingerprintSpan;
 using gpu::Grid;
-using gpu::Lattice;
-using gpu::Stretch;
+using gpu::StridedCopy;
 
 // These turn a piece's addresses into those where its bytes really are.
 void translate(std::uint64_t& address, std::uint64_t bytes, Claims& claims,
@@ -23,33 +23,33 @@ void translate(std::uint64_t& address, std::uint64_t bytes, Claims& claims,
   address = reinterpret_cast<std::uint64_t>(claims.add(address - before, before + bytes)) + before;
 }
 
-void translate(Stretch& stretch, Claims& claims) {
-  translate(stretch.dst, stretch.bytes, claims);
-  translate(stretch.src, stretch.bytes, claims);
+void translate(ContiguousCopy& piece, Claims& claims) {
+  translate(piece.dst, piece.bytes, claims);
+  translate(piece.src, piece.bytes, claims);
 }
 
-void translate(Digest& digest, Claims& claims) {
-  translate(digest.sum, sizeof(std::uint64_t), claims);
-  translate(digest.src, digest.bytes, claims);
+void translate(FingerprintSpan& piece, Claims& claims) {
+  translate(piece.sum, sizeof(std::uint64_t), claims);
+  translate(piece.src, piece.bytes, claims);
 }
 
-void translate(Lattice& lattice, Claims& claims) {
-  const auto end = [&](std::uint64_t& origin, std::int32_t Lattice::Axis::* stride) {
-    const bool windows = lattice.method == Lattice::Method::windows;
-    const bool transposes = lattice.method == Lattice::Method::transpose;
+void translate(StridedCopy& piece, Claims& claims) {
+  const auto end = [&](std::uint64_t& origin, std::int32_t StridedCopy::Axis::* stride) {
+    const bool windows = piece.method == StridedCopy::Method::windows;
+    const bool transposes = piece.method == StridedCopy::Method::transpose;
     std::int64_t before = 0;
-    std::int64_t after = windows ? lattice.run : lattice.word_bytes;
-    for (std::size_t axis = windows ? 1 : 0; axis < lattice.rank; ++axis) {
-      std::int64_t extent = lattice.axes[axis].extent;
-      if (transposes && axis < 2) extent = axis == 0 ? lattice.width : lattice.height;
-      const std::int64_t reach = (extent - 1) * lattice.axes[axis].*stride;
+    std::int64_t after = windows ? piece.run : piece.word_bytes;
+    for (std::size_t axis = windows ? 1 : 0; axis < piece.rank; ++axis) {
+      std::int64_t extent = piece.axes[axis].extent;
+      if (transposes && axis < 2) extent = axis == 0 ? piece.width : piece.height;
+      const std::int64_t reach = (extent - 1) * piece.axes[axis].*stride;
       reach < 0 ? before -= reach : after += reach;
     }
     translate(origin, static_cast<std::uint64_t>(after), claims,
               static_cast<std::uint64_t>(before));
   };
-  end(lattice.dst, &Lattice::Axis::dst);
-  end(lattice.src, &Lattice::Axis::src);
+  end(piece.dst, &StridedCopy::Axis::dst);
+  end(piece.src, &StridedCopy::Axis::src);
 }
 
 template <typename Piece>
@@ -94,9 +94,9 @@ void queue_kernel(const Launch& launch) {
 }  // namespace
 
 Kernel find_kernel(std::string_view name) {
-  if (name == Stretch::kernel) return queue_kernel<Stretch>;
-  if (name == Lattice::kernel) return queue_kernel<Lattice>;
-  return name == Digest::kernel ? queue_kernel<Digest> : nullptr;
+  if (name == ContiguousCopy::kernel) return queue_kernel<ContiguousCopy>;
+  if (name == StridedCopy::kernel) return queue_kernel<StridedCopy>;
+  return name == FingerprintSpan::kernel ? queue_kernel<FingerprintSpan> : nullptr;
 }
 
 }  // namespace headrace::sim

@@ -1,4 +1,4 @@
-#include "shard/exchange.h"
+#include "shard/send_recv_plan.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@ namespace headrace::shard {
 namespace {
 
 // A smaller part of a box is not worth a sender of its own.
-constexpr std::size_t least_shared_bytes = 64 << 10;
+constexpr std::size_t min_shared_bytes = 64 << 10;
 
 std::vector<std::vector<Overlap>> overlaps_of(const Tiling& own, std::int64_t position,
                                               const Tiling& other) {
@@ -63,7 +63,7 @@ std::int64_t Axes::offset_of(std::int64_t index) const noexcept {
   return offset;
 }
 
-Axes End::cutting() const {
+Axes Distribution::cutting() const {
   Axes axes;
   for (const auto& cuts : tiling.cuts) {
     for (const Cut& cut : cuts) {
@@ -73,7 +73,8 @@ Axes End::cutting() const {
   return axes;
 }
 
-std::optional<std::vector<std::vector<Cut>>> further_cuts(const End& coarse, const End& fine) {
+std::optional<std::vector<std::vector<Cut>>> further_cuts(const Distribution& coarse,
+                                                          const Distribution& fine) {
   if (coarse.mesh != fine.mesh) return std::nullopt;
   std::vector<std::vector<Cut>> further;
   for (std::size_t dim = 0; dim < fine.tiling.cuts.size(); ++dim) {
@@ -85,18 +86,18 @@ std::optional<std::vector<std::vector<Cut>>> further_cuts(const End& coarse, con
   return further;
 }
 
-Exchange::Exchange(End from, End to, std::size_t element_bytes, int rank)
+SendRecvPlan::SendRecvPlan(Distribution from, Distribution to, std::size_t element_bytes, int rank)
     : from_(std::move(from)),
       to_(std::move(to)),
       receivers_(to_.cutting()),
       replicas_(from_.copies.count()),
-      least_shared_(static_cast<std::int64_t>(least_shared_bytes / element_bytes)),
+      min_shared_(static_cast<std::int64_t>(min_shared_bytes / element_bytes)),
       is_local_(further_cuts(from_, to_).has_value()),
       as_sender_(from_.mesh.position_of(rank)),
       as_receiver_(to_.mesh.position_of(rank)) {
   receivers_.insert(receivers_.end(), to_.copies.begin(), to_.copies.end());
   const std::int64_t pieces = from_.cutting().count();
-  most_ways_ = std::max<std::int64_t>(1, replicas_ / divide_up(receivers_.count(), pieces));
+  max_ways_ = std::max<std::int64_t>(1, replicas_ / divide_up(receivers_.count(), pieces));
 
   // An element goes to at most the sender's fellows in one replica, and its share of the others.
   const std::int64_t copies = to_.copies.count();
@@ -110,23 +111,24 @@ Exchange::Exchange(End from, End to, std::size_t element_bytes, int rank)
   const std::int64_t taken = std::min(elements_in(to_.tiling.local_shape(0)), held * pieces);
   load_ = static_cast<std::size_t>(std::max(held * fan_out, taken)) * element_bytes;
 
-  if (as_receiver_ && to_.blanks.index_at(*as_receiver_) != 0) as_receiver_.reset();
+  if (as_receiver_ && to_.zero_filled.index_at(*as_receiver_) != 0) as_receiver_.reset();
   if (as_sender_) sent_ = overlaps_of(from_.tiling, *as_sender_, to_.tiling);
   if (as_receiver_) received_ = overlaps_of(to_.tiling, *as_receiver_, from_.tiling);
 }
 
-Exchange::Senders Exchange::senders_to(std::int64_t position, std::int64_t elements,
-                                       std::int64_t turn) const {
+SendRecvPlan::Senders SendRecvPlan::senders_to(std::int64_t position, std::int64_t elements,
+                                               std::int64_t rotation) const {
   if (replicas_ == 1) return {};
   // From its own replica, and so from itself if it has the box.
   if (const auto own = from_.mesh.position_of(rank_at(to_.mesh.ranks(), position))) {
     return {from_.copies.index_at(*own)};
   }
-  const std::int64_t ways = std::clamp<std::int64_t>(elements / least_shared_, 1, most_ways_);
-  return {((turn * receivers_.count()) + receivers_.index_at(position)) * ways % replicas_, ways};
+  const std::int64_t ways = std::clamp<std::int64_t>(elements / min_shared_, 1, max_ways_);
+  return {((rotation * receivers_.count()) + receivers_.index_at(position)) * ways % replicas_,
+          ways};
 }
 
-void Exchange::each_send(std::int64_t turn, const Visit& visit) const {
+void SendRecvPlan::each_send(std::int64_t rotation, const Visit& visit) const {
   if (!as_sender_) return;
   const std::vector<int>& ranks = to_.mesh.ranks();
   const std::int64_t replica = from_.copies.index_at(*as_sender_);
@@ -136,20 +138,20 @@ void Exchange::each_send(std::int64_t turn, const Visit& visit) const {
   each_box(sent_, box, term, 1, [&](std::int64_t offset, std::int64_t elements) {
     for (std::int64_t copy = 0; copy < copies; ++copy) {
       const std::int64_t position = offset + to_.copies.offset_of(copy);
-      const auto [first, ways] = senders_to(position, elements, turn);
+      const auto [first, ways] = senders_to(position, elements, rotation);
       const std::int64_t way = replica - first + (replica < first ? replicas_ : 0);
       if (way < ways) visit({rank_at(ranks, position), box, chunk(elements, ways, way)});
     }
   });
 }
 
-void Exchange::each_receive(std::int64_t turn, const Visit& visit) const {
+void SendRecvPlan::each_receive(std::int64_t rotation, const Visit& visit) const {
   if (!as_receiver_) return;
   const std::vector<int>& ranks = from_.mesh.ranks();
   const std::int64_t term = from_.terms.offset_of(to_.terms.index_at(*as_receiver_));
   std::vector<Span> box(received_.size());
   each_box(received_, box, term, 1, [&](std::int64_t offset, std::int64_t elements) {
-    const auto [first, ways] = senders_to(*as_receiver_, elements, turn);
+    const auto [first, ways] = senders_to(*as_receiver_, elements, rotation);
     for (std::int64_t way = 0; way < ways; ++way) {
       // An offset wraps round by itself.
       const std::int64_t position = offset + from_.copies.offset_of(first + way);
@@ -158,7 +160,7 @@ void Exchange::each_receive(std::int64_t turn, const Visit& visit) const {
   });
 }
 
-std::size_t Exchange::footprint() const noexcept {
+std::size_t SendRecvPlan::footprint() const noexcept {
   std::size_t overlaps = 0;
   for (const auto& each : sent_) overlaps += each.capacity();
   for (const auto& each : received_) overlaps += each.capacity();

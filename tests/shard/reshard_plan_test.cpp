@@ -1,4 +1,4 @@
-#include "shard/plan.h"
+#include "shard/reshard_plan.h"
 
 #include <map>
 #include <set>
@@ -10,9 +10,9 @@
 namespace headrace::test {
 namespace {
 
-using shard::Parcel;
-using shard::Plan;
-using shard::Problem;
+using shard::ReshardPlan;
+using shard::ReshardSpec;
+using shard::Transfer;
 
 constexpr std::size_t round_bytes = 1 << 20;
 
@@ -55,7 +55,7 @@ TEST(Sharding, RefusesWhatIsNone) {
                      [&] { std::ignore = Sharding(pair, {Shard{1}}).local_shape({4}, 0); }));
 }
 
-TEST(Plan, RefusesWhatWouldChangeTheValue) {
+TEST(ReshardPlan, RefusesWhatWouldChangeTheValue) {
   const Mesh mesh({2, 2}, {0, 1, 2, 3});
   const Sharding whole(mesh, {Replicate(), Replicate()});
   const auto refused = [](std::string_view words, DType dtype, const Sharding& from,
@@ -71,7 +71,7 @@ TEST(Plan, RefusesWhatWouldChangeTheValue) {
   EXPECT_TRUE(describe_plan(DType::f32, {4}, mixed, mixed, 0).ends_with("keeps 4 elements"));
 }
 
-TEST(Plan, IsAPlainCollectiveWhereItCanBe) {
+TEST(ReshardPlan, IsASingleCollectiveWhereItCanBe) {
   const Mesh mesh({2, 2}, {0, 1, 2, 3});
   const auto steps = [](const Dims& shape, const Sharding& from, const Sharding& to) {
     const std::string words = describe_plan(DType::f32, shape, from, to, 1);
@@ -93,7 +93,7 @@ TEST(Plan, IsAPlainCollectiveWhereItCanBe) {
             "  receives 2 from rank 0, 1 from rank 2, 1 from rank 3");
 }
 
-TEST(Plan, RanksAgreeOnEachParcelAndReceiveOnlyWhatTheyLack) {
+TEST(ReshardPlan, RanksAgreeOnEachTransferAndReceiveOnlyWhatTheyLack) {
   constexpr int size = 12;
   Random random(1);
   for (int trial = 0; trial < 500; ++trial) {
@@ -101,40 +101,42 @@ TEST(Plan, RanksAgreeOnEachParcelAndReceiveOnlyWhatTheyLack) {
     const Mesh mesh = random_mesh(random, size);
     const Sharding from = random_sharding(random, mesh, shape.size(), {});
     const Mesh other = random.one_in(2) ? mesh : random_mesh(random, size);
-    const Problem problem{DType::u8, shape, from, random_sharding(random, other, shape.size(), {}),
-                          round_bytes};
-    SCOPED_TRACE(problem.describe());
+    const ReshardSpec spec{DType::u8, shape, from, random_sharding(random, other, shape.size(), {}),
+                           round_bytes};
+    SCOPED_TRACE(spec.describe());
 
     std::map<std::pair<int, int>, Indices> sent;
     std::map<std::pair<int, int>, Indices> received;
     for (int rank = 0; rank < size; ++rank) {
-      const Plan plan(problem, rank);
+      const ReshardPlan plan(spec, rank);
       std::size_t given = 0;
       std::int64_t taken = 0;
-      plan.exchange->each_send(trial, [&](const Parcel& parcel) {
-        sent[{rank, parcel.peer}].push_back(parcel.elements.size());
-        given += static_cast<std::size_t>(parcel.elements.size());
+      plan.send_recv->each_send(trial, [&](const Transfer& transfer) {
+        sent[{rank, transfer.peer}].push_back(transfer.elements.size());
+        given += static_cast<std::size_t>(transfer.elements.size());
       });
-      plan.exchange->each_receive(trial, [&](const Parcel& parcel) {
-        received[{parcel.peer, rank}].push_back(parcel.elements.size());
-        if (parcel.peer != rank) taken += parcel.elements.size();
+      plan.send_recv->each_receive(trial, [&](const Transfer& transfer) {
+        received[{transfer.peer, rank}].push_back(transfer.elements.size());
+        if (transfer.peer != rank) taken += transfer.elements.size();
       });
       const Indices had = elements_held(from, shape, rank);
       const auto lacks = [&](std::int64_t each) { return !std::ranges::binary_search(had, each); };
-      ASSERT_EQ(taken, std::ranges::count_if(elements_held(problem.to, shape, rank), lacks));
-      ASSERT_LE(given, plan.exchange->load());
+      ASSERT_EQ(taken, std::ranges::count_if(elements_held(spec.to, shape, rank), lacks));
+      ASSERT_LE(given, plan.send_recv->load());
     }
     ASSERT_EQ(sent, received);
   }
 }
 
-TEST(Plan, ReplicasShareTheSending) {
+TEST(ReshardPlan, ReplicasShareTheSending) {
   const auto loads = [](const Dims& shape, const Sharding& to, int tensors) {
     Indices sent(4);
     for (int rank = 0; std::int64_t& total : sent) {
-      const Plan plan({DType::u8, shape, {line_of(0, 4), {Replicate()}}, to, round_bytes}, rank++);
+      const ReshardPlan plan({DType::u8, shape, {line_of(0, 4), {Replicate()}}, to, round_bytes},
+                             rank++);
       for (int turn = 0; turn < tensors; ++turn) {
-        plan.exchange->each_send(turn, [&](const Parcel& each) { total += each.elements.size(); });
+        plan.send_recv->each_send(turn,
+                                  [&](const Transfer& each) { total += each.elements.size(); });
       }
     }
     return sent;
@@ -145,26 +147,27 @@ TEST(Plan, ReplicasShareTheSending) {
   EXPECT_EQ(loads({80}, {line_of(4, 1), {Replicate()}}, 8), Indices(4, 160));
 }
 
-TEST(Plan, DoesNotGrowWithRanksThatItNeverMeets) {
-  const Problem problem{DType::f32,
-                        {1 << 20, 64},
-                        {line_of(0, 4096), {Shard{0}}},
-                        {line_of(4096, 2048), {Shard{0}}},
-                        round_bytes};
-  EXPECT_LT(Plan(problem, 77).exchange->footprint(), 256);
+TEST(ReshardPlan, DoesNotGrowWithRanksThatItNeverMeets) {
+  const ReshardSpec spec{DType::f32,
+                         {1 << 20, 64},
+                         {line_of(0, 4096), {Shard{0}}},
+                         {line_of(4096, 2048), {Shard{0}}},
+                         round_bytes};
+  EXPECT_LT(ReshardPlan(spec, 77).send_recv->footprint(), 256);
 }
 
 TEST(PlanCache, KeepsTheLatestThatFit) {
-  const auto problem = [](std::int64_t size) {
-    return Problem{DType::u8, {size}, {line_of(0, 2), {Shard{0}}}, {line_of(2, 2), {Shard{0}}}, 64};
+  const auto spec = [](std::int64_t size) {
+    return ReshardSpec{
+        DType::u8, {size}, {line_of(0, 2), {Shard{0}}}, {line_of(2, 2), {Shard{0}}}, 64};
   };
-  shard::PlanCache cache(0, Plan(problem(2), 0).footprint() * 5 / 2);
-  const auto first = cache.plan_for(problem(2));
-  const auto second = cache.plan_for(problem(4));
-  EXPECT_EQ(cache.plan_for(problem(2)), first);
-  cache.plan_for(problem(6));
-  EXPECT_EQ(cache.plan_for(problem(2)), first);
-  EXPECT_NE(cache.plan_for(problem(4)), second);
+  shard::PlanCache cache(0, ReshardPlan(spec(2), 0).footprint() * 5 / 2);
+  const auto first = cache.plan_for(spec(2));
+  const auto second = cache.plan_for(spec(4));
+  EXPECT_EQ(cache.plan_for(spec(2)), first);
+  cache.plan_for(spec(6));
+  EXPECT_EQ(cache.plan_for(spec(2)), first);
+  EXPECT_NE(cache.plan_for(spec(4)), second);
 }
 
 }  // namespace

@@ -11,9 +11,9 @@ namespace headrace::mpi {
 void check(int code, const char* call);
 
 // Holds off MPI_Finalize while it lives. Throws once that has begun.
-class Access {
+class FinalizeGuard {
  public:
-  Access();
+  FinalizeGuard();
 
   // Blocks until none is held, and refuses all later ones.
   static void end();

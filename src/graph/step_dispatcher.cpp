@@ -1,4 +1,4 @@
-#include "graph/relay.h"
+#include "graph/step_dispatcher.h"
 
 #include <algorithm>
 #include <numeric>
@@ -8,62 +8,64 @@
 
 namespace headrace::graph {
 
-Relay::Relay(const Schedule& schedule)
-    : plan_(schedule.plan), urgency_(plan_.steps.size()), lanes_(plan_.lanes.size()) {
-  std::vector<OpIndex> order(plan_.steps.size());
+StepDispatcher::StepDispatcher(const Schedule& schedule)
+    : assignment_(schedule.assignment),
+      urgency_(assignment_.steps.size()),
+      streams_(assignment_.streams.size()) {
+  std::vector<OpIndex> order(assignment_.steps.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](OpIndex step) {
     return std::pair(schedule.operations[step].declaration.priority,
-                     order.size() - plan_.steps[step].rank);
+                     order.size() - assignment_.steps[step].rank);
   });
   for (std::size_t i = 0; i < order.size(); ++i) urgency_[order[i]] = i;
 }
 
-std::optional<OpIndex> Relay::take(bool is_leader) {
+std::optional<OpIndex> StepDispatcher::take(bool is_leader) {
   for (;;) {
-    Survey seen;
-    const auto has_news = [&] {
-      seen = survey();
+    Scan seen;
+    const auto can_proceed = [&] {
+      seen = scan();
       return seen.ready > 0 || (is_leader ? seen.is_over : closed_.load());
     };
-    if (!has_news()) {
+    if (!can_proceed()) {
       if (seen.is_over && leader_sleeps_) wake();
-      if (!spin_until(has_news)) {
+      if (!spin_until(can_proceed)) {
         std::unique_lock lock(mutex_);
         ++sleepers_;
         if (is_leader) leader_sleeps_ = true;
-        changed_.wait(lock, has_news);
+        changed_.wait(lock, can_proceed);
         if (is_leader) leader_sleeps_ = false;
         --sleepers_;
       }
     }
     if (seen.ready == 0) return std::nullopt;
-    auto& ticks = lanes_[plan_.steps[seen.best].lane].ticks;
+    auto& ticks = streams_[assignment_.steps[seen.best].stream].ticks;
     if (!ticks.compare_exchange_strong(seen.ticks, seen.ticks + 1)) continue;
     if (seen.ready > 1 && sleepers_ > 0) wake();
     return seen.best;
   }
 }
 
-void Relay::finish(OpIndex step) { ++lanes_[plan_.steps[step].lane].ticks; }
+void StepDispatcher::finish(OpIndex step) { ++streams_[assignment_.steps[step].stream].ticks; }
 
-void Relay::close() {
+void StepDispatcher::close() {
   closed_ = true;
   wake();
 }
 
-Relay::Survey Relay::survey() const {
-  Survey seen;
+StepDispatcher::Scan StepDispatcher::scan() const {
+  Scan seen;
   const std::uint64_t runs = runs_;
-  for (std::size_t i = 0; i < lanes_.size(); ++i) {
-    const auto& steps = plan_.lanes[i].steps;
-    const std::uint64_t ticks = lanes_[i].ticks;
+  for (std::size_t i = 0; i < streams_.size(); ++i) {
+    const auto& steps = assignment_.streams[i].steps;
+    const std::uint64_t ticks = streams_[i].ticks;
     if (ticks / 2 >= runs * steps.size()) continue;
     seen.is_over = false;
     if (ticks % 2 != 0) continue;
     const OpIndex step = steps[(ticks / 2) - ((runs - 1) * steps.size())];
     const auto is_met = [&](OpIndex awaited) { return has_finished(awaited, runs - 1); };
-    if (!std::ranges::all_of(plan_.steps[step].waits, is_met)) continue;
+    if (!std::ranges::all_of(assignment_.steps[step].waits, is_met)) continue;
     if (seen.ready++ == 0 || urgency_[step] < urgency_[seen.best]) {
       seen.best = step;
       seen.ticks = ticks;
@@ -72,13 +74,13 @@ Relay::Survey Relay::survey() const {
   return seen;
 }
 
-bool Relay::has_finished(OpIndex step, std::uint64_t earlier_runs) const {
-  const Plan::Step& planned = plan_.steps[step];
-  const std::size_t length = plan_.lanes[planned.lane].steps.size();
-  return lanes_[planned.lane].ticks / 2 > (earlier_runs * length) + planned.place;
+bool StepDispatcher::has_finished(OpIndex step, std::uint64_t earlier_runs) const {
+  const StreamAssignment::Step& planned = assignment_.steps[step];
+  const std::size_t length = assignment_.streams[planned.stream].steps.size();
+  return streams_[planned.stream].ticks / 2 > (earlier_runs * length) + planned.place;
 }
 
-void Relay::wake() {
+void StepDispatcher::wake() {
   // Whoever has looked and found nothing is asleep by the time that we have the mutex.
   std::unique_lock lock(mutex_);
   lock.unlock();

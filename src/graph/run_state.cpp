@@ -1,4 +1,4 @@
-#include "graph/progress.h"
+#include "graph/run_state.h"
 
 #include <algorithm>
 #include <utility>
@@ -25,10 +25,10 @@ std::exception_ptr named(const std::exception_ptr& failure, const std::string& n
 
 }  // namespace
 
-Progress::Progress(const Schedule& schedule)
-    : schedule_(schedule), order_(schedule.plan), has_failed_(schedule.operations.size()) {}
+RunState::RunState(const Schedule& schedule)
+    : schedule_(schedule), order_(schedule.assignment), has_failed_(schedule.operations.size()) {}
 
-void Progress::begin() {
+void RunState::begin() {
   uses_.clear();
   if (!RaceCheck::is_on()) return;
   readers_ = writers_ = {};
@@ -38,7 +38,7 @@ void Progress::begin() {
   }
 }
 
-std::exception_ptr Progress::end() {
+std::exception_ptr RunState::end() {
   if (RaceCheck::is_on()) readers_ = writers_ = {};
   if (!has_failure_) return nullptr;
   has_failure_ = false;
@@ -46,7 +46,7 @@ std::exception_ptr Progress::end() {
   return named(std::exchange(failure_, nullptr), schedule_.name_of(first_failed_));
 }
 
-void Progress::fail(OpIndex step, std::exception_ptr failure) {
+void RunState::fail(OpIndex step, std::exception_ptr failure) {
   const std::scoped_lock lock(mutex_);
   has_failed_[step] = true;
   has_failure_ = true;
@@ -55,19 +55,19 @@ void Progress::fail(OpIndex step, std::exception_ptr failure) {
   std::swap(failure_, failure);
 }
 
-bool Progress::has_failed(OpIndex step) {
+bool RunState::has_failed(OpIndex step) {
   const std::scoped_lock lock(mutex_);
   return has_failed_[step];
 }
 
-bool Progress::inherit(OpIndex step) {
+bool RunState::inherit_failure(OpIndex step) {
   const std::scoped_lock lock(mutex_);
   return has_failed_[step] =
              std::ranges::any_of(schedule_.needs[step],
                                  [this](OpIndex earlier) -> bool { return has_failed_[earlier]; });
 }
 
-void Progress::touch(OpIndex step, const Op& op, const Scope& scope) {
+void RunState::touch(OpIndex step, const Op& op, const Scope& scope) {
   if (!RaceCheck::is_on()) return;
   const Touch touch{text(op.name != nullptr ? op.name : "an op", " in ", schedule_.describe(step)),
                     RangeSet(op.reads), RangeSet(op.writes)};
@@ -78,9 +78,9 @@ void Progress::touch(OpIndex step, const Op& op, const Scope& scope) {
   }
 }
 
-void Progress::add(Touched touched) {
-  const auto added = std::make_shared<Touched>(std::move(touched));
-  const auto check = [&](const std::shared_ptr<Touched>& other) {
+void RunState::add(StepAccess access) {
+  const auto added = std::make_shared<StepAccess>(std::move(access));
+  const auto check = [&](const std::shared_ptr<StepAccess>& other) {
     if (!are_ordered(other->step, added->step) && other->touch.collides_with(added->touch)) {
       std::rethrow_exception(report_race(other->touch, added->touch));
     }
@@ -96,7 +96,7 @@ void Progress::add(Touched touched) {
   writers_.add(writes, added);
 }
 
-void Progress::use(OpIndex step, Resource resource, std::string_view what,
+void RunState::use(OpIndex step, Resource resource, std::string_view what,
                    std::string_view remedy) {
   const std::scoped_lock lock(mutex_);
   const auto last = std::ranges::find(uses_, resource, &Use::resource);
@@ -108,7 +108,7 @@ void Progress::use(OpIndex step, Resource resource, std::string_view what,
                  ", and nothing orders them; ", remedy);
 }
 
-bool Progress::are_ordered(OpIndex one, OpIndex other) const {
+bool RunState::are_ordered(OpIndex one, OpIndex other) const {
   return order_.holds(std::min(one, other), std::max(one, other));
 }
 

@@ -12,10 +12,10 @@
 namespace headrace::shard {
 
 // A group, and the smaller ones that its copies have needed.
-class Circles {
+class SubgroupCache {
  public:
   // `ranks` are those of `whole`, as the job numbers them.
-  Circles(Group whole, Mesh ranks) : whole_(std::move(whole)), ranks_(std::move(ranks)) {}
+  SubgroupCache(Group whole, Mesh ranks) : whole_(std::move(whole)), ranks_(std::move(ranks)) {}
 
   [[nodiscard]] const Group& whole() const noexcept { return whole_; }
   [[nodiscard]] const Mesh& ranks() const noexcept { return ranks_; }
@@ -34,7 +34,7 @@ class Circles {
   Group whole_;
   Mesh ranks_;
   std::mutex mutex_;
-  std::map<std::vector<int>, Group> smaller_;
+  std::map<std::vector<int>, Group> subgroups_;
 };
 
 }  // namespace headrace::shard

@@ -1,4 +1,4 @@
-#include "mpi/access.h"
+#include "mpi/finalize_guard.h"
 
 #include <array>
 #include <atomic>
@@ -10,7 +10,7 @@
 namespace headrace::mpi {
 namespace {
 
-struct Gate {
+struct FinalizeLock {
   std::shared_mutex mutex;
   std::atomic<bool> closed = false;
 };
@@ -26,14 +26,14 @@ void check(int code, const char* call) {
   fail(Kind::device, call, " failed: ", words.data());
 }
 
-Access::Access() : lock_(per_process<Gate>().mutex) {
-  if (per_process<Gate>().closed) fail(Kind::invalid, "MPI has been finalised");
+FinalizeGuard::FinalizeGuard() : lock_(per_process<FinalizeLock>().mutex) {
+  if (per_process<FinalizeLock>().closed) fail(Kind::invalid, "MPI has been finalised");
 }
 
-void Access::end() {
-  auto& gate = per_process<Gate>();
-  gate.closed = true;
-  const std::scoped_lock drained(gate.mutex);
+void FinalizeGuard::end() {
+  auto& lock = per_process<FinalizeLock>();
+  lock.closed = true;
+  const std::scoped_lock drained(lock.mutex);
 }
 
 int thread_level() {

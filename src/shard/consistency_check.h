@@ -4,15 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "shard/carrier.h"
-#include "shard/plan.h"
+#include "shard/reshard_plan.h"
+#include "shard/transport.h"
 
 namespace headrace::shard {
 
 // What a rank is about to do with the others of a group.
-struct Intent {
+struct ReshardSignature {
   struct Item {
-    Problem problem;
+    ReshardSpec spec;
     std::string name;
   };
 
@@ -22,7 +22,7 @@ struct Intent {
   Device device{};
   std::vector<Item> items{};
   // Why this rank cannot, if it cannot: what follows its name in a sentence.
-  std::string complaint{};
+  std::string error{};
 
   // Of the items alone.
   [[nodiscard]] std::uint64_t digest() const;
@@ -30,6 +30,6 @@ struct Intent {
 
 // Blocks until all ranks have come. Unless they have the same intent, and none has a complaint,
 // each of them throws a Disagreement.
-void agree(const Group& group, const Intent& intent, Timeout timeout);
+void check_consistency(const Group& group, const ReshardSignature& signature, Timeout timeout);
 
 }  // namespace headrace::shard

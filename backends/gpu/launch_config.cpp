@@ -1,4 +1,4 @@
-#include "gpu/plan.h"
+#include "gpu/launch_config.h"
 
 #include <algorithm>
 #include <bit>
@@ -11,7 +11,7 @@ namespace headrace::gpu {
 namespace {
 
 // A lattice neither moves more than this nor reaches further from its origin.
-constexpr std::uint64_t lattice_bytes = std::uint64_t{1} << 30;
+constexpr std::uint64_t max_strided_bytes = std::uint64_t{1} << 30;
 // Windows pay for two ragged edges in each run, and words for the index of each word.
 constexpr std::uint64_t window_run_words = 256;
 // A narrower transpose would leave most of its tile empty, and the cache serves it well enough.
@@ -19,7 +19,7 @@ constexpr std::uint64_t narrowest_transpose = 16;
 // A round fits in the cache. It has several tiles for each piece, since each may waste a place.
 constexpr std::uint64_t round_tiles = 256;
 constexpr std::uint64_t round_tiles_per_piece = 8;
-constexpr std::uint64_t most_rounds = 1 << 15;
+constexpr std::uint64_t max_rounds = 1 << 15;
 
 constexpr std::uint32_t narrow(std::uint64_t value) { return static_cast<std::uint32_t>(value); }
 
@@ -31,10 +31,10 @@ std::uint64_t magnitude(std::int64_t stride) {
   return static_cast<std::uint64_t>(std::abs(stride));
 }
 
-void add_axis(Lattice& lattice, std::uint32_t extent, std::int64_t dst, std::int64_t src) {
-  lattice.axes[lattice.rank++] = {extent, reciprocal_of(extent), static_cast<std::int32_t>(dst),
-                                  static_cast<std::int32_t>(src)};
-  lattice.slots *= extent;
+void add_axis(StridedCopy& piece, std::uint32_t extent, std::int64_t dst, std::int64_t src) {
+  piece.axes[piece.rank++] = {extent, reciprocal_of(extent), static_cast<std::int32_t>(dst),
+                              static_cast<std::int32_t>(src)};
+  piece.slots *= extent;
 }
 
 // The innermost axis along which one end has no gaps, or the rank if none is long enough.
@@ -47,51 +47,51 @@ std::uint64_t dense_axis(const hr_box& box, const std::int64_t* strides) {
   return box.rank;
 }
 
-Lattice lattice_of(const hr_box& box) {
-  Lattice lattice{};
-  lattice.dst = address_of(box.dst);
-  lattice.src = address_of(box.src);
-  lattice.run = narrow(box.run);
-  lattice.slots = 1;
+StridedCopy strided_copy_of(const hr_box& box) {
+  StridedCopy piece{};
+  piece.dst = address_of(box.dst);
+  piece.src = address_of(box.src);
+  piece.run = narrow(box.run);
+  piece.slots = 1;
 
-  std::uint64_t bits = lattice.dst | lattice.src | box.run | vector_bytes;
+  std::uint64_t bits = piece.dst | piece.src | box.run | vector_bytes;
   for (std::uint64_t axis = 0; axis < box.rank; ++axis) {
     if (box.extent[axis] == 1) continue;
     bits |= magnitude(box.dst_stride[axis]) | magnitude(box.src_stride[axis]);
   }
   const std::uint32_t word = 1U << std::countr_zero(bits);
-  lattice.word_bytes = static_cast<std::uint8_t>(word);
+  piece.word_bytes = static_cast<std::uint8_t>(word);
 
   const std::uint64_t across = dense_axis(box, box.dst_stride);
   const std::uint64_t down = dense_axis(box, box.src_stride);
   const bool transposes = box.run == word && across != down && std::max(across, down) < box.rank;
   std::uint32_t tile_slots = tile_bytes / word;
   if (transposes) {
-    lattice.method = Lattice::Method::transpose;
-    lattice.width = narrow(box.extent[across]);
-    lattice.height = narrow(box.extent[down]);
+    piece.method = StridedCopy::Method::transpose;
+    piece.width = narrow(box.extent[across]);
+    piece.height = narrow(box.extent[down]);
     tile_slots = 1;
     for (const std::uint64_t axis : {across, down}) {
-      add_axis(lattice, pieces_of(box.extent[axis], square_side(word)), box.dst_stride[axis],
+      add_axis(piece, pieces_of(box.extent[axis], square_side(word)), box.dst_stride[axis],
                box.src_stride[axis]);
     }
   } else if (word < vector_bytes && box.run >= window_run_words * word) {
-    lattice.method = Lattice::Method::windows;
+    piece.method = StridedCopy::Method::windows;
     tile_slots = tile_bytes / vector_bytes;
-    add_axis(lattice, pieces_of(box.run + vector_bytes - word, vector_bytes), vector_bytes,
+    add_axis(piece, pieces_of(box.run + vector_bytes - word, vector_bytes), vector_bytes,
              vector_bytes);
   } else if (box.run > word) {
-    add_axis(lattice, lattice.run / word, word, word);
+    add_axis(piece, piece.run / word, word, word);
   }
 
   for (std::uint64_t axis = box.rank; axis-- > 0;) {
     if (box.extent[axis] == 1 || (transposes && (axis == across || axis == down))) continue;
-    add_axis(lattice, narrow(box.extent[axis]), box.dst_stride[axis], box.src_stride[axis]);
+    add_axis(piece, narrow(box.extent[axis]), box.dst_stride[axis], box.src_stride[axis]);
   }
   // A transpose finds its plane on the axes after the first two, so it needs one.
-  if (lattice.rank == (transposes ? 2 : 0)) add_axis(lattice, 1, 0, 0);
-  lattice.tiles = pieces_of(lattice.slots, tile_slots);
-  return lattice;
+  if (piece.rank == (transposes ? 2 : 0)) add_axis(piece, 1, 0, 0);
+  piece.tiles = pieces_of(piece.slots, tile_slots);
+  return piece;
 }
 
 template <typename Piece, typename Tiles>
@@ -106,11 +106,11 @@ Grid number(std::span<Piece> pieces, const Tiles& tiles_of) {
 
 }  // namespace
 
-Stretch stretch_of(const hr_box& box) {
+ContiguousCopy contiguous_copy_of(const hr_box& box) {
   return {0, address_of(box.dst), address_of(box.src), box.run};
 }
 
-void add_lattices(const hr_box& box, std::vector<Lattice>& out) {
+void add_strided_copies(const hr_box& box, std::vector<StridedCopy>& out) {
   // A box that is too large is halved where it reaches furthest: along an axis, or else its run.
   std::uint64_t bytes = box.run;
   std::uint64_t reach = box.run;
@@ -126,7 +126,7 @@ void add_lattices(const hr_box& box, std::vector<Lattice>& out) {
       cut = axis;
     }
   }
-  if (std::max(bytes, reach) <= lattice_bytes) return out.push_back(lattice_of(box));
+  if (std::max(bytes, reach) <= max_strided_bytes) return out.push_back(strided_copy_of(box));
 
   hr_box first = box;
   hr_box second = box;
@@ -140,31 +140,32 @@ void add_lattices(const hr_box& box, std::vector<Lattice>& out) {
   };
   second.dst = reinterpret_cast<void*>(moved(box.dst, box.dst_stride));
   second.src = reinterpret_cast<const void*>(moved(box.src, box.src_stride));
-  add_lattices(first, out);
-  add_lattices(second, out);
+  add_strided_copies(first, out);
+  add_strided_copies(second, out);
 }
 
-Grid arrange(std::span<Stretch> pieces) {
-  return number(pieces, [](const Stretch& stretch) {
-    return pieces_of((stretch.dst % line_bytes) + stretch.bytes, tile_bytes);
+Grid arrange(std::span<ContiguousCopy> pieces) {
+  return number(pieces, [](const ContiguousCopy& piece) {
+    return pieces_of((piece.dst % line_bytes) + piece.bytes, tile_bytes);
   });
 }
 
-Grid arrange(std::span<Digest> pieces) {
-  return number(pieces,
-                [](const Digest& digest) { return pieces_of(digest.bytes, digest_tile_bytes); });
+Grid arrange(std::span<FingerprintSpan> pieces) {
+  return number(pieces, [](const FingerprintSpan& piece) {
+    return pieces_of(piece.bytes, fingerprint_tile_bytes);
+  });
 }
 
-Grid arrange(std::span<Lattice> pieces, bool in_rounds) {
+Grid arrange(std::span<StridedCopy> pieces, bool in_rounds) {
   std::uint64_t rounds = 1;
   if (in_rounds && pieces.size() > 1) {
     std::uint64_t tiles = 0;
-    for (const Lattice& lattice : pieces) tiles += lattice.tiles;
+    for (const StridedCopy& piece : pieces) tiles += piece.tiles;
     rounds = tiles / std::max(round_tiles, round_tiles_per_piece * pieces.size());
-    rounds = std::bit_floor(std::clamp<std::uint64_t>(rounds, 1, most_rounds));
+    rounds = std::bit_floor(std::clamp<std::uint64_t>(rounds, 1, max_rounds));
   }
   Grid grid =
-      number(pieces, [&](const Lattice& lattice) { return pieces_of(lattice.tiles, rounds); });
+      number(pieces, [&](const StridedCopy& piece) { return pieces_of(piece.tiles, rounds); });
   grid.rounds_log2 = static_cast<std::uint32_t>(std::countr_zero(rounds));
   return grid;
 }

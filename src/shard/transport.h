@@ -30,12 +30,12 @@ class Scratch {
   std::size_t used_ = 0;
 };
 
-class Carrier {
+class Transport {
  public:
-  Carrier() = default;
-  Carrier(const Carrier&) = delete;
-  Carrier& operator=(const Carrier&) = delete;
-  virtual ~Carrier() = default;
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
 
   virtual void copy(std::span<const Tensor> dst, std::span<const Tensor> src) = 0;
   // An all-reduce need not be in place.
@@ -45,9 +45,9 @@ class Carrier {
 };
 
 // For use within an op that has declared all the tensors.
-class HostCarrier : public Carrier {
+class HostTransport : public Transport {
  public:
-  explicit HostCarrier(Timeout timeout) : timeout_(timeout) {}
+  explicit HostTransport(Timeout timeout) : timeout_(timeout) {}
 
   void copy(std::span<const Tensor> dst, std::span<const Tensor> src) override;
   void call(const Group& group, Request request) override;
@@ -68,9 +68,9 @@ struct DeviceMemory {
 };
 
 // Tensors on the host pass through the device.
-class DeviceCarrier final : public Carrier {
+class DeviceTransport final : public Transport {
  public:
-  DeviceCarrier(DeviceMemory& memory, Stream stream, Timeout timeout)
+  DeviceTransport(DeviceMemory& memory, Stream stream, Timeout timeout)
       : memory_(memory), options_{.order = {std::move(stream)}, .timeout = timeout} {}
 
   void copy(std::span<const Tensor> dst, std::span<const Tensor> src) override;

@@ -1,4 +1,4 @@
-#include "shard/plan.h"
+#include "shard/reshard_plan.h"
 
 #include <algorithm>
 #include <map>
@@ -12,7 +12,7 @@
 namespace headrace::shard {
 namespace {
 
-constexpr std::size_t most_peers_shown = 8;
+constexpr std::size_t max_peers_shown = 8;
 
 // Of an axis that holds more than one term.
 std::optional<Reduction> reduction_on(const Sharding& sharding, std::size_t axis) {
@@ -21,10 +21,10 @@ std::optional<Reduction> reduction_on(const Sharding& sharding, std::size_t axis
   return partial != nullptr ? std::optional(partial->reduction) : std::nullopt;
 }
 
-bool keeps_terms(const Problem& problem, std::size_t axis) {
-  const auto reduction = reduction_on(problem.from, axis);
-  return reduction && reduction == reduction_on(problem.to, axis) &&
-         problem.from.mesh().shape()[axis] == problem.to.mesh().shape()[axis];
+bool keeps_terms(const ReshardSpec& spec, std::size_t axis) {
+  const auto reduction = reduction_on(spec.from, axis);
+  return reduction && reduction == reduction_on(spec.to, axis) &&
+         spec.from.mesh().shape()[axis] == spec.to.mesh().shape()[axis];
 }
 
 // Whether an element, reduced with itself, stays as it is.
@@ -33,38 +33,38 @@ bool is_idempotent(Reduction reduction) {
   return reduction != sum && reduction != product && reduction != bit_xor;
 }
 
-End end_of(const Problem& problem, const Sharding& sharding, bool is_result) {
-  End end{sharding.mesh(), problem.shape.empty() ? Tiling({1}) : Tiling(problem.shape, sharding)};
+Distribution distribution_of(const ReshardSpec& spec, const Sharding& sharding, bool is_result) {
+  Distribution result{sharding.mesh(),
+                      spec.shape.empty() ? Tiling({1}) : Tiling(spec.shape, sharding)};
   for (std::size_t index = 0; index < sharding.placements().size(); ++index) {
-    const Axis axis = Axis::of(end.mesh, index);
+    const Axis axis = Axis::of(result.mesh, index);
     if (axis.size == 1 || std::holds_alternative<Shard>(sharding.placements()[index])) continue;
     const auto reduction = reduction_on(sharding, index);
-    if (keeps_terms(problem, index)) {
-      end.terms.push_back(axis);
+    if (keeps_terms(spec, index)) {
+      result.terms.push_back(axis);
     } else if (!reduction || (is_result && is_idempotent(*reduction))) {
-      end.copies.push_back(axis);
+      result.copies.push_back(axis);
     } else if (is_result) {
-      end.blanks.push_back(axis);
+      result.zero_filled.push_back(axis);
     }
   }
-  return end;
+  return result;
 }
 
-void check_terms(const Problem& problem, const Sharding& sharding) {
+void check_terms(const ReshardSpec& spec, const Sharding& sharding) {
   std::set<Reduction> kinds;
   bool changes = false;
   for (std::size_t axis = 0; axis < sharding.placements().size(); ++axis) {
     const auto reduction = reduction_on(sharding, axis);
     if (!reduction) continue;
     kinds.insert(*reduction == Reduction::average ? Reduction::sum : *reduction);
-    const Tensor none = Tensor::over(nullptr, problem.dtype, {0});
+    const Tensor none = Tensor::over(nullptr, spec.dtype, {0});
     Request{.operation = Operation::reduce, .in = {&none, 1}, .reduction = *reduction}.validate();
-    if (*reduction == Reduction::average && problem.dtype <= DType::i64) {
-      fail(Kind::invalid, "terms of ", name_of(problem.dtype), " have no exact average");
+    if (*reduction == Reduction::average && spec.dtype <= DType::i64) {
+      fail(Kind::invalid, "terms of ", name_of(spec.dtype), " have no exact average");
     }
-    changes = changes || !keeps_terms(problem, axis);
-    if (&sharding == &problem.to && *reduction == Reduction::product &&
-        !keeps_terms(problem, axis)) {
+    changes = changes || !keeps_terms(spec, axis);
+    if (&sharding == &spec.to && *reduction == Reduction::product && !keeps_terms(spec, axis)) {
       fail(Kind::invalid, "cannot split a tensor into the terms of a product");
     }
   }
@@ -95,14 +95,14 @@ std::size_t dim_to_cut(const Dims& shape, std::int64_t parts) {
 }
 
 // Elements by peer.
-using Tally = std::map<int, std::int64_t>;
+using ElementsByPeer = std::map<int, std::int64_t>;
 
-std::string describe(const char* verb, const char* preposition, const Tally& tally) {
+std::string describe(const char* verb, const char* preposition, const ElementsByPeer& counts) {
   std::string words;
   std::size_t shown = 0;
-  for (const auto& [peer, elements] : tally) {
-    if (shown++ == most_peers_shown) {
-      return text(words, ", and so on for ", tally.size(), " ranks in all");
+  for (const auto& [peer, elements] : counts) {
+    if (shown++ == max_peers_shown) {
+      return text(words, ", and so on for ", counts.size(), " ranks in all");
     }
     words += text(words.empty() ? text("\n  ", verb) : ",", " ", elements, " ", preposition,
                   " rank ", peer);
@@ -112,7 +112,7 @@ std::string describe(const char* verb, const char* preposition, const Tally& tal
 
 }  // namespace
 
-void Problem::check() const {
+void ReshardSpec::check() const {
   for (const Sharding* sharding : {&from, &to}) {
     std::ignore = Tiling(shape, *sharding);
     check_terms(*this, *sharding);
@@ -120,31 +120,31 @@ void Problem::check() const {
   row_major_strides(shape, dtype);  // throws if the size does not fit
 }
 
-std::uint64_t Problem::digest() const noexcept {
+std::uint64_t ReshardSpec::digest() const noexcept {
   return Digest().add(dtype, from.digest(), to.digest(), round_bytes).add_all(shape).value();
 }
 
-std::string Problem::describe() const {
+std::string ReshardSpec::describe() const {
   return text(headrace::describe(dtype, shape), " from ", from.describe(), " to ", to.describe());
 }
 
-Bounds Plain::part(std::size_t member) const {
+Bounds SingleCollective::part(std::size_t member) const {
   return bounds_at(*parts, first_position + among.offset_of(static_cast<std::int64_t>(member)));
 }
 
-Plan::Plan(Problem given, int rank)
-    : problem(std::move(given)),
+ReshardPlan::ReshardPlan(ReshardSpec given, int rank)
+    : spec(std::move(given)),
       rank_(rank),
-      from_(end_of(problem, problem.from, false)),
-      to_(end_of(problem, problem.to, true)),
+      from_(distribution_of(spec, spec.from, false)),
+      to_(distribution_of(spec, spec.to, true)),
       position_(from_.mesh.position_of(rank)) {
   if (const auto position = to_.mesh.position_of(rank)) {
-    is_blank = to_.blanks.index_at(*position) != 0;
+    is_zero_filled = to_.zero_filled.index_at(*position) != 0;
   }
   std::map<Reduction, Axes> reduced;
-  for (std::size_t axis = 0; axis < problem.from.placements().size(); ++axis) {
-    const auto reduction = reduction_on(problem.from, axis);
-    if (reduction && !keeps_terms(problem, axis)) {
+  for (std::size_t axis = 0; axis < spec.from.placements().size(); ++axis) {
+    const auto reduction = reduction_on(spec.from, axis);
+    if (reduction && !keeps_terms(spec, axis)) {
       reduced[*reduction].push_back(Axis::of(from_.mesh, axis));
     }
   }
@@ -154,16 +154,17 @@ Plan::Plan(Problem given, int rank)
   }
 
   if (stages.empty()) {
-    exchange.emplace(from_, to_, size_of(problem.dtype), rank);
-    if (!exchange->is_local() && to_.blanks.empty()) find_plain_copy();
+    send_recv.emplace(from_, to_, size_of(spec.dtype), rank);
+    if (!send_recv->is_local() && to_.zero_filled.empty()) find_copy_collective();
     return;
   }
   // Replicas that each made the whole reduction might not get the same bits.
-  if (stages.size() == 1 && from_.copies.empty() && to_.blanks.empty()) find_plain_reduction();
-  if (!plain) cut_into_windows();
+  if (stages.size() == 1 && from_.copies.empty() && to_.zero_filled.empty())
+    find_reduction_collective();
+  if (!collective) cut_into_chunks();
 }
 
-std::vector<int> Plan::ranks_along(const Axes& axes) const {
+std::vector<int> ReshardPlan::ranks_along(const Axes& axes) const {
   if (!position_) return {};
   const std::int64_t first = *position_ - axes.offset_of(axes.index_at(*position_));
   std::vector<int> ranks(static_cast<std::size_t>(axes.count()));
@@ -173,27 +174,28 @@ std::vector<int> Plan::ranks_along(const Axes& axes) const {
   return ranks;
 }
 
-void Plan::find_plain_copy() {
+void ReshardPlan::find_copy_collective() {
   if (from_.mesh.ranks().size() > 1 || !to_.cutting().empty()) {
-    return find_plain_parts(Operation::all_gather, to_, from_);
+    return find_gather_or_scatter(Operation::all_gather, to_, from_);
   }
   std::set<int> ranks(to_.mesh.ranks().begin(), to_.mesh.ranks().end());
   ranks.insert(from_.mesh.ranks().front());
   if (ranks.size() == 1) return;
-  plain.emplace(Operation::broadcast);
-  if (ranks.contains(rank_)) plain->circle.ranks.assign(ranks.begin(), ranks.end());
+  collective.emplace(Operation::broadcast);
+  if (ranks.contains(rank_)) collective->subgroup.ranks.assign(ranks.begin(), ranks.end());
 }
 
-void Plan::find_plain_reduction() {
+void ReshardPlan::find_reduction_collective() {
   if (from_.mesh == to_.mesh && from_.tiling == to_.tiling) {
-    plain.emplace(Operation::all_reduce).circle = stages.front();
+    collective.emplace(Operation::all_reduce).subgroup = stages.front();
   } else if (to_.copies.empty()) {
-    find_plain_parts(Operation::reduce_scatter, from_, to_);
-    if (plain) plain->circle.reduction = stages.front().reduction;
+    find_gather_or_scatter(Operation::reduce_scatter, from_, to_);
+    if (collective) collective->subgroup.reduction = stages.front().reduction;
   }
 }
 
-void Plan::find_plain_parts(Operation operation, const End& coarse, const End& fine) {
+void ReshardPlan::find_gather_or_scatter(Operation operation, const Distribution& coarse,
+                                         const Distribution& fine) {
   auto further = further_cuts(coarse, fine);
   if (!further) return;
   Axes among;
@@ -208,14 +210,14 @@ void Plan::find_plain_parts(Operation operation, const End& coarse, const End& f
       among.push_back(cut.axis);
     }
   }
-  plain.emplace(operation).circle.ranks = ranks_along(among);
-  plain->among = among;
+  collective.emplace(operation).subgroup.ranks = ranks_along(among);
+  collective->among = among;
   if (!position_) return;
-  plain->parts.emplace(coarse.tiling.local_shape(*position_)).cuts = std::move(*further);
-  plain->first_position = *position_ - among.offset_of(among.index_at(*position_));
+  collective->parts.emplace(coarse.tiling.local_shape(*position_)).cuts = std::move(*further);
+  collective->first_position = *position_ - among.offset_of(among.index_at(*position_));
 }
 
-void Plan::cut_into_windows() {
+void ReshardPlan::cut_into_chunks() {
   Dims part = from_.tiling.local_shape(0);
   spreading_.resize(part.size());
   Axes left = reduced_;
@@ -233,78 +235,81 @@ void Plan::cut_into_windows() {
   }
   while (!left.empty()) spread(left.front(), dim_to_cut(part, left.front().size));
 
-  const auto room = static_cast<std::int64_t>(problem.round_bytes / size_of(problem.dtype));
+  const auto room = static_cast<std::int64_t>(spec.round_bytes / size_of(spec.dtype));
   const std::int64_t most = std::max<std::int64_t>(1, room / reduced_.count());
   for (std::int64_t& size : part) {
     const std::int64_t row = size == 0 ? 0 : elements_in(part) / size;
     const std::int64_t rows = row == 0 ? size : std::clamp<std::int64_t>(most / row, 1, size);
-    window_counts_.push_back(size == 0 ? 1 : divide_up(size, rows));
-    size = divide_up(size, window_counts_.back());
+    chunk_counts_.push_back(size == 0 ? 1 : divide_up(size, rows));
+    size = divide_up(size, chunk_counts_.back());
   }
 }
 
-std::int64_t Plan::windows() const noexcept {
-  return window_counts_.empty() ? 0 : elements_in(window_counts_);
+std::int64_t ReshardPlan::chunk_count() const noexcept {
+  return chunk_counts_.empty() ? 0 : elements_in(chunk_counts_);
 }
 
-Window Plan::window(std::int64_t index) const {
+ReductionChunk ReshardPlan::reduction_chunk(std::int64_t index) const {
   Tiling within(from_.tiling.local_shape(position_.value_or(0)));
   within.cuts = spreading_;
-  End reduced{.mesh = from_.mesh, .tiling = from_.tiling, .terms = from_.terms};
-  for (std::size_t dim = within.cuts.size(); dim-- > 0; index /= window_counts_[dim]) {
+  Distribution reduced{.mesh = from_.mesh, .tiling = from_.tiling, .terms = from_.terms};
+  for (std::size_t dim = within.cuts.size(); dim-- > 0; index /= chunk_counts_[dim]) {
     std::vector<Cut>& cuts = within.cuts[dim];
-    cuts.push_back({.axis = {window_counts_[dim]}, .fixed = index % window_counts_[dim]});
+    cuts.push_back({.axis = {chunk_counts_[dim]}, .fixed = index % chunk_counts_[dim]});
     reduced.tiling.cuts[dim].insert(reduced.tiling.cuts[dim].end(), cuts.begin(), cuts.end());
   }
 
-  Window window{{}, {}, Exchange(std::move(reduced), to_, size_of(problem.dtype), rank_)};
-  if (!position_) return window;
-  window.own_shape = within.local_shape(*position_);
+  ReductionChunk reduction_chunk{
+      {}, {}, SendRecvPlan(std::move(reduced), to_, size_of(spec.dtype), rank_)};
+  if (!position_) return reduction_chunk;
+  reduction_chunk.own_shape = within.local_shape(*position_);
   const std::int64_t first = *position_ - reduced_.offset_of(reduced_.index_at(*position_));
   for (std::int64_t member = 0; member < reduced_.count(); ++member) {
-    window.parts.push_back(bounds_at(within, first + reduced_.offset_of(member)));
+    reduction_chunk.parts.push_back(bounds_at(within, first + reduced_.offset_of(member)));
   }
-  return window;
+  return reduction_chunk;
 }
 
-std::string Plan::describe() const {
-  std::string words = text(problem.describe(), ", on rank ", rank_, ":");
-  const auto add_call = [&](Operation operation, const Circle& circle) {
-    if (circle.ranks.empty()) return;
+std::string ReshardPlan::describe() const {
+  std::string words = text(spec.describe(), ", on rank ", rank_, ":");
+  const auto add_call = [&](Operation operation, const Subgroup& subgroup) {
+    if (subgroup.ranks.empty()) return;
     const bool reduces = Request{operation}.is_reduction();
     words +=
-        text("\n  ", name_of(operation), reduces ? text("(", name_of(circle.reduction), ")") : "",
-             " among ", Mesh(circle.ranks).describe());
+        text("\n  ", name_of(operation), reduces ? text("(", name_of(subgroup.reduction), ")") : "",
+             " among ", Mesh(subgroup.ranks).describe());
   };
-  if (plain) {
-    add_call(plain->operation, plain->circle);
+  if (collective) {
+    add_call(collective->operation, collective->subgroup);
     return words;
   }
-  for (const Circle& stage : stages) add_call(Operation::reduce_scatter, stage);
+  for (const Subgroup& stage : stages) add_call(Operation::reduce_scatter, stage);
 
-  Tally sent;
-  Tally received;
-  const auto add = [&](const Exchange& each) {
-    each.each_send(0, [&](const Parcel& parcel) { sent[parcel.peer] += parcel.elements.size(); });
+  ElementsByPeer sent;
+  ElementsByPeer received;
+  const auto add = [&](const SendRecvPlan& each) {
+    each.each_send(
+        0, [&](const Transfer& transfer) { sent[transfer.peer] += transfer.elements.size(); });
     each.each_receive(
-        0, [&](const Parcel& parcel) { received[parcel.peer] += parcel.elements.size(); });
+        0, [&](const Transfer& transfer) { received[transfer.peer] += transfer.elements.size(); });
   };
-  if (exchange) add(*exchange);
-  for (std::int64_t index = 0; index < windows(); ++index) add(window(index).exchange);
+  if (send_recv) add(*send_recv);
+  for (std::int64_t index = 0; index < chunk_count(); ++index)
+    add(reduction_chunk(index).send_recv);
   if (const auto kept = sent.extract(rank_))
     words += text("\n  keeps ", kept.mapped(), " elements");
   received.erase(rank_);
-  if (is_blank) words += "\n  holds zeros";
+  if (is_zero_filled) words += "\n  holds zeros";
   return words + shard::describe("sends", "to", sent) +
          shard::describe("receives", "from", received);
 }
 
-std::size_t Plan::footprint() const noexcept {
+std::size_t ReshardPlan::footprint() const noexcept {
   constexpr std::size_t small_lists = 1024;
-  std::size_t ranks = plain ? plain->circle.ranks.size() : 0;
-  for (const Circle& stage : stages) ranks += stage.ranks.size();
-  return sizeof(Plan) + small_lists + (ranks * sizeof(int)) +
-         (exchange ? exchange->footprint() : 0);
+  std::size_t ranks = collective ? collective->subgroup.ranks.size() : 0;
+  for (const Subgroup& stage : stages) ranks += stage.ranks.size();
+  return sizeof(ReshardPlan) + small_lists + (ranks * sizeof(int)) +
+         (send_recv ? send_recv->footprint() : 0);
 }
 
 }  // namespace headrace::shard

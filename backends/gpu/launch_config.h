@@ -11,14 +11,14 @@
 namespace headrace::gpu {
 
 // For a box of rank 0.
-Stretch stretch_of(const hr_box& box);
+ContiguousCopy contiguous_copy_of(const hr_box& box);
 
 // Adds the lattices that make up `box`: one, unless it is large or reaches far.
-void add_lattices(const hr_box& box, std::vector<Lattice>& out);
+void add_strided_copies(const hr_box& box, std::vector<StridedCopy>& out);
 
 // These set each piece's first tile.
-Grid arrange(std::span<Stretch> pieces);
-Grid arrange(std::span<Digest> pieces);
-Grid arrange(std::span<Lattice> pieces, bool in_rounds);
+Grid arrange(std::span<ContiguousCopy> pieces);
+Grid arrange(std::span<FingerprintSpan> pieces);
+Grid arrange(std::span<StridedCopy> pieces, bool in_rounds);
 
 }  // namespace headrace::gpu

@@ -1,4 +1,4 @@
-#include "graph/capture.h"
+#include "graph/graph.h"
 
 #include <cstdint>
 #include <set>
@@ -104,7 +104,7 @@ Graph::State::State(std::shared_ptr<graph::Runner> of, const RunOptions& options
   auto& on_device = dynamic_cast<DeviceRunner&>(*runner);
   warm_up(on_device, options, *recorder);
   const Stream& origin = on_device.own_stream();
-  recorder->record(origin, [&] { on_device.issue_captured(origin, &escorts); });
+  recorder->record(origin, [&] { on_device.issue_captured(origin, &replay_hooks); });
 }
 
 Task Graph::replay(const RunOptions& options) const {
@@ -114,7 +114,7 @@ Task Graph::replay(const RunOptions& options) const {
     holding.holds = std::make_shared<std::pair<decltype(options.holds), std::shared_ptr<Recorder>>>(
         options.holds, state_->recorder);
     return dynamic_cast<DeviceRunner&>(*state_->runner)
-        .run_as(holding, state_->escorts,
+        .run_as(holding, state_->replay_hooks,
                 [&](const Stream& stream) { state_->recorder->launch(stream); });
   });
 }

@@ -12,21 +12,21 @@
 namespace headrace::graph {
 
 // What the planner knows of an operation.
-struct Wish {
+struct NodeSpec {
   std::vector<OpIndex> follows;  // ascending
   int priority = 0;
   std::optional<std::size_t> named_stream{};  // the same number for the same stream
 };
 
-struct Plan {
-  struct Lane {
+struct StreamAssignment {
+  struct LogicalStream {
     int priority = 0;
     std::optional<std::size_t> named_stream;
     std::vector<OpIndex> steps{};
   };
 
   struct Step {
-    std::size_t lane = 0;
+    std::size_t stream = 0;
     std::size_t place = 0;  // in its lane
     // On other lanes. None is implied by another, or by what the lane has waited for already.
     std::vector<OpIndex> waits{};
@@ -36,20 +36,20 @@ struct Plan {
   };
 
   // Opens at most `limit` lanes of each priority, besides one for each named stream.
-  static Plan of(std::span<const Wish> wishes, std::size_t limit);
+  static StreamAssignment of(std::span<const NodeSpec> nodes, std::size_t limit);
 
-  std::vector<Lane> lanes;
+  std::vector<LogicalStream> streams;
   std::vector<Step> steps;
 };
 
 // The order that a plan's lanes and waits give, whatever they were meant to.
-class Precedence {
+class HappensBefore {
  public:
-  Precedence() = default;
-  explicit Precedence(const Plan& plan);
+  HappensBefore() = default;
+  explicit HappensBefore(const StreamAssignment& assignment);
 
   // Adds the next step. Of `waits`, it gives back those that are not implied.
-  std::vector<OpIndex> add(std::size_t lane, std::span<const OpIndex> waits);
+  std::vector<OpIndex> add(std::size_t stream, std::span<const OpIndex> waits);
   // True for a step and itself too.
   [[nodiscard]] bool holds(OpIndex earlier, OpIndex later) const;
 
@@ -59,7 +59,7 @@ class Precedence {
 
   [[nodiscard]] bool has_seen(const Clock& clock, OpIndex step) const;
 
-  std::vector<std::size_t> lanes_;
+  std::vector<std::size_t> streams_;
   std::vector<Clock> clocks_;
   std::vector<std::optional<OpIndex>> tails_;
 };

@@ -21,28 +21,28 @@ struct Axes : std::vector<Axis> {
 };
 
 // Where the elements are before or after a copy. An axis that cuts nothing is in one of the lists.
-struct End {
+struct Distribution {
   Mesh mesh;
   Tiling tiling;
   Axes copies{};
   // Terms that stay terms: the nth along these axes goes to the nth at the other end.
   Axes terms{};
   // Only the first rank along these gets the elements, and the others get zeros.
-  Axes blanks{};
+  Axes zero_filled{};
 
   [[nodiscard]] Axes cutting() const;
 };
 
 // Part of a box of a rank's own piece, on its way to or from `peer`, which may be the rank itself.
-struct Parcel {
+struct Transfer {
   int peer;
   std::span<const Span> box;
   Span elements;  // in the box's row-major order
 };
 
-class Exchange {
+class SendRecvPlan {
  public:
-  Exchange(End from, End to, std::size_t element_bytes, int rank);
+  SendRecvPlan(Distribution from, Distribution to, std::size_t element_bytes, int rank);
 
   // These two are the same on all ranks.
   [[nodiscard]] bool is_local() const noexcept { return is_local_; }
@@ -51,9 +51,9 @@ class Exchange {
 
   // Two ranks meet their parcels in the same order. `turn` shifts the choice among replicas, so
   // that the small tensors of a batch do not all come from one.
-  using Visit = std::function<void(const Parcel&)>;
-  void each_send(std::int64_t turn, const Visit& visit) const;
-  void each_receive(std::int64_t turn, const Visit& visit) const;
+  using Visit = std::function<void(const Transfer&)>;
+  void each_send(std::int64_t rotation, const Visit& visit) const;
+  void each_receive(std::int64_t rotation, const Visit& visit) const;
 
   [[nodiscard]] std::size_t footprint() const noexcept;
 
@@ -66,14 +66,14 @@ class Exchange {
     std::int64_t ways = 1;
   };
   [[nodiscard]] Senders senders_to(std::int64_t position, std::int64_t elements,
-                                   std::int64_t turn) const;
+                                   std::int64_t rotation) const;
 
-  End from_;
-  End to_;
+  Distribution from_;
+  Distribution to_;
   Axes receivers_;  // the axes of `to_` but for its blanks, with the copies last
   std::int64_t replicas_;
-  std::int64_t most_ways_;
-  std::int64_t least_shared_;
+  std::int64_t max_ways_;
+  std::int64_t min_shared_;
   bool is_local_;
   std::size_t load_;
 
@@ -84,7 +84,8 @@ class Exchange {
 };
 
 // The cuts by which `fine` goes on from `coarse`, if each piece of it lies in that of `coarse`.
-std::optional<std::vector<std::vector<Cut>>> further_cuts(const End& coarse, const End& fine);
+std::optional<std::vector<std::vector<Cut>>> further_cuts(const Distribution& coarse,
+                                                          const Distribution& fine);
 
 std::int64_t elements_in(const Dims& shape) noexcept;
 

@@ -14,9 +14,9 @@ struct Graph::State {
         std::shared_ptr<Recorder> given);
 
   const std::shared_ptr<graph::Runner> runner;
-  std::vector<Escort> escorts;
+  std::vector<ReplayHook> replay_hooks;
   std::shared_ptr<Recorder> recorder;  // null if a replay is a run
-  graph::Outstanding replays;
+  graph::UnobservedTasks replays;
 };
 
 }  // namespace headrace

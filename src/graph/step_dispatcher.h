@@ -16,9 +16,9 @@ namespace headrace::graph {
 // run, with no queue and no lock; only one that has long found none sleeps.
 //
 // A lane counts its steps over all runs, so nothing is reset under a thread that is still looking.
-class Relay {
+class StepDispatcher {
  public:
-  explicit Relay(const Schedule& schedule);
+  explicit StepDispatcher(const Schedule& schedule);
 
   // Opens the next run. The last must be over.
   void start() { ++runs_; }
@@ -28,25 +28,25 @@ class Relay {
   void close();
 
  private:
-  struct alignas(64) Lane {
+  struct alignas(64) StreamCounter {
     // Twice the steps that have finished, and one more while the next is running.
     std::atomic<std::uint64_t> ticks = 0;
   };
 
-  struct Survey {
+  struct Scan {
     std::size_t ready = 0;
     OpIndex best = 0;
     std::uint64_t ticks = 0;  // of its lane
     bool is_over = true;
   };
 
-  [[nodiscard]] Survey survey() const;
+  [[nodiscard]] Scan scan() const;
   [[nodiscard]] bool has_finished(OpIndex step, std::uint64_t earlier_runs) const;
   void wake();
 
-  const Plan& plan_;
+  const StreamAssignment& assignment_;
   std::vector<std::uint64_t> urgency_;  // of each step; lower goes first
-  std::vector<Lane> lanes_;
+  std::vector<StreamCounter> streams_;
   alignas(64) std::atomic<std::uint64_t> runs_ = 0;
   std::atomic<std::size_t> sleepers_ = 0;
   std::atomic<bool> leader_sleeps_ = false;

@@ -1,4 +1,4 @@
-#include "shard/carrier.h"
+#include "shard/transport.h"
 
 #include <algorithm>
 #include <array>
@@ -18,7 +18,7 @@ namespace headrace::shard {
 namespace {
 
 constexpr std::size_t scratch_alignment = 256;
-constexpr std::size_t least_block_bytes = 1 << 20;
+constexpr std::size_t min_block_bytes = 1 << 20;
 // A copy of this size would push more out of the cache than its reader could find there.
 constexpr std::size_t uncached_bytes = 8 << 20;
 constexpr std::int64_t widest_element = 16;
@@ -47,7 +47,7 @@ Tensor Scratch::take(DType dtype, const Dims& shape) {
   for (; block_ < blocks_.size() && blocks_[block_].bytes() < used_ + bytes; ++block_) used_ = 0;
   if (block_ == blocks_.size()) {
     // Each is larger than all before it together, so there are few.
-    const std::size_t least = blocks_.empty() ? least_block_bytes : 2 * blocks_.back().bytes();
+    const std::size_t least = blocks_.empty() ? min_block_bytes : 2 * blocks_.back().bytes();
     const auto size = static_cast<std::int64_t>(std::bit_ceil(std::max(bytes, least)));
     blocks_.push_back(empty(DType::u8, {size}, device_));
   }
@@ -59,9 +59,9 @@ Tensor Scratch::take(DType dtype, const Dims& shape) {
 
 void Scratch::reset() noexcept { block_ = used_ = 0; }
 
-Tensor Carrier::zero(Device /*device*/) const { return host_zero(); }
+Tensor Transport::zero(Device /*device*/) const { return host_zero(); }
 
-void HostCarrier::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
+void HostTransport::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
   if (dst.empty()) return;
   const std::size_t bytes = bytes_of(dst);
   const timeline::Span span("copy", bytes);
@@ -72,7 +72,7 @@ void HostCarrier::copy(std::span<const Tensor> dst, std::span<const Tensor> src)
   copy_now(lowered, bytes >= uncached_bytes);
 }
 
-void HostCarrier::call(const Group& group, Request request) {
+void HostTransport::call(const Group& group, Request request) {
   request.is_declared = true;
   if (request.operation == Operation::all_reduce && !group.state().host->traits.takes_pieces) {
     copy(request.out, request.in);
@@ -87,11 +87,11 @@ DeviceMemory::DeviceMemory(Device on) : device(on), sums(on), staging(on) {
   zero = moved.tensor;
 }
 
-Tensor DeviceCarrier::zero(Device device) const {
+Tensor DeviceTransport::zero(Device device) const {
   return device.is_host() ? host_zero() : memory_.zero;
 }
 
-void DeviceCarrier::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
+void DeviceTransport::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
   std::map<std::pair<bool, bool>, Pairs> by_direction;
   for (std::size_t i = 0; i < dst.size(); ++i) {
     by_direction[{dst[i].device.is_host(), src[i].device.is_host()}].add(dst[i], src[i]);
@@ -103,7 +103,7 @@ void DeviceCarrier::copy(std::span<const Tensor> dst, std::span<const Tensor> sr
   }
 }
 
-void DeviceCarrier::call(const Group& group, Request request) {
+void DeviceTransport::call(const Group& group, Request request) {
   memory_.staging.reset();
   std::vector<Tensor> in(request.in.begin(), request.in.end());
   std::vector<Tensor> out(request.out.begin(), request.out.end());
