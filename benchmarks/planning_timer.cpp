@@ -3,7 +3,7 @@
 //   planning_timer RANKS TENSORS RANK
 //
 // For each change of layout it prints the seconds, a tab and a name. No two tensors have one shape,
-// so the cache never helps, and the time includes listing every parcel that the rank handles.
+// so the cache never helps, and the time includes listing every transfer that the rank handles.
 #include <chrono>
 #include <cstdint>
 #include <iostream>

@@ -1,5 +1,5 @@
 // The part of the CUDA driver's ABI that we use, declared here so that the back end builds with no
-// toolkit. Where there is one, abi_check.cpp compares all of it with cuda.h.
+// toolkit. If a toolkit is installed, abi_check.cpp compares all of it with cuda.h.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +14,8 @@ using namespace gpu;  // what HIP has too
 namespace result {
 using namespace gpu::result;
 inline constexpr Result not_ready = 600;
-// After these the context is beyond use: the driver is shutting down, memory or a link has failed,
-// the context was destroyed, or a kernel has faulted.
+// These results leave the context unusable: the driver is shutting down, memory or a link has
+// failed, the context was destroyed, or a kernel has faulted.
 inline constexpr Result sticky[] = {4,   214, 220, 226, 700, 702, 709, 710,
                                     714, 715, 716, 717, 718, 719, 721, 911};
 }  // namespace result

@@ -1,4 +1,4 @@
-// Compiled only where there is a toolkit, and into nothing: it holds abi.h to the vendor's headers.
+// Checks abi.h against NVIDIA's headers at compile time. It is built only if there is a toolkit.
 #include <cuda.h>
 #include <cudaTypedefs.h>
 

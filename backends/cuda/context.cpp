@@ -121,7 +121,7 @@ class PrimaryContext final : public Context {
     cu_.DevicePrimaryCtxRetain(&retained, device_);
     handle_ = retained;
   }
-  // The driver keeps a stack, so there is nothing to remember.
+  // The driver keeps a stack of contexts, so `restore` only pops and needs no value.
   std::optional<int> make_current() override {
     Handle before = nullptr;
     cu_.CtxGetCurrent(&before);

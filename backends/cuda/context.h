@@ -1,3 +1,4 @@
+// CUDA's implementation of gpu::Context.
 #pragma once
 
 #include <cstdint>

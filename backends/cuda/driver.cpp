@@ -29,7 +29,8 @@ constexpr Errors errors{.explain =
                             },
                         .forget = [] {}};
 
-// The library stays open for good, since the driver has threads of its own.
+// Opens the driver, and returns its function for finding the others. The library is never closed,
+// since the driver has threads of its own.
 GetProcAddress* open_driver() {
   // The name without a version may be the toolkit's stub.
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);

@@ -1,3 +1,4 @@
+// The functions of the CUDA driver, which are looked up at run time.
 #pragma once
 
 #include "cuda/abi.h"

@@ -1,3 +1,4 @@
+// The CUDA kernels that are embedded in the library.
 #pragma once
 
 extern "C" {

@@ -1,10 +1,10 @@
-// The shared kernels, in NVIDIA's terms.
+// Builds the kernels of gpu/kernels.h for NVIDIA GPUs.
 #include <cstdint>
 
 namespace headrace::gpu {
 
-// Hidden from the compiler, which would otherwise hoist every method's set-up out of the loop over
-// tiles, and spill it.
+// The thread's index is hidden from the compiler, which would otherwise hoist every method's set-up
+// out of the loop over tiles, and spill it.
 __device__ __forceinline__ std::uint32_t thread_index() {
   std::uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -50,7 +50,7 @@ namespace headrace::gpu {
     take_all(grid, table);                                        \
   }
 
-// Few enough registers for four to six blocks on a multiprocessor, with no spills on Hopper.
+// These register limits fit four to six blocks on a multiprocessor, with no spills on Hopper.
 static_assert(value_tiers == 3);
 HR_TIERS(hr_stretch, ContiguousCopy, 48)
 HR_TIERS(hr_lattice, StridedCopy, 64)

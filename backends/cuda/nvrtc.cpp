@@ -18,7 +18,7 @@
 namespace headrace::cuda {
 namespace {
 
-// NVRTC has no standard library. This is the part of it that the kernels use.
+// NVRTC has no standard library, so this header supplies the part that the kernels use.
 constexpr const char* standard_header = R"(
 #pragma once
 typedef signed char int8_t;
@@ -88,7 +88,7 @@ std::string compile_with(const Nvrtc& nvrtc, int architecture) {
   Handle program = nullptr;
   nvrtc.CreateProgram(&program, headrace_kernels_cu, "kernels.cu", header_names.size(),
                       header_texts.data(), header_names.data());
-  // A failure to destroy it would only leak some memory.
+  // The result is ignored, since a failure to destroy the program would only leak some memory.
   const auto destroy = [&](Handle* made) { nvrtc.DestroyProgram.unchecked(made); };
   const std::unique_ptr<Handle, decltype(destroy)> owner(&program, destroy);
 
@@ -98,7 +98,8 @@ std::string compile_with(const Nvrtc& nvrtc, int architecture) {
   };
   Result result = compile(text("-arch=sm_", architecture));
   if (result == result::success) return output_of(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
-  // The GPU is newer than this NVRTC, so the driver has to finish the job.
+  // If the GPU is newer than this NVRTC, compile to PTX, which the driver then compiles for the
+  // GPU.
   if (result == nvrtc_invalid_option) result = compile("-arch=compute_75");
   if (result == result::success) return output_of(program, nvrtc.GetPTXSize, nvrtc.GetPTX);
   const std::string log = output_of(program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog);

@@ -5,8 +5,9 @@
 
 namespace headrace::cuda {
 
-// Gives the kernels for a compute capability, such as 90, in a form that cuModuleLoadData takes.
-// The first call for each takes seconds. Throws HR_UNAVAILABLE if NVRTC is missing or fails.
+// Returns the kernels for a compute capability, such as 90, in a form that cuModuleLoadData takes.
+// The first call for each capability takes seconds. It throws HR_UNAVAILABLE if NVRTC is missing or
+// fails.
 const std::string& compile_kernels(int architecture);
 
 }  // namespace headrace::cuda

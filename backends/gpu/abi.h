@@ -1,4 +1,5 @@
-// What CUDA's and HIP's ABIs agree on. Each back end's abi_check.cpp holds it to its own vendor's.
+// The types and constants that are the same in CUDA's and HIP's ABIs. Each back end's abi_check.cpp
+// checks them against its vendor's headers.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +7,10 @@
 namespace headrace::gpu {
 
 using Result = int;
-using Handle = void*;           // a context, stream, event, pool, module, function, graph or object
-using Address = std::uint64_t;  // in the unified address space
+// A handle is a context, stream, event, pool, module, function, graph or user object.
+using Handle = void*;
+// An address is in the unified address space.
+using Address = std::uint64_t;
 using HostFunction = void (*)(void*);
 
 namespace result {

@@ -11,12 +11,14 @@
 namespace headrace::gpu {
 namespace {
 
-// Across the host's link, a copy engine is the faster way and takes no multiprocessor from the job,
-// but each copy costs a few microseconds. That is worth it for large boxes, and for just a few.
+// Between host and device, a copy engine is faster than a kernel and takes no multiprocessor from
+// the job, but each copy costs a few microseconds. So the engine gets large boxes, and batches of
+// only a few.
 constexpr std::uint64_t engine_bytes = 256 << 10;
 constexpr std::size_t few_boxes = 4;
 
-// One 2-D copy of the rows along `axis`; false if the vendor does not take their pitches.
+// Makes one 2-D copy of the rows along `axis`. It returns false if the vendor does not accept their
+// pitches.
 bool copy_rows(Context& context, Handle stream, const hr_box& box, std::uint64_t axis, Address dst,
                Address src) {
   return context.copy_rows(
@@ -24,7 +26,8 @@ bool copy_rows(Context& context, Handle stream, const hr_box& box, std::uint64_t
                static_cast<std::size_t>(box.src_stride[axis]), box.run, box.extent[axis]});
 }
 
-// Walks the axes from `axis` inwards, and hands the innermost whole to the engine if it can.
+// Copies a box by looping over its axes from `axis` inwards. Where it can, it makes the innermost
+// axis one 2-D copy.
 void copy_axes(Context& context, Handle stream, const hr_box& box, std::uint64_t axis, Address dst,
                Address src, bool pitched) {
   if (axis == box.rank || axis == HR_BOX_AXES) {
@@ -38,7 +41,8 @@ void copy_axes(Context& context, Handle stream, const hr_box& box, std::uint64_t
   }
 }
 
-// For any box, though only a contiguous one comes here while there are kernels.
+// Copies any box with the copy engine. When the kernels are loaded, only contiguous boxes come
+// here.
 void copy_by_engine(Context& context, Handle stream, hr_box box) {
   const auto is_pitch = [&](std::int64_t stride) {
     return std::cmp_greater_equal(stride, box.run) &&
@@ -107,8 +111,9 @@ void fingerprint(Context& context, Handle stream, std::span<const hr_span> spans
   Launcher& launcher = context.require_launcher();
   while (!spans.empty()) {
     const auto batch = spans.first(std::min(spans.size(), Scratch::arena_bytes / sizeof *sums));
-    // Atomics do not cross the host's link, so the sums are taken on the device and then sent: by a
-    // kernel if it can, since the copy engine may be busy with the very bytes that they guard.
+    // Atomics do not work on host memory, so the sums are computed on the device and then copied. A
+    // kernel copies them if it can, since the copy engine may be busy with the very tensors that
+    // they describe.
     const std::size_t bytes = batch.size() * sizeof *sums;
     Scratch::Lease lease = launcher.scratch().take(bytes, stream);
     launcher.fingerprint(stream, batch, lease);

@@ -1,4 +1,5 @@
-// Chooses between the copy engines and the kernels. Call these inside Context::enter.
+// Runs batches of copies and fingerprints, choosing between the copy engines and the kernels. Call
+// these functions inside Context::enter.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A call into a vendor's library, and the calls that CUDA and HIP have in common.
+// Checked calls into a vendor's library, and the list of calls that CUDA and HIP have in common.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 
 namespace headrace::gpu {
 
-// What a back end throws inside; its table turns that into a status.
+// The exception that a back end throws internally. Its table turns it into an hr_status.
 class Failure : public std::runtime_error {
  public:
   Failure(hr_status status, const std::string& message)
@@ -32,30 +32,32 @@ template <typename... Parts>
   throw Failure(HR_UNAVAILABLE, text(parts...));
 }
 
-// `sticky` has the results after which a device is beyond use.
+// Converts a vendor's result to a status. `sticky` lists the results after which a device is
+// unusable.
 inline hr_status status_of(Result result, std::span<const Result> sticky) {
   if (std::ranges::count(sticky, result) > 0) return HR_DEVICE_LOST;
   return result == result::out_of_memory ? HR_OUT_OF_MEMORY : HR_FAILED;
 }
 
-// How a vendor deals with a result other than success.
+// A vendor's functions for handling a result other than success.
 struct Errors {
   Failure (*explain)(const char* call, Result result);
-  // Keeps it from the framework, if the vendor remembers it for the thread.
+  // Clears the thread's last error, if the vendor keeps one, so that the framework does not see it.
   void (*forget)();
 };
 
+// One function of a vendor's library.
 template <typename... Parameters>
 struct Call {
   const char* name = nullptr;
   const Errors* errors = nullptr;
   Result (*unchecked)(Parameters...) = nullptr;
 
-  // Throws unless the call succeeds.
+  // Makes the call, and throws unless it succeeds.
   void operator()(Parameters... arguments) const {
     std::ignore = unless(result::success, arguments...);
   }
-  // The same, but gives false for one result that the caller expects.
+  // Makes the call, and returns false if it gives the result `expected`. Any other failure throws.
   [[nodiscard]] bool unless(Result expected, Parameters... arguments) const {
     const Result result = unchecked(arguments...);
     if (result == result::success) return true;
@@ -65,7 +67,7 @@ struct Call {
   }
 };
 
-// Each has the same parameters and meaning under both vendors' names.
+// The calls that have the same parameters and meaning in CUDA and HIP.
 struct Calls {
   Call<int*> exchange_capture_mode;
   Call<void**, std::size_t, unsigned> allocate_pinned;
@@ -90,7 +92,8 @@ struct Calls {
   Call<Handle> destroy_executable;
   Call<Handle*, const void*> load_module;
   Call<Handle*, Handle, const char*> find_kernel;
-  Call<Handle> load_kernel{};  // only where finding a kernel may leave it to be loaded lazily
+  // This is set only for a vendor that may load a kernel lazily, after it has been found.
+  Call<Handle> load_kernel{};
   Call<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
        void**>
       launch_kernel;

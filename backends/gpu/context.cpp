@@ -9,7 +9,7 @@
 namespace headrace::gpu {
 namespace {
 
-// One to fill while the other drains.
+// There are two arenas at first, so that one can be filled while the other is in use.
 constexpr int first_arenas = 2;
 
 }  // namespace
@@ -35,7 +35,8 @@ Handle Context::pool() {
   const std::optional<int> location = pool_location();
   if (!location) throw Failure(HR_UNAVAILABLE, "the device has no memory pools");
   const PoolProperties properties{.device = *location};
-  // A new pool's release threshold is 0. It reserves addresses, which a limit may forbid.
+  // A new pool's release threshold is 0, so it keeps no freed memory. Creating it reserves
+  // addresses, which a resource limit may forbid.
   Handle made = nullptr;
   if (const auto reason = tolerate([&] { calls().create_pool(&made, &properties); })) {
     throw Failure(HR_UNAVAILABLE, *reason);
@@ -50,7 +51,8 @@ void Context::open() {
   opened_ = true;
 }
 
-// Copies work without kernels, and kernels without scratch.
+// A failure here is not fatal: copies work without kernels, and kernels work without scratch
+// memory.
 void Context::load_kernels() {
   const std::scoped_lock lock(loading_mutex_);
   if (loaded_) return;
@@ -90,7 +92,7 @@ Context::Current::Current(Context& context) : context_(context), before_(context
 }
 
 Context::Current::~Current() {
-  // There is something left to do only while a failure is on its way to the caller.
+  // There is something left to restore only if an exception skipped `leave`.
   if (mode_ != capture_mode_relaxed)
     attempt([this] { context_.calls().exchange_capture_mode(&mode_); });
   if (before_) attempt([this] { context_.restore(*before_); });

@@ -6,10 +6,11 @@
 namespace headrace::gpu {
 namespace {
 
-// Destroys its handle, unchecked, while a failure is on its way to the caller.
+// Owns a handle, and destroys it without checking the result if an exception is thrown.
 using Owned = std::unique_ptr<void, Result (*)(Handle)>;
 
-// So that the stream is usable after an end that has failed, whatever the driver made of that.
+// Leaves the stream usable after ending its capture has failed, whatever state the driver left it
+// in.
 void abandon_capture(const Calls& calls, Handle stream) noexcept {
   int status = capture_status_none;
   Handle graph = nullptr;
@@ -45,7 +46,7 @@ void begin_capture(const Context& context, Handle stream) {
     throw Failure(HR_FAILED, "the default stream cannot capture a graph; use another stream");
   }
   refuse_capture(context, stream);
-  // Relaxed, so that it bars no thread from any call, and any thread may end it.
+  // The relaxed mode forbids no call on any thread, and lets any thread end the capture.
   context.calls().begin_capture(stream, capture_mode_relaxed);
 }
 
@@ -88,7 +89,7 @@ Handle end_capture(const Context& context, Handle stream) {
   // The executable takes references of its own to all that the capture keeps.
   calls.instantiate(&made, captured.get(), context.platform().instantiate_flags);
   Owned executable(made, calls.destroy_executable.unchecked);
-  // Or the first launch would pay for it.
+  // The graph is uploaded now, so that its first launch does not pay for that.
   calls.upload_executable(executable.get(), stream);
   calls.destroy_graph(captured.get());
   std::ignore = captured.release();

@@ -1,3 +1,4 @@
+// Embeds a file, such as compiled kernels or their source, in the library.
 #pragma once
 
 // Defines `extern "C" const char symbol[]` as the bytes of a file, followed by a zero.

@@ -1,8 +1,8 @@
-// The kernels: a loop over tiles for each kind of piece. A grid may be
-// smaller than its work, so that a copy that waits on the host's link leaves most of the GPU free.
+// The kernels, which are one loop over tiles for each kind of piece (see pieces.h). A grid may have
+// fewer blocks than tiles, so that a copy to or from the host leaves most of the GPU free.
 //
-// Each vendor's file includes this after it has defined the few operations that its GPUs spell in
-// their own way, from thread_index to add_atomically, and then names the entry points.
+// Each vendor's file first defines the few operations that differ between GPUs, from thread_index
+// to add_atomically. It then includes this file, and names the entry points.
 #pragma once
 
 #include "gpu/tiles.h"
@@ -38,7 +38,8 @@ __device__ __forceinline__ void take(const StridedCopy& piece, const Grid& grid,
 
 __device__ __forceinline__ void take(const FingerprintSpan& digest, const Grid&,
                                      std::uint32_t tile) {
-  // A wavefront of 64 counts as two warps: what its lanes 0 and 32 gather never leaves their half.
+  // AMD's wavefront of 64 lanes counts as two warps, since lanes 0 and 32 each sum only their own
+  // half.
   constexpr std::uint32_t warp = 32;
   __shared__ std::uint64_t warp_sums[block_threads / warp];
   std::uint64_t sum = fingerprint_share(digest, tile, thread_index());

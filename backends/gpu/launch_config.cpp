@@ -10,13 +10,15 @@
 namespace headrace::gpu {
 namespace {
 
-// A lattice neither moves more than this nor reaches further from its origin.
+// One StridedCopy moves at most this many bytes, and reaches at most this far from its origin.
 constexpr std::uint64_t max_strided_bytes = std::uint64_t{1} << 30;
-// Windows pay for two ragged edges in each run, and words for the index of each word.
+// Runs of at least this many words use the windows method. It pays for two partial vectors in each
+// run, while the words method computes an index for each word.
 constexpr std::uint64_t window_run_words = 256;
 // A narrower transpose would leave most of its tile empty, and the cache serves it well enough.
 constexpr std::uint64_t narrowest_transpose = 16;
-// A round fits in the cache. It has several tiles for each piece, since each may waste a place.
+// A round is about this many tiles, so that it fits in the cache. It has several tiles for each
+// piece, since each piece may leave one block idle.
 constexpr std::uint64_t round_tiles = 256;
 constexpr std::uint64_t round_tiles_per_piece = 8;
 constexpr std::uint64_t max_rounds = 1 << 15;
@@ -37,7 +39,8 @@ void add_axis(StridedCopy& piece, std::uint32_t extent, std::int64_t dst, std::i
   piece.slots *= extent;
 }
 
-// The innermost axis along which one end has no gaps, or the rank if none is long enough.
+// Returns the innermost axis along which these strides leave no gaps, or the box's rank if no such
+// axis is long enough.
 std::uint64_t dense_axis(const hr_box& box, const std::int64_t* strides) {
   for (std::uint64_t axis = box.rank; axis-- > 0;) {
     if (std::cmp_equal(strides[axis], box.run) && box.extent[axis] >= narrowest_transpose) {
@@ -88,7 +91,8 @@ StridedCopy strided_copy_of(const hr_box& box) {
     if (box.extent[axis] == 1 || (transposes && (axis == across || axis == down))) continue;
     add_axis(piece, narrow(box.extent[axis]), box.dst_stride[axis], box.src_stride[axis]);
   }
-  // A transpose finds its plane on the axes after the first two, so it needs one.
+  // A transpose indexes its planes by the axes after the first two, so it needs at least one of
+  // those.
   if (piece.rank == (transposes ? 2 : 0)) add_axis(piece, 1, 0, 0);
   piece.tiles = pieces_of(piece.slots, tile_slots);
   return piece;
@@ -111,7 +115,8 @@ ContiguousCopy contiguous_copy_of(const hr_box& box) {
 }
 
 void add_strided_copies(const hr_box& box, std::vector<StridedCopy>& out) {
-  // A box that is too large is halved where it reaches furthest: along an axis, or else its run.
+  // A box that is too large is halved in the direction in which it reaches furthest, which is an
+  // axis or its run.
   std::uint64_t bytes = box.run;
   std::uint64_t reach = box.run;
   std::uint64_t furthest = box.run - 1;
@@ -133,7 +138,8 @@ void add_strided_copies(const hr_box& box, std::vector<StridedCopy>& out) {
   const bool in_run = cut == box.rank;
   std::uint64_t& kept = in_run ? first.run : first.extent[cut];
   kept /= 2;
-  if (kept > line_bytes) kept -= kept % line_bytes;  // so that the second is aligned as well
+  // Rounding to a cache line keeps the second half aligned as well as the first.
+  if (kept > line_bytes) kept -= kept % line_bytes;
   (in_run ? second.run : second.extent[cut]) -= kept;
   const auto moved = [&](const void* origin, const std::int64_t* strides) {
     return address_of(origin) + (in_run ? kept : kept * static_cast<std::uint64_t>(strides[cut]));

@@ -13,8 +13,8 @@
 namespace headrace::gpu {
 namespace {
 
-// Enough loads in flight to fill the host's link. More blocks would only take multiprocessors from
-// the job while they wait on it.
+// This many blocks keep enough loads in flight to fill the link to the host. More blocks would only
+// take multiprocessors from the job while they wait.
 constexpr std::uint32_t crossing_blocks = 32;
 
 }  // namespace
@@ -64,7 +64,8 @@ void Launcher::launch(const Tiers& tiers, Handle stream, std::span<Piece> pieces
   const std::size_t largest_value_bytes = tier_bytes[kernels_.tiers - 1];
   while (!pieces.empty()) {
     auto batch = pieces.first(std::min(pieces.size(), Scratch::arena_bytes / sizeof(Piece)));
-    // A graph would read the arena at every replay, long after the lease had ended.
+    // A capture cannot use an arena, since the graph would read it at every replay, long after the
+    // lease had ended.
     auto lease = batch.size_bytes() > largest_value_bytes && !is_capturing(context_, stream)
                      ? scratch_.try_take(batch.size_bytes(), stream)
                      : std::nullopt;
@@ -80,7 +81,9 @@ void Launcher::launch(const Tiers& tiers, Handle stream, std::span<Piece> pieces
       batch = batch.first(std::min(batch.size(), largest_value_bytes / sizeof(Piece)));
       std::size_t tier = 0;
       while (tier_bytes[tier] < batch.size_bytes()) ++tier;
-      std::byte table[tier_bytes[value_tiers - 1]];  // the driver reads the whole of a tier
+      // The buffer has the largest tier's size, since the driver reads a whole tier however few
+      // pieces it holds.
+      std::byte table[tier_bytes[value_tiers - 1]];
       run(tiers[tier], stream, batch, direction,
           [&] { return std::memcpy(table, batch.data(), batch.size_bytes()); });
     }
@@ -104,7 +107,8 @@ void Launcher::run(Handle kernel, Handle stream, std::span<Piece> pieces, hr_dir
                                  stream, arguments, nullptr);
 }
 
-// By a kernel, since a copy engine may have a long queue of other streams' work.
+// Copies a lease to the device with a kernel, since a copy engine may have a long queue of other
+// streams' work.
 void Launcher::upload(Handle stream, const Scratch::Lease& lease, std::size_t bytes) {
   ContiguousCopy whole{0, lease.device(), context_.mapped(address_of(lease.host())), bytes};
   copy(stream, {&whole, 1}, HR_FROM_HOST);

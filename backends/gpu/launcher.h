@@ -1,3 +1,4 @@
+// Loads the copy and fingerprint kernels, and launches them.
 #pragma once
 
 #include <array>
@@ -11,26 +12,30 @@
 
 namespace headrace::gpu {
 
-// A vendor's build of the kernels, and what a launch may be.
+// A vendor's build of the kernels, and its limits on a launch.
 struct Kernels {
   const void* image;
-  std::size_t tiers;  // of those by value, the first so many fit in a kernel's arguments
+  // This many of the by-value table sizes fit in a kernel's arguments.
+  std::size_t tiers;
   std::uint32_t max_blocks;
-  const char* remedy;  // what a user can do if they cannot be loaded
+  // This tells the user what to do if the kernels cannot be loaded.
+  const char* remedy;
 };
 
-// One device's kernels, and the way their tables reach them. No call waits for the device.
+// Launches one device's kernels, and passes them their tables of pieces. No launch waits for the
+// device.
 class Launcher {
  public:
   // Loads every kernel of `image` into the current context. A launch that had to load its kernel
   // would wait for the device, and could deadlock with a collective that is running there.
   Launcher(Context& context, const void* image);
 
-  // One launch, unless the table is larger than an arena, every arena is busy, or it would need one
-  // on a capturing stream. These number the pieces' tiles.
+  // These number the pieces' tiles, and copy the pieces in one launch. They take several launches
+  // if the table is larger than an arena, or if it needs an arena while all are busy or the stream
+  // is capturing.
   void copy(Handle stream, std::span<ContiguousCopy> pieces, hr_direction direction);
   void copy(Handle stream, std::span<StridedCopy> pieces, hr_direction direction);
-  // Leaves the spans' fingerprints in `lease`, on the device.
+  // Writes the spans' fingerprints to the device memory of `lease`.
   void fingerprint(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease);
 
   Scratch& scratch() noexcept { return scratch_; }

@@ -11,7 +11,8 @@
 namespace headrace::gpu {
 namespace {
 
-// Null if there is none.
+// Returns the path of a loaded library whose file name begins with `stem`, or null if there is
+// none.
 const char* loaded_path(std::string_view stem) {
   struct Search {
     std::string_view stem;
@@ -33,7 +34,8 @@ const char* loaded_path(std::string_view stem) {
 Opened open_library(std::string_view stem, const char* variable,
                     std::span<const char* const> files) {
   constexpr int flags = RTLD_NOW | RTLD_LOCAL;
-  // Its file may have been renamed, as a wheel's are, but it still answers to the usual names.
+  // A loaded library answers to its usual names even if its file was renamed, as those in a wheel
+  // are.
   for (const char* file : files) {
     if (void* loaded = dlopen(file, flags | RTLD_NOLOAD)) return {loaded};
   }

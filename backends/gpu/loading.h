@@ -1,4 +1,4 @@
-// Opening and starting a vendor's library.
+// Opens a vendor's library, looks up its functions, and guards against its use after a fork.
 #pragma once
 
 #include <atomic>
@@ -15,19 +15,20 @@ struct Opened {
   std::string why_not{};
 };
 
-// The copy that is already loaded, whatever follows `stem` in its file's name: a framework's
-// streams mean nothing to a second one. Otherwise the path in `variable`, or else the first of
-// `files` that opens. It stays open for good, since such a library has threads of its own.
+// Opens a library. It prefers a copy that is already loaded and whose file name begins with `stem`,
+// since a framework's streams mean nothing to a second copy. Otherwise it opens the path in the
+// environment variable `variable`, or else the first of `files` that opens. The library is never
+// closed, since it has threads of its own.
 Opened open_library(std::string_view stem, const char* variable,
                     std::span<const char* const> files);
 
-// A vendor's runtime does not survive a fork.
+// Detects the use of a vendor's runtime in a forked child, where the runtime does not work.
 class ForkGuard {
  public:
   constexpr explicit ForkGuard(const char* runtime) noexcept : runtime_(runtime) {}
 
   void note_start();
-  // Throws HR_UNAVAILABLE in a child that was forked after that.
+  // Throws HR_UNAVAILABLE in a child that was forked after `note_start`.
   void check() const;
 
  private:

@@ -1,5 +1,6 @@
-// What the host tells the kernels. A launch has a table of pieces, each piece is some tiles, and a
-// block of threads takes one tile at a time, so blocks have even work whatever the mix of sizes.
+// The arguments of the kernels. A launch has a table of pieces, and each piece is one copy or one
+// span to fingerprint. A piece is cut into tiles of equal size, and a block of threads takes one
+// tile at a time, so blocks have even work whatever the mix of sizes.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +20,7 @@ inline constexpr std::uint32_t block_threads = 256;
 inline constexpr std::uint32_t vector_bytes = 16;
 inline constexpr std::uint32_t line_bytes = 128;
 inline constexpr std::uint32_t tile_bytes = 4 * block_threads * vector_bytes;
-// Larger, since each tile ends in a reduction and an atomic add.
+// A fingerprint's tiles are larger, since each ends in a reduction and an atomic add.
 inline constexpr std::uint32_t fingerprint_tile_bytes = 4 * tile_bytes;
 
 // A contiguous copy. Its tiles start on the destination's cache lines.
@@ -42,7 +43,8 @@ struct FingerprintSpan {
   std::uint64_t bytes;
 };
 
-// A strided copy, cut so that its indices and offsets fit in 31 bits.
+// A strided copy that is small enough for its indices and offsets to fit in 31 bits. A slot is the
+// unit that its method copies.
 struct StridedCopy {
   static constexpr const char* kernel = "hr_lattice";
 
@@ -53,8 +55,10 @@ struct StridedCopy {
   };
 
   struct alignas(16) Axis {
-    std::uint32_t extent;      // in slots; for the first two of a transpose, in tiles
-    std::uint32_t reciprocal;  // of the extent, for `divide`
+    // The extent counts slots, except on the first two axes of a transpose, where it counts tiles.
+    std::uint32_t extent;
+    // This is the reciprocal of the extent, for `divide`.
+    std::uint32_t reciprocal;
     std::int32_t dst;
     std::int32_t src;
   };
@@ -69,25 +73,27 @@ struct StridedCopy {
   std::uint64_t src;
   Axis axes[HR_BOX_AXES + 1];  // innermost first
   std::uint32_t run;           // in bytes
-  std::uint32_t width;         // of a transpose, in words along axis 0
-  std::uint32_t height;        // and along axis 1
+  // A transpose has `width` words along axis 0, and `height` words along axis 1.
+  std::uint32_t width;
+  std::uint32_t height;
 };
 
-// The first argument of every kernel. The grid's y is the round, and each round takes the same
-// share of every lattice: pieces that interleave in memory, as in a concat on the last axis, then
-// meet in the cache instead of each making its own pass over the same lines.
+// The first argument of every kernel. The grid's y index is the round, and each round copies the
+// same share of every strided copy. Pieces that interleave in memory, as in a concat on the last
+// axis, then share cache lines instead of each making its own pass over them.
 struct Grid {
   std::uint32_t pieces;
   std::uint32_t tiles;  // in one round
   std::uint32_t rounds_log2;
 };
 
-// The second argument is a table of one of these sizes, since a launch costs more the more it
-// carries; or, in the tier after them, its address. A kernel's name ends in its tier.
+// A kernel's second argument is its table of pieces. The table is passed by value in one of these
+// sizes, called tiers, since a launch costs more the larger its arguments are. One further tier
+// passes the table's address. A kernel's name ends in the number of its tier.
 inline constexpr std::size_t value_tiers = 3;
 inline constexpr std::size_t tier_bytes[value_tiers] = {512, 4064, 32736};
 
-// The side of a transpose's tile, in words.
+// Returns the side of a transpose's tile, in words.
 HR_SHARED constexpr std::uint32_t square_side(std::size_t word_bytes) {
   return word_bytes <= 4 ? 64 : 32;
 }
@@ -100,7 +106,8 @@ HR_SHARED std::uint32_t ceil_log2(std::uint32_t value) {
 #endif
 }
 
-// Division by multiplication, after Granlund and Montgomery. Exact for operands below 2^31.
+// These two divide by multiplying, after Granlund and Montgomery. They are exact for operands below
+// 2^31.
 HR_SHARED std::uint32_t reciprocal_of(std::uint32_t extent) {
   const std::uint64_t excess = (std::uint64_t{1} << ceil_log2(extent)) - extent;
   return static_cast<std::uint32_t>((excess << 32) / extent) + 1;

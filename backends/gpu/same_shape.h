@@ -1,11 +1,13 @@
-// For the checks that hold our declarations of a vendor's ABI to its headers.
+// Compares function types, for the checks of our declarations of a vendor's ABI against its
+// headers.
 #pragma once
 
 #include <type_traits>
 
 namespace headrace::gpu {
 
-// We use int for the vendor's enums and void* for its handles, so types match in shape alone.
+// Returns true if two types have the same size and pointer structure. They cannot be compared
+// exactly, since we use int for the vendor's enums and void* for its handles.
 template <typename Ours, typename Theirs>
 consteval bool same_shape() {
   if constexpr (std::is_void_v<Ours>) {

@@ -16,7 +16,8 @@ Scratch::Lease::Lease(Lease&& other) noexcept
       stream_(other.stream_) {}
 
 Scratch::Lease::~Lease() {
-  // A failure is on its way to the caller. If this fails too, the arena is never emptied again.
+  // A lease is unfinished here only if an exception was thrown. If finishing fails too, the arena
+  // is never reused.
   if (arena_ != nullptr) std::ignore = attempt([this] { finish(); });
 }
 

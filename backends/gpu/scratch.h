@@ -1,3 +1,4 @@
+// Temporary memory for queued kernels.
 #pragma once
 
 #include <cstddef>
@@ -13,16 +14,17 @@ namespace headrace::gpu {
 
 class Context;
 
-// Memory that queued kernels need for themselves: large tables, and sums. Each part is pinned
-// memory with a twin on the device, and is reused only after an event shows that its work is over.
-// Nothing here waits for the device. It lasts as long as the process.
+// Allocates the memory in which kernels get large tables and leave sums. Each arena is pinned
+// memory with a buffer of the same size on the device. Memory is reused only after an event shows
+// that its work has ended, and nothing here waits for the device. The arenas last as long as the
+// process.
 class Scratch {
   struct Arena;
 
  public:
   static constexpr std::size_t arena_bytes = 1 << 20;
 
-  // A part, for work on one stream.
+  // A part of an arena, reserved for work on one stream.
   class Lease {
    public:
     Lease(Scratch& scratch, Arena& arena, std::size_t offset, Handle stream) noexcept
@@ -34,12 +36,14 @@ class Scratch {
     [[nodiscard]] std::byte* host() const noexcept { return arena_->host + offset_; }
     [[nodiscard]] Address device() const noexcept { return arena_->device + offset_; }
 
-    // Call when all the work that uses it is queued.
+    // Records the event that frees the memory. Call it once all the work that uses the memory is
+    // queued.
     void finish();
 
    private:
     Scratch& scratch_;
-    Arena* arena_;  // null once finished
+    // This is null once the lease is finished.
+    Arena* arena_;
     std::size_t offset_;
     Handle stream_;
   };
@@ -48,17 +52,19 @@ class Scratch {
 
   // Adds an arena.
   void grow();
-  // At most an arena. The first gives nothing where the second would grow.
+  // These reserve at most `arena_bytes`. If no arena has room, `try_take` returns nothing and
+  // `take` adds an arena.
   std::optional<Lease> try_take(std::size_t bytes, Handle stream);
   Lease take(std::size_t bytes, Handle stream);
 
  private:
-  // Filled from the front, and emptied all at once.
+  // An arena is filled from the front, and emptied all at once.
   struct Arena {
     std::byte* host = nullptr;
     Address device = 0;
     std::size_t used = 0;
-    std::size_t unfinished = 0;  // leases with no event yet
+    // This counts the leases that have no event yet.
+    std::size_t unfinished = 0;
     std::deque<Handle> events;
   };
 

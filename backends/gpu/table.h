@@ -1,4 +1,4 @@
-// The table of backend.h, over a vendor's contexts.
+// Implements the function table of backend.h on top of a vendor's contexts.
 #pragma once
 
 #include <algorithm>
@@ -15,12 +15,13 @@
 
 namespace headrace::gpu {
 
-// This thread's.
+// Returns the message of this thread's last failure.
 inline std::string& last_failure() noexcept {
   thread_local std::string message;
   return message;
 }
 
+// Runs `work`, and turns an exception into a status and a message.
 template <typename Work>
 hr_status guarded(const Work& work) noexcept {
   try {
@@ -38,7 +39,8 @@ hr_status guarded(const Work& work) noexcept {
   }
 }
 
-// `library()` starts the vendor's, and has the number of its `devices`.
+// Builds a vendor's table. `library()` must start the vendor's library, and return an object whose
+// `devices` is their number.
 template <Context& (*context_of)(int32_t), auto library>
 class Table {
  public:
@@ -187,7 +189,8 @@ class Table {
             },
         .numa_node =
             [](int32_t device) {
-              int32_t node = -1;  // also after a failure, since the answer is only a hint
+              // A failure also gives -1, since the answer is only a hint.
+              int32_t node = -1;
               std::ignore =
                   on_device(device, [&](Context& context) { node = context.numa_node(); });
               return node;
@@ -204,7 +207,8 @@ class Table {
     });
   }
 
-  // For work that a capture records. Asking first keeps the legacy stream from breaking one.
+  // Runs work that a capture can record. The query throws before the legacy default stream can
+  // break a capture.
   template <typename Work>
   static hr_status on_stream(int32_t device, hr_stream stream, const Work& work) noexcept {
     return on_device(device, [&](Context& context) {
@@ -245,7 +249,7 @@ class Table {
       const auto callback = std::make_shared<DestructorCallback>();
       Context& context = context_of(device);
       context.enter([&] { keep_with_capture(context, stream, callback); });
-      // Only now, when nothing more can fail.
+      // The callback is set last, since it must not run if this call fails.
       callback->function = release;
       callback->argument = argument;
     });

@@ -1,4 +1,4 @@
-// What one thread does in one tile. The kernels are loops around these functions, which also
+// The work of one thread in one tile. The kernels are loops around these functions, which also
 // compile for the host, so that all of the index arithmetic is tested without a GPU.
 #pragma once
 
@@ -23,12 +23,13 @@ struct alignas(vector_bytes) Vector {
   std::uint64_t high;
 };
 
-// A transpose's tile on its way through shared memory.
+// The shared memory through which a tile of a transpose passes.
 struct Square {
   Vector storage[square_side(vector_bytes) * (square_side(vector_bytes) + 1)];
 };
 
-// On the host these trap where a GPU would: at an address that is not aligned to the word.
+// On the host, `load` and `store` trap where a GPU would, at an address that is not aligned to the
+// word.
 template <typename Word>
 HR_SHARED Word load(std::uint64_t address) {
 #ifdef HR_ON_GPU
@@ -51,11 +52,13 @@ HR_SHARED void store(std::uint64_t address, Word word) {
 #endif
 }
 
-// Offsets are summed without a sign, so that those of slots past the end may wrap.
+// Adds a signed offset to an address. Offsets are summed as unsigned numbers, so that those of
+// slots past the end may wrap.
 HR_SHARED std::uint64_t offset_by(std::uint64_t address, std::uint32_t offset) {
   return address + static_cast<std::uint64_t>(std::int64_t{static_cast<std::int32_t>(offset)});
 }
 
+// Finds the piece that a tile belongs to, by binary search.
 template <typename Piece>
 HR_SHARED std::uint32_t find_piece(const Piece* table, std::uint32_t pieces, std::uint32_t tile) {
   std::uint32_t found = 0;
@@ -68,13 +71,14 @@ HR_SHARED std::uint32_t find_piece(const Piece* table, std::uint32_t pieces, std
   return found;
 }
 
-// The first of a lattice's tiles that belongs to `round`.
+// Returns the first of a strided copy's tiles that belongs to `round`.
 HR_SHARED std::uint32_t round_start(const StridedCopy& piece, std::uint32_t round,
                                     const Grid& grid) {
   return static_cast<std::uint32_t>((std::uint64_t{piece.tiles} * round) >> grid.rounds_log2);
 }
 
-// An aligned vector of the destination, and where its run begins and ends, seen from there.
+// One aligned vector of the destination. `begin` and `end` are the bounds of its run, relative to
+// the vector.
 struct Window {
   std::uint64_t dst;
   std::uint64_t src;
@@ -84,13 +88,13 @@ struct Window {
   [[nodiscard]] HR_SHARED std::int32_t shift() const {
     return static_cast<std::int32_t>(src % vector_bytes);
   }
-  // Whether the aligned vectors that hold its source lie within the run.
+  // Returns true if the aligned vectors that hold the source bytes lie within the run.
   [[nodiscard]] HR_SHARED bool inside() const {
     return begin <= -shift() && end >= (shift() == 0 ? 16 : 32 - shift());
   }
 };
 
-// The vector that starts `shift` bytes into `first`.
+// Returns the vector that starts `shift` bytes into `first`, and continues in `second`.
 HR_SHARED Vector splice(Vector first, Vector second, std::int32_t shift) {
   const bool skip = shift >= 8;
   const std::uint64_t a = skip ? first.high : first.low;
@@ -153,7 +157,8 @@ HR_SHARED void copy_contiguous(const ContiguousCopy& piece, std::uint32_t tile,
   const std::uint64_t dst = piece.dst + start + own;
   const std::uint64_t src = piece.src + start + own;
 
-  // The stretch's bounds, seen from this tile. Those that are far away are brought nearer.
+  // These are the copy's bounds relative to this tile. Distant bounds are clamped, so that they fit
+  // in 32 bits.
   constexpr std::uint32_t far = 2 * tile_bytes;
   const std::uint64_t left = piece.bytes - start;
   const auto end = static_cast<std::int32_t>(left < far ? left : far);
@@ -180,7 +185,7 @@ HR_SHARED void copy_contiguous(const ContiguousCopy& piece, std::uint32_t tile,
   }
 }
 
-// The offsets of the slots `first`, `first` + block_threads, and so on.
+// Computes the offsets of the slots `first`, `first` + block_threads, and so on.
 template <std::uint32_t count>
 struct Offsets {
   std::uint32_t dst[count] = {};
@@ -264,7 +269,8 @@ HR_SHARED void copy_windowed(const StridedCopy& piece, std::uint32_t tile, std::
   }
 }
 
-// One half of a transpose: from the source into `square`, or from there to the destination.
+// Makes one half of a transpose. It copies from the source into `square` if `filling`, and
+// otherwise from `square` to the destination.
 template <typename Word, bool filling>
 HR_SHARED void transpose(const StridedCopy& piece, std::uint32_t tile, std::uint32_t thread,
                          Square& square) {
@@ -285,7 +291,8 @@ HR_SHARED void transpose(const StridedCopy& piece, std::uint32_t tile, std::uint
   corner.advance(0, across, x);
   corner.advance(0, down, y);
 
-  // A line is contiguous at the end that this half touches, and its words go to adjacent threads.
+  // A line is contiguous in the global memory that this half accesses, and its words go to adjacent
+  // threads.
   const std::uint32_t lane = thread % side;
   if (lane >= (filling ? piece.height - y : piece.width - x)) return;
   const std::uint32_t lines = filling ? piece.width - x : piece.height - y;
@@ -328,7 +335,8 @@ HR_SHARED void copy_strided_as(const StridedCopy& piece, std::uint32_t tile, Squ
       [&](std::uint32_t thread) { transpose<Word, false>(piece, tile, thread, square); });
 }
 
-// Takes place `place` of a round, which may be empty, since rounds differ by a tile.
+// Copies the tile with index `place` within a round. There may be no such tile, since rounds differ
+// in length by one.
 template <typename Block>
 HR_SHARED void copy_strided(const StridedCopy& piece, const Grid& grid, std::uint32_t round,
                             std::uint32_t place, Square& square, const Block& block) {
@@ -349,7 +357,7 @@ HR_SHARED void copy_strided(const StridedCopy& piece, const Grid& grid, std::uin
   }
 }
 
-// This thread's share of the tile's fingerprint.
+// Returns this thread's share of the tile's fingerprint.
 HR_SHARED std::uint64_t fingerprint_share(const FingerprintSpan& piece, std::uint32_t tile,
                                           std::uint32_t thread) {
   constexpr std::uint32_t step = block_threads * vector_bytes;

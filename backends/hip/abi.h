@@ -14,13 +14,13 @@ using namespace gpu;  // what CUDA has too
 namespace result {
 using namespace gpu::result;
 inline constexpr Result invalid_pitch = 12;
-// After these the device is beyond use: the runtime is shutting down, memory has failed, or a
+// These results leave the device unusable: the runtime is shutting down, memory has failed, or a
 // kernel has faulted. CUDA's 709 is not among them, since here it means a stream that is not known.
 inline constexpr Result sticky[] = {4, 214, 700, 702, 710, 719};
 }  // namespace result
 
-// As 10,000,000 * major + 100,000 * minor + patch. Before it, a graph could not be destroyed while
-// it ran.
+// A version is 10,000,000 * major + 100,000 * minor + patch. In older versions, a graph could not
+// be destroyed while it ran.
 inline constexpr int oldest_version = 60'200'000;
 
 inline constexpr int memory_pools_supported = 88;

@@ -1,4 +1,4 @@
-// Compiled only against HIP's headers, and into nothing: it holds abi.h to them.
+// Checks abi.h against HIP's headers at compile time. It is built only if they are installed.
 #define __HIP_PLATFORM_AMD__
 #define __HIP_DISABLE_CPP_FUNCTIONS__  // overloads, whose addresses could not be taken
 #include <hip/hip_runtime_api.h>
@@ -16,7 +16,7 @@ namespace {
 static_assert(HIP_VERSION >= oldest_version, "these headers are too old to tell");
 static_assert(HIP_VERSION / 100'000 == (100 * HIP_VERSION_MAJOR) + HIP_VERSION_MINOR);
 
-// This one is overloaded even so.
+// This function is overloaded despite the macro above.
 constexpr hipError_t (&hipMallocFromPoolAsync)(void**, std::size_t, hipMemPool_t,
                                                hipStream_t) = ::hipMallocFromPoolAsync;
 

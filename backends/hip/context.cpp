@@ -41,7 +41,8 @@ Platform describe_platform(const Runtime& hip) {
                       .remedy = "Put amdclang++ on the path and install headrace again; for a GPU "
                                 "other than gfx90a, gfx942 or gfx950, also set "
                                 "CMAKE_ARGS=-DHEADRACE_HIP_ARCHITECTURES=<its name>"},
-          .instantiate_flags = 0};  // HIP does not honour the one for priorities
+          // HIP does not honour the flag that keeps the priorities of a graph's nodes.
+          .instantiate_flags = 0};
 }
 
 const Platform& shared_platform() {
@@ -69,9 +70,10 @@ class DeviceContext final : public Context {
     hip_.FreeAsync(pointer_to(address), stream);
   }
 
-  // By where the ranges of its two ends start, since some releases give a range's size in 32 bits.
+  // Compares the starts of the allocations that hold the first and last byte, since some releases
+  // give an allocation's size in only 32 bits.
   bool is_pinned(Address begin, std::size_t bytes) override {
-    // Pageable memory is an invalid value.
+    // HIP reports pageable memory as an invalid value.
     const auto ask = [this](void* answer, int attribute, Address at) {
       return hip_.PointerGetAttribute.unless(result::invalid_value, answer, attribute,
                                              pointer_to(at));

@@ -1,3 +1,4 @@
+// HIP's implementation of gpu::Context.
 #pragma once
 
 #include <cstdint>

@@ -17,7 +17,8 @@ using Clock = std::chrono::steady_clock;
 constexpr std::size_t flags_at_once = 1024;
 constexpr std::uint32_t raised = 1;
 
-// A nap is a share of the wait so far, so that a short wait ends promptly and a long one is cheap.
+// Each sleep is a fraction of the wait so far, so that a short wait ends promptly and a long one is
+// cheap.
 constexpr int sleeps_per_wait = 8;
 constexpr Clock::duration shortest_sleep = std::chrono::microseconds(5);
 constexpr Clock::duration longest_sleep = std::chrono::microseconds(500);
@@ -38,7 +39,8 @@ void Events::destroy(Handle handle) {
 
 void Events::record(Handle handle, Handle stream, bool capturing) {
   Event& event = *static_cast<Event*>(handle);
-  // HIP's event comes after the flag and may still be pending, so it is never recorded twice.
+  // HIP's event completes after the flag is raised and may still be pending, so each record makes a
+  // new one.
   clear(event);
   Handle made = nullptr;
   hip_.EventCreateWithFlags(&made, event_disable_timing);
@@ -54,13 +56,15 @@ void Events::record(Handle handle, Handle stream, bool capturing) {
     }
     event.flag = flag;
   }
-  // In this order, so that whatever has waited for the event finds the flag raised.
+  // The event is recorded after the write, so whatever has waited for the event finds the flag
+  // raised.
   hip_.EventRecord(event.vendors, stream);
 }
 
 void Events::wait(Handle stream, Handle handle) const {
   const Event& event = *static_cast<const Event*>(handle);
-  // HIP would look at the stream that recorded it, which may be capturing or gone by now.
+  // A completed event is skipped, since HIP would look at the stream that recorded it, which may be
+  // capturing or destroyed by now.
   if (event.flag != nullptr && is_raised(*event.flag)) return;
   hip_.StreamWaitEvent(stream, event.vendors, 0);
 }
@@ -124,7 +128,8 @@ void Events::give_back(Flag* flag) {
   given_back_.push_back(flag);
 }
 
-// A flag is never raised after a fault. Any call would report one, and this one harms no capture.
+// Checks for a device fault, after which a flag is never raised. Any call would report the fault,
+// and this one breaks no capture.
 void Events::throw_if_faulted() const {
   int status = capture_status_none;
   tolerate([&] { hip_.StreamIsCapturing(nullptr, &status); });

@@ -15,7 +15,8 @@
 
 namespace headrace::hip {
 
-// One device's. Call these inside Context::enter. They last as long as the process.
+// The events of one device, which last as long as the process. Call these functions inside
+// Context::enter.
 class Events {
  public:
   static Handle create();
@@ -23,7 +24,7 @@ class Events {
   void record(Handle handle, Handle stream, bool capturing);
   void wait(Handle stream, Handle handle) const;
   [[nodiscard]] bool has_ended(Handle handle) const;
-  // Naps between looks.
+  // Polls the event's flag until it is raised, and sleeps between polls.
   void synchronize(Handle handle) const;
 
  private:
@@ -31,12 +32,14 @@ class Events {
 
   struct Event {
     Handle vendors = nullptr;
-    Flag* flag = nullptr;  // null if the last record was captured
+    // This is null if the last record was captured.
+    Flag* flag = nullptr;
   };
 
   static const Flag& flag_of(Handle handle);
   void clear(Event& event);
-  // A lowered one, which may be given back while a stream has yet to raise it.
+  // Returns a flag that is not raised. It may be given back before its stream has raised it, and is
+  // reused only after that.
   Flag* take_flag();
   void give_back(Flag* flag);
   void throw_if_faulted() const;

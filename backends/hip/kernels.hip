@@ -1,5 +1,5 @@
-// The shared kernels, in AMD's terms. These are the compiler's own built-ins, so any Clang with the
-// AMDGPU target compiles them, with none of ROCm's headers or device libraries.
+// Builds the kernels of gpu/kernels.h for AMD GPUs. It uses only the compiler's built-ins, so any
+// Clang with the AMDGPU target compiles it, with none of ROCm's headers or device libraries.
 #define __host__ __attribute__((host))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
@@ -15,7 +15,8 @@ __device__ __forceinline__ std::uint32_t plain_thread_index() {
   return __builtin_amdgcn_workitem_id_x();
 }
 
-// Hidden from the compiler, which would otherwise keep every method's set-up in registers.
+// The thread's index is hidden from the compiler, which would otherwise keep every method's set-up
+// in registers.
 __device__ __forceinline__ std::uint32_t thread_index() {
   std::uint32_t index = plain_thread_index();
   asm volatile("" : "+v"(index));

@@ -1,4 +1,4 @@
-// What a launch may be on an AMD GPU.
+// The limits on a kernel launch on an AMD GPU.
 #pragma once
 
 #include <cstddef>

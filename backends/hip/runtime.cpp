@@ -21,13 +21,14 @@ std::string describe(const Runtime& hip, const char* call, Result result) {
   return text(call, " gave ", hip.name_of(result), " (", hip.meaning_of(result), ")");
 }
 
-constexpr Errors errors{
-    .explain =
-        [](const char* call, Result result) {
-          return Failure(status_of(result, result::sticky), describe(runtime(), call, result));
-        },
-    // Since HIP 7 it would outlast later calls, and PyTorch would blame it on its next kernel.
-    .forget = [] { std::ignore = runtime().GetLastError.unchecked(); }};
+constexpr Errors errors{.explain =
+                            [](const char* call, Result result) {
+                              return Failure(status_of(result, result::sticky),
+                                             describe(runtime(), call, result));
+                            },
+                        // Since HIP 7 the last error outlasts later calls, so PyTorch would blame
+                        // it on its next kernel.
+                        .forget = [] { std::ignore = runtime().GetLastError.unchecked(); }};
 
 template <typename Function>
 void resolve(void* library, const char* name, Function*& function) {
@@ -50,7 +51,8 @@ Runtime start() {
   resolve(library, "hipGetErrorName", hip.name_of);
   resolve(library, "hipGetErrorString", hip.meaning_of);
 
-  fork_guard.note_start();  // any call starts it
+  // Any call starts the runtime, so the start is noted before the first call.
+  fork_guard.note_start();
   const auto require = [&](const auto& call, auto argument) {
     const Result result = call.unchecked(argument);
     if (result == result::success) return;

@@ -1,3 +1,4 @@
+// The functions of the HIP runtime, which are looked up at run time.
 #pragma once
 
 #include "gpu/calls.h"

@@ -17,7 +17,8 @@ namespace {
 using host::HostStream;
 
 constexpr std::align_val_t alignment{64};
-// A batch of this size would push more out of the cache than its reader could find there.
+// A batch of this size bypasses the cache, since it would evict more than its reader could find
+// there.
 constexpr std::uint64_t uncached_batch_bytes = 8 << 20;
 
 // Each record makes a new signal, so a wait stays bound to the record that it saw.
@@ -43,7 +44,7 @@ hr_status guarded(const Work& work) noexcept {
 
 HostStream& stream_of(hr_stream stream) { return *static_cast<HostStream*>(stream); }
 
-// The null stream is the calling thread, which has done all that it was given.
+// Queues a job on a stream. The null stream is the calling thread, so there the job runs at once.
 template <typename Job>
 void post(hr_stream stream, Job job) {
   stream == nullptr ? job() : stream_of(stream).post(std::move(job));
@@ -59,7 +60,7 @@ std::shared_ptr<host::Signal>& signal_of(hr_event event) {
   return static_cast<HostEvent*>(event)->latest;
 }
 
-// `work` gets the items, or a copy that outlives the call.
+// Runs `work(items)` in stream order. If the work is queued, it gets a copy of the items.
 template <typename Item, typename Work>
 hr_status on_stream(hr_stream stream, std::span<const Item> items, const Work& work) {
   return guarded([&] {

@@ -9,10 +9,11 @@
 namespace headrace::host {
 namespace {
 
-// On Linux both calls affect one thread. Only a privileged process may become more urgent.
+// Lowers the priority of the calling thread; on Linux both calls affect only one thread. Only a
+// privileged process can raise its priority.
 void hint_priority(int priority) {
   std::ignore = nice(priority);
-  // A batch thread waits for its turn when it wakes, instead of pushing the computation aside.
+  // A SCHED_BATCH thread waits for its turn when it wakes, instead of preempting the computation.
   const sched_param none{};
   if (priority > 0) std::ignore = sched_setscheduler(0, SCHED_BATCH, &none);
 }

@@ -1,3 +1,4 @@
+// The streams and events of the host back end.
 #pragma once
 
 #include <condition_variable>
@@ -23,7 +24,7 @@ class Signal {
   bool raised_ = false;
 };
 
-// A thread.
+// A stream that is one worker thread, which runs its jobs in order.
 class HostStream {
  public:
   explicit HostStream(int priority);
@@ -31,7 +32,7 @@ class HostStream {
   void post(std::function<void()> job);
 
  private:
-  // Shared with queued jobs, which may outlive the stream.
+  // The delays are shared with queued jobs, which may outlive the stream.
   std::shared_ptr<Delays> delays_ = Delays::from_environment();
   Worker worker_{"hr-stream"};
 };

@@ -16,16 +16,17 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// MPI counts in ints, and allocates as much again as it reduces. The timeout is for each slice.
+// Calls are cut into slices of this size, since MPI counts in ints and allocates as much again as
+// it reduces. The timeout applies to each slice.
 constexpr std::size_t slice_bytes = 8 << 20;
-// MPI moves nothing while we sleep, and may need a thousand polls for a slice. So a wait yields for
-// as long as a slow network would take, and then its naps are short.
+// MPI moves nothing while we sleep, and may need a thousand polls for one slice. A wait therefore
+// only yields for as long as a slow network would take, and after that it sleeps briefly.
 constexpr auto least_yielding_time = 1ms;
 constexpr auto yielding_time_per_byte = 10ns;
 constexpr auto longest_sleep = 1ms;
 constexpr auto asking_interval = 10ms;
 
-// The slice of `total` bytes that starts at `offset`, which may be past the end.
+// Returns the size of the slice of `total` bytes that starts at `offset`, which is 0 past the end.
 int slice_at(std::size_t offset, std::size_t total) {
   return static_cast<int>(std::min(total - std::min(offset, total), slice_bytes));
 }
@@ -39,7 +40,7 @@ MPI_Datatype type_of(DType dtype) {
   return MPI_DATATYPE_NULL;
 }
 
-// MPI does not say what becomes of a NaN in a comparison.
+// Min and max of floats are left out, since MPI does not say how they treat a NaN.
 MPI_Op op_of(Reduction reduction, DType dtype) {
   const bool is_integer = dtype <= DType::i64;
   if (reduction == Reduction::sum) return MPI_SUM;
@@ -48,7 +49,8 @@ MPI_Op op_of(Reduction reduction, DType dtype) {
   return MPI_OP_NULL;
 }
 
-// Polls a request to its end, which is how it can be given up on.
+// Polls a request until it completes. Unlike MPI_Wait, polling can give up on a timeout or an
+// abort.
 MPI_Status await(MPI_Request& request, const Call& call) {
   const auto yielding_time =
       least_yielding_time +
@@ -75,7 +77,7 @@ MPI_Status await(MPI_Request& request, const Call& call) {
   }
 }
 
-// Calls a non-blocking function of MPI's.
+// Calls a non-blocking MPI function, and returns its request.
 template <typename Function, typename... Arguments>
 MPI_Request start(const char* name, Function function, Arguments... arguments) {
   const FinalizeGuard guard;
@@ -84,14 +86,16 @@ MPI_Request start(const char* name, Function function, Arguments... arguments) {
   return request;
 }
 
-// The same, and waits for it. MPI cannot cancel a collective, so one that is given up on stays.
+// Calls a non-blocking MPI function, and waits for it. MPI cannot cancel a collective, so the
+// request stays pending if the wait gives up.
 template <typename Function, typename... Arguments>
 void complete(const Call& call, const char* name, Function function, Arguments... arguments) {
   MPI_Request request = start(name, function, arguments...);
   await(request, call);
 }
 
-// A receive that is withdrawn if it is given up on, so that no late message is written anywhere.
+// A receive that is cancelled if it is destroyed before it completes, so that a late message
+// overwrites nothing.
 class PendingReceive {
  public:
   PendingReceive(std::byte* data, int bytes, int from, int tag, MPI_Comm comm)
@@ -101,20 +105,24 @@ class PendingReceive {
   PendingReceive& operator=(const PendingReceive&) = delete;
   ~PendingReceive() {
     if (request_ == MPI_REQUEST_NULL) return;
-    attempt([this] {  // the failure that brought us here is the one to report
+    // An error here is dropped, since the failure that interrupted the receive is the one to
+    // report.
+    attempt([this] {
       const FinalizeGuard guard;
       check(MPI_Cancel(&request_), "MPI_Cancel");
       check(MPI_Request_free(&request_), "MPI_Request_free");
     });
   }
 
-  // Gives the sender.
+  // Waits for the message, and returns the rank that sent it.
   int wait(const Call& call) {
     const MPI_Status status = await(request_, call);
     const FinalizeGuard guard;
     int arrived = 0;
     check(MPI_Get_count(&status, MPI_BYTE, &arrived), "MPI_Get_count");
-    if (arrived != bytes_) fail(Kind::device, arrived, " bytes arrived in place of ", bytes_);
+    if (arrived != bytes_)
+      fail(Kind::device, "expected ", bytes_, " bytes from MPI rank ", status.MPI_SOURCE, ", but ",
+           arrived, " bytes arrived");
     return status.MPI_SOURCE;
   }
 
@@ -138,7 +146,8 @@ class MpiEngine final : public Engine {
   void abort(const std::exception_ptr& /*cause*/) noexcept override { aborted_ = true; }
 
  private:
-  // To `root`, or to all if that is `any_rank`. Only they use `out`, which may be `in`.
+  // Reduces to `root`, or to all ranks if it is `any_rank`. Only ranks that get the result use
+  // `out`, which may equal `in`.
   void reduce(const Call& call, std::byte* in, std::byte* out, std::size_t bytes, int root) const;
   void broadcast(const Call& call, std::byte* data, std::size_t bytes, int root) const;
   void reduce_scatter(const Call& call) const;
@@ -146,7 +155,7 @@ class MpiEngine final : public Engine {
   void exchange(const Call& call) const;
   void pass_message(Call& call) const;
 
-  // Two, so that every tag is free for messages.
+  // Collectives have a communicator of their own, so that every tag is free for messages.
   MPI_Comm collectives_ = MPI_COMM_NULL;
   MPI_Comm messages_ = MPI_COMM_NULL;
   int rank_ = 0;
@@ -170,8 +179,10 @@ MpiEngine::MpiEngine(MPI_Comm parent, MPI_Group ranks, int tag) {
 }
 
 MpiEngine::~MpiEngine() {
-  if (aborted_) return;  // requests may be pending on them
-  attempt([this] {       // MPI_Finalize may have freed them
+  // After an abort the communicators are leaked, since requests may be pending on them.
+  if (aborted_) return;
+  // This fails harmlessly if MPI_Finalize has already freed them.
+  attempt([this] {
     const FinalizeGuard guard;
     for (MPI_Comm* comm : {&collectives_, &messages_})
       mpi::check(MPI_Comm_free(comm), "MPI_Comm_free");
@@ -228,7 +239,8 @@ void MpiEngine::broadcast(const Call& call, std::byte* data, std::size_t bytes, 
   }
 }
 
-// MPI's own cannot be sliced, and in place it overwrites the first part, whoever's that is.
+// Makes one reduce for each rank. MPI's own reduce-scatter cannot be sliced, and in place it
+// overwrites the first part, whichever rank that belongs to.
 void MpiEngine::reduce_scatter(const Call& call) const {
   std::byte* part = call.in.data();
   for (int root = 0; root < size_; ++root, part += call.out.bytes)
@@ -247,7 +259,7 @@ void MpiEngine::all_gather(const Call& call) const {
   for (int root = 0; root < size_; ++root, part += each) broadcast(call, part, each, root);
 }
 
-// As messages, since MPI_Ialltoallv has ints for offsets too.
+// Uses sends and receives, since MPI_Ialltoallv limits its offsets to ints as well as its counts.
 void MpiEngine::exchange(const Call& call) const {
   const std::size_t longest =
       std::max(std::ranges::max(call.in.shares), std::ranges::max(call.out.shares));

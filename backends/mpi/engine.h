@@ -1,3 +1,4 @@
+// The engine that runs collectives on host tensors over MPI.
 #pragma once
 
 #include <mpi.h>
@@ -8,8 +9,8 @@
 
 namespace headrace::mpi {
 
-// The engine for these `ranks` of `parent`. Blocks until all of them have called it with this tag.
-// The caller holds an Access.
+// Makes the engine for these `ranks` of `parent`. It blocks until all of them have called it with
+// this tag. The caller must hold a FinalizeGuard.
 std::unique_ptr<Engine> make_engine(MPI_Comm parent, MPI_Group ranks, int tag);
 
 }  // namespace headrace::mpi

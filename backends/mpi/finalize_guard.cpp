@@ -27,7 +27,8 @@ void check(int code, const char* call) {
 }
 
 FinalizeGuard::FinalizeGuard() : lock_(per_process<FinalizeLock>().mutex) {
-  if (per_process<FinalizeLock>().closed) fail(Kind::invalid, "MPI has been finalised");
+  if (per_process<FinalizeLock>().closed)
+    fail(Kind::invalid, "MPI has been finalised; wait for a group's calls before MPI_Finalize");
 }
 
 void FinalizeGuard::end() {

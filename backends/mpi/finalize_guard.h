@@ -1,4 +1,4 @@
-// Calling MPI from threads that do not know when the program will finalise it.
+// Makes MPI safe to call from threads that do not know when the program will finalise it.
 #pragma once
 
 #include <mpi.h>
@@ -7,22 +7,22 @@
 
 namespace headrace::mpi {
 
-// Throws MPI's own words for `code`, unless it is a success.
+// Throws with MPI's own message for `code`, unless it is MPI_SUCCESS.
 void check(int code, const char* call);
 
-// Holds off MPI_Finalize while it lives. Throws once that has begun.
+// Delays MPI_Finalize for as long as it lives. The constructor throws once MPI_Finalize has begun.
 class FinalizeGuard {
  public:
   FinalizeGuard();
 
-  // Blocks until none is held, and refuses all later ones.
+  // Blocks until no guard is left, and makes every later guard throw.
   static void end();
 
  private:
   std::shared_lock<std::shared_mutex> lock_;
 };
 
-// The level of thread support that MPI was initialised with.
+// Returns the level of thread support that MPI was initialised with.
 int thread_level();
 
 }  // namespace headrace::mpi

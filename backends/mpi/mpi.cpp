@@ -1,4 +1,4 @@
-// Starting MPI, and ending it without waiting for ever on a rank that has failed.
+// Starts MPI, and finalises it without waiting for ever on a rank that has failed.
 #include "headrace/mpi.h"
 
 #include <algorithm>
@@ -28,7 +28,7 @@ struct Joined {
   nanoseconds timeout;
 };
 
-// A forked child has its own, which is empty.
+// The groups that this process has joined. A forked child gets its own session, which is empty.
 struct Session {
   std::mutex mutex;
   bool finalises = false;
@@ -69,7 +69,7 @@ void wait_for_all_ranks(const std::vector<Joined>& joined) {
   });
 }
 
-// MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF.
+// Runs at the start of MPI_Finalize, which first deletes the attributes of MPI_COMM_SELF.
 int before_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) try {
   FinalizeGuard::end();
   wait_for_all_ranks(per_process<Session>().joined);
@@ -95,7 +95,8 @@ void finalise_at_exit() try {
 Joined join(MPI_Comm comm, const GroupOptions& options) {
   if (!is_initialised() || is_finalised())
     fail(Kind::invalid, "a group can be formed only between MPI_Init and MPI_Finalize");
-  if (options.timeout.count() <= 0) fail(Kind::invalid, "a group's timeout must be positive");
+  if (options.timeout.count() <= 0)
+    fail(Kind::invalid, "a group's timeout must be positive, not ", in_seconds(options.timeout));
   const FinalizeGuard guard;
   auto& session = per_process<Session>();
   const std::scoped_lock lock(session.mutex);

@@ -9,10 +9,10 @@ namespace headrace::mpi {
 namespace {
 
 constexpr int post_tag = 0;
-// Every MPI has the tags up to this.
+// Every MPI implementation supports tags up to this value.
 constexpr std::size_t portable_tags = 32767;
-// MPI moves nothing between calls, so a post stays to see its message off. It cannot stay for a
-// rank that is busy elsewhere.
+// MPI moves nothing between calls, so `post` polls until its message is sent. It polls only this
+// long, since the receiver may be busy elsewhere.
 constexpr std::chrono::milliseconds sending_time{100};
 
 std::string exit_key(int rank) { return text("left/", rank); }
@@ -59,7 +59,7 @@ bool Store::all_have_joined() {
   return done != 0;
 }
 
-// A farewell is a rank's last post, so none is left unreceived.
+// The exit key is a rank's last post, so once every rank's has arrived, no post is left unreceived.
 bool Store::all_have_left() {
   if (!all_have_joined()) return false;
   if (!values_.contains(exit_key(rank_))) send(exit_key(rank_), "");
@@ -144,7 +144,8 @@ std::unique_ptr<Engine> Store::network(std::span<const int> ranks, const std::st
   check(MPI_Comm_group(comm_, &all.handle), "MPI_Comm_group");
   check(MPI_Group_incl(all.handle, static_cast<int>(ranks.size()), ranks.data(), &chosen.handle),
         "MPI_Group_incl");
-  // The tag tells apart groups that threads form at once. Open MPI really sends with it.
+  // The tag tells apart groups that several threads form at once. Open MPI sends messages with it,
+  // so it must differ from `post_tag`.
   const int tag = post_tag + 1 + static_cast<int>(std::hash<std::string>()(name) % portable_tags);
   return make_engine(comm_, chosen.handle, tag);
 }

@@ -1,3 +1,4 @@
+// The key-value store through which ranks form a group over MPI.
 #pragma once
 
 #include <mpi.h>
@@ -13,11 +14,12 @@
 
 namespace headrace::mpi {
 
-// A rendezvous with no server: a post is sent to every rank, and each keeps the latest values.
-// Posts may be on their way at any time, so it must live until `all_have_left`.
+// A rendezvous with no server. Each post is sent to every rank, and each rank keeps the latest
+// values. Posts may be in flight at any time, so the store must live until `all_have_left` returns
+// true.
 class Store final : public Rendezvous {
  public:
-  // Only starts to duplicate `comm`. Nothing else may be used until `all_have_come`.
+  // Starts to duplicate `comm`. Use nothing else until `all_have_joined` returns true.
   explicit Store(MPI_Comm comm);
 
   [[nodiscard]] int rank() const noexcept { return rank_; }
@@ -27,10 +29,11 @@ class Store final : public Rendezvous {
   std::optional<std::string> read(const std::string& key) override;
   std::unique_ptr<Engine> network(std::span<const int> ranks, const std::string& name) override;
 
-  // These two are polled, and take no Access: the second is for MPI_Finalize itself.
+  // Poll these two until they return true. They take no FinalizeGuard, since the second runs inside
+  // MPI_Finalize.
   bool all_have_joined();
   bool all_have_left();
-  // The ranks for which `all_have_left` waits, if it can tell.
+  // Returns the ranks that `all_have_left` is waiting for, or none if they are not known.
   [[nodiscard]] std::vector<int> remaining_ranks() const;
 
  private:
@@ -40,7 +43,7 @@ class Store final : public Rendezvous {
   };
 
   void send(const std::string& key, const std::string& value);
-  // Takes in what has arrived, and lets go of what has been sent.
+  // Receives the posts that have arrived, and frees those that have been sent.
   void make_progress();
 
   int rank_ = 0;

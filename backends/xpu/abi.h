@@ -1,4 +1,5 @@
-// What we use of Kunlunxin's runtime, libxpurt. Every call gives an int, which is 0 on success.
+// The part that we use of Kunlunxin's runtime, libxpurt. Every call gives an int, which is 0 on
+// success.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ enum class CopyKind : int { to_host = 0, from_host = 1, within_device = 2 };
 enum class MemoryKind : int { main = 0 };
 // NOLINTEND(performance-enum-size)
 
-// Any of these may come negated.
+// The runtime may return any of these codes negated.
 namespace result {
 inline constexpr int not_ready = 600;
 inline constexpr int invalid_device = 701;
@@ -40,7 +41,7 @@ inline constexpr int busy = 716;
   X(event_record, Handle, Handle)                        \
   X(event_wait, Handle)
 
-// Those that an older runtime may lack.
+// An older runtime may lack these calls.
 #define HEADRACE_XPU_OPTIONAL_CALLS(X)                                 \
   X(host_register, void*, std::uint64_t, unsigned)                     \
   X(host_unregister, void*)                                            \

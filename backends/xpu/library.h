@@ -1,3 +1,4 @@
+// The functions of the Kunlunxin runtime, which are looked up at run time.
 #pragma once
 
 #include <cstdlib>

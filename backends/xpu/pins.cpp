@@ -10,7 +10,8 @@ void Pins::add(void* data, std::size_t bytes) {
   const Library& xpu = library();
   const int code =
       xpu.can_pin() ? xpu.host_register.unchecked(data, bytes, 0) : result::unsupported;
-  // A copy that blocks takes any memory, and is only slower for it.
+  // A runtime that cannot pin is accepted if its copies block, since those take any memory and are
+  // only slower.
   if (code != result::unsupported || xpu.queues_copies()) check(xpu.host_register.name, code);
   const auto start = reinterpret_cast<std::uintptr_t>(data);
   const std::scoped_lock lock(mutex_);

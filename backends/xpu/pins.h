@@ -1,3 +1,4 @@
+// Tracks the host memory that is pinned for Kunlunxin devices.
 #pragma once
 
 #include <cstddef>
@@ -7,11 +8,11 @@
 
 namespace headrace::xpu {
 
-// The host memory that we have pinned. The runtime cannot be asked, so what others have pinned
-// counts as pageable.
+// Records the host memory that we have pinned. The runtime has no query for this, so memory that
+// others have pinned counts as pageable.
 class Pins {
  public:
-  // Both need a current device.
+  // `add` and `remove` need a current device.
   void add(void* data, std::size_t bytes);
   void remove(void* data);
 

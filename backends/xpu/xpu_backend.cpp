@@ -13,7 +13,8 @@ namespace {
 
 using gpu::guarded;
 
-// The runtime has a current device for each thread, which is the framework's to choose.
+// Runs `work` with `device` current, and then restores the thread's current device, which belongs
+// to the framework.
 template <typename Work>
 hr_status on_device(int32_t device, const Work& work) noexcept {
   return guarded([&] {
@@ -29,7 +30,7 @@ hr_status on_device(int32_t device, const Work& work) noexcept {
   });
 }
 
-// An entry that is one call of the runtime, with the same arguments.
+// Implements an entry of the table as one call of the runtime, with the same arguments.
 template <auto call, typename... Arguments>
 hr_status forward(int32_t device, Arguments... arguments) noexcept {
   return on_device(device, [&](const Library& xpu) { (xpu.*call)(arguments...); });
@@ -52,7 +53,8 @@ hr_status copy(int32_t device, hr_stream stream, hr_direction direction, void* d
 
 int32_t copy_blocks(int32_t /*device*/) {
   bool blocks = false;
-  guarded([&] { blocks = !library().queues_copies(); });  // or the copy itself will say why not
+  // A failure is ignored here, since the copy itself will report it.
+  guarded([&] { blocks = !library().queues_copies(); });
   return blocks ? 1 : 0;
 }
 
@@ -67,7 +69,8 @@ hr_status event_query(int32_t device, hr_event event) {
   return is_pending ? HR_NOT_READY : status;
 }
 
-// The vendor does not say what becomes of queued work.
+// Waits for the stream before destroying it, since the vendor does not say what becomes of queued
+// work.
 hr_status stream_destroy(int32_t device, hr_stream stream) {
   return on_device(device, [&](const Library& xpu) {
     const int waited = xpu.wait.unchecked(stream);

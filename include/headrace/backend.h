@@ -29,7 +29,8 @@ extern "C" {
 #define HR_ABSENT
 #endif
 
-/* Changes when an entry changes its meaning. New entries go at the end, and `size` tells. */
+/* This changes when an entry changes its meaning. New entries go at the end, and `size` tells the
+ * runtime which of them a table has. */
 #define HR_BACKEND_ABI 1
 
 typedef enum hr_status {
@@ -43,7 +44,7 @@ typedef enum hr_status {
 
 /* The vendor's own handle, so that a framework's stream can be passed as it is. May be null. */
 typedef void* hr_stream;
-/* These mean something to their back end alone. */
+/* These handles are opaque to everything but their back end. */
 typedef void* hr_event;
 typedef void* hr_graph;
 
@@ -71,10 +72,10 @@ typedef struct hr_span {
   uint64_t bytes;
 } hr_span;
 
-/* A span's fingerprint is the wrapping sum of this over its 8-byte words. The index makes it depend
- * on position; the sum lets any number of threads take it in any order. Ranks tell equal tensors by
- * it, so it mixes fully, as SplitMix64 does: small integers would cancel in anything near linear.
- */
+/* A span's fingerprint is the wrapping sum of this term over its 8-byte words. The index makes it
+ * depend on position, and the sum lets any number of threads add the terms in any order. Ranks
+ * compare fingerprints to find equal tensors, so the term mixes fully, as SplitMix64 does: small
+ * integers would cancel in a nearly linear function. */
 HR_INLINE uint64_t hr_fingerprint_term(uint64_t word, uint64_t index) {
   uint64_t mixed = word ^ ((index + 1) * 0x9E3779B97F4A7C15ULL);
   mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9ULL;
@@ -87,7 +88,7 @@ typedef struct hr_backend {
   uint32_t abi;
   const char* name;
 
-  /* Why this thread's last call failed. Valid until its next call. */
+  /* Returns why this thread's last call failed. The text is valid until the thread's next call. */
   const char* (*last_error)(void);
   /* The first call that the runtime makes; vendor libraries are opened here. */
   hr_status (*device_count)(int32_t* count);
@@ -121,10 +122,11 @@ typedef struct hr_backend {
 
   /* The rest may be null. Arrays are read before the call returns. */
 
-  /* Without it, or if it gives HR_UNAVAILABLE, completion is seen only through event_synchronize,
-   * on a thread of the runtime. */
+  /* Gives HR_NOT_READY while an event is pending. Without it, or if it gives HR_UNAVAILABLE,
+   * completion is seen only through event_synchronize, on a thread of the runtime. */
   hr_status (*event_query)(int32_t device, hr_event event);
-  /* Without it, the runtime calls `copy` for each run, or rearranges short runs on the host. */
+  /* Queues a batch of strided copies. Without it, the runtime calls `copy` for each run, or
+   * rearranges short runs on the host. */
   hr_status (*copy_boxes)(int32_t device, hr_stream stream, hr_direction direction,
                           const hr_box* boxes, size_t count);
   /* Writes each span's fingerprint to `sums`, which is pinned. Without it, or if an empty batch
@@ -134,13 +136,13 @@ typedef struct hr_backend {
   /* Calls `function` in stream order. It may block and may call this table, so only a back end
    * whose streams are threads offers this. */
   hr_status (*call)(int32_t device, hr_stream stream, void (*function)(void*), void* argument);
-  /* Memory that comes and goes in stream order, with no wait for the device; both or neither. What
-   * is freed is open to other allocators once `stream` has been synchronised. Without them, or if
-   * the first gives HR_UNAVAILABLE, the runtime uses `allocate`. */
+  /* These allocate and free memory in stream order, with no wait for the device. Provide both or
+   * neither. Other allocators can use freed memory once `stream` has been synchronised. Without
+   * them, or if the first gives HR_UNAVAILABLE, the runtime uses `allocate`. */
   hr_status (*allocate_on)(int32_t device, hr_stream stream, size_t bytes, void** data) HR_ABSENT;
   hr_status (*deallocate_on)(int32_t device, hr_stream stream, void* data) HR_ABSENT;
 
-  /* Graphs; all six or none. Without them, a replay queues the program's work afresh.
+  /* Provide all six graph entries or none. Without them, a replay queues the program's work afresh.
    *
    * A capturing stream records `copy`, `copy_boxes`, `event_record` and `stream_wait`, and runs
    * nothing. Another stream joins the capture by waiting for an event that was recorded in it; such
@@ -152,10 +154,11 @@ typedef struct hr_backend {
    * it, are gone; never if this call fails. `release` neither blocks nor calls this table. */
   hr_status (*capture_retain)(int32_t device, hr_stream stream, void (*release)(void*),
                               void* argument) HR_ABSENT;
-  /* On the stream that began, which must have come to wait for all the others. Even if it fails,
-   * no stream is left capturing. Kernels keep their streams' priorities, if the vendor's can. */
+  /* Ends a capture on the stream that began it, which must by now wait for all the others. Even if
+   * it fails, no stream is left capturing. Kernels keep their streams' priorities, if the vendor's
+   * graphs support that. */
   hr_status (*capture_end)(int32_t device, hr_stream stream, hr_graph* graph) HR_ABSENT;
-  /* One thread at a time for each graph. A graph may be destroyed while it runs. */
+  /* Only one thread at a time uses each graph. A graph may be destroyed while it runs. */
   hr_status (*graph_launch)(int32_t device, hr_graph graph, hr_stream stream) HR_ABSENT;
   hr_status (*graph_destroy)(int32_t device, hr_graph graph) HR_ABSENT;
 
@@ -167,7 +170,7 @@ typedef struct hr_backend {
   int32_t (*numa_node)(int32_t device) HR_ABSENT;
 } hr_backend;
 
-/* What a plug-in exports. It is called once, and the table is copied. */
+/* A plug-in exports this function. The runtime calls it once, and copies the table. */
 __attribute__((visibility("default"))) const hr_backend* headrace_backend(void);
 
 #ifdef __cplusplus

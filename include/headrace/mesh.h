@@ -1,4 +1,5 @@
-// Which elements of a tensor each rank holds. None of this needs a group.
+// Meshes and shardings, which say which elements of a tensor each rank holds. Nothing here needs a
+// group.
 #pragma once
 
 #include <cstddef>
@@ -14,20 +15,21 @@
 
 namespace headrace {
 
-// An N-d array of distinct ranks of the job, in any order. A cheap shared handle.
+// An N-dimensional array of distinct ranks of the job, in any order. Copies of a Mesh are cheap,
+// and share their state.
 class Mesh {
  public:
-  // With one axis.
+  // Makes a mesh with one axis.
   explicit Mesh(const std::vector<int>& ranks);
-  // `ranks` is row-major.
+  // Makes a mesh of this shape, with `ranks` in row-major order.
   Mesh(Dims shape, std::vector<int> ranks);
 
   [[nodiscard]] const Dims& shape() const noexcept;
   [[nodiscard]] const std::vector<int>& ranks() const noexcept;
-  // Its index in `ranks`, if it is there.
+  // Returns the index of `rank` in `ranks()`, or nothing if it is not in the mesh.
   [[nodiscard]] std::optional<std::int64_t> position_of(int rank) const;
 
-  // Equal meshes have the same one, in every process.
+  // Returns a hash that is the same for equal meshes, in every process.
   [[nodiscard]] std::uint64_t digest() const noexcept;
   [[nodiscard]] std::string describe() const;
   bool operator==(const Mesh& other) const noexcept;
@@ -42,18 +44,19 @@ struct Replicate {
   bool operator==(const Replicate&) const = default;
 };
 
-// They hold chunks of one dimension, each of its size over their number, rounded up. The last
-// chunks may thus be short or empty.
+// The ranks along a mesh axis each hold one chunk of a dimension. The chunk size is the dimension's
+// size divided by the number of ranks, rounded up, so the last chunks may be short or empty.
 struct Shard {
-  // A negative one counts from the end.
+  // A negative dimension counts from the end.
   int dim = 0;
-  // Above 1, the dimension is first cut into this many chunks, and a rank has its chunk of each.
+  // If this is above 1, the dimension is first cut into this many parts, and a rank holds its chunk
+  // of each part.
   std::int64_t split_factor = 1;
 
   bool operator==(const Shard&) const = default;
 };
 
-// They hold terms, and the tensor is their reduction.
+// The ranks along a mesh axis each hold one term, and the tensor is the reduction of those terms.
 struct Partial {
   Reduction reduction = Reduction::sum;
 
@@ -74,20 +77,22 @@ struct Region {
 // A mesh, with a placement for each of its axes.
 class Sharding {
  public:
-  // Axes cut from first to last. But a split factor that is the size of later axes on the same
-  // dimension means that those cut first, as tensor parallelism does under FSDP.
+  // The axes shard the tensor from first to last. The exception is a split factor that equals the
+  // size of later axes on the same dimension. Those axes then shard first, as tensor parallelism
+  // does under FSDP.
   Sharding(Mesh mesh, std::vector<Placement> placements);
-  // Axes cut in this order, which lists each once, and split factors say nothing about it.
+  // The axes shard the tensor in this order, which must list each axis once. Split factors do not
+  // affect the order.
   Sharding(Mesh mesh, std::vector<Placement> placements, const std::vector<std::size_t>& order);
 
   [[nodiscard]] const Mesh& mesh() const noexcept { return mesh_; }
   [[nodiscard]] const std::vector<Placement>& placements() const noexcept { return placements_; }
 
-  // The shape of a rank's piece. Outside the mesh it is {0}.
+  // Returns the shape of a rank's piece, which is {0} for a rank outside the mesh.
   [[nodiscard]] Dims local_shape(const Dims& shape, int rank) const;
-  // The fewest boxes that make up that piece. None is empty.
+  // Returns the fewest boxes that make up a rank's piece. None of them is empty.
   [[nodiscard]] std::vector<Region> regions(const Dims& shape, int rank) const;
-  // How many ranks hold each piece.
+  // Returns the number of ranks that hold each piece.
   [[nodiscard]] std::int64_t replicas() const noexcept;
 
   struct Step {
@@ -96,11 +101,12 @@ class Sharding {
 
     bool operator==(const Step&) const = default;
   };
-  // The axes that cut, in order, without the split factors that only gave that order.
+  // Returns the axes that shard the tensor, in the order in which they do. Split factors that only
+  // expressed that order are removed.
   [[nodiscard]] const std::vector<Step>& steps() const noexcept { return steps_; }
 
   [[nodiscard]] std::uint64_t digest() const noexcept;
-  // Such as "(Shard(0), Replicate) on [[0, 1], [2, 3]]".
+  // Returns text such as "(Shard(0), Replicate) on [[0, 1], [2, 3]]".
   [[nodiscard]] std::string describe() const;
   bool operator==(const Sharding&) const = default;
 

@@ -13,12 +13,12 @@
 
 namespace headrace::mpi {
 
-// Every rank of `comm` calls it. The group's traffic stays apart from the program's, on a duplicate
-// that is kept until MPI_Finalize.
+// Forms a group of the ranks of `comm`, all of which must call this. The group uses a duplicate of
+// `comm`, which keeps its traffic apart from the program's and lasts until MPI_Finalize.
 Group group(MPI_Comm comm, GroupOptions options = {});
 
-// The group of all ranks. If the program has not initialised MPI, this does, and finalises it at
-// exit.
+// Forms the group of all ranks. If the program has not initialised MPI, this initialises it, and
+// finalises it at exit.
 Group world(GroupOptions options = {});
 
 }  // namespace headrace::mpi

@@ -15,11 +15,13 @@
 namespace headrace::python {
 namespace {
 
-// A Python error that any thread may drop, and that can be raised more than once.
+// Carries a Python exception through C++. Any thread may destroy it, and it can be raised more than
+// once.
 struct PyError : ForeignError {
   std::shared_ptr<Hold> error;
 };
 
+// Calls Python with the GIL held, and turns a Python exception into a PyError.
 template <typename Call>
 void in_python(const Call& call) {
   const nb::gil_scoped_acquire acquired;
@@ -39,6 +41,7 @@ nb::object callable_of(const std::function<void()>& function) {
   return nb::cpp_function([&function] { function(); }, WithoutGil());
 }
 
+// Forwards each call to a framework adapter's recorder, which is a Python object.
 class FrameworkRecorder final : public Recorder {
  public:
   explicit FrameworkRecorder(nb::object recorder) : recorder_(Hold::of(std::move(recorder))) {}

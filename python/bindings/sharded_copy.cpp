@@ -13,7 +13,7 @@
 namespace headrace::python {
 namespace {
 
-// A name, the whole shape, and the shardings before and after.
+// Describes one tensor by its name, its whole shape, and its shardings before and after the copy.
 using Row = std::tuple<std::string, Dims, const Sharding*, const Sharding*>;
 
 Resharder::Form form_with(nb::object function) {

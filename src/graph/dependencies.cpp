@@ -10,7 +10,8 @@
 namespace headrace::graph {
 namespace {
 
-// All addresses, cut into stretches that have had the same users.
+// Records the last writer and the later readers of every address. Adjacent addresses that have had
+// the same users share one interval.
 class AccessMap {
  public:
   void read(Range range, OpIndex reader, std::vector<OpIndex>& follows) {
@@ -36,7 +37,8 @@ class AccessMap {
     std::optional<OpIndex> writer;
     std::vector<OpIndex> readers;
   };
-  using Intervals = std::map<std::uintptr_t, Users>;  // by where each begins
+  // The key is the first address of an interval.
+  using Intervals = std::map<std::uintptr_t, Users>;
 
   Intervals::iterator cut_at(std::uintptr_t address) {
     const auto holder = std::prev(intervals_.upper_bound(address));

@@ -1,3 +1,4 @@
+// Derives the dependencies between operations from the memory that they read and write.
 #pragma once
 
 #include <span>
@@ -8,6 +9,7 @@
 
 namespace headrace::graph {
 
+// The address ranges that one operation reads and writes.
 struct Footprint {
   std::vector<Range> reads;
   std::vector<Range> writes;
@@ -15,17 +17,18 @@ struct Footprint {
 
 using Dependencies = std::vector<std::vector<OpIndex>>;
 
-// For each item of a list, the earlier ones that it has to follow directly, in ascending order: the
-// last to write what it touches, and those that have since read what it writes.
+// Returns, for each item of a list, the earlier items that it must directly follow, in ascending
+// order. They are the last writers of what it reads or writes, and the items that have since read
+// what it writes.
 Dependencies dependencies_among(std::span<const Footprint> list);
 
-// Adds to `takes`, which says whose results each item takes. A result may refer to the memory that
-// its maker touched, as a view or an autograd graph does, so whoever writes that memory next has to
-// follow all that have taken the result, at any remove.
+// Extends `producers`, which lists the items whose results each item consumes. A result may refer
+// to memory that its producer used, as a view or an autograd graph does. The next writer of that
+// memory must therefore follow every direct or indirect consumer of the result.
 Dependencies with_consumers_of_overwritten(std::span<const Footprint> list,
                                            const Dependencies& producers);
 
-// Sorts, and drops repeats.
+// Sorts the indices and removes duplicates.
 void sort_unique(std::vector<OpIndex>& indices);
 
 }  // namespace headrace::graph

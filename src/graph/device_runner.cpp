@@ -12,7 +12,8 @@
 namespace headrace::graph {
 namespace {
 
-// An operation that has only host memory to work on, and does more than read the program's input.
+// Returns true if an operation declares only host memory, and does more than read the program's
+// input.
 bool is_host_work(const Schedule& schedule, OpIndex step) {
   const Declaration& declared = schedule.operations[step].declaration;
   const auto is_on_host = [](const Tensor& tensor) { return tensor.device.is_host(); };
@@ -27,7 +28,7 @@ void synchronize(const Stream& stream) {
   device.check(device.backend().stream_synchronize(device.index(), stream.handle()));
 }
 
-// Gives a vendor's or the user's error, under a capture, the likely remedy.
+// Runs `work` under a capture, and adds the likely remedy to an error from the vendor or the user.
 template <typename Work>
 void with_capture_advice(const Work& work) {
   constexpr auto remedy =
@@ -61,8 +62,11 @@ struct DeviceRunner::Issued {
 
   std::shared_ptr<const void> holds;
   std::deque<Event> events;
-  std::vector<Task> tasks;  // the library's calls within operations
-  bool is_joined = false;   // to a task, which drops this when it has ended
+  // These are the tasks of the library calls that operations have made.
+  std::vector<Task> tasks;
+  // This is true once the run's task covers all of the work. That task drops this object when it
+  // ends.
+  bool is_joined = false;
 };
 
 DeviceRunner::DeviceRunner(Schedule planned) : Runner(std::move(planned)) {
@@ -80,7 +84,10 @@ DeviceRunner::DeviceRunner(Schedule planned) : Runner(std::move(planned)) {
 Task DeviceRunner::run(const RunOptions& options) {
   refuse_misuse();
   if (const auto origin = capturing_stream(schedule.device, {}, options.follows)) {
-    if (options.blocking) fail(Kind::invalid, "a graph cannot capture a blocking run");
+    if (options.blocking)
+      fail(Kind::invalid,
+           "a graph cannot capture a blocking run; leave RunOptions::blocking unset during a "
+           "capture");
     const Scope* scope = Scope::current();
     record(*origin, declaration(options, "program"));
     issue_captured(*origin, scope != nullptr ? scope->replay_hooks : nullptr);
@@ -107,7 +114,8 @@ Task DeviceRunner::run_as(const RunOptions& options, std::span<const ReplayHook>
                           const std::function<void(const Stream&)>& launch) {
   refuse_misuse();
   if (capturing_stream(schedule.device, {}, options.follows)) {
-    fail(Kind::invalid, "a graph cannot capture the replay of another; call the program's run");
+    fail(Kind::invalid,
+         "a graph cannot capture the replay of another graph; call the program's run() instead");
   }
   std::vector<ReplayCallbacks> callbacks;
   RunOptions unblocked = options;
@@ -189,7 +197,8 @@ void DeviceRunner::issue(const Stream& origin, StepScope& scope, Issued& issued)
     if (!run_state_.skips(i)) perform(i, scope, issued);
     if (step.is_awaited) ends[i] = &issued.mark(stream);
   }
-  // A lane whose last step is awaited is joined through the one that waits for it.
+  // Join each stream to the origin. A stream whose last step is awaited is already joined, through
+  // the stream that waits for it.
   for (std::size_t stream = 0; stream < assignment.streams.size(); ++stream) {
     if (assignment.steps[assignment.streams[stream].steps.back()].is_awaited) continue;
     order(issued.mark(stream_of(stream)), origin);
@@ -206,7 +215,9 @@ void DeviceRunner::perform(OpIndex step, StepScope& scope, Issued& issued) {
            "out of the program, or declare its tensors on the device");
     }
     work();
-    issued.mark(stream);  // fails now if the operation has broken the capture unawares
+    // Recording an event fails at once if the operation has invalidated the capture without
+    // noticing.
+    issued.mark(stream);
   };
   const auto work_now = [&] {
     if (is_host_work_[step]) synchronize(stream);
@@ -215,7 +226,8 @@ void DeviceRunner::perform(OpIndex step, StepScope& scope, Issued& issued) {
   const auto join = [&](const Task& task) {
     const Task gate = submit_now(stream, {.after = {task}});
     if (!scheduler().failed(*gate.state())) return issued.tasks.push_back(task);
-    if (task.state()->reported) return;  // the operation has dealt with it
+    // The operation has already handled a failure that was reported to it.
+    if (task.state()->reported) return;
     task.wait();
     gate.wait();
   };

@@ -1,3 +1,4 @@
+// Runs a program on the streams of a device.
 #pragma once
 
 #include <deque>
@@ -14,28 +15,32 @@
 
 namespace headrace::graph {
 
-// Puts a schedule on a device's streams, from the calling thread: it forks from one stream, issues
-// the operations in the list's order with the plan's events between them, and joins.
+// Issues a schedule from the calling thread. It forks from one origin stream, issues the operations
+// in program order with the assigned events between them, and joins the origin again.
 class DeviceRunner final : public Runner {
  public:
   explicit DeviceRunner(Schedule planned);
 
   Task run(const RunOptions& options) override;
 
-  // A run in which `launch` puts all the work on the stream that it is given.
+  // Starts a run whose work all comes from `launch`, which enqueues it on the stream that it is
+  // given.
   Task run_as(const RunOptions& options, std::span<const ReplayHook> replay_hooks,
               const std::function<void(const Stream&)>& launch);
-  // Issues every operation into the capture that `origin` is in. Throws why one cannot be captured.
+  // Issues every operation into the capture that `origin` is in. If an operation cannot be
+  // captured, this throws the reason.
   void issue_captured(const Stream& origin, std::vector<ReplayHook>* replay_hooks);
 
-  // Where runs with no stream of the caller's, and our own captures, begin and end.
+  // Returns the origin stream of our own captures, and of runs for which the caller gives no
+  // stream.
   [[nodiscard]] const Stream& own_stream() const noexcept { return own_.stream; }
 
  private:
-  // What a run's work needs until it has ended.
+  // Holds the events and memory that a run's work needs until it has ended.
   struct Issued;
 
-  // Blocks only for work that the run follows and that is still on the host.
+  // Calls `issue` between two tasks on the origin stream, which order the run with the scheduler's
+  // other work. It blocks only for work that the run follows and that is still on the host.
   Task submit_run(const RunOptions& options, const char* name,
                   const std::function<void(const Stream& origin, Op& end)>& issue);
   void issue(const Stream& origin, StepScope& scope, Issued& issued);
@@ -43,8 +48,9 @@ class DeviceRunner final : public Runner {
   [[nodiscard]] const Stream& stream_of(std::size_t stream) const;
 
   StreamLease own_{schedule.device, 0};
-  // For each lane. A named stream has one only if it is the default, which cannot be captured. That
-  // stands in for it in every run, since a framework may remember where an operation has run.
+  // There is one entry for each logical stream. A stream that the user named needs a lease only if
+  // it is the default stream, which cannot be captured. The lease then replaces it in every run,
+  // since a framework may remember where an operation has run.
   std::deque<std::optional<StreamLease>> leases_;
   std::vector<bool> is_host_work_;
 

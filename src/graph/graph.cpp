@@ -16,12 +16,13 @@ namespace {
 
 using graph::DeviceRunner;
 
+// Captures and launches a graph through the back end's own table.
 class TableRecorder final : public Recorder {
  public:
   explicit TableRecorder(Device device) : device_(device) {}
   ~TableRecorder() override {
-    // A failure here is a lost device, which the next call on it reports.
     if (graph_ == nullptr || birth_.inherited()) return;
+    // A failure here means that the device is lost, which the next call on the device reports.
     std::ignore = device_.backend().graph_destroy(device_.index(), graph_);
   }
 
@@ -45,7 +46,8 @@ class TableRecorder final : public Recorder {
   hr_graph graph_ = nullptr;
 };
 
-// All that a program writes, kept on the host, since the device may be full.
+// A copy of every tensor that a program writes. It is kept on the host, since the device may be
+// full.
 class Backup {
  public:
   Backup(const graph::Schedule& schedule, const Order& order) {
@@ -54,7 +56,7 @@ class Backup {
       for (const Tensor& tensor : operation.declaration.writes) {
         const auto [begin, end] = tensor.range();
         if (begin == end || !seen.emplace(begin, end).second) continue;
-        // Byte for byte, since a view may repeat its elements.
+        // The address range is copied as plain bytes, since a view may repeat its elements.
         const Dims bytes{static_cast<std::int64_t>(end - begin)};
         const auto& [live, kept] = pairs_.emplace_back(
             Tensor::over(reinterpret_cast<void*>(begin), DType::u8, bytes, tensor.device),
@@ -72,8 +74,8 @@ class Backup {
   std::vector<std::pair<Tensor, Tensor>> pairs_;
 };
 
-// Kernels are loaded, libraries take their workspaces and ranks connect at first use, none of which
-// a capture allows.
+// Runs the program once before its capture, and then restores what it wrote. The first run loads
+// kernels, allocates library workspaces and connects ranks, none of which a capture allows.
 void warm_up(DeviceRunner& runner, RunOptions options, Recorder& recorder) {
   Order order{.follows = options.follows};
   const auto& named = runner.schedule.named_streams;
@@ -95,7 +97,9 @@ Graph::State::State(std::shared_ptr<graph::Runner> of, const RunOptions& options
   const Device device = runner->schedule.device;
   const Scope* scope = Scope::current();
   if ((scope != nullptr && scope->is_captured) || capturing_stream(device, {}, options.follows)) {
-    fail(Kind::invalid, "a capture cannot begin inside another; call the program's run there");
+    fail(Kind::invalid,
+         "a capture cannot begin inside another capture; call the program's run() there, or "
+         "capture it beforehand");
   }
   refuse_inside_operation("capture");
   if (device.backend().is_capturing == nullptr || runner->schedule.operations.empty()) return;

@@ -7,7 +7,8 @@
 namespace headrace::graph {
 namespace {
 
-// A label reads both backslash escapes and entities.
+// Quotes text as a Graphviz label, in which both backslash escapes and HTML entities have a
+// meaning.
 std::string label(std::string_view words) {
   std::string quoted = "label=\"";
   for (const char each : words) {

@@ -14,7 +14,7 @@ namespace {
 
 using timeline::Clock;
 
-// Handing a step to another core takes about this long, so shorter ones are better left on one.
+// Handing a step to another core takes about this long, so shorter steps all run on one thread.
 constexpr std::chrono::nanoseconds tiny_step{300};
 
 }  // namespace
@@ -37,7 +37,7 @@ HostRunner::HostRunner(Schedule planned, std::size_t limit) : Runner(std::move(p
 
 HostRunner::~HostRunner() { stop_workers(); }
 
-// A helper runs steps only while a run holds this runner, so it is never the one to drop it.
+// A worker runs steps only while a run holds this runner, so the destructor never runs on a worker.
 void HostRunner::stop_workers() noexcept {
   dispatcher_.close();
   for (std::thread& worker : workers_) worker.join();
@@ -60,7 +60,9 @@ Task HostRunner::run(const RunOptions& options) {
   refuse_misuse();
   Scope* scope = Scope::current();
   if (scope != nullptr && scope->is_captured) {
-    fail(Kind::invalid, "it runs a program on the host; do that before or after the replay");
+    fail(Kind::invalid,
+         "the operation runs a program on the host, which a graph cannot capture; run that program "
+         "before or after the replay");
   }
   const bool is_quick = !options.never_inline && is_brief_.load(std::memory_order_relaxed);
   const bool has_streams = !options.follows.empty() || !schedule.named_streams.empty();

@@ -1,3 +1,4 @@
+// Runs a program on host threads.
 #pragma once
 
 #include <atomic>
@@ -14,7 +15,8 @@
 
 namespace headrace::graph {
 
-// Runs a schedule on threads of its own. All that a run needs is made beforehand.
+// Runs a schedule on worker threads that it owns. Everything that a run needs is allocated in
+// advance.
 class HostRunner final : public Runner {
  public:
   HostRunner(Schedule planned, std::size_t limit);
@@ -23,7 +25,8 @@ class HostRunner final : public Runner {
   Task run(const RunOptions& options) override;
 
  private:
-  // Blocks, and throws the run's failure. `task_stream` is the one whose task this is, if any.
+  // Runs all steps with the workers, blocks until they end, and throws the run's failure. If the
+  // run is a task, `task_stream` is that task's stream.
   void run_steps(const StreamState* task_stream);
   void take_steps(bool is_leader, Delays* delays);
   void enter(StepScope& scope) const noexcept;
@@ -36,15 +39,16 @@ class HostRunner final : public Runner {
   const Stream here_ = Stream::here();
   const std::unique_ptr<Delays> delays_ = Delays::from_environment();
 
-  std::vector<Program::Work> works_;  // side by side, for the cache
+  // The operations' functions are copied here, so that they are adjacent in the cache.
+  std::vector<Program::Work> works_;
 
   std::mutex running_;
   RunState run_state_{schedule};
   StepDispatcher dispatcher_{schedule};
-  // Set for each run, before it starts.
+  // These two are set before each run starts.
   const Scope* outer_ = nullptr;
   const StreamState* task_stream_ = nullptr;
-  // What the last run has shown.
+  // These two describe how long the last run took.
   bool has_tiny_steps_ = false;
   std::atomic<bool> is_brief_ = false;
 

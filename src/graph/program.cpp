@@ -14,7 +14,8 @@ namespace headrace {
 namespace {
 
 constexpr std::size_t device_streams = 8;
-// Each is a thread, or a queue of the driver's, and every operation keeps a clock of them all.
+// Streams are limited because each is a thread or a driver queue, and each operation keeps a vector
+// clock with an entry for every stream.
 constexpr std::size_t max_streams = 256;
 
 std::size_t default_streams(Device device) {
@@ -28,7 +29,8 @@ void check_tensors(const Declaration& declared, Device device) {
       tensor.validate();
       if (tensor.device == device || tensor.device.is_host()) continue;
       fail(Kind::invalid, "'", declared.name, "' has a tensor on ", tensor.device.name(),
-           ", but its program is on ", device.name());
+           ", but its program is on ", device.name(),
+           "; an operation may declare only tensors on that device or on the host");
     }
   }
 }
@@ -39,7 +41,8 @@ struct Program::State {
   Device device;
   std::size_t streams;
   std::vector<graph::Operation> operations{};
-  std::shared_ptr<graph::Runner> runner{};  // of the operations so far, once it has been needed
+  // The runner is made when it is first needed, and dropped when an operation is added.
+  std::shared_ptr<graph::Runner> runner{};
   graph::UnobservedTasks runs{};
 
   const std::shared_ptr<graph::Runner>& planned() {
@@ -51,15 +54,19 @@ struct Program::State {
 
   OpIndex add(Work work, Declaration declared) {
     if (declared.name.empty()) declared.name = text("operation ", operations.size());
-    if (!work) fail(Kind::invalid, "'", declared.name, "' has no work");
+    if (!work)
+      fail(Kind::invalid, "'", declared.name, "' has no work; pass a function that is not empty");
     check_tensors(declared, device);
     if (declared.stream && declared.stream->device() != device) {
       fail(Kind::invalid, "'", declared.name, "' cannot run on a stream of ",
-           declared.stream->device().name(), " in a program on ", device.name());
+           declared.stream->device().name(), " in a program on ", device.name(),
+           "; name a stream of the program's device, or none");
     }
     for (const OpIndex earlier : declared.after) {
       if (earlier < operations.size()) continue;
-      fail(Kind::invalid, "'", declared.name, "' can only follow an earlier operation");
+      fail(Kind::invalid, "'", declared.name, "' is declared to follow operation ", earlier,
+           ", but the program has only ", operations.size(),
+           " so far; an operation can only follow an earlier operation");
     }
     operations.emplace_back(std::move(work), std::move(declared));
     runner = nullptr;
@@ -81,7 +88,8 @@ struct Program::State {
         if (batch.enqueue) batch.enqueue(stream.device() == on ? stream.handle() : nullptr);
       };
     }
-    // Whether the host's end is pinned is asked at each run.
+    // The copy is lowered anew at each run, because the host memory may be pinned or unpinned by
+    // then.
     const auto dst = std::make_shared<std::vector<Tensor>>(move.dst.begin(), move.dst.end());
     const auto src = std::make_shared<std::vector<Tensor>>(move.src.begin(), move.src.end());
     move.dst = *dst;
@@ -122,7 +130,8 @@ OpIndex Program::split(const Tensor& whole, std::span<const Tensor> outs, int ax
 }
 
 Task Program::run(const RunOptions& options) {
-  const auto runner = state_->planned();  // an operation may add to this program
+  // The pointer is copied, since an operation may add to this program and so replace the runner.
+  const auto runner = state_->planned();
   return state_->runs.track([&] { return runner->run(options); });
 }
 

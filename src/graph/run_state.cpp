@@ -9,7 +9,8 @@
 namespace headrace::graph {
 namespace {
 
-// Other errors are the user's own, and stay as they are.
+// Adds an operation's name to the message of a library error. Other errors are the user's own, and
+// are returned unchanged.
 std::exception_ptr named(const std::exception_ptr& failure, const std::string& name) {
   const auto words = [&](const Error& error) { return text("in '", name, "': ", error.what()); };
   try {

@@ -1,3 +1,4 @@
+// Tracks the failures and the undeclared accesses of a program's current run.
 #pragma once
 
 #include <atomic>
@@ -16,24 +17,27 @@
 
 namespace headrace::graph {
 
-// What has become of the steps of one run at a time: which have failed, and what they have used
-// that they did not declare. Steps on different threads may report at once.
+// Records which steps of a run have failed, and what they have used without declaring it. It serves
+// one run at a time, and steps on different threads may report to it at once.
 class RunState {
  public:
   explicit RunState(const Schedule& schedule);
 
-  // Call before each run. Under the race check it throws if the plan leaves a race.
+  // Starts a run. If the race check is on, this throws when the stream assignment leaves a race.
   void begin();
-  // The failure of the first step in the list that had one. Call after each run.
+  // Ends a run, and returns the failure of the earliest step in program order that failed.
   [[nodiscard]] std::exception_ptr end();
 
-  // True if something that the step needs has failed, and then it counts as failed too.
+  // Returns true if a step that this one needs has failed. The skipped step then counts as failed
+  // too.
   bool skips(OpIndex step) {
     return has_failure_.load(std::memory_order_relaxed) && inherit_failure(step);
   }
   void fail(OpIndex step, std::exception_ptr failure);
   bool has_failed(OpIndex step);
 
+  // These record the memory of a library call inside a step, and a resource that a step uses. They
+  // throw if another step that is not ordered with it conflicts.
   void touch(OpIndex step, const Op& op, const Scope& scope);
   void use(OpIndex step, Resource resource, std::string_view what, std::string_view remedy);
 
@@ -41,7 +45,8 @@ class RunState {
   struct StepAccess {
     OpIndex step;
     Touch touch;
-    std::shared_ptr<const void> holds{};  // or its memory could be reused, and seem to be shared
+    // This keeps the memory alive. Otherwise it could be reused, and appear to be shared.
+    std::shared_ptr<const void> holds{};
   };
   struct Use {
     Resource resource;
@@ -49,7 +54,7 @@ class RunState {
   };
 
   bool inherit_failure(OpIndex step);
-  // Throws if it races with another.
+  // Records an access, and throws if it races with an earlier one.
   void add(StepAccess access);
   [[nodiscard]] bool are_ordered(OpIndex one, OpIndex other) const;
 
@@ -61,19 +66,20 @@ class RunState {
   std::vector<bool> has_failed_;
   OpIndex first_failed_ = 0;
   std::exception_ptr failure_;
-  std::vector<Use> uses_;  // the last of each resource
+  // This holds the last use of each resource.
+  std::vector<Use> uses_;
   RangeIndex<std::shared_ptr<StepAccess>> readers_;
   RangeIndex<std::shared_ptr<StepAccess>> writers_;
 };
 
-// Makes the calling thread's calls part of a step.
+// Makes the library calls of the current thread part of a step.
 class StepScope final : public Scope {
  public:
   explicit StepScope(RunState& run_state) noexcept : run_state_(run_state) {}
 
   void touch(const Op& op) override { run_state_.touch(step, op, *this); }
   void use(const void* resource, std::string_view what, std::string_view remedy) override {
-    // On a device one thread issues every step, in the list's order.
+    // A device needs no check, since one thread issues every step in program order.
     if (stream == nullptr) run_state_.use(step, resource, what, remedy);
   }
 

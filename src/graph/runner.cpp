@@ -11,7 +11,7 @@
 namespace headrace::graph {
 
 std::shared_ptr<Runner> Runner::of(Schedule schedule, std::size_t limit) {
-  // A forked child cannot join its parent's threads, so it lets the runner leak.
+  // A forked child cannot join its parent's threads, so it leaks the runner.
   const auto drop = [](const Runner* runner) {
     if (!runner->birth.inherited()) delete runner;
   };
@@ -28,9 +28,13 @@ Op Runner::declaration(const RunOptions& options, const char* name) {
 }
 
 void Runner::refuse_misuse() const {
-  if (birth.inherited()) fail(Kind::invalid, "this graph belongs to the parent process");
+  if (birth.inherited())
+    fail(Kind::invalid,
+         "this graph belongs to the parent process; capture the program again in the forked child");
   for (const Scope* scope = Scope::current(); scope != nullptr; scope = scope->outer) {
-    if (scope->program == this) fail(Kind::invalid, "an operation cannot run its own program");
+    if (scope->program == this)
+      fail(Kind::invalid,
+           "an operation cannot run its own program; put the inner operations in a second program");
   }
 }
 
@@ -43,7 +47,7 @@ void UnobservedTasks::rethrow_unobserved() {
     tasks_.pop_front();
     const std::exception_ptr failure = oldest.unreported_failure();
     if (!failure) continue;
-    // Later runs may have failed with it, and any of them may have been waited for.
+    // Later runs may share this failure. It counts as seen if the user has waited for any of them.
     bool is_seen = false;
     for (const Task& later : tasks_) {
       TaskState& other = *later.state();

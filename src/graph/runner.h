@@ -1,3 +1,4 @@
+// The common interface of HostRunner and DeviceRunner, and the tracking of their tasks.
 #pragma once
 
 #include <deque>
@@ -11,10 +12,11 @@
 
 namespace headrace::graph {
 
-// Runs one schedule, again and again. Each run keeps it alive.
+// Runs one schedule any number of times. Each run keeps the runner alive.
 class Runner : public std::enable_shared_from_this<Runner> {
  public:
-  // `limit` is the one that the schedule was planned for.
+  // Makes the runner for the schedule's device. `limit` must be the limit that the schedule was
+  // made with.
   static std::shared_ptr<Runner> of(Schedule schedule, std::size_t limit);
 
   Runner(const Runner&) = delete;
@@ -29,20 +31,23 @@ class Runner : public std::enable_shared_from_this<Runner> {
  protected:
   explicit Runner(Schedule planned) : schedule(std::move(planned)) {}
 
-  // Stands for a whole run, and for the runner, so that its runs keep their order.
+  // Returns an op that declares the memory of a whole run. It also declares a write to the runner
+  // itself, so that runs keep their order.
   [[nodiscard]] Op declaration(const RunOptions& options, const char* name);
-  // Throws in a forked child, and in one of this schedule's own operations.
+  // Throws if it is called in a forked child, or from one of this schedule's own operations.
   void refuse_misuse() const;
 };
 
-// The tasks of runs that may still fail unseen. On a device few people wait for one.
+// Keeps the tasks of runs whose failure nobody may have seen yet. Users seldom wait for a run on a
+// device, so the next run reports the failure.
 class UnobservedTasks {
  public:
   UnobservedTasks() = default;
   UnobservedTasks(const UnobservedTasks&) = delete;
   UnobservedTasks& operator=(const UnobservedTasks&) = delete;
 
-  // Starts a run, unless an earlier one has failed unobserved: then it throws that failure.
+  // Starts a run and tracks its task. If an earlier run has failed unobserved, this throws that
+  // failure instead.
   template <typename Start>
   Task track(const Start& start) {
     rethrow_unobserved();

@@ -12,7 +12,8 @@
 namespace headrace::graph {
 namespace {
 
-// A host thread takes whichever lane can go on, so spare lanes even out what the plan cannot know.
+// A host thread takes any logical stream that is ready, so extra streams balance the load when
+// operations take unequal times.
 constexpr std::size_t host_streams_per_thread = 4;
 
 void add_ranges(std::span<const Tensor> tensors, std::vector<Range>& to) {

@@ -1,3 +1,4 @@
+// A program's operations, together with their dependencies and their assignment to streams.
 #pragma once
 
 #include <cstddef>
@@ -12,24 +13,28 @@ namespace headrace::graph {
 
 struct Operation {
   Program::Work work;
-  Declaration declaration;  // with a name
+  // The name in this declaration is never empty.
+  Declaration declaration;
 };
 
-// A program with its plan. It never changes, and outlives every run of it.
+// Everything that a runner needs to know of a program. A schedule never changes, and outlives its
+// runs.
 struct Schedule {
-  // At most `limit` operations of a priority are to run at once.
+  // Assigns streams so that at most `limit` operations of one priority run at once.
   Schedule(Device on, std::vector<Operation> list, std::size_t limit);
 
   [[nodiscard]] const std::string& name_of(OpIndex step) const {
     return operations[step].declaration.name;
   }
-  // Such as "'loss' on cpu program 2 stream 1".
+  // Returns text such as "'loss' on cpu program 2 stream 1".
   [[nodiscard]] std::string describe(OpIndex step) const;
 
   Device device;
   std::vector<Operation> operations;
-  std::vector<Footprint> footprints;  // of memory
-  Dependencies needs;                 // an operation is skipped if one of these fails
+  // The footprints cover memory only, and leave out resources.
+  std::vector<Footprint> footprints;
+  // An operation is skipped if one of the operations that it needs has failed.
+  Dependencies needs;
   Footprint whole;
   std::vector<Range> resources;
   std::vector<Stream> named_streams;
@@ -37,7 +42,7 @@ struct Schedule {
   std::vector<std::string> stream_names;
 };
 
-// The range that stands for a resource.
+// Returns the one-byte address range that represents a resource in dependency tracking.
 Range range_of(Resource resource) noexcept;
 
 std::string graphviz_of(const Schedule& schedule);

@@ -81,7 +81,7 @@ bool StepDispatcher::has_finished(OpIndex step, std::uint64_t earlier_runs) cons
 }
 
 void StepDispatcher::wake() {
-  // Whoever has looked and found nothing is asleep by the time that we have the mutex.
+  // Taking the mutex ensures that a thread which has just found nothing to do is already waiting.
   std::unique_lock lock(mutex_);
   lock.unlock();
   changed_.notify_all();

@@ -1,3 +1,4 @@
+// Hands the ready steps of a host program to its threads.
 #pragma once
 
 #include <atomic>
@@ -12,31 +13,36 @@
 
 namespace headrace::graph {
 
-// Lets any number of threads share the lanes of a plan. Each takes the most urgent step that can
-// run, with no queue and no lock; only one that has long found none sleeps.
+// Lets any number of threads share the logical streams of a program. Each thread takes the most
+// urgent step that is ready, with no queue and no lock, and sleeps only after spinning for a while.
+// The leader is the thread that started the run.
 //
-// A lane counts its steps over all runs, so nothing is reset under a thread that is still looking.
+// A stream counts its steps over all runs, so no counter is reset while a thread is still reading
+// it.
 class StepDispatcher {
  public:
   explicit StepDispatcher(const Schedule& schedule);
 
-  // Opens the next run. The last must be over.
+  // Starts the next run. The previous run must have ended.
   void start() { ++runs_; }
-  // Blocks for a step. Gives none once the run is over if `is_leader`, and otherwise after `close`.
+  // Blocks until a step is ready, and claims it. It returns nothing to the leader once the run has
+  // ended, and to other threads after `close`.
   std::optional<OpIndex> take(bool is_leader);
   void finish(OpIndex step);
   void close();
 
  private:
   struct alignas(64) StreamCounter {
-    // Twice the steps that have finished, and one more while the next is running.
+    // This is twice the number of finished steps, plus one while a step is running.
     std::atomic<std::uint64_t> ticks = 0;
   };
 
+  // The result of one pass over all the streams.
   struct Scan {
     std::size_t ready = 0;
     OpIndex best = 0;
-    std::uint64_t ticks = 0;  // of its lane
+    // This is the counter of the stream that `best` is on.
+    std::uint64_t ticks = 0;
     bool is_over = true;
   };
 
@@ -45,7 +51,8 @@ class StepDispatcher {
   void wake();
 
   const StreamAssignment& assignment_;
-  std::vector<std::uint64_t> urgency_;  // of each step; lower goes first
+  // This gives each step its place in the order of urgency. The lowest goes first.
+  std::vector<std::uint64_t> urgency_;
   std::vector<StreamCounter> streams_;
   alignas(64) std::atomic<std::uint64_t> runs_ = 0;
   std::atomic<std::size_t> sleepers_ = 0;

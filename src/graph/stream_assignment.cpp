@@ -13,8 +13,8 @@ bool may_share_stream(const NodeSpec& node, const auto& other) {
          (node.named_stream || node.priority == other.priority);
 }
 
-// Covers the operations with chains, each link of which is a dependency that will need no event,
-// and deals whole chains out to lanes.
+// Covers the operations with chains of dependencies, and assigns each whole chain to one stream. A
+// dependency within a chain then needs no event.
 class StreamAssigner {
  public:
   StreamAssigner(std::span<const NodeSpec> nodes, std::size_t limit)
@@ -26,7 +26,7 @@ class StreamAssigner {
     if (nodes_.empty()) return {};
     measure();
     link_chains();
-    // The critical path has the first lane before any other chain can take it.
+    // The critical path gets the first stream, before any other chain can take it.
     const auto critical =
         std::ranges::max_element(assignment_.steps, {}, &StreamAssignment::Step::rank);
     const auto head = static_cast<OpIndex>(critical - assignment_.steps.begin());
@@ -41,11 +41,14 @@ class StreamAssigner {
  private:
   struct NodeState {
     std::size_t depth = 0;
-    std::optional<OpIndex> next;  // in its chain
+    // This is the next operation in the same chain.
+    std::optional<OpIndex> next;
     bool has_stream = false;
-    std::size_t ends_at = 0;  // if each operation took one unit of time
+    // This estimate assumes that each operation takes one unit of time.
+    std::size_t ends_at = 0;
   };
 
+  // Computes each operation's longest path from the start (its depth) and to the end (its rank).
   void measure() {
     for (OpIndex i = 0; i < nodes_.size(); ++i) {
       for (const OpIndex earlier : nodes_[i].follows) {
@@ -60,8 +63,9 @@ class StreamAssigner {
     }
   }
 
-  // Only operations one level apart are linked, since no other path can join those. The more
-  // critical chooses first, and among equals the one with the least choice.
+  // Links each operation to a predecessor exactly one level above it, since no longer path can
+  // connect those two. Operations of higher rank choose first, and among equals the one with the
+  // fewest predecessors.
   void link_chains() {
     std::vector<OpIndex> order(nodes_.size());
     std::iota(order.begin(), order.end(), 0);
@@ -93,7 +97,8 @@ class StreamAssigner {
     }
   }
 
-  // Best is a lane that has nothing left to do by then anyway, next a new one, last the least busy.
+  // Chooses the stream for the chain that begins at `head`. It prefers a stream that is idle by
+  // then, next a new stream, and last the least busy stream.
   std::size_t choose_stream(OpIndex head) {
     const NodeSpec& node = nodes_[head];
     std::size_t suitable = 0;
@@ -134,7 +139,8 @@ class StreamAssigner {
   std::span<const NodeSpec> nodes_;
   std::size_t limit_;
   std::vector<NodeState> states_;
-  std::vector<std::size_t> unplaced_;  // for each lane, the steps of its chains that are to come
+  // For each stream, this counts the steps that are assigned to it and not yet placed.
+  std::vector<std::size_t> unplaced_;
   HappensBefore order_;
   StreamAssignment assignment_;
 };
@@ -153,7 +159,7 @@ std::vector<OpIndex> HappensBefore::add(std::size_t stream, std::span<const OpIn
   tails_.resize(std::max(tails_.size(), stream + 1));
   Clock clock = tails_[stream] ? clocks_[*tails_[stream]] : Clock();
   clock.resize(tails_.size());
-  // The latest first, since only a later step can imply an earlier one.
+  // The latest waits come first, since only a later step can imply an earlier one.
   std::vector<OpIndex> needed(waits.begin(), waits.end());
   std::ranges::sort(needed, std::greater());
   std::erase_if(needed, [&](OpIndex awaited) {

@@ -1,5 +1,5 @@
-// Which stream runs each operation, and which events it waits for. Every stream takes its
-// operations in the list's order, so one thread can issue them all in that order.
+// Decides which stream runs each operation, and which events the operation waits for. Every stream
+// runs its operations in program order, so one thread can issue them all in that order.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +11,18 @@
 
 namespace headrace::graph {
 
-// What the planner knows of an operation.
+// The dependencies and the stream preferences of one operation.
 struct NodeSpec {
-  std::vector<OpIndex> follows;  // ascending
+  // These are the operations that it must follow, in ascending order.
+  std::vector<OpIndex> follows;
   int priority = 0;
-  std::optional<std::size_t> named_stream{};  // the same number for the same stream
+  // Operations that name the same stream have the same number here.
+  std::optional<std::size_t> named_stream{};
 };
 
 struct StreamAssignment {
+  // A sequence of operations that run in order. A runner maps it to a device's stream or to
+  // threads.
   struct LogicalStream {
     int priority = 0;
     std::optional<std::size_t> named_stream;
@@ -27,34 +31,39 @@ struct StreamAssignment {
 
   struct Step {
     std::size_t stream = 0;
-    std::size_t place = 0;  // in its lane
-    // On other lanes. None is implied by another, or by what the lane has waited for already.
+    // This is the step's index within its stream.
+    std::size_t place = 0;
+    // These are the steps on other streams that this step waits for. None is implied by another, or
+    // by an earlier wait of this stream.
     std::vector<OpIndex> waits{};
     bool is_awaited = false;
-    // How many operations there are on the longest path from here to the end.
+    // This is the number of operations on the longest path from this step to the end.
     std::size_t rank = 0;
   };
 
-  // Opens at most `limit` lanes of each priority, besides one for each named stream.
+  // Assigns the operations to at most `limit` streams of each priority, and to one more for each
+  // stream that they name.
   static StreamAssignment of(std::span<const NodeSpec> nodes, std::size_t limit);
 
   std::vector<LogicalStream> streams;
   std::vector<Step> steps;
 };
 
-// The order that a plan's lanes and waits give, whatever they were meant to.
+// Computes, with vector clocks, the order that an assignment's streams and waits really enforce. It
+// does not look at the dependencies that they were meant to enforce.
 class HappensBefore {
  public:
   HappensBefore() = default;
   explicit HappensBefore(const StreamAssignment& assignment);
 
-  // Adds the next step. Of `waits`, it gives back those that are not implied.
+  // Adds the next step, and returns those of `waits` that are not already implied.
   std::vector<OpIndex> add(std::size_t stream, std::span<const OpIndex> waits);
-  // True for a step and itself too.
+  // Returns true if `earlier` is sure to end before `later` begins, or if they are the same step.
   [[nodiscard]] bool holds(OpIndex earlier, OpIndex later) const;
 
  private:
-  // For each lane, one more than the last of its steps that is sure to have ended.
+  // For each stream, a clock holds one more than the index of its last step that is sure to have
+  // ended.
   using Clock = std::vector<OpIndex>;
 
   [[nodiscard]] bool has_seen(const Clock& clock, OpIndex step) const;

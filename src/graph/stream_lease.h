@@ -1,11 +1,13 @@
+// Lends device streams to programs from a pool that lasts as long as the process.
 #pragma once
 
 #include "headrace/stream.h"
 
 namespace headrace::graph {
 
-// A device's stream, for one program at a time. It is never destroyed, since a framework's
-// allocator goes on using every stream that it has seen, and keeps memory for each.
+// Gives one program the sole use of a device stream. The stream goes back to the pool and is never
+// destroyed, since a framework's allocator goes on using every stream that it has seen, and keeps
+// memory for each.
 class StreamLease {
  public:
   StreamLease(Device device, int priority);

@@ -31,7 +31,7 @@ Tensor bytes_at(Value* values, std::size_t count) {
 
 template <typename Value>
 std::vector<Value> gathered(const Group& group, Value own, const CallOptions& options) {
-  // Shared, since an engine that has failed may still be using it.
+  // The buffer is shared, since an engine that has failed may still be using it.
   const auto size = static_cast<std::size_t>(group.size());
   const auto values = std::make_shared<std::vector<Value>>(size + 1, own);
   Tensor all = bytes_at(values->data(), size);
@@ -50,7 +50,8 @@ std::vector<std::string> gathered_messages(const Group& group, const std::string
   return all;
 }
 
-// Every rank has as many items.
+// Returns the index of the first item on which some rank differs from rank 0. All ranks must have
+// the same number of items.
 std::size_t first_difference(const Group& group, const ReshardSignature& signature,
                              const CallOptions& options) {
   std::vector<std::uint64_t> own(signature.items.size());

@@ -1,3 +1,4 @@
+// Checks that all ranks are making the same resharding call, before any of them moves data.
 #pragma once
 
 #include <cstdint>
@@ -9,27 +10,29 @@
 
 namespace headrace::shard {
 
-// What a rank is about to do with the others of a group.
+// Describes one rank's call, for comparison with the other ranks of its group.
 struct ReshardSignature {
   struct Item {
     ReshardSpec spec;
     std::string name;
   };
 
-  // Counts the calls among those ranks, so that one left out cannot be taken for the next.
+  // This numbers the calls among these ranks, so that a skipped call is not mistaken for the next
+  // one.
   std::uint64_t number = 0;
-  // Through which the data goes.
+  // The data passes through this device.
   Device device{};
   std::vector<Item> items{};
-  // Why this rank cannot, if it cannot: what follows its name in a sentence.
+  // If this rank cannot make the call, this says why. The text follows the rank's name in a
+  // sentence.
   std::string error{};
 
-  // Of the items alone.
+  // Returns a digest of the items only.
   [[nodiscard]] std::uint64_t digest() const;
 };
 
-// Blocks until all ranks have come. Unless they have the same intent, and none has a complaint,
-// each of them throws a Disagreement.
+// Blocks until all ranks have called it. Every rank throws if the signatures differ, or if any of
+// them holds an error.
 void check_consistency(const Group& group, const ReshardSignature& signature, Timeout timeout);
 
 }  // namespace headrace::shard

@@ -34,7 +34,8 @@ Copied<std::vector<DistTensor>> Resharder::copy_to(std::span<const DistTensor> t
                                                    std::optional<Device> device,
                                                    const CallOptions& options) const {
   if (tensors.size() != to.size()) {
-    fail(Kind::invalid, "there are ", to.size(), " shardings for ", tensors.size(), " tensors");
+    fail(Kind::invalid, "there are ", to.size(), " shardings for ", tensors.size(),
+         " tensors; give one sharding for each tensor");
   }
   std::vector<DistTensor> results;
   results.reserve(tensors.size());

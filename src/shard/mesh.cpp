@@ -37,16 +37,22 @@ struct Mesh::State {
 Mesh::Mesh(const std::vector<int>& ranks) : Mesh({std::ssize(ranks)}, ranks) {}
 
 Mesh::Mesh(Dims shape, std::vector<int> ranks) {
-  if (shape.empty() || ranks.empty()) fail(Kind::invalid, "a mesh needs an axis and a rank");
+  if (shape.empty() || ranks.empty())
+    fail(Kind::invalid, "a mesh needs at least one axis and one rank, but this one has ",
+         shape.size(), " axes and ", ranks.size(), " ranks");
   std::int64_t left = std::ssize(ranks);
   for (const std::int64_t size : shape) left = size > 0 && left % size == 0 ? left / size : 0;
-  if (left != 1) fail(Kind::invalid, "the mesh's shape does not hold its ", ranks.size(), " ranks");
+  if (left != 1)
+    fail(Kind::invalid, "the mesh's shape does not hold its ", ranks.size(),
+         " ranks; the sizes of its axes must be positive, and their product must be the number of "
+         "ranks");
 
   auto state = std::make_shared<State>();
   for (const int rank : ranks) {
-    if (rank < 0) fail(Kind::invalid, "there is no rank ", rank);
+    if (rank < 0)
+      fail(Kind::invalid, "there is no rank ", rank, "; the ranks of a mesh cannot be negative");
     if (!state->positions.emplace(rank, std::ssize(state->positions)).second) {
-      fail(Kind::invalid, "a mesh lists rank ", rank, " twice");
+      fail(Kind::invalid, "a mesh lists rank ", rank, " twice; list each rank once");
     }
   }
   state->digest = Digest().add_all(shape).add_all(ranks).value();

@@ -1,3 +1,4 @@
+// Caches reshard plans, since a job repeats the same copies at every step.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,8 @@
 
 namespace headrace::shard {
 
-// One rank's plans, as far as they fit a budget: the least recently used go first. Thread-safe.
+// Keeps one rank's plans within a memory budget, and evicts the least recently used. It is
+// thread-safe.
 class PlanCache {
  public:
   explicit PlanCache(int rank, std::size_t budget = 32 << 20) : rank_(rank), budget_(budget) {}
@@ -27,7 +29,8 @@ class PlanCache {
   std::size_t budget_;
   std::mutex mutex_;
   std::size_t bytes_ = 0;
-  Plans plans_;  // the latest first
+  // The most recently used plan is first.
+  Plans plans_;
   std::unordered_map<std::uint64_t, Plans::iterator> by_digest_;
 };
 

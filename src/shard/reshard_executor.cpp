@@ -7,8 +7,8 @@
 namespace headrace::shard {
 namespace {
 
-// In a batch, a tensor that would fill less of a round than this shares one, even if it could be a
-// collective of its own.
+// In a call with several tensors, a tensor of which this many would fit in a round shares its
+// round, even if it could be a collective of its own.
 constexpr std::size_t small_tensors_per_round = 8;
 
 Tensor box_of(Tensor piece, std::span<const Span> bounds) {
@@ -19,7 +19,7 @@ Tensor box_of(Tensor piece, std::span<const Span> bounds) {
   return piece;
 }
 
-// So that one call can carry any dtypes.
+// Views a tensor as bytes, so that one collective can carry a mix of dtypes.
 Tensor as_bytes(Tensor tensor) {
   tensor.shape.push_back(static_cast<std::int64_t>(size_of(tensor.dtype)));
   tensor.strides.push_back(1);
@@ -27,8 +27,8 @@ Tensor as_bytes(Tensor tensor) {
   return tensor;
 }
 
-// Appends views of a stretch of the elements, in row-major order. Their shapes follow from the
-// tensor's alone. The dimensions before `dim` have one index.
+// Appends views that cover a range of the tensor's elements, in row-major order. Their shapes
+// depend only on the tensor's shape. The dimensions before `dim` must have size 1.
 void add_range(const Tensor& tensor, Span range, std::vector<Tensor>& out, std::size_t dim = 0) {
   if (range.size() <= 0) return;
   const std::int64_t elements = elements_in(tensor.shape);
@@ -110,7 +110,7 @@ void ReshardExecutor::run_collective(const SingleCollective& collective, const T
   if (is_root && dst.bytes() > 0) transport_.copy({&dst, 1}, {&src, 1});
   const std::int64_t rounds = rounds_for(whole.bytes());
   for (std::int64_t round = 0; round < rounds; ++round) {
-    // The call's side for a piece: this round's stretch of it, or of each of its parts.
+    // Returns the views of a piece for this round: one range of the piece, or of each of its parts.
     const auto side = [&](const Tensor& piece) {
       std::vector<Tensor> views;
       for (const Tensor& each : collective.parts && &piece == &whole
@@ -138,13 +138,14 @@ void ReshardExecutor::reduce(const ReshardPlan& plan, const ReductionChunk& redu
   for (const Bounds& bounds : reduction_chunk.parts) {
     Dims shape;
     for (const Span& span : bounds) shape.push_back(span.size());
-    // An empty piece may have any shape, so it has no boxes.
+    // An empty piece may have any shape, so no box can be taken from it.
     parts.push_back(elements_in(shape) > 0 ? box_of(src, bounds) : Tensor{.shape = {0}});
     longest = std::max(longest, elements_in(shape));
   }
   if (longest == 0) return send_recv(reduction_chunk.send_recv, dst, {});
 
-  // The call takes parts of one size. What fills them up is reduced too, and never read.
+  // A reduce-scatter needs parts of equal size, so shorter parts are padded. The padding is reduced
+  // too, but never read.
   std::vector<Tensor> terms;
   std::optional<Tensor> filler;
   for (Tensor& part : parts) {
@@ -206,7 +207,7 @@ void ReshardExecutor::issue_transfers() {
   if (!std::exchange(needs_call_, false)) return;
 
   struct Side {
-    // Rank by rank, and for each in the order given.
+    // Sorts the views by peer, and keeps their order for each peer.
     Side(std::vector<PeerView> transfers, std::size_t ranks)
         : tensors(transfers.size()), shares(ranks) {
       std::vector<std::size_t> next(ranks);

@@ -1,3 +1,4 @@
+// Runs reshard plans as a sequence of rounds, each of which moves a bounded number of bytes.
 #pragma once
 
 #include <cstddef>
@@ -10,20 +11,21 @@
 
 namespace headrace::shard {
 
-// Carries out the plans of a batch. Small tensors share a round, and a large one takes several.
-// Where a round ends follows from what all ranks know, so they need not tell each other.
+// Runs the plans of one request. Small tensors share a round, and a large tensor takes several.
+// Every rank computes the same round boundaries, so they need not communicate them.
 class ReshardExecutor {
  public:
   ReshardExecutor(Transport& transport, SubgroupCache& subgroups, Scratch& sums,
                   std::size_t round_bytes, std::size_t tensors);
 
   void add(const ReshardPlan& plan, Tensor dst, Tensor src);
-  // Ends the round.
+  // Issues the transfers that are pending, and ends the round.
   void flush();
 
  private:
   struct PeerView {
-    std::size_t peer;  // in the group
+    // This is a rank in the group, not in the job.
+    std::size_t peer;
     Tensor bytes;
   };
 

@@ -14,7 +14,8 @@ namespace {
 
 constexpr std::size_t max_peers_shown = 8;
 
-// Of an axis that holds more than one term.
+// Returns the reduction of a Partial axis that has more than one rank, and nothing for any other
+// axis.
 std::optional<Reduction> reduction_on(const Sharding& sharding, std::size_t axis) {
   if (axis >= sharding.placements().size() || sharding.mesh().shape()[axis] == 1) return {};
   const auto* partial = std::get_if<Partial>(&sharding.placements()[axis]);
@@ -27,7 +28,7 @@ bool keeps_terms(const ReshardSpec& spec, std::size_t axis) {
          spec.from.mesh().shape()[axis] == spec.to.mesh().shape()[axis];
 }
 
-// Whether an element, reduced with itself, stays as it is.
+// Returns true if reducing an element with itself leaves it unchanged.
 bool is_idempotent(Reduction reduction) {
   using enum Reduction;
   return reduction != sum && reduction != product && reduction != bit_xor;
@@ -61,16 +62,19 @@ void check_terms(const ReshardSpec& spec, const Sharding& sharding) {
     const Tensor none = Tensor::over(nullptr, spec.dtype, {0});
     Request{.operation = Operation::reduce, .in = {&none, 1}, .reduction = *reduction}.validate();
     if (*reduction == Reduction::average && spec.dtype <= DType::i64) {
-      fail(Kind::invalid, "terms of ", name_of(spec.dtype), " have no exact average");
+      fail(Kind::invalid, "terms of ", name_of(spec.dtype),
+           " have no exact average; use a sum, or a floating-point dtype");
     }
     changes = changes || !keeps_terms(spec, axis);
     if (&sharding == &spec.to && *reduction == Reduction::product && !keeps_terms(spec, axis)) {
-      fail(Kind::invalid, "cannot split a tensor into the terms of a product");
+      fail(Kind::invalid, "cannot split a tensor into the terms of a product, as ",
+           sharding.describe(), " requires; use another placement for axis ", axis);
     }
   }
   if (changes && kinds.size() > 1) {
     fail(Kind::invalid, "the value of ", sharding.describe(),
-         " depends on the order of its reductions");
+         " depends on the order of its reductions; use one kind of reduction on all of its Partial "
+         "axes");
   }
 }
 
@@ -87,14 +91,15 @@ Bounds bounds_at(const Tiling& tiling, std::int64_t position) {
   return bounds;
 }
 
-// The outermost that divides evenly, since its parts have the longest runs; or else the longest.
+// Chooses the dimension to cut into `parts`. It prefers the outermost that divides evenly, since
+// its parts have the longest contiguous runs, and otherwise takes the longest.
 std::size_t dim_to_cut(const Dims& shape, std::int64_t parts) {
   auto dim = std::ranges::find_if(shape, [=](std::int64_t size) { return size % parts == 0; });
   if (dim == shape.end()) dim = std::ranges::max_element(shape);
   return static_cast<std::size_t>(dim - shape.begin());
 }
 
-// Elements by peer.
+// The number of elements that go to or come from each peer.
 using ElementsByPeer = std::map<int, std::int64_t>;
 
 std::string describe(const char* verb, const char* preposition, const ElementsByPeer& counts) {
@@ -117,7 +122,8 @@ void ReshardSpec::check() const {
     std::ignore = Tiling(shape, *sharding);
     check_terms(*this, *sharding);
   }
-  row_major_strides(shape, dtype);  // throws if the size does not fit
+  // This throws if the size in bytes overflows.
+  row_major_strides(shape, dtype);
 }
 
 std::uint64_t ReshardSpec::digest() const noexcept {
@@ -158,7 +164,8 @@ ReshardPlan::ReshardPlan(ReshardSpec given, int rank)
     if (!send_recv->is_local() && to_.zero_filled.empty()) find_copy_collective();
     return;
   }
-  // Replicas that each made the whole reduction might not get the same bits.
+  // Replicas rule out a single collective: if each made the whole reduction, their bits might
+  // differ.
   if (stages.size() == 1 && from_.copies.empty() && to_.zero_filled.empty())
     find_reduction_collective();
   if (!collective) cut_into_chunks();
@@ -227,7 +234,7 @@ void ReshardPlan::cut_into_chunks() {
     part[dim] = divide_up(part[dim], axis.size);
     std::erase(left, axis);
   };
-  // Where the result is cut along one of these axes, a rank reduces what it will keep.
+  // If the result is sharded along one of these axes, each rank reduces the part that it will keep.
   for (std::size_t dim = 0; dim < part.size() && from_.mesh == to_.mesh; ++dim) {
     for (const Cut& cut : to_.tiling.cuts[dim]) {
       if (std::ranges::count(left, cut.axis) > 0) spread(cut.axis, dim);

@@ -1,4 +1,4 @@
-// One rank's part in the copy of one tensor.
+// Plans one rank's part in resharding one tensor.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +13,10 @@
 
 namespace headrace::shard {
 
-using Bounds = std::vector<Span>;  // a box of a piece, by dimension
+// A box within a rank's piece, as one span for each dimension.
+using Bounds = std::vector<Span>;
 
-// All that a plan depends on, besides the rank.
+// Everything that a ReshardPlan depends on, other than the rank.
 struct ReshardSpec {
   DType dtype;
   Dims shape;
@@ -23,26 +24,28 @@ struct ReshardSpec {
   Sharding to;
   std::size_t round_bytes;
 
-  // Throws if a shard does not fit the shape, or the copy could not keep the tensor's value.
+  // Throws if a sharding does not fit the shape, or if the copy would change the tensor's value.
   void check() const;
   [[nodiscard]] std::uint64_t digest() const noexcept;
   [[nodiscard]] std::string describe() const;
   bool operator==(const ReshardSpec&) const = default;
 };
 
-// Ranks of the job that call one collective.
+// The ranks of the job that call one collective together.
 struct Subgroup {
   std::vector<int> ranks;
   Reduction reduction = Reduction::sum;
 };
 
-// The whole copy as one collective. A rank that takes no part has an empty circle.
+// Describes a reshard that is exactly one collective. The subgroup is empty on a rank that takes no
+// part.
 struct SingleCollective {
   explicit SingleCollective(Operation which) : operation(which) {}
 
   Operation operation;
   Subgroup subgroup;
-  // Of a gather or a scatter: how the larger piece is cut, and among whom.
+  // For an all-gather or a reduce-scatter, these say how the larger piece is cut, and along which
+  // axes.
   std::optional<Tiling> parts;
   Axes among;
   std::int64_t first_position = 0;
@@ -50,26 +53,30 @@ struct SingleCollective {
   [[nodiscard]] Bounds part(std::size_t member) const;
 };
 
-// As much of a reduction as fits a round. Each rank of the circles reduces one part of it, and then
-// sends that on, so all who get an element get the same bits.
+// As much of a reduction as fits in one round. Each rank of the subgroups reduces one part of the
+// chunk and then sends it on, so every rank that gets an element gets the same bits.
 struct ReductionChunk {
-  std::vector<Bounds> parts;  // of this rank's piece
+  // These are boxes of this rank's piece, one for each rank that reduces.
+  std::vector<Bounds> parts;
   Dims own_shape;
   SendRecvPlan send_recv;
 };
 
-// A scalar is planned as a vector of one element.
+// The collectives and transfers by which one rank reshards one tensor. A scalar is planned as a
+// vector of one element.
 class ReshardPlan {
  public:
   ReshardPlan(ReshardSpec given, int rank);
 
   const ReshardSpec spec;
+  // This is set if one collective can do the whole reshard.
   std::optional<SingleCollective> collective;
-  // There is this, or else windows.
+  // This is set if nothing is reduced. A reduction uses `collective` or else reduction chunks.
   std::optional<SendRecvPlan> send_recv;
-  // The reductions of each window. Its parts are row-major over their ranks.
+  // Each chunk is reduced over these subgroups in turn. Its parts are in row-major order of their
+  // ranks.
   std::vector<Subgroup> stages;
-  // Whether this rank's result is a term that is all zeros.
+  // This is true if this rank's result is a term that is all zeros.
   bool is_zero_filled = false;
 
   [[nodiscard]] std::int64_t chunk_count() const noexcept;
@@ -89,10 +96,14 @@ class ReshardPlan {
   int rank_;
   Distribution from_;
   Distribution to_;
-  std::optional<std::int64_t> position_;     // in `from_`
-  Axes reduced_;                             // stage by stage
-  std::vector<std::vector<Cut>> spreading_;  // gives each rank its part of a piece
-  Dims chunk_counts_;                        // by dimension
+  // This is the rank's position in the mesh of `from_`.
+  std::optional<std::int64_t> position_;
+  // The reduced axes are in the order of `stages`.
+  Axes reduced_;
+  // These cuts give each rank the part of a piece that it reduces.
+  std::vector<std::vector<Cut>> spreading_;
+  // This is the number of chunks along each dimension.
+  Dims chunk_counts_;
 };
 
 }  // namespace headrace::shard

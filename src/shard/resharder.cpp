@@ -22,7 +22,8 @@ namespace headrace {
 namespace shard {
 namespace {
 
-// Through shared memory, what a round stages stays in the cache. Elsewhere a call costs more.
+// Rounds through shared memory are small, so that the staged data stays in the cache. Other
+// transports use larger rounds, since each call costs more.
 constexpr std::size_t shared_memory_round_bytes = 2 << 20;
 constexpr std::size_t network_round_bytes = 16 << 20;
 constexpr std::size_t device_round_bytes = 64 << 20;
@@ -32,20 +33,22 @@ WaitContext copy_context() {
   return {"copy_to", "Every rank of either mesh has to make the same copies, in the same order."};
 }
 
-// The ranks of two meshes. Their groups are their own, so that no order with the program's
-// collectives has to be kept.
+// The groups of all ranks in a pair of meshes. They are separate from the user's groups, so a
+// reshard need not be ordered with the user's collectives.
 struct MeshGroups {
   MeshGroups(const Group& group, const Mesh& ranks) : host(group, ranks) {}
 
   [[nodiscard]] Health& health() const { return host.whole().state().health(); }
 
-  SubgroupCache host;  // called from the host's line alone
+  // Only ops on the host queue may make calls on these.
+  SubgroupCache host;
   std::shared_ptr<SubgroupCache> device;
   std::uint64_t calls = 0;
-  std::unordered_set<std::uint64_t> checked;  // batches that have gone through the device
+  // These are the digests of the requests that have passed the check and run on the device.
+  std::unordered_set<std::uint64_t> checked;
 };
 
-// The tensors of a call that concern one team.
+// The tensors of one call that move among the same set of ranks.
 struct ReshardRequest {
   std::shared_ptr<MeshGroups> groups;
   ReshardSignature signature;
@@ -67,8 +70,9 @@ struct ReshardRequest {
   }
 };
 
-// The batches of a copy on the host. Its op is skipped if the task that writes a source has failed.
-// The other ranks are then told at once, or they would wait until their timeout.
+// Holds the requests of a host copy until its op runs. The op is skipped if a task that writes a
+// source has failed. The destructor then tells the other ranks, which would otherwise wait until
+// their timeout.
 struct QueuedRequests {
   explicit QueuedRequests(std::vector<ReshardRequest> given) : requests(std::move(given)) {}
   QueuedRequests(const QueuedRequests&) = delete;
@@ -93,9 +97,11 @@ std::vector<int> ranks_of(const Mesh& one, const Mesh& other) {
   return ranks;
 }
 
+// Describes how a rank's piece differs from the shape that its sharding gives it. The text is empty
+// if it does not.
 std::string shape_mismatch(const DistTensor& tensor, const std::string& name, int rank) {
   const Dims expected = tensor.sharding.local_shape(tensor.shape, rank);
-  // Frameworks give an empty piece any of several shapes.
+  // Any empty shape matches an empty piece, since frameworks shape those in several ways.
   if (tensor.local.shape == expected || (tensor.local.bytes() == 0 && elements_in(expected) == 0))
     return {};
   const DType dtype = tensor.local.dtype;
@@ -104,7 +110,8 @@ std::string shape_mismatch(const DistTensor& tensor, const std::string& name, in
               describe(dtype, tensor.shape));
 }
 
-// The one device that is not the host, if there is one. Throws if destinations overlap.
+// Validates the pieces, and returns the device that they use, or the host if they use none. It
+// throws if destinations overlap.
 Device check_pieces(std::span<const DistTensor> dst, std::span<const DistTensor> src) {
   Device device;
   std::map<bool, std::array<std::vector<Tensor>, 2>> by_place;
@@ -116,7 +123,7 @@ Device check_pieces(std::span<const DistTensor> dst, std::span<const DistTensor>
       if (piece.device.is_host()) continue;
       if (!device.is_host() && device != piece.device) {
         fail(Kind::invalid, "a rank cannot use both ", device.name(), " and ", piece.device.name(),
-             " in one copy between ranks");
+             " in one copy between ranks; move its pieces to one device first");
       }
       device = piece.device;
     }
@@ -134,7 +141,8 @@ using shard::ReshardRequest;
 using shard::ReshardSignature;
 
 struct Resharder::State {
-  // What the ops use. They do not hold the state, whose streams they run on.
+  // The part of the state that ops use. Ops must not hold the State itself, since it owns the
+  // streams that they run on.
   struct Workspace {
     explicit Workspace(int rank) : plans(rank) {}
 
@@ -167,7 +175,8 @@ struct Resharder::State {
       std::make_shared<UnobservedFailures>("a copy between ranks");
   Birth birth;
 
-  std::mutex mutex;  // held through a call
+  // Each call holds this mutex until it has queued its work.
+  std::mutex mutex;
   bool is_closed = false;
   std::map<std::vector<int>, std::shared_ptr<MeshGroups>> mesh_groups;
   Line host_line;
@@ -230,7 +239,7 @@ std::vector<ReshardRequest> Resharder::State::make_requests(std::span<const Dist
   return requests;
 }
 
-// One op makes all the calls, so none of them waits for a thread to wake.
+// A single op makes all of the collectives, so none of them waits for a thread to wake.
 Task Resharder::State::start_on_host(std::vector<ReshardRequest> requests,
                                      const CallOptions& call) {
   Op op{.name = "reshard"};
@@ -245,7 +254,8 @@ Task Resharder::State::start_on_host(std::vector<ReshardRequest> requests,
             shared = workspace, timeout = call.timeout] {
     queued->has_run = true;
     const WaitContext context = shard::copy_context();
-    // Other ranks wait in each team, whatever has become of the ones before.
+    // Every request runs even if an earlier one has failed, since other ranks are waiting in its
+    // group.
     std::exception_ptr first;
     for (const ReshardRequest& request : queued->requests) {
       const auto failure = attempt([&] {
@@ -261,8 +271,9 @@ Task Resharder::State::start_on_host(std::vector<ReshardRequest> requests,
   return host_line.submit(std::move(op), call.order);
 }
 
-// Waits only for a batch that is new. If the others then disagree with one that is not, its calls
-// are on the device already, and can only be aborted.
+// Starts the consistency check for a request on a device, and waits for it only if the request is
+// new. If the check of a known request fails, its collectives are already on the device, and can
+// only be aborted.
 Task Resharder::State::check_device_request(const ReshardRequest& request, shard::Timeout timeout) {
   MeshGroups& groups = *request.groups;
   const std::uint64_t digest = request.signature.digest();
@@ -291,8 +302,8 @@ Task Resharder::State::check_device_request(const ReshardRequest& request, shard
   return task;
 }
 
-// The point in the stream at which a call begins. Whatever refuses the call, such as a graph
-// capture, does so here, before the call counts as made.
+// Marks the point in the stream at which a call begins. Anything that refuses the call, such as a
+// graph capture, does so here, before the call is counted.
 Task Resharder::State::enter_device(Device device, const Order& order) {
   if (!device_memory) {
     device_memory.emplace(device);
@@ -324,7 +335,7 @@ Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& reques
     if (!first) first = failure;
   }
 
-  // Readers of a result follow this op, and so fail with it.
+  // Readers of a result depend on this op, so they fail if it does.
   Op end{.after = std::move(transport.tasks)};
   for (const ReshardRequest& request : requests) {
     for (const Tensor& piece : request.dst) end.writes.push_back(piece.range());
@@ -337,7 +348,7 @@ Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& reques
 
 Resharder::Resharder(int rank, Form form, ReshardOptions options)
     : state_(new State(rank, std::move(form), options), [](State* dropped) {
-        // In a forked child, its streams have no threads to end.
+        // A forked child leaks the state, since the threads of its streams do not exist there.
         if (dropped->birth.inherited()) return abandon(std::shared_ptr<State>(dropped));
         delete dropped;
       }) {}
@@ -350,7 +361,10 @@ Resharder::Resharder(const Group& group, ReshardOptions options)
             std::vector<int> within;
             for (const int rank : ranks) {
               const auto position = members.position_of(rank);
-              if (!position) fail(Kind::invalid, "there is no rank ", rank, " in the group");
+              if (!position)
+                fail(Kind::invalid, "there is no rank ", rank, " in the group, whose ranks are ",
+                     members.describe(),
+                     "; make the resharder from a group that has every rank of both meshes");
               within.push_back(static_cast<int>(*position));
             }
             return *group.subgroup(within);
@@ -362,19 +376,24 @@ int Resharder::rank() const noexcept { return state_->rank; }
 Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor> src,
                      const CallOptions& options) const {
   State& state = *state_;
-  if (state.birth.inherited()) fail(Kind::invalid, "this resharder belongs to the parent process");
+  if (state.birth.inherited())
+    fail(Kind::invalid,
+         "this resharder belongs to the parent process, and cannot be used in a forked child");
   if (dst.size() != src.size()) {
-    fail(Kind::invalid, "there are ", dst.size(), " destinations for ", src.size(), " sources");
+    fail(Kind::invalid, "there are ", dst.size(), " destinations for ", src.size(),
+         " sources; give one destination for each source");
   }
   if (options.timeout && options.timeout->count() < 0) {
-    fail(Kind::invalid, "a timeout cannot be negative");
+    fail(Kind::invalid, "a timeout cannot be negative, but this one is ", options.timeout->count(),
+         " ns");
   }
   const Device device = shard::check_pieces(dst, src);
   refuse_foreign_stream(options.order, device);
 
   const WaitContext context = shard::copy_context();
   std::unique_lock lock(state.mutex);
-  if (state.is_closed) fail(Kind::invalid, "this resharder is closed");
+  if (state.is_closed)
+    fail(Kind::invalid, "this resharder is closed; make a new one for further copies");
   Task entered = device.is_host() ? Task() : state.enter_device(device, options.order);
   std::vector<ReshardRequest> requests = state.make_requests(dst, src, device);
   if (requests.empty()) return {};

@@ -6,7 +6,7 @@
 namespace headrace::shard {
 namespace {
 
-// A smaller part of a box is not worth a sender of its own.
+// A box is split among several senders only if each of them gets at least this much.
 constexpr std::size_t min_shared_bytes = 64 << 10;
 
 std::vector<std::vector<Overlap>> overlaps_of(const Tiling& own, std::int64_t position,
@@ -19,7 +19,8 @@ std::vector<std::vector<Overlap>> overlaps_of(const Tiling& own, std::int64_t po
   return overlaps;
 }
 
-// Calls visit(offset, elements) with `box` set to each choice of one overlap from every dimension.
+// Calls visit(offset, elements) with `box` set to each combination of one overlap from every
+// dimension.
 template <typename Visit>
 void each_box(std::span<const std::vector<Overlap>> overlaps, std::span<Span> box,
               std::int64_t offset, std::int64_t elements, const Visit& visit) {
@@ -99,7 +100,8 @@ SendRecvPlan::SendRecvPlan(Distribution from, Distribution to, std::size_t eleme
   const std::int64_t pieces = from_.cutting().count();
   max_ways_ = std::max<std::int64_t>(1, replicas_ / divide_up(receivers_.count(), pieces));
 
-  // An element goes to at most the sender's fellows in one replica, and its share of the others.
+  // A sender sends each element to at most the ranks of its own replica, and its share of the other
+  // receivers.
   const std::int64_t copies = to_.copies.count();
   const std::int64_t fan_out =
       std::min(copies, (pieces * from_.terms.count()) + divide_up(copies, replicas_));
@@ -119,7 +121,8 @@ SendRecvPlan::SendRecvPlan(Distribution from, Distribution to, std::size_t eleme
 SendRecvPlan::Senders SendRecvPlan::senders_to(std::int64_t position, std::int64_t elements,
                                                std::int64_t rotation) const {
   if (replicas_ == 1) return {};
-  // From its own replica, and so from itself if it has the box.
+  // A receiver that is in the source mesh reads from its own replica, and so from itself if it has
+  // the box.
   if (const auto own = from_.mesh.position_of(rank_at(to_.mesh.ranks(), position))) {
     return {from_.copies.index_at(*own)};
   }
@@ -153,7 +156,7 @@ void SendRecvPlan::each_receive(std::int64_t rotation, const Visit& visit) const
   each_box(received_, box, term, 1, [&](std::int64_t offset, std::int64_t elements) {
     const auto [first, ways] = senders_to(*as_receiver_, elements, rotation);
     for (std::int64_t way = 0; way < ways; ++way) {
-      // An offset wraps round by itself.
+      // offset_of takes its index modulo the number of replicas.
       const std::int64_t position = offset + from_.copies.offset_of(first + way);
       visit({rank_at(ranks, position), box, chunk(elements, ways, way)});
     }

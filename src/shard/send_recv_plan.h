@@ -1,4 +1,5 @@
-// Who sends which box to whom. Each rank works out its own part alone, and they fit together.
+// Decides which rank sends which box to which. Each rank computes its own part without
+// communication, and the parts match.
 #pragma once
 
 #include <cstddef>
@@ -12,55 +13,67 @@
 
 namespace headrace::shard {
 
-// Some axes of a mesh, whose ranks are counted row-major.
+// A subset of the axes of a mesh. The ranks along them are indexed in row-major order.
 struct Axes : std::vector<Axis> {
   [[nodiscard]] std::int64_t count() const noexcept;
   [[nodiscard]] std::int64_t index_at(std::int64_t position) const noexcept;
-  // What that index adds to a position.
+  // Returns what this index adds to a rank's position in the mesh.
   [[nodiscard]] std::int64_t offset_of(std::int64_t index) const noexcept;
 };
 
-// Where the elements are before or after a copy. An axis that cuts nothing is in one of the lists.
+// Describes where a tensor's elements are, before or after a copy. The lists hold the mesh axes
+// that do not shard the tensor.
 struct Distribution {
   Mesh mesh;
   Tiling tiling;
+  // The ranks along these axes hold replicas.
   Axes copies{};
-  // Terms that stay terms: the nth along these axes goes to the nth at the other end.
+  // These axes are Partial both before and after the copy. The nth term along them goes to the nth
+  // rank on the other side.
   Axes terms{};
-  // Only the first rank along these gets the elements, and the others get zeros.
+  // Only the first rank along these axes gets the elements, and the others get zeros.
   Axes zero_filled{};
 
+  // Returns the axes that shard the tensor.
   [[nodiscard]] Axes cutting() const;
 };
 
-// Part of a box of a rank's own piece, on its way to or from `peer`, which may be the rank itself.
+// A part of a box of this rank's piece that is sent to or received from `peer`. The peer may be
+// this rank itself.
 struct Transfer {
   int peer;
   std::span<const Span> box;
-  Span elements;  // in the box's row-major order
+  // This range counts the box's elements in row-major order.
+  Span elements;
 };
 
+// Lists the transfers that one rank sends and receives to go from one distribution to another.
 class SendRecvPlan {
  public:
   SendRecvPlan(Distribution from, Distribution to, std::size_t element_bytes, int rank);
 
-  // These two are the same on all ranks.
+  // Returns true if no rank needs data from another. The answer is the same on all ranks.
   [[nodiscard]] bool is_local() const noexcept { return is_local_; }
-  // About the most bytes that any rank sends or receives.
+  // Returns about the most bytes that any rank sends or receives. The answer is the same on all
+  // ranks.
   [[nodiscard]] std::size_t load() const noexcept { return load_; }
 
-  // Two ranks meet their parcels in the same order. `turn` shifts the choice among replicas, so
-  // that the small tensors of a batch do not all come from one.
+  // These visit this rank's transfers. A sender and its receiver visit the transfers between them
+  // in the same order. `rotation` shifts the choice among replicas, so that the small tensors of a
+  // call do not all come from one replica.
   using Visit = std::function<void(const Transfer&)>;
   void each_send(std::int64_t rotation, const Visit& visit) const;
   void each_receive(std::int64_t rotation, const Visit& visit) const;
 
+  // Returns the bytes of memory that the plan's lists take.
   [[nodiscard]] std::size_t footprint() const noexcept;
 
  private:
-  using Overlaps = std::vector<std::vector<Overlap>>;  // by dimension
+  // There is one list for each dimension.
+  using Overlaps = std::vector<std::vector<Overlap>>;
 
-  // The replicas that a receiver takes a box from: `ways` of them, from `first` on, in a circle.
+  // The replicas that send a box to one receiver. There are `ways` of them, starting at `first` and
+  // wrapping around.
   struct Senders {
     std::int64_t first = 0;
     std::int64_t ways = 1;
@@ -70,20 +83,23 @@ class SendRecvPlan {
 
   Distribution from_;
   Distribution to_;
-  Axes receivers_;  // the axes of `to_` but for its blanks, with the copies last
+  // These are the axes of `to_` that are not zero-filled, with the replica axes last.
+  Axes receivers_;
   std::int64_t replicas_;
   std::int64_t max_ways_;
   std::int64_t min_shared_;
   bool is_local_;
   std::size_t load_;
 
-  std::optional<std::int64_t> as_sender_;  // this rank's positions
+  // These are this rank's positions in the two meshes.
+  std::optional<std::int64_t> as_sender_;
   std::optional<std::int64_t> as_receiver_;
   Overlaps sent_;
   Overlaps received_;
 };
 
-// The cuts by which `fine` goes on from `coarse`, if each piece of it lies in that of `coarse`.
+// Returns the cuts that `fine` makes in addition to those of `coarse`. It returns nothing unless
+// each rank's piece of `fine` lies within its piece of `coarse`.
 std::optional<std::vector<std::vector<Cut>>> further_cuts(const Distribution& coarse,
                                                           const Distribution& fine);
 

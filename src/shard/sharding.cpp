@@ -19,7 +19,8 @@ std::vector<std::size_t> first_to_last(const Mesh& mesh) {
   return axes;
 }
 
-// Plain shards in the order that the split factors stand for, if they stand for one.
+// Converts split factors to an order of ordinary shards. It returns nothing if no order is
+// equivalent to them.
 std::optional<Steps> as_order(const Mesh& mesh, const Steps& given) {
   Steps steps;
   for (std::size_t index = given.size(); index-- > 0;) {
@@ -35,8 +36,9 @@ std::optional<Steps> as_order(const Mesh& mesh, const Steps& given) {
   return steps;
 }
 
-// Only the order within a dimension means anything, so that is all that may tell shardings apart.
-// A negative dimension may be any other, though.
+// Sorts the steps by dimension, so that equivalent shardings compare equal: only the order within
+// one dimension matters. Steps with a negative dimension are left alone, since it may equal any
+// other.
 void normalize(Steps& steps) {
   const auto dim = [](const Sharding::Step& step) { return step.shard.dim; };
   if (std::ranges::any_of(steps, [](int each) { return each < 0; }, dim)) return;
@@ -70,7 +72,8 @@ Sharding::Sharding(Mesh mesh, std::vector<Placement> placements,
     : mesh_(std::move(mesh)), placements_(std::move(placements)) {
   check_placements();
   if (!std::ranges::is_permutation(order, first_to_last(mesh_))) {
-    fail(Kind::invalid, "the order must list each axis of the mesh once");
+    fail(Kind::invalid, "the order must list each axis of the mesh once, as the numbers from 0 to ",
+         mesh_.shape().size() - 1);
   }
   cut_in(order);
   normalize(steps_);
@@ -87,7 +90,9 @@ void Sharding::cut_in(const std::vector<std::size_t>& order) {
   for (const std::size_t axis : order) {
     const auto* shard = std::get_if<Shard>(&placements_[axis]);
     if (shard == nullptr) continue;
-    if (shard->split_factor < 1) fail(Kind::invalid, "a split factor must be at least 1");
+    if (shard->split_factor < 1)
+      fail(Kind::invalid, "a split factor must be at least 1, but that of axis ", axis, " is ",
+           shard->split_factor);
     steps_.push_back({axis, *shard});
   }
 }

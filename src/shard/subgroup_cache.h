@@ -1,3 +1,4 @@
+// Keeps the subgroups that resharding forms, so that each is formed only once.
 #pragma once
 
 #include <exception>
@@ -11,20 +12,21 @@
 
 namespace headrace::shard {
 
-// A group, and the smaller ones that its copies have needed.
+// Holds a group, and those of its subgroups that copies have needed so far.
 class SubgroupCache {
  public:
-  // `ranks` are those of `whole`, as the job numbers them.
+  // `ranks` lists the members of `whole` by their ranks in the job.
   SubgroupCache(Group whole, Mesh ranks) : whole_(std::move(whole)), ranks_(std::move(ranks)) {}
 
   [[nodiscard]] const Group& whole() const noexcept { return whole_; }
   [[nodiscard]] const Mesh& ranks() const noexcept { return ranks_; }
-  // The first time, it blocks until those ranks have asked too.
+  // Returns the subgroup of these ranks of the job. The first call blocks until they have all made
+  // it.
   Group of(const std::vector<int>& ranks);
 
-  // So that no other rank waits for a call that this one will not make.
+  // Fails every group, so that no other rank waits for a call that this rank will not make.
   void fail(const std::exception_ptr& cause);
-  // No wait outlasts a few seconds from now on.
+  // Limits every wait on these groups to a few seconds from now on.
   void limit_waits();
   void close();
 

@@ -17,7 +17,7 @@ std::int64_t length_of(const Spans& spans) {
 
 Spans all_of(std::int64_t size) { return size > 0 ? Spans{{0, size}} : Spans(); }
 
-// Appends the indices that lie at `local` when `spans` are put end to end.
+// Appends the indices at the positions `local` in the concatenation of `spans`.
 void take(const Spans& spans, Span local, Spans& out) {
   for (const Span& span : spans) {
     const Span taken{span.begin + std::max<std::int64_t>(local.begin, 0),
@@ -42,7 +42,8 @@ void apply(const Cut& cut, std::int64_t index, const Spans& spans, Spans& out) {
   }
 }
 
-// Goes down the cuts of a dimension, into only the chunks that can meet `own`.
+// Finds the ranks whose indices overlap `own`. It descends through the cuts of one dimension, and
+// visits only the chunks that can overlap.
 class Search {
  public:
   Search(std::span<const Cut> cuts, const Spans& own)
@@ -99,7 +100,8 @@ class Search {
 
   std::span<const Cut> cuts_;
   const Spans& own_;
-  std::vector<Spans> chunks_;  // by depth, so that a step allocates nothing
+  // There is one buffer for each depth, so that descending allocates nothing.
+  std::vector<Spans> chunks_;
 };
 
 }  // namespace
@@ -118,7 +120,8 @@ Axis Axis::of(const Mesh& mesh, std::size_t axis) {
 
 Tiling::Tiling(Dims whole) : shape(std::move(whole)), cuts(shape.size()) {
   if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
-    fail(Kind::invalid, "a tensor cannot have a negative size");
+    fail(Kind::invalid, "a tensor cannot have a negative size, but one dimension has size ",
+         std::ranges::min(shape));
   }
 }
 
@@ -127,7 +130,7 @@ Tiling::Tiling(Dims whole, const Sharding& sharding) : Tiling(std::move(whole)) 
     const std::int64_t dim = shard.dim < 0 ? shard.dim + std::ssize(shape) : shard.dim;
     if (dim < 0 || dim >= std::ssize(shape)) {
       fail(Kind::invalid, "cannot shard dimension ", shard.dim, " of a tensor that has ",
-           shape.size());
+           shape.size(), " dimensions");
     }
     const Cut cut{Axis::of(sharding.mesh(), axis), shard.split_factor};
     if (cut.axis.size > 1) cuts[static_cast<std::size_t>(dim)].push_back(cut);

@@ -19,7 +19,8 @@ namespace {
 
 constexpr std::size_t scratch_alignment = 256;
 constexpr std::size_t min_block_bytes = 1 << 20;
-// A copy of this size would push more out of the cache than its reader could find there.
+// A copy of this size bypasses the cache, since it would evict more than its reader could find
+// there.
 constexpr std::size_t uncached_bytes = 8 << 20;
 constexpr std::int64_t widest_element = 16;
 
@@ -28,7 +29,7 @@ Tensor host_zero() {
   return Tensor::over(zeros.data(), DType::u8, {widest_element});
 }
 
-// Pairs for one copy.
+// The destinations and sources of one batch of copies.
 struct Pairs {
   std::vector<Tensor> dst;
   std::vector<Tensor> src;
@@ -46,7 +47,7 @@ Tensor Scratch::take(DType dtype, const Dims& shape) {
   const std::size_t bytes = round_up(tensor.bytes(), scratch_alignment);
   for (; block_ < blocks_.size() && blocks_[block_].bytes() < used_ + bytes; ++block_) used_ = 0;
   if (block_ == blocks_.size()) {
-    // Each is larger than all before it together, so there are few.
+    // Each block is larger than all earlier blocks together, so there are few of them.
     const std::size_t least = blocks_.empty() ? min_block_bytes : 2 * blocks_.back().bytes();
     const auto size = static_cast<std::int64_t>(std::bit_ceil(std::max(bytes, least)));
     blocks_.push_back(empty(DType::u8, {size}, device_));
@@ -124,7 +125,8 @@ void DeviceTransport::call(const Group& group, Request request) {
     const Tensor given = stage(tensor);
     before.add(tensor, given);
   }
-  // A rank with nothing to move must still call on the device.
+  // A rank with nothing to move must still make the call on the device, so it passes an empty
+  // tensor.
   if (in.empty() && out.empty()) in.push_back(memory_.zero.slice(0, 0, 0));
   request.in = in_place ? out : in;
   request.out = out;

@@ -1,4 +1,5 @@
-// How a plan's copies and calls are made: at once on the host, and in stream order on a device.
+// Issues the copies and collectives of a reshard: at once on the host, and in stream order on a
+// device.
 #pragma once
 
 #include <chrono>
@@ -14,13 +15,14 @@ namespace headrace::shard {
 
 using Timeout = std::optional<std::chrono::nanoseconds>;
 
-// Memory that is kept from call to call, so that it is neither faulted in nor waited for again.
+// A bump allocator for temporary tensors. It keeps its memory between calls, which saves page
+// faults and waits for the device.
 class Scratch {
  public:
   explicit Scratch(Device device = {}) : device_(device) {}
 
   Tensor take(DType dtype, const Dims& shape);
-  // What has been taken may be given out again.
+  // Makes all of the memory available again.
   void reset() noexcept;
 
  private:
@@ -38,13 +40,13 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual void copy(std::span<const Tensor> dst, std::span<const Tensor> src) = 0;
-  // An all-reduce need not be in place.
+  // Runs a collective on `group`. An all-reduce need not be in place.
   virtual void call(const Group& group, Request request) = 0;
-  // Enough zero bytes for an element of any dtype.
+  // Returns enough zero bytes for one element of any dtype.
   [[nodiscard]] virtual Tensor zero(Device device) const;
 };
 
-// For use within an op that has declared all the tensors.
+// Makes blocking copies and collectives. Use it inside an op that has declared all of the tensors.
 class HostTransport : public Transport {
  public:
   explicit HostTransport(Timeout timeout) : timeout_(timeout) {}
@@ -56,9 +58,9 @@ class HostTransport : public Transport {
   Timeout timeout_;
 };
 
-// What a rank keeps on its device.
+// The device memory that a rank keeps between reshards.
 struct DeviceMemory {
-  // Blocks.
+  // Blocks until `zero` is on the device.
   explicit DeviceMemory(Device on);
 
   Device device;
@@ -67,7 +69,8 @@ struct DeviceMemory {
   Scratch staging;
 };
 
-// Tensors on the host pass through the device.
+// Enqueues copies and collectives on a stream. The host tensors of a collective are staged through
+// the device.
 class DeviceTransport final : public Transport {
  public:
   DeviceTransport(DeviceMemory& memory, Stream stream, Timeout timeout)

@@ -1,5 +1,6 @@
-// Nothing here may instantiate a template or inline function that another file uses: the linker
-// could keep this build of it, and run it on a processor that lacks the instructions.
+// This file is compiled once for each instruction set. It must not instantiate a template or inline
+// function that another file uses: the linker could keep this build of it, and run it on a
+// processor that lacks the instructions.
 #include "simd/kernels.h"
 
 #ifdef __x86_64__
@@ -22,13 +23,15 @@ namespace headrace::simd {
 namespace {
 
 constexpr std::size_t line_bytes = 64;
-// How far ahead of the loads to prefetch; hardware prefetchers stop at each small page.
+// Loads are prefetched this far ahead, because hardware prefetchers stop at each small page.
 constexpr std::size_t prefetch_bytes = 4096;
-// Below this, the partial lines at a run's ends cost more than bypassing the cache saves.
+// Shorter runs go through the cache, since the partial lines at their ends cost more than bypassing
+// it saves.
 constexpr std::size_t shortest_streamed_run = 1024;
-// What `gather` hashes at a time: small enough that prefetches stay in flight meanwhile.
+// `gather` hashes this much at a time, which is little enough that prefetches stay in flight
+// meanwhile.
 constexpr std::size_t tile_bytes = 2048;
-// The side of the squares in which short runs are moved, so that a transpose reuses its lines.
+// Short runs are moved in squares with this side, so that a transpose reuses its cache lines.
 constexpr std::uint64_t square_side = 32;
 
 #if defined(__AVX512F__)
@@ -45,7 +48,7 @@ using Vector = std::uint64_t __attribute__((vector_size(16)));
 void store_past_cache(Vector* dst, Vector value) { *dst = value; }
 #endif
 
-// Non-temporal stores are not ordered by the lock that publishes them.
+// Fences non-temporal stores, which the lock that publishes them does not order.
 void publish_stores() {
 #ifdef __x86_64__
   _mm_sfence();
@@ -58,7 +61,8 @@ std::size_t bytes_to_line(const std::byte* address) {
   return -reinterpret_cast<std::uintptr_t>(address) % line_bytes;
 }
 
-// Copies whole lines to an aligned `dst`, and if asked to `echo` as well.
+// Copies whole cache lines to an aligned `dst`, bypassing the cache. If `with_echo` is set, it also
+// copies them to `echo`.
 template <bool with_echo>
 void stream_lines(std::byte* dst, const std::byte* src, std::size_t bytes, std::byte* echo) {
   for (std::size_t line = 0; line < bytes; line += line_bytes) {
@@ -152,8 +156,8 @@ void copy_boxes(const hr_box* boxes, std::size_t count, bool bypass_cache) {
 
 std::uint64_t checksum(const void* data, std::size_t bytes) { return XXH3_64bits(data, bytes); }
 
-// Describes a word of floats. Adding `bias` to their magnitudes carries into the sign bit of just
-// those that are NaN.
+// Masks that find a NaN among the floats in a 64-bit word. Adding `bias` to their magnitudes
+// carries into the sign bit of exactly those that are NaN.
 struct NanTest {
   std::uint64_t magnitudes = 0;
   std::uint64_t bias = 0;

@@ -1,5 +1,5 @@
-// Built once for each instruction set, under the rule at the top of kernels.cpp. Products are never
-// fused with sums, so every build gives the same bits.
+// The reduction loops. This file is compiled once for each instruction set, under the rule at the
+// top of kernels.cpp. Products are never fused with sums, so every build gives the same bits.
 #ifdef __F16C__
 #include <immintrin.h>
 #endif
@@ -33,7 +33,8 @@ void store(std::byte* to, size_t index, T value) {
 uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
-// Narrow floats
+// Each narrow float format has `widen`, which converts its bits to a float, and `narrow`, which
+// rounds a float to its bits.
 
 constexpr uint32_t float_infinity = 0x7F800000;
 constexpr uint32_t float_nan = 0x7FC00000;
@@ -62,8 +63,8 @@ struct Minifloat {
   static constexpr uint32_t infinity = sign - (1 << mantissa);
   static constexpr uint32_t nan = specials == Specials::minus_zero_is_nan ? sign : sign - 1;
   static constexpr uint32_t too_large = specials == Specials::ieee ? infinity : nan;
-  // The float whose last place is worth the least subnormal: adding it rounds to a whole number of
-  // those.
+  // These are the bits of the float whose last place equals this format's smallest subnormal.
+  // Adding that float rounds a value to a whole number of subnormals.
   static constexpr uint32_t subnormal_magic = rebias + ((dropped + 1) << 23);
 
   static float widen(uint32_t code) {
@@ -100,7 +101,7 @@ using E4M3 = Minifloat<std::uint8_t, 3, 7, Specials::all_ones_is_nan>;
 using E5M2Fnuz = Minifloat<std::uint8_t, 2, 16, Specials::minus_zero_is_nan>;
 using E4M3Fnuz = Minifloat<std::uint8_t, 3, 8, Specials::minus_zero_is_nan>;
 
-// Loops. A destination is apart from each source, or the very same.
+// In the following loops, a destination must either equal a source or not overlap it.
 
 using Convert = void (*)(std::byte* dst, const std::byte* src, size_t count);
 using Combine = void (*)(std::byte* dst, std::byte* echo, const std::byte* a, const std::byte* b,
@@ -129,7 +130,7 @@ void narrow(std::byte* dst, const std::byte* src, size_t count) {
 #ifdef __F16C__
   for (; std::is_same_v<Format, Half> && done + 8 <= count; done += 8) {
     const __m256 wide = _mm256_loadu_ps(reinterpret_cast<const float*>(src) + done);
-    // A NaN gets all ones, as it does below.
+    // A NaN becomes all ones, as it does in the scalar loop below.
     const __m256 ones =
         _mm256_andnot_ps(_mm256_set1_ps(-0.0F), _mm256_cmp_ps(wide, wide, _CMP_UNORD_Q));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(dst) + (done / 8),
@@ -185,19 +186,20 @@ template <typename T>
 void divide(std::byte* data, size_t bytes, size_t divisor) {
   const size_t count = bytes / sizeof(T);
   const auto by = static_cast<T>(divisor);
-  if ((divisor & (divisor - 1)) == 0) {  // the reciprocal is exact, and several times as fast
+  // The reciprocal of a power of two is exact, and multiplying is several times as fast as
+  // dividing.
+  if ((divisor & (divisor - 1)) == 0) {
     for (size_t i = 0; i < count; ++i) store(data, i, load<T>(data, i) * (1 / by));
   } else {
     for (size_t i = 0; i < count; ++i) store(data, i, load<T>(data, i) / by);
   }
 }
 
-// Reductions
-
+// The loops that make up one reduction of one dtype.
 struct ReduceKernels {
   Combine combine;
   Divide divide = nullptr;
-  // For a narrow float: its size, and the ways to and from a float.
+  // For a narrow float, these are its size and its conversions to and from float.
   size_t code_bytes = sizeof(float);
   Convert widen = nullptr;
   Convert narrow = nullptr;

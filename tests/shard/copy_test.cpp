@@ -238,7 +238,7 @@ TEST(ReshardExecutor, BoundsRoundsAndSharesThemAmongSmallTensors) {
                      distributed(shape, from, rank, {}).local);
       }
       executor.flush();
-      // Each parcel's share of a round is rounded up to an element.
+      // Each transfer's share of a round is rounded up to an element.
       EXPECT_LE(transport.longest_side, round_bytes + (3 * sizeof(double))) << plan.describe();
       return transport.calls;
     };

@@ -67,7 +67,7 @@ TEST(Arithmetic, DivisionIsExactBelowTwoToThe31) {
 TEST(Arithmetic, AContiguousCopyMovesExactlyItsBytesAtEveryAlignment) {
   for (const std::size_t bytes : {1U, 17U, 47U, gpu::tile_bytes, (2 * gpu::tile_bytes) + 33}) {
     for (std::size_t from = 0; from < 16; ++from) {
-      const Bytes src = noise(from + bytes, from);  // ends with the stretch, for the sanitizer
+      const Bytes src = noise(from + bytes, from);  // ends with the copy, for the sanitizer
       for (const std::size_t to : {0U, 1U, 2U, 7U, 8U, 15U, 16U, 64U, 127U}) {
         Bytes dst(bytes + 300);
         Bytes expected = dst;
