@@ -1,7 +1,5 @@
 #include "cuda/nvrtc.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <cstddef>
 #include <map>
@@ -66,9 +64,8 @@ Nvrtc open_nvrtc() {
   if (opened.library == nullptr) unavailable("there is no NVRTC");
   Nvrtc nvrtc;
   const auto find = [&](auto& call) {
-    call.unchecked = reinterpret_cast<decltype(call.unchecked)>(dlsym(opened.library, call.name));
+    require_symbol(opened.library, "NVRTC", call.name, call.unchecked);
     call.errors = &nvrtc_errors;
-    if (call.unchecked == nullptr) unavailable("NVRTC has no ", call.name);
   };
 #define HEADRACE_FIND(name, ...) find(nvrtc.name);
   HEADRACE_NVRTC_CALLS(HEADRACE_FIND)

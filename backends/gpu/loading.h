@@ -1,12 +1,15 @@
 // Opens a vendor's library, looks up its functions, and guards against its use after a fork.
 #pragma once
 
+#include <dlfcn.h>
+
 #include <atomic>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "core/process.h"
+#include "gpu/calls.h"
 
 namespace headrace::gpu {
 
@@ -21,6 +24,18 @@ struct Opened {
 // closed, since it has threads of its own.
 Opened open_library(std::string_view stem, const char* variable,
                     std::span<const char* const> files);
+
+// Sets `function` to the library's symbol `name`, and returns false if there is none.
+template <typename Function>
+bool find_symbol(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+  return function != nullptr;
+}
+
+// Works like `find_symbol`, but throws HR_UNAVAILABLE. The message calls the library `title`.
+void require_symbol(void* library, const char* title, const char* name, auto& function) {
+  if (!find_symbol(library, name, function)) unavailable(title, " is too old: it has no ", name);
+}
 
 // Detects the use of a vendor's runtime in a forked child, where the runtime does not work.
 class ForkGuard {

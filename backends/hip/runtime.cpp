@@ -1,7 +1,5 @@
 #include "hip/runtime.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <string>
 #include <tuple>
@@ -30,12 +28,6 @@ constexpr Errors errors{.explain =
                         // it on its next kernel.
                         .forget = [] { std::ignore = runtime().GetLastError.unchecked(); }};
 
-template <typename Function>
-void resolve(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (function == nullptr) unavailable("the HIP runtime is too old: it has no ", name);
-}
-
 Runtime start() {
   const auto [library, why_not] = open_library("libamdhip64.so", "HEADRACE_HIP", runtime_files);
   if (library == nullptr) {
@@ -43,13 +35,13 @@ Runtime start() {
                 "; import the framework first, or set HEADRACE_HIP to the path of libamdhip64.so");
   }
   Runtime hip;
-#define HEADRACE_RESOLVE(call, ...)                    \
-  resolve(library, hip.call.name, hip.call.unchecked); \
+#define HEADRACE_RESOLVE(call, ...)                                              \
+  require_symbol(library, "the HIP runtime", hip.call.name, hip.call.unchecked); \
   hip.call.errors = &errors;
   HEADRACE_HIP_CALLS(HEADRACE_RESOLVE)
 #undef HEADRACE_RESOLVE
-  resolve(library, "hipGetErrorName", hip.name_of);
-  resolve(library, "hipGetErrorString", hip.meaning_of);
+  require_symbol(library, "the HIP runtime", "hipGetErrorName", hip.name_of);
+  require_symbol(library, "the HIP runtime", "hipGetErrorString", hip.meaning_of);
 
   // Any call starts the runtime, so the start is noted before the first call.
   fork_guard.note_start();

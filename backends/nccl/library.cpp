@@ -1,7 +1,5 @@
 #include "nccl/library.h"
 
-#include <dlfcn.h>
-
 #include <string_view>
 
 #include "core/fail.h"
@@ -25,9 +23,8 @@ Library start(const Flavor& flavor) {
          "; import the framework first, or set ", flavor.variable, " to the path of ",
          flavor.files.front());
   }
-  const auto resolve = [&]<typename Function>(const char* name, Function*& function) {
-    function = reinterpret_cast<Function*>(dlsym(opened.library, name));
-    if (function == nullptr)
+  const auto resolve = [&](const char* name, auto& function) {
+    if (!gpu::find_symbol(opened.library, name, function))
       fail(Kind::device, "this ", flavor.name, " is too old: it has no ", name);
   };
 

@@ -1,7 +1,5 @@
 #include "xpu/library.h"
 
-#include <dlfcn.h>
-
 #include <string>
 
 #include "core/fail.h"
@@ -34,25 +32,14 @@ std::string describe(const char* call, int code) {
   }
 }
 
-template <typename... Parameters>
-bool resolve(void* runtime, Call<Parameters...>& call) {
-  call.function = reinterpret_cast<int (*)(Parameters...)>(dlsym(runtime, call.name));
-  return call.exists();
-}
-
-template <typename Required>
-void require(void* runtime, Required& call) {
-  if (!resolve(runtime, call))
-    unavailable("the Kunlunxin runtime is too old: it has no ", call.name);
-}
-
 Library start() {
   constexpr const char* files[] = {"libxpurt.so", "libxpurt.so.2", "libxpurt.so.1"};
   const auto [runtime, why_not] = gpu::open_library("libxpurt", "HEADRACE_XPU_RUNTIME", files);
   if (runtime == nullptr) unavailable("there is no Kunlunxin runtime: ", why_not);
   Library xpu;
-#define HEADRACE_REQUIRE(name, ...) require(runtime, xpu.name);
-#define HEADRACE_RESOLVE(name, ...) resolve(runtime, xpu.name);
+#define HEADRACE_REQUIRE(call, ...) \
+  gpu::require_symbol(runtime, "the Kunlunxin runtime", xpu.call.name, xpu.call.function);
+#define HEADRACE_RESOLVE(call, ...) gpu::find_symbol(runtime, xpu.call.name, xpu.call.function);
   HEADRACE_XPU_CALLS(HEADRACE_REQUIRE)
   HEADRACE_XPU_OPTIONAL_CALLS(HEADRACE_RESOLVE)
 #undef HEADRACE_RESOLVE
