@@ -89,6 +89,16 @@ def test_so_is_every_environment_variable():
     assert missing(names) == []
 
 
+def test_troubleshooting_quotes_messages_that_exist():
+    patterns = ("src/**/*.cpp", "src/**/*.h", "backends/**/*.cpp", "python/**/*.py")
+    source = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # joins a message that spans lines
+    cells = re.findall(r"^\| (`[^|]*)", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quoted = {words for cell in cells for words in re.findall("`(.*?)`", cell)}
+    made_at_run_time = {".headrace/lock", "No space left on device", "IsADirectoryError"}
+    assert {words for words in quoted if words not in source} == made_at_run_time
+
+
 def prose_of(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
