@@ -93,7 +93,8 @@ def test_troubleshooting_quotes_messages_that_exist():
     patterns = ("src/**/*.cpp", "src/**/*.h", "backends/**/*.cpp", "python/**/*.py")
     source = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
     source = re.sub(r'"\s*\n\s*f?"', "", source)  # joins a message that spans lines
-    cells = re.findall(r"^\| (`[^|]*)", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    cells = re.findall(r"^\| (`[^|]*)", page, re.MULTILINE)
     quoted = {words for cell in cells for words in re.findall("`(.*?)`", cell)}
     made_at_run_time = {".headrace/lock", "No space left on device", "IsADirectoryError"}
     assert {words for words in quoted if words not in source} == made_at_run_time
