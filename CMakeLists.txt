@@ -36,7 +36,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS
   src/core/*.cpp src/memory/*.cpp src/transfer/*.cpp src/graph/*.cpp src/storage/*.cpp
-  src/checkpoint/*.cpp src/checkpoint/repository/*.cpp
+  src/checkpoint/*.cpp src/checkpoint/repository/*.cpp src/checkpoint/restore/*.cpp
   src/comm/*.cpp src/comm/shm/*.cpp src/shard/*.cpp backends/host/*.cpp backends/gpu/*.cpp
   backends/nccl/*.cpp)
 add_library(headrace STATIC ${sources} src/simd/dispatch.cpp)

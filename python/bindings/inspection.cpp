@@ -1,4 +1,4 @@
-#include "checkpoint/inspection.h"
+#include "checkpoint/restore/verifier.h"
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>

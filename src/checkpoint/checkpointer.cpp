@@ -8,9 +8,9 @@
 #include <utility>
 
 #include "checkpoint/exit_check.h"
-#include "checkpoint/history.h"
 #include "checkpoint/repository/retention.h"
-#include "checkpoint/restore.h"
+#include "checkpoint/restore/restore_operation.h"
+#include "checkpoint/restore/restore_plan.h"
 #include "checkpoint/save.h"
 #include "checkpoint/signals.h"
 #include "checkpoint/stall.h"

@@ -1,4 +1,4 @@
-#include "checkpoint/history.h"
+#include "checkpoint/restore/restore_operation.h"
 
 #include <algorithm>
 #include <map>

@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
-#include "checkpoint/excerpt.h"
-#include "checkpoint/stored_file.h"
+#include "checkpoint/restore/checksummed_file.h"
+#include "checkpoint/restore/read_item.h"
 #include "headrace/stream.h"
 
 namespace headrace {

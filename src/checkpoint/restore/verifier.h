@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "checkpoint/manifest.h"
-#include "checkpoint/stored_file.h"
+#include "checkpoint/restore/checksummed_file.h"
 #include "storage/storage.h"
 
 namespace headrace {

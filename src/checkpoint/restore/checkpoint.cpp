@@ -7,9 +7,9 @@
 #include <unordered_map>
 #include <utility>
 
-#include "checkpoint/reader.h"
 #include "checkpoint/repository/step_reading.h"
-#include "checkpoint/stored_file.h"
+#include "checkpoint/restore/checksummed_file.h"
+#include "checkpoint/restore/reader.h"
 #include "core/fail.h"
 #include "transfer/overlap.h"
 

@@ -1,4 +1,4 @@
-#include "checkpoint/stored_file.h"
+#include "checkpoint/restore/checksummed_file.h"
 
 #include <algorithm>
 #include <string>

@@ -1,4 +1,4 @@
-#include "checkpoint/excerpt.h"
+#include "checkpoint/restore/read_item.h"
 
 #include <algorithm>
 #include <span>

@@ -1,4 +1,4 @@
-#include "checkpoint/reader.h"
+#include "checkpoint/restore/reader.h"
 
 #include <algorithm>
 #include <atomic>

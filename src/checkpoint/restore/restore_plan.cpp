@@ -1,4 +1,4 @@
-#include "checkpoint/restore.h"
+#include "checkpoint/restore/restore_plan.h"
 
 #include <map>
 #include <string>
