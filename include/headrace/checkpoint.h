@@ -17,6 +17,8 @@
 
 namespace headrace {
 
+class CheckpointSource;
+
 using Metrics = std::map<std::string, double>;
 
 // Identifies a commit, in any directory. Identifiers are ordered as the commits were.
@@ -74,14 +76,17 @@ class Checkpoint {
   [[nodiscard]] int ranks() const noexcept;
   [[nodiscard]] const Metrics& metrics() const noexcept;
   [[nodiscard]] std::vector<std::string> entry_names() const;
-  // Not always 0: the stages of a pipeline each save entries of their own.
+  // Gives the lowest rank that saved an entry. That is not always 0, since the stages of a pipeline
+  // each save entries of their own.
   [[nodiscard]] int first_rank_with(const std::string& name) const;
 
-  // An entry as `rank` saved it, if it did. Checks the sizes and headers of its files, unless the
-  // checkpoint has very many, so the shapes that it gives are safe to allocate.
+  // Gives an entry as `rank` saved it, or none if that rank did not. It checks the sizes and
+  // headers of the entry's files, so that the shapes are safe to allocate, unless the checkpoint
+  // has very many files.
   std::optional<StoredEntry> entry(const std::string& name, int rank = 0, bool compared = false);
 
-  // Why a target cannot take its stored tensor, as the rest of a sentence about it.
+  // Says why a target cannot take its stored tensor, as the rest of a sentence that starts with the
+  // target's name. Gives none if it can.
   [[nodiscard]] std::optional<std::string> misfit(const Target& target) const;
 
   // Fills the targets, on any device and with any strides, reading and checking only the chunks
@@ -90,8 +95,7 @@ class Checkpoint {
             std::optional<std::size_t> memory_budget = {});
 
  private:
-  struct Impl;
-  std::unique_ptr<Impl> impl_;
+  std::unique_ptr<CheckpointSource> source_;
 };
 
 }  // namespace headrace

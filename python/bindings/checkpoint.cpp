@@ -1,10 +1,12 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "checkpoint/restore/restore_plan.h"
 
 namespace headrace::python {
 namespace {
@@ -20,6 +22,27 @@ void read_boxes(Checkpoint& self, const std::vector<std::tuple<std::size_t, Dims
   self.read(targets);
 }
 
+nb::object entry_tuple(const std::optional<Checkpoint::StoredEntry>& entry) {
+  if (!entry) return nb::none();
+  nb::dict tensors;
+  for (const auto& [tensor, dtype, shape, id, per_rank] : entry->tensors)
+    tensors[nb::cast(tensor)] = nb::make_tuple(id, name_of(dtype), shape, per_rank);
+  return nb::make_tuple(entry->tree, tensors, entry->per_rank, entry->other_trees);
+}
+
+nb::tuple match_tuple(Checkpoint& self, const std::string& name, const std::string& key,
+                      const std::string& choice, int rank, int ranks, const nb::callable& judge) {
+  EntryRequest request{name, key};
+  if (!choice.empty()) request.per_rank = choice == "skip" ? PerRank::skip : PerRank::first;
+  request.dependence = [&](const Checkpoint::StoredEntry& stored) {
+    const auto [differs, is_partitioned] =
+        nb::cast<std::pair<bool, bool>>(judge(entry_tuple(stored)));
+    return RankDependence{differs, is_partitioned};
+  };
+  const auto [stored, mismatch] = match_entry(self, request, rank, ranks);
+  return nb::make_tuple(entry_tuple(stored), mismatch);
+}
+
 }  // namespace
 
 // A Checkpoint that is a planner's argument is valid only during that call.
@@ -29,18 +52,11 @@ void bind_checkpoint(nb::module_& module) {
       .def("read", &read_boxes)
       .def_prop_ro("step", &Checkpoint::step)
       .def_prop_ro("ranks", &Checkpoint::ranks)
-      .def("first_rank_with", &Checkpoint::first_rank_with)
+      .def("match_entry", &match_tuple)
       .def("entry_names", &Checkpoint::entry_names)
-      .def("entry",
-           [](Checkpoint& self, const std::string& name, int rank, bool compared) -> nb::object {
-             const auto entry = self.entry(name, rank, compared);
-             if (!entry) return nb::none();
-             nb::dict tensors;
-             for (const auto& [tensor, dtype, shape, id, per_rank] : entry->tensors) {
-               tensors[nb::cast(tensor)] = nb::make_tuple(id, name_of(dtype), shape, per_rank);
-             }
-             return nb::make_tuple(entry->tree, tensors, entry->per_rank, entry->other_trees);
-           });
+      .def("entry", [](Checkpoint& self, const std::string& name, int rank, bool compared) {
+        return entry_tuple(self.entry(name, rank, compared));
+      });
 }
 
 }  // namespace headrace::python

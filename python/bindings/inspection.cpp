@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -27,29 +28,23 @@ std::vector<std::size_t> cuts_of(const TensorRecord& tensor) {
   return cuts;
 }
 
-// A large job has millions of pieces, so Python gets only their pattern, and where the first is.
-nb::tuple row_of(const TensorRecord& tensor) {
-  nb::object place = nb::none();
-  if (!tensor.pieces.empty())
-    place = nb::make_tuple(tensor.pieces.front().file, tensor.pieces.front().offset);
-  return nb::make_tuple(tensor.name, name_of(tensor.dtype), tensor.shape,
-                        Tensor::over(nullptr, tensor.dtype, tensor.shape).bytes(), cuts_of(tensor),
-                        place, tensor.ranks);
-}
-
-nb::list entry_rows(const Inspection& self) {
-  nb::list rows;
-  for (const EntryRecord& entry : self.manifest().entries) {
-    nb::list trees;
-    nb::list tensors;
-    for (const TreeRecord& tree : entry.trees) trees.append(nb::make_tuple(tree.json, tree.ranks));
-    for (const TensorRecord& tensor : entry.tensors) tensors.append(row_of(tensor));
-    rows.append(nb::make_tuple(entry.name, trees, tensors));
+// Describes an entry as `rank` saved it, or as the first rank that has it did. A large job has
+// millions of pieces, so Python gets only their pattern.
+nb::object entry_row(CheckpointSource& self, const std::string& name, std::optional<int> rank) {
+  Metadata& metadata = self.metadata();
+  if (!rank) rank = metadata.first_rank_with(name);
+  const auto entry = metadata.entry(name, *rank, false);
+  if (!entry) return nb::none();
+  nb::list tensors;
+  for (const auto& [tensor, dtype, shape, id, per_rank] : entry->tensors) {
+    tensors.append(nb::make_tuple(tensor, id, name_of(dtype), shape,
+                                  Tensor::over(nullptr, dtype, shape).bytes(),
+                                  cuts_of(metadata.tensor(id)), per_rank));
   }
-  return rows;
+  return nb::make_tuple(*rank, entry->per_rank, entry->tree, tensors);
 }
 
-nb::list file_rows(const Inspection& self) {
+nb::list file_rows(const CheckpointSource& self) {
   nb::list rows;
   for (const FileRecord& file : self.manifest().files) {
     rows.append(
@@ -58,20 +53,20 @@ nb::list file_rows(const Inspection& self) {
   return rows;
 }
 
-nb::list fault_rows(Inspection& self, const nb::callable& advance) {
-  const std::vector<Fault> faults = [&] {
+nb::list error_rows(CheckpointSource& self, const nb::callable& advance) {
+  const std::vector<FileError> errors = [&] {
     const nb::gil_scoped_release released;
-    return self.verify([&](std::uint64_t bytes) {
+    return verify_files(self, [&](std::uint64_t bytes) {
       const nb::gil_scoped_acquire gil;
       advance(bytes);
     });
   }();
   nb::list rows;
-  for (const Fault& fault : faults) {
+  for (const FileError& error : errors) {
     nb::list problems;
-    for (const std::string& problem : fault.problems)
+    for (const std::string& problem : error.problems)
       problems.append(nb::steal(PyUnicode_DecodeFSDefault(problem.c_str())));
-    rows.append(nb::make_tuple(fault.file, fault.is_damage, problems, fault.tensors));
+    rows.append(nb::make_tuple(error.file, error.is_damage, problems, error.tensors));
   }
   return rows;
 }
@@ -87,14 +82,16 @@ void bind_inspection(nb::module_& module) {
       .def_ro("ranks", &Summary::ranks)
       .def_ro("metrics", &Summary::metrics);
 
-  nb::class_<Inspection>(module, "Inspection")
+  nb::class_<CheckpointSource>(module, "CheckpointSource")
       .def(nb::init<const Path&>(), WithoutGil())
-      .def_prop_ro("summary", [](const Inspection& self) { return self.manifest().summary; })
+      .def_prop_ro("summary", [](const CheckpointSource& self) { return self.manifest().summary; })
       .def("files", &file_rows)
-      .def("entries", &entry_rows)
-      .def("verify", &fault_rows)
-      .def("read", [](Inspection& self, std::size_t file, const nb::callable& take) {
-        self.read(file, [&](std::string_view data) { take(nb::bytes(data.data(), data.size())); });
+      .def("entry_names", [](CheckpointSource& self) { return self.metadata().entry_names(); })
+      .def("entry", &entry_row, nb::arg(), nb::arg().none())
+      .def("verify", &error_rows)
+      .def("read_file", [](CheckpointSource& self, std::size_t file, const nb::callable& take) {
+        self.read_file(file,
+                       [&](std::string_view data) { take(nb::bytes(data.data(), data.size())); });
       });
 
   module.def("summary_of", &summary_of, WithoutGil());

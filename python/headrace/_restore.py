@@ -29,51 +29,40 @@ def plan_restore(
     rank: int,
     ranks: int,
 ) -> RestorePlan:
-    same_ranks = checkpoint.ranks == ranks
-    plan = RestorePlan(
-        checkpoint, unflatten, in_place=True, resized_rank=None if same_ranks else rank
-    )
+    resized_rank = None if checkpoint.ranks == ranks else rank
+    plan = RestorePlan(checkpoint, unflatten, in_place=True, resized_rank=resized_rank)
     plan.has_peers = ranks > 1
     for key, template in state.items():
         name = entry_name(key)
-        entry = plan.entry(name, rank if same_ranks else checkpoint.first_rank_with(name))
-        trial = _try_entry(plan, name, template) if entry and not same_ranks else None
-        choice = "first"
-        if trial and trial.differs_between_ranks():
-            choice = (per_rank.get(key) if isinstance(per_rank, Mapping) else per_rank) or "ask"
-        if entry is None:
-            plan.mismatch(name, "is not in the checkpoint")
-        elif trial and trial.needs_same_ranks and choice != "skip":
-            plan.mismatch(
-                name,
-                f"was partitioned among {checkpoint.ranks} ranks, and there are {ranks} now; "
-                f'resume on {checkpoint.ranks}, or leave it out with per_rank={{{key!r}: "skip"}}',
-            )
-        elif choice == "ask":
-            plan.mismatch(
-                name,
-                f"differed between the {checkpoint.ranks} ranks that saved it, and there are "
-                f'{ranks} now; pass per_rank="first" or "skip", or a dict of those by entry',
-            )
-        elif choice == "skip":
-            if per_rank == "skip":
-                warnings.warn(f"{name} differed between ranks, and is not restored", stacklevel=1)
-        else:
-            value = entry.restore(template, name)
+        choice = per_rank.get(key) if isinstance(per_rank, Mapping) else per_rank
+        dependence = functools.partial(_rank_dependence, plan, name, template)
+        stored, mismatch = checkpoint.match_entry(
+            name, repr(key), choice or "", rank, ranks, dependence
+        )
+        if mismatch:
+            plan.mismatch(name, mismatch)
+        elif stored:
+            value = SavedEntry(plan, *stored).restore(template, name)
             if value is not template:
                 plan.then(name, functools.partial(state.__setitem__, key, value))
+        elif per_rank == "skip":
+            warnings.warn(f"{name} differed between ranks, and is not restored", stacklevel=1)
     for adapter in _frameworks.training():
         plan.then("the state", functools.partial(adapter.restored, plan.tensors))
     return plan.complete()
 
 
-def _try_entry(plan: RestorePlan, name: str, template: Any) -> SavedEntry:
-    """Plans the entry on the side, which shows whether only buffers and generators differed."""
+def _rank_dependence(
+    plan: RestorePlan, name: str, template: Any, stored: "_native.StoredEntry"
+) -> tuple[bool, bool]:
+    """Returns whether the entry differed between ranks, and whether it was partitioned among them.
+
+    It plans the entry on the side, which shows whether only buffers and generators differed.
+    """
     trial = RestorePlan(plan.checkpoint, unflatten, in_place=True, resized_rank=plan.resized_rank)
-    entry = trial.entry(name, plan.checkpoint.first_rank_with(name))
-    assert entry is not None
+    entry = SavedEntry(trial, *stored)
     entry.restore(template, name)
-    return entry
+    return entry.differs_between_ranks(), entry.needs_same_ranks
 
 
 def plan_load(

@@ -16,31 +16,29 @@ _SUPERSEDED = (".safetensors", ".safetensors.index.json")
 _LOOSE = (".json", ".txt", ".model", ".jinja")
 
 
-def adapters_in(inspection: _native.Inspection, source: Path) -> bool:
+def adapters_in(opened: _native.CheckpointSource, source: Path) -> bool:
     """Whether PEFT wrote files there. It gives each adapter but the default one a subfolder."""
-    is_attached = any(
-        name == ADAPTER_WEIGHTS and attached for name, _, attached in inspection.files()
-    )
+    is_attached = any(name == ADAPTER_WEIGHTS and attached for name, _, attached in opened.files())
     return is_attached or any(source.glob(f"*/{ADAPTER_WEIGHTS}"))
 
 
 def copy_companions(
-    inspection: _native.Inspection, source: Path, folder: Path, *, with_adapters: bool
+    opened: _native.CheckpointSource, source: Path, folder: Path, *, with_adapters: bool
 ) -> list[str]:
     """Gives a warning of those that the manifest does not list, and so could not be checked."""
     # The configuration of PEFT's own weights would misdescribe any others.
-    adapters = {ADAPTER_CONFIG, ADAPTER_WEIGHTS} if adapters_in(inspection, source) else set()
+    adapters = {ADAPTER_CONFIG, ADAPTER_WEIGHTS} if adapters_in(opened, source) else set()
 
     def is_wanted(name: str, is_listed: bool) -> bool:
         if name in adapters:
             return with_adapters
         return not name.endswith(_SUPERSEDED) and (is_listed or name.endswith(_LOOSE))
 
-    files = inspection.files()
+    files = opened.files()
     for index, (name, _, is_attached) in enumerate(files):
         if is_attached and is_wanted(name, True):
             with (folder / name).open("xb") as file:
-                inspection.read(index, file.write)
+                opened.read_file(index, file.write)
 
     listed = {source / name for name in ("manifest.json", *(name for name, _, _ in files))}
     try:

@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
-    inspection, checkpoint = _native.Inspection(source), _native.Checkpoint(source)
-    if _native.summary_of(source).sequence != inspection.summary.sequence:
+    opened, checkpoint = _native.CheckpointSource(source), _native.Checkpoint(source)
+    if _native.summary_of(source).sequence != opened.summary.sequence:
         raise DamageError(f"{source} was replaced while it was being opened")
-    has_model = any(name in _USUAL_ENTRIES for name, _, _ in inspection.entries())
-    if arguments.entry is None and not has_model and adapters_in(inspection, source):
-        return _export_adapters(inspection, source, arguments)
-    name, entry = _chosen_entry(inspection, arguments.entry, arguments.rank)
+    has_model = any(name in _USUAL_ENTRIES for name in opened.entry_names())
+    if arguments.entry is None and not has_model and adapters_in(opened, source):
+        return _export_adapters(opened, source, arguments)
+    name, entry = _chosen_entry(opened, arguments.entry, arguments.rank)
     stored = _weights_of(checkpoint, name, entry, arguments.prefix)
     _fidelity.check_storable(entry.tree, stored)
 
@@ -60,7 +60,7 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
     if entry.per_rank and arguments.rank is None:
         warnings.append(f"{name!r} differed between ranks, and this is rank {entry.rank}'s")
     with _destination.building(arguments.output) as folder:
-        warnings += copy_companions(inspection, source, folder, with_adapters=False)
+        warnings += copy_companions(opened, source, folder, with_adapters=False)
         config = model_config(folder)
         warnings += _fidelity.check_layout(entry.tree, stored, config)
         weights, dtype, doubts = _fidelity.choose_dtypes(
@@ -88,13 +88,13 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
 
 
 def _export_adapters(
-    inspection: _native.Inspection, source: Path, arguments: argparse.Namespace
+    opened: _native.CheckpointSource, source: Path, arguments: argparse.Namespace
 ) -> Outcome:
     """Only PEFT knows the names under which it reads them, so its own files go as they are."""
     if arguments.dtype or arguments.prefix:
         raise UsageError(f"{source} holds PEFT's adapters, which take no --dtype or --prefix")
     with _destination.building(arguments.output) as folder:
-        warnings = copy_companions(inspection, source, folder, with_adapters=True)
+        warnings = copy_companions(opened, source, folder, with_adapters=True)
         files = _files_in(folder)
         size = sum(each.stat().st_size for each in folder.rglob(ADAPTER_WEIGHTS))
     facts: dict[str, Any] = {
@@ -104,7 +104,7 @@ def _export_adapters(
         "bytes": size,
         "tied": {},
     }
-    return _outcome(source, inspection.summary.step, arguments.output, facts, warnings)
+    return _outcome(source, opened.summary.step, arguments.output, facts, warnings)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -123,9 +123,9 @@ def _outcome(
 
 
 def _chosen_entry(
-    inspection: _native.Inspection, name: str | None, rank: int | None
+    opened: _native.CheckpointSource, name: str | None, rank: int | None
 ) -> tuple[str, EntryFacts]:
-    entries = {k: v for k, v in entries_of(inspection, name, rank).items() if v.tensors}
+    entries = {k: v for k, v in entries_of(opened, name, rank).items() if v.tensors}
     if not entries:
         raise NotFoundError(f"{'the checkpoint' if name is None else repr(name)} has no tensors")
     names = [each for each in _USUAL_ENTRIES if each in entries][:1] or list(entries)

@@ -26,14 +26,14 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 
 def _show(folder: Path, arguments: argparse.Namespace) -> Outcome:
-    inspection = _native.Inspection(folder)
-    entries = entries_of(inspection, arguments.entry, arguments.rank)
+    source = _native.CheckpointSource(folder)
+    entries = entries_of(source, arguments.entry, arguments.rank)
     facts = {
         "path": str(folder),
-        **facts_of(inspection.summary),
+        **facts_of(source.summary),
         "files": [
             {"name": name, "bytes": size, "attached": is_attached}
-            for name, size, is_attached in inspection.files()
+            for name, size, is_attached in source.files()
         ],
         "entries": {
             name: vars(entry) | {"tensors": {k: vars(v) for k, v in entry.tensors.items()}}

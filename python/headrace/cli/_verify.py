@@ -35,15 +35,15 @@ def _verify(found: Found, position: str) -> dict[str, Any]:
     try:
         if found.incomplete and isinstance(found.summary, Error):
             raise found.summary
-        inspection = _native.Inspection(found.folder)
+        source = _native.CheckpointSource(found.folder)
     except Error as error:
         faults = [_fault("manifest.json", state_after(error), [message_of(error)], [])]
     else:
-        total = sum(size for _, size, _ in inspection.files())
+        total = sum(size for _, size, _ in source.files())
         with progress(f"{position} {found.folder.name}", total) as bar:
             faults = [
                 _fault(file, "damaged" if is_damage else "unreadable", problems, tensors)
-                for file, is_damage, problems, tensors in inspection.verify(bar.update)
+                for file, is_damage, problems, tensors in source.verify(bar.update)
             ]
     if faults and found.is_gone():
         state, faults = "deleted", []

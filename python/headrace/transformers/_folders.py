@@ -52,9 +52,9 @@ class Saved:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        inspection = _native.Inspection(self.folder)
-        self.ranks = inspection.summary.ranks
-        self.entries = {name for name, _, _ in inspection.entries()}
+        source = _native.CheckpointSource(self.folder)
+        self.ranks = source.summary.ranks
+        self.entries = set(source.entry_names())
 
     @classmethod
     def found_in(cls, folder: str | None) -> Self | None:

@@ -11,8 +11,8 @@ std::uint64_t offset_of(const void* address) { return reinterpret_cast<std::uint
 
 }  // namespace
 
-std::optional<Excerpt> Excerpt::of(const StoredPiece& piece, const Tensor& target,
-                                   const Dims& origin) {
+std::optional<ReadItem> ReadItem::of(const StoredPiece& piece, const Tensor& target,
+                                     const Dims& origin) {
   const auto begin = [&](std::size_t axis) { return std::max(piece.origin[axis], origin[axis]); };
   const auto end = [&](std::size_t axis) {
     return std::min(piece.origin[axis] + piece.shape[axis], origin[axis] + target.shape[axis]);
@@ -30,21 +30,21 @@ std::optional<Excerpt> Excerpt::of(const StoredPiece& piece, const Tensor& targe
     stored.shape[axis] = dst.shape[axis] = end(axis) - begin(axis);
   }
   stored.data = reinterpret_cast<void*>(offset);
-  return Excerpt(piece.file, dst, std::move(stored));
+  return ReadItem(piece.file, dst, std::move(stored));
 }
 
-Excerpt::Excerpt(std::size_t in_file, const Tensor& dst, Tensor stored)
+ReadItem::ReadItem(std::size_t in_file, const Tensor& dst, Tensor stored)
     : file(in_file),
       device(dst.device),
       range(dst.range()),
       stored_(std::move(stored)),
       box_(Box::row_by_row(dst, stored_)) {}
 
-std::size_t Excerpt::bytes_before(std::uint64_t offset) const {
+std::size_t ReadItem::bytes_before(std::uint64_t offset) const {
   if (offset <= offset_of(stored_.data)) return 0;
   std::uint64_t ahead = offset - offset_of(stored_.data);
   std::size_t counted = 0;
-  std::size_t bytes = box_.bytes();  // of the part that `offset` is in
+  std::size_t bytes = box_.bytes();  // the size of the slice that contains `offset`
   for (std::size_t axis = 0; axis < stored_.shape.size(); ++axis) {
     const auto extent = static_cast<std::uint64_t>(stored_.shape[axis]);
     const auto stride = static_cast<std::uint64_t>(stored_.strides[axis]);
@@ -56,7 +56,7 @@ std::size_t Excerpt::bytes_before(std::uint64_t offset) const {
   return counted + std::min<std::uint64_t>(ahead, bytes);
 }
 
-std::optional<std::uint64_t> Excerpt::next_byte(std::uint64_t offset) const {
+std::optional<std::uint64_t> ReadItem::next_byte(std::uint64_t offset) const {
   const std::size_t before = bytes_before(offset);
   if (before == box_.bytes()) return std::nullopt;
   std::vector<hr_box> one;
@@ -64,8 +64,8 @@ std::optional<std::uint64_t> Excerpt::next_byte(std::uint64_t offset) const {
   return offset_of(one.front().src);
 }
 
-void Excerpt::unpack(std::uint64_t begin, std::uint64_t end, const std::byte* data,
-                     std::vector<hr_box>& out) const {
+void ReadItem::unpack(std::uint64_t begin, std::uint64_t end, const std::byte* data,
+                      std::vector<hr_box>& out) const {
   const std::size_t first = out.size();
   box_.lower(bytes_before(begin), bytes_before(end), out);
   for (hr_box& box : std::span(out).subspan(first)) box.src = data + (offset_of(box.src) - begin);

@@ -11,30 +11,33 @@
 
 namespace headrace {
 
-// The part of a stored piece that a target wants, and where it goes.
-class Excerpt {
+// The intersection of a stored piece and a target: which bytes of a file to read, and where each
+// of them goes. Offsets count from the start of the file's data.
+class ReadItem {
  public:
-  // `target` is the box at `origin` of the piece's tensor. None if the two do not meet.
-  static std::optional<Excerpt> of(const StoredPiece& piece, const Tensor& target,
-                                   const Dims& origin);
+  // Intersects a piece with `target`, which is the box at `origin` of the same tensor. Gives none
+  // if they have no element in common.
+  static std::optional<ReadItem> of(const StoredPiece& piece, const Tensor& target,
+                                    const Dims& origin);
 
-  std::size_t file;
-  Device device;
-  Range range;  // of the destination
+  std::size_t file;  // its index in the manifest
+  Device device;     // of the destination
+  Range range;       // the addresses that the destination spans
 
-  // The offset in the file's data of its first byte at or after `offset`, if there is one.
+  // Gives the offset of the item's first byte at or after `offset`, if there is one.
   [[nodiscard]] std::optional<std::uint64_t> next_byte(std::uint64_t offset) const;
-  // Adds the copies out of `data`, which holds bytes [begin, end) of the file's data.
+  // Appends to `out` the copies that put the item's bytes in place from `data`, which holds the
+  // range [begin, end) of the file.
   void unpack(std::uint64_t begin, std::uint64_t end, const std::byte* data,
               std::vector<hr_box>& out) const;
 
  private:
-  Excerpt(std::size_t in_file, const Tensor& dst, Tensor stored);
+  ReadItem(std::size_t in_file, const Tensor& dst, Tensor stored);
 
-  // How many of its bytes lie before `offset`.
+  // Counts the item's bytes that lie before `offset`.
   [[nodiscard]] std::size_t bytes_before(std::uint64_t offset) const;
 
-  Tensor stored_;  // its address is an offset in the file's data
+  Tensor stored_;  // describes the source, with an offset in place of its address
   Box box_;
 };
 

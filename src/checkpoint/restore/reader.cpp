@@ -16,57 +16,60 @@
 namespace headrace {
 namespace {
 
-// All the blocks in flight should fit in the processor's cache together: larger reads were slower.
+// Reads are small, so that all the blocks in flight fit in the processor's cache together.
 constexpr std::size_t host_read_bytes = 1 << 20;
 constexpr std::size_t upload_read_bytes = 4 << 20;
 // Even two cores need this many reads in flight to keep a disk busy.
 constexpr unsigned fewest_threads = 8;
 constexpr unsigned most_threads = 16;
-// Asking the page cache costs a mapping, so one answer serves this much of a file.
+// Asking what the page cache holds takes a memory mapping, so one answer serves this many bytes.
 constexpr std::uint64_t cache_probe_bytes = 32 << 20;
 
-// Whole chunks of one file, and all that wants some of them.
-struct Read {
-  const StoredFile* file;
+// One read of consecutive whole chunks of a file, with the items that take bytes from it.
+struct CoalescedRead {
+  const ChecksummedFile* file;
   std::uint64_t begin;
   std::uint64_t end;
-  std::vector<const Excerpt*> excerpts{};
+  std::vector<const ReadItem*> items{};
   bool cached = false;
 };
 
-std::vector<Read> plan_reads(std::span<const Wanted> wanted, std::size_t read_bytes) {
-  // Each chunk that holds a wanted byte, once for each excerpt that wants one.
-  std::vector<std::tuple<std::size_t, std::uint64_t, const Wanted*>> needs;
-  for (const Wanted& each : wanted) {
+// Merges the chunks that the requests need into reads of up to `read_bytes`, or of one chunk.
+std::vector<CoalescedRead> plan_reads(std::span<const ReadRequest> requests,
+                                      std::size_t read_bytes) {
+  // This lists the file and offset of each chunk, once for each request that needs it.
+  std::vector<std::tuple<std::size_t, std::uint64_t, const ReadRequest*>> needs;
+  for (const ReadRequest& each : requests) {
     const std::uint64_t chunk = each.file->record().chunk_bytes;
-    for (auto at = each.excerpt->next_byte(0); at;
-         at = each.excerpt->next_byte(round_up(*at + 1, chunk))) {
-      needs.emplace_back(each.excerpt->file, *at / chunk * chunk, &each);
+    for (auto at = each.item->next_byte(0); at;
+         at = each.item->next_byte(round_up(*at + 1, chunk))) {
+      needs.emplace_back(each.item->file, *at / chunk * chunk, &each);
     }
   }
   std::ranges::sort(needs);
 
-  std::vector<Read> reads;
+  std::vector<CoalescedRead> reads;
   for (const auto& [number, begin, each] : needs) {
     const FileRecord& record = each->file->record();
     const std::uint64_t end = std::min(begin + record.chunk_bytes, record.data_bytes);
     const bool joins = !reads.empty() && reads.back().file == each->file &&
                        (reads.back().end == end ||
                         (reads.back().end == begin && end - reads.back().begin <= read_bytes));
-    Read& read = joins ? reads.back() : reads.emplace_back(each->file, begin, end);
+    CoalescedRead& read = joins ? reads.back() : reads.emplace_back(each->file, begin, end);
     read.end = end;
-    read.excerpts.push_back(each->excerpt);
+    read.items.push_back(each->item);
   }
-  for (Read& read : reads) {
-    std::ranges::sort(read.excerpts);
-    read.excerpts.erase(std::ranges::unique(read.excerpts).begin(), read.excerpts.end());
+  for (CoalescedRead& read : reads) {
+    std::ranges::sort(read.items);
+    read.items.erase(std::ranges::unique(read.items).begin(), read.items.end());
   }
   return reads;
 }
 
-void find_cached(std::span<Read> reads) {
-  const Read* probed = nullptr;
-  for (Read& read : reads) {
+// Marks the reads that the page cache can serve.
+void find_cached(std::span<CoalescedRead> reads) {
+  const CoalescedRead* probed = nullptr;
+  for (CoalescedRead& read : reads) {
     if (probed != nullptr && probed->file == read.file &&
         read.begin - probed->begin < cache_probe_bytes) {
       read.cached = probed->cached;
@@ -79,9 +82,10 @@ void find_cached(std::span<Read> reads) {
   }
 }
 
+// Performs the reads on a set of threads, which take their blocks from a pool of `budget` bytes.
 class Reader {
  public:
-  Reader(std::vector<Read> reads, std::vector<Device> devices, std::size_t block_bytes,
+  Reader(std::vector<CoalescedRead> reads, std::vector<Device> devices, std::size_t block_bytes,
          std::size_t budget)
       : reads_(std::move(reads)),
         devices_(std::move(devices)),
@@ -103,9 +107,10 @@ class Reader {
 
  private:
   void work() try {
-    Block block;  // kept from read to read, and so in this core's cache, until an upload takes it
+    // The thread reuses its block, which so stays in this core's cache, until an upload takes it.
+    Block block;
     for (auto reads = claim(); !reads.empty(); reads = claim()) {
-      for (const Read& read : reads) {
+      for (const CoalescedRead& read : reads) {
         if (!block) block = pool_->acquire(block_bytes_);
         if (perform(read, block)) block = nullptr;
       }
@@ -115,9 +120,10 @@ class Reader {
     throw;
   }
 
-  // Threads on neighbouring reads could fault in the same huge page of a new tensor, and each clear
-  // one. So a thread takes a stretch of them, shorter towards the end so that all finish together.
-  std::span<const Read> claim() {
+  // Gives this thread its next reads. They are consecutive, because threads on neighbouring reads
+  // could fault in the same huge page of a new tensor, and each clear one. The claims get shorter
+  // towards the end, so that all threads finish together.
+  std::span<const CoalescedRead> claim() {
     constexpr std::size_t longest_claim = 16;
     const std::size_t left = reads_.size() - std::min(next_.load(), reads_.size());
     const std::size_t count = std::clamp<std::size_t>(left / most_threads, 1, longest_claim);
@@ -125,11 +131,11 @@ class Reader {
     return std::span(reads_).subspan(first, std::min(count, reads_.size() - first));
   }
 
-  // Says whether the block is now being uploaded.
-  bool perform(const Read& read, const Block& block) {
+  // Reads, checks and places one range. Gives true if an upload to a device now holds the block.
+  bool perform(const CoalescedRead& read, const Block& block) {
     {
       const timeline::Span span("read", read.end - read.begin);
-      read.file->read(read.begin, read.end, block->data(), !read.cached);
+      read.file->read(read.begin, read.end, block->data(), read.cached ? Io::buffered : Io::direct);
     }
     const timeline::Span span("check and place");
     const std::vector<hr_box> on_host = boxes_for(Device(), read, block);
@@ -155,15 +161,16 @@ class Reader {
     return uploading;
   }
 
-  static std::vector<hr_box> boxes_for(Device device, const Read& read, const Block& block) {
+  static std::vector<hr_box> boxes_for(Device device, const CoalescedRead& read,
+                                       const Block& block) {
     std::vector<hr_box> boxes;
-    for (const Excerpt* each : read.excerpts) {
+    for (const ReadItem* each : read.items) {
       if (each->device == device) each->unpack(read.begin, read.end, block->data(), boxes);
     }
     return boxes;
   }
 
-  std::vector<Read> reads_;
+  std::vector<CoalescedRead> reads_;
   std::vector<Device> devices_;
   std::size_t block_bytes_;
   std::shared_ptr<Pool> pool_;
@@ -174,11 +181,11 @@ class Reader {
 
 }  // namespace
 
-void read_into_place(std::span<const Wanted> wanted, std::span<const Stream> streams,
+void read_into_place(std::span<const ReadRequest> requests, std::span<const Stream> streams,
                      std::optional<std::size_t> memory_budget) {
   std::vector<Range> writes;
   std::vector<Device> devices;
-  for (const auto& [file, each] : wanted) {
+  for (const auto& [file, each] : requests) {
     writes.push_back(each->range);
     if (!each->device.is_host() && std::ranges::count(devices, each->device) == 0) {
       devices.push_back(each->device);
@@ -189,14 +196,15 @@ void read_into_place(std::span<const Wanted> wanted, std::span<const Stream> str
 
   std::size_t threads = std::clamp(usable_cores(), fewest_threads, most_threads);
   const std::size_t read_bytes = devices.empty() ? host_read_bytes : upload_read_bytes;
-  // Twice what the threads hold, so that uploads overlap with reads.
+  // The pool has twice what the threads hold, so that uploads overlap with reads.
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
-  std::vector<Read> reads = plan_reads(wanted, std::min(read_bytes, budget / threads));
+  std::vector<CoalescedRead> reads = plan_reads(requests, std::min(read_bytes, budget / threads));
   find_cached(reads);
 
   std::size_t block_bytes = 0;
-  for (const Read& read : reads) block_bytes = std::max(block_bytes, read.end - read.begin);
-  // A huge page is one segment for the disk, where small ones would split each read in two.
+  for (const CoalescedRead& read : reads)
+    block_bytes = std::max(block_bytes, read.end - read.begin);
+  // A block in one huge page is one segment for the disk. Small pages would split each read in two.
   if (block_bytes == host_read_bytes && budget >= threads * huge_page_bytes)
     block_bytes = huge_page_bytes;
   block_bytes = Pool::charge(block_bytes);

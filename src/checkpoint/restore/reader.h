@@ -4,21 +4,23 @@
 #include <optional>
 #include <span>
 
-#include "checkpoint/restore/checksummed_file.h"
+#include "checkpoint/restore/checkpoint_source.h"
 #include "checkpoint/restore/read_item.h"
 #include "headrace/stream.h"
 
 namespace headrace {
 
-struct Wanted {
-  const StoredFile* file;
-  const Excerpt* excerpt;
+// Pairs an item with the open file that holds its bytes.
+struct ReadRequest {
+  const ChecksummedFile* file;
+  const ReadItem* item;
 };
 
-// Reads, checks and places all of it on several threads, from the page cache where it is there and
-// directly from the disk where it is not. Follows our pending ops and the work on `streams`; blocks
-// until nothing is in flight, even if it throws.
-void read_into_place(std::span<const Wanted> wanted, std::span<const Stream> streams,
+// Reads, checks and places all the requested bytes, on several threads. Ranges that are in the page
+// cache are read from there, and others directly from the disk. It first waits for the work on
+// `streams`, and for pending operations that use the destinations. It blocks until nothing is in
+// flight, even if it throws.
+void read_into_place(std::span<const ReadRequest> requests, std::span<const Stream> streams,
                      std::optional<std::size_t> memory_budget);
 
 }  // namespace headrace

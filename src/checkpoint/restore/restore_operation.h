@@ -1,4 +1,3 @@
-// Choosing and reading a checkpoint among those of a directory.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +10,9 @@
 
 namespace headrace {
 
-// See Checkpointer::restore. Rank 0 chooses each checkpoint that is tried, and tells its `history`
-// what it has read and found damaged.
+// Implements Checkpointer::restore, and gives the step that it restored, if any. All ranks call it.
+// It tries checkpoints in turn until one is intact, and tells `history` which it has read and which
+// it has found damaged.
 std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
                                          const CheckpointerOptions& options, Council& council,

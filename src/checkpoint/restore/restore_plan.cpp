@@ -1,16 +1,15 @@
 #include "checkpoint/restore/restore_plan.h"
 
 #include <map>
-#include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
+#include <tuple>
 
 #include "core/fail.h"
 
 namespace headrace {
 namespace {
 
+// Pairs the entry's tensors with the stored ones by name. A name on one side only is a mismatch.
 void match_tensors(const Entry& entry, const Checkpoint::StoredEntry& stored, RestorePlan& plan) {
   std::map<std::string_view, const Checkpoint::StoredTensor*> unmatched;
   for (const auto& tensor : stored.tensors) unmatched.emplace(tensor.name, &tensor);
@@ -31,30 +30,67 @@ void match_tensors(const Entry& entry, const Checkpoint::StoredEntry& stored, Re
 
 }  // namespace
 
+EntryMatch match_entry(Checkpoint& checkpoint, const EntryRequest& request, int rank, int ranks) {
+  const auto& [name, key, per_rank, dependence] = request;
+  const int saved = checkpoint.ranks();
+  auto stored = saved == ranks ? checkpoint.entry(name, rank)
+                               : checkpoint.entry(name, checkpoint.first_rank_with(name),
+                                                  dependence != nullptr);
+  if (!stored) return {.mismatch = "is not in the checkpoint"};
+  if (saved == ranks) return {std::move(stored)};
+
+  const auto [differs, is_partitioned] =
+      dependence ? dependence(*stored) : RankDependence{stored->per_rank};
+  if (differs && per_rank == PerRank::skip) return {};
+  if (is_partitioned) {
+    return {.mismatch = text("was partitioned among ", saved, " ranks, and there are ", ranks,
+                             " now; resume on ", saved, ", or leave it out with per_rank={", key,
+                             R"(: "skip"})")};
+  }
+  if (differs && !per_rank) {
+    return {.mismatch =
+                text("differed between the ", saved, " ranks that saved it, and there are ", ranks,
+                     R"( now; pass per_rank="first" or "skip", or a dict of those by entry)")};
+  }
+  return {std::move(stored)};
+}
+
 RestorePlan plan_restore(Checkpoint& checkpoint, State& state, const RestoreOptions& options,
                          int rank, int ranks) {
-  const bool same_ranks = checkpoint.ranks() == ranks;
   RestorePlan plan;
   std::vector<std::pair<Entry*, std::string>> trees;
   for (Entry& entry : state) {
-    auto stored =
-        checkpoint.entry(entry.name, same_ranks ? rank : checkpoint.first_rank_with(entry.name));
-    const bool needs_choice = stored && stored->per_rank && !same_ranks;
-    const auto choice = options.per_rank.find(entry.name);
-    if (!stored) {
-      plan.mismatches.push_back(entry.name + " is not in the checkpoint");
-    } else if (needs_choice && choice == options.per_rank.end()) {
-      plan.mismatches.push_back(text(entry.name, " differed between the ", checkpoint.ranks(),
-                                     " ranks that saved it; choose in per_rank"));
-    } else if (!needs_choice || choice->second == PerRank::first) {
-      match_tensors(entry, *stored, plan);
-      trees.emplace_back(&entry, std::move(stored->tree));
-    }
+    EntryRequest request{entry.name};
+    if (options.per_rank.contains(entry.name)) request.per_rank = options.per_rank.at(entry.name);
+    auto [stored, mismatch] = match_entry(checkpoint, request, rank, ranks);
+    if (!mismatch.empty()) plan.mismatches.push_back(text(entry.name, " ", mismatch));
+    if (!stored) continue;
+    match_tensors(entry, *stored, plan);
+    trees.emplace_back(&entry, std::move(stored->tree));
   }
   plan.finish = [trees = std::move(trees)] {
     for (const auto& [entry, tree] : trees) entry->tree = tree;
   };
   return plan;
+}
+
+void check_targets(const Checkpoint& checkpoint, RestorePlan& plan) {
+  using View = std::tuple<const void*, DType, Dims, Dims>;
+  std::map<View, std::pair<std::size_t, std::string>> filled;
+  std::erase_if(plan.targets, [&](const Checkpoint::Target& target) {
+    const auto& [id, tensor, path, portion] = target;
+    const auto refuse = [&](const auto&... why) {
+      plan.mismatches.push_back(text(target.path, " ", why...));
+      return true;
+    };
+    if (const auto misfit = checkpoint.misfit(target)) return refuse(*misfit);
+    if (tensor.bytes() == 0) return true;
+    const auto [first, is_new] =
+        filled.try_emplace({tensor.data, tensor.dtype, tensor.shape, tensor.strides}, id, path);
+    if (is_new) return false;
+    if (first->second.first == id) return true;
+    return refuse("is tied to ", first->second.second, ", but was not when it was saved");
+  });
 }
 
 }  // namespace headrace

@@ -1,0 +1,102 @@
+#include "checkpoint/restore/checkpoint_source.h"
+
+#include <algorithm>
+
+#include "checkpoint/repository/step_reading.h"
+#include "core/fail.h"
+#include "memory/pages.h"
+#include "simd/kernels.h"
+
+namespace headrace {
+
+ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record) try
+    : record_(record),
+      path_(folder.path() / record.name),
+      buffered_(folder.open(record.name, Io::buffered)),
+      direct_(folder.open(record.name, buffered_->size() ? Io::direct : Io::buffered)) {
+} catch (const Error& error) {
+  blame(folder.path() / record.name, error);
+}
+
+void ChecksummedFile::check_size_and_header() try {
+  if (header_checked_) return;
+  const auto size = buffered_->size();
+  const std::uint64_t expected = record_.header_bytes + record_.data_bytes;
+  if (!size) fail(Kind::damaged, "it is not a regular file");
+  if (*size != expected) fail(Kind::damaged, "it has ", *size, " bytes instead of ", expected);
+  if (record_.header_bytes > 0) {
+    const std::string header = buffered_->read_start(record_.header_bytes);
+    if (simd::kernels().checksum(header.data(), header.size()) != record_.header_checksum) {
+      fail(Kind::damaged, "its header does not match its checksum");
+    }
+  }
+  header_checked_ = true;
+} catch (const Error& error) {
+  blame(path_, error);
+}
+
+bool ChecksummedFile::is_cached(std::uint64_t begin, std::uint64_t end) const noexcept {
+  return buffered_->is_cached(record_.header_bytes + begin, end - begin);
+}
+
+void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to, Io io) const try {
+  const std::uint64_t offset = record_.header_bytes + begin;
+  const std::size_t count = io == Io::direct
+                                ? direct_->read(to, round_up(end - begin, io_alignment), offset)
+                                : buffered_->read(to, end - begin, offset);
+  if (count < end - begin)
+    fail(Kind::damaged, "it ends at byte ", offset + count, ", but should have ",
+         record_.header_bytes + record_.data_bytes, " bytes");
+} catch (const Error& error) {
+  blame(path_, error);
+}
+
+void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
+                            std::byte* copy) const try {
+  const simd::Kernels& kernels = simd::kernels();
+  for (std::uint64_t at = begin; at < end; at += record_.chunk_bytes) {
+    const std::size_t bytes = std::min(record_.chunk_bytes, end - at);
+    simd::Run chunk{data + (at - begin), bytes};
+    const std::uint64_t checksum = copy != nullptr ? kernels.gather(copy + (at - begin), &chunk, 1)
+                                                   : kernels.checksum(chunk.data, bytes);
+    if (checksum != record_.checksums[at / record_.chunk_bytes]) {
+      fail(Kind::damaged, "the ", bytes, " bytes from offset ", record_.header_bytes + at,
+           " do not match their checksum");
+    }
+  }
+} catch (const Error& error) {
+  blame(path_, error);
+}
+
+CheckpointSource::CheckpointSource(const Path& folder)
+    : folder_(open_step(folder)),
+      metadata_(manifest_in(*folder_)),
+      files_(manifest().files.size()) {
+  // A file that cannot be opened now fails again, and throws, if it is needed.
+  for (std::size_t i = 0; keeps_files_open() && i < files_.size(); ++i)
+    std::ignore = attempt([&] { open(i); });
+}
+
+std::shared_ptr<ChecksummedFile> CheckpointSource::open(std::size_t index) {
+  if (files_.at(index)) return files_[index];
+  auto file = std::make_shared<ChecksummedFile>(*folder_, manifest().files[index]);
+  if (keeps_files_open()) files_[index] = file;
+  return file;
+}
+
+void CheckpointSource::read_file(std::size_t index,
+                                 const std::function<void(std::string_view)>& take) {
+  const auto file = open(index);
+  file->check_size_and_header();
+  const FileRecord& record = file->record();
+  std::string chunk(std::min(record.chunk_bytes, record.data_bytes), '\0');
+  auto* const data = reinterpret_cast<std::byte*>(chunk.data());
+  for (std::uint64_t at = 0; at < record.data_bytes; at += chunk.size()) {
+    const std::uint64_t end = std::min(at + chunk.size(), record.data_bytes);
+    file->read(at, end, data, Io::buffered);
+    file->check(at, end, data);
+    take(std::string_view(chunk).substr(0, end - at));
+  }
+}
+
+}  // namespace headrace

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <functional>
+
+#include "checkpoint/restore/metadata.h"
+#include "storage/storage.h"
+
+namespace headrace {
+
+// One open file of a committed checkpoint. The file is a header followed by data, and the manifest
+// has a checksum for the header and for each chunk of the data. Offsets count from the start of the
+// data. Every error names the file, and lost or changed bytes are Kind::damaged.
+class ChecksummedFile {
+ public:
+  // Opens the file, and reads nothing. It stays readable after a writer has deleted it.
+  ChecksummedFile(const Folder& folder, const FileRecord& record);
+
+  [[nodiscard]] const FileRecord& record() const noexcept { return record_; }
+
+  // Compares the file's size and header with the manifest. It does nothing once they have passed.
+  void check_size_and_header();
+
+  // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks.
+
+  // Says whether the page cache holds most of the range.
+  [[nodiscard]] bool is_cached(std::uint64_t begin, std::uint64_t end) const noexcept;
+  // Reads the range, which the caller must then `check`. For Io::direct, `to` must be aligned to
+  // `io_alignment`, and have room for the size rounded up to that.
+  void read(std::uint64_t begin, std::uint64_t end, std::byte* to, Io io) const;
+  // Compares what `read` gave with the checksums. If `copy` is given, the same pass over the bytes
+  // copies them there, which is why reading and checking are separate calls.
+  void check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
+             std::byte* copy = nullptr) const;
+
+ private:
+  const FileRecord& record_;
+  Path path_;
+  std::unique_ptr<RandomAccessFile> buffered_;
+  std::unique_ptr<RandomAccessFile> direct_;
+  bool header_checked_ = false;
+};
+
+// All that a reader may know of one checkpoint: its metadata, and checked reads of its files. A
+// restore, the verifier and the command all read through it. It is not thread-safe, but reads of
+// the files that it gives are.
+class CheckpointSource {
+ public:
+  // A checkpoint with at most this many files keeps them all open from the start, so that a
+  // writer's retention cannot take them away. Of a larger checkpoint, a reader opens only the files
+  // that it needs, and at most this many at a time.
+  static constexpr std::size_t max_open_files = 64;
+
+  // Opens a step's folder, whatever it is called. Throws if the manifest is damaged. Damage to any
+  // other file is reported only when that file is used.
+  explicit CheckpointSource(const Path& folder);
+
+  [[nodiscard]] const Path& path() const noexcept { return folder_->path(); }
+  [[nodiscard]] Metadata& metadata() noexcept { return metadata_; }
+  [[nodiscard]] const Manifest& manifest() const noexcept { return metadata_.manifest(); }
+  [[nodiscard]] bool keeps_files_open() const noexcept { return files_.size() <= max_open_files; }
+
+  // Gives a file by its index in the manifest. Nothing of the file has been checked yet.
+  std::shared_ptr<ChecksummedFile> open(std::size_t index);
+  // Passes all the data of a file to `take`, in order, one checked chunk at a time.
+  void read_file(std::size_t index, const std::function<void(std::string_view)>& take);
+
+ private:
+  std::unique_ptr<Folder> folder_;
+  Metadata metadata_;
+  std::vector<std::shared_ptr<ChecksummedFile>> files_;  // null where a file is not kept open
+};
+
+}  // namespace headrace
