@@ -85,9 +85,7 @@ Task DeviceRunner::run(const RunOptions& options) {
   refuse_misuse();
   if (const auto origin = capturing_stream(schedule.device, {}, options.follows)) {
     if (options.blocking)
-      fail(Kind::invalid,
-           "a graph cannot capture a blocking run; leave RunOptions::blocking unset during a "
-           "capture");
+      fail(Kind::invalid, "a graph cannot capture a blocking run; set blocking to false");
     const Scope* scope = Scope::current();
     record(*origin, declaration(options, "program"));
     issue_captured(*origin, scope != nullptr ? scope->replay_hooks : nullptr);
@@ -114,8 +112,7 @@ Task DeviceRunner::run_as(const RunOptions& options, std::span<const ReplayHook>
                           const std::function<void(const Stream&)>& launch) {
   refuse_misuse();
   if (capturing_stream(schedule.device, {}, options.follows)) {
-    fail(Kind::invalid,
-         "a graph cannot capture the replay of another graph; call the program's run() instead");
+    fail(Kind::invalid, "a graph cannot capture the replay of another; call Program::run instead");
   }
   std::vector<ReplayCallbacks> callbacks;
   RunOptions unblocked = options;

@@ -97,9 +97,7 @@ Graph::State::State(std::shared_ptr<graph::Runner> of, const RunOptions& options
   const Device device = runner->schedule.device;
   const Scope* scope = Scope::current();
   if ((scope != nullptr && scope->is_captured) || capturing_stream(device, {}, options.follows)) {
-    fail(Kind::invalid,
-         "a capture cannot begin inside another capture; call the program's run() there, or "
-         "capture it beforehand");
+    fail(Kind::invalid, "a capture cannot begin inside another; call Program::run there instead");
   }
   refuse_inside_operation("capture");
   if (device.backend().is_capturing == nullptr || runner->schedule.operations.empty()) return;

@@ -60,9 +60,7 @@ Task HostRunner::run(const RunOptions& options) {
   refuse_misuse();
   Scope* scope = Scope::current();
   if (scope != nullptr && scope->is_captured) {
-    fail(Kind::invalid,
-         "the operation runs a program on the host, which a graph cannot capture; run that program "
-         "before or after the replay");
+    fail(Kind::invalid, "a graph cannot capture a host program; run it before or after the replay");
   }
   const bool is_quick = !options.never_inline && is_brief_.load(std::memory_order_relaxed);
   const bool has_streams = !options.follows.empty() || !schedule.named_streams.empty();

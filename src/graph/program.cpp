@@ -54,8 +54,7 @@ struct Program::State {
 
   OpIndex add(Work work, Declaration declared) {
     if (declared.name.empty()) declared.name = text("operation ", operations.size());
-    if (!work)
-      fail(Kind::invalid, "'", declared.name, "' has no work; pass a function that is not empty");
+    if (!work) fail(Kind::invalid, "'", declared.name, "' has no work; pass a function");
     check_tensors(declared, device);
     if (declared.stream && declared.stream->device() != device) {
       fail(Kind::invalid, "'", declared.name, "' cannot run on a stream of ",
@@ -65,8 +64,7 @@ struct Program::State {
     for (const OpIndex earlier : declared.after) {
       if (earlier < operations.size()) continue;
       fail(Kind::invalid, "'", declared.name, "' is declared to follow operation ", earlier,
-           ", but the program has only ", operations.size(),
-           " so far; an operation can only follow an earlier operation");
+           ", but the program has only ", operations.size(), " so far; name an earlier operation");
     }
     operations.emplace_back(std::move(work), std::move(declared));
     runner = nullptr;

@@ -30,11 +30,10 @@ Op Runner::declaration(const RunOptions& options, const char* name) {
 void Runner::refuse_misuse() const {
   if (birth.inherited())
     fail(Kind::invalid,
-         "this graph belongs to the parent process; capture the program again in the forked child");
+         "this graph belongs to the parent process; capture it again after the fork");
   for (const Scope* scope = Scope::current(); scope != nullptr; scope = scope->outer) {
     if (scope->program == this)
-      fail(Kind::invalid,
-           "an operation cannot run its own program; put the inner operations in a second program");
+      fail(Kind::invalid, "an operation cannot run its own program; use a second program");
   }
 }
 

@@ -44,13 +44,11 @@ Mesh::Mesh(Dims shape, std::vector<int> ranks) {
   for (const std::int64_t size : shape) left = size > 0 && left % size == 0 ? left / size : 0;
   if (left != 1)
     fail(Kind::invalid, "the mesh's shape does not hold its ", ranks.size(),
-         " ranks; the sizes of its axes must be positive, and their product must be the number of "
-         "ranks");
+         " ranks; the product of its sizes must equal the number of ranks");
 
   auto state = std::make_shared<State>();
   for (const int rank : ranks) {
-    if (rank < 0)
-      fail(Kind::invalid, "there is no rank ", rank, "; the ranks of a mesh cannot be negative");
+    if (rank < 0) fail(Kind::invalid, "there is no rank ", rank, "; ranks start at 0");
     if (!state->positions.emplace(rank, std::ssize(state->positions)).second) {
       fail(Kind::invalid, "a mesh lists rank ", rank, " twice; list each rank once");
     }

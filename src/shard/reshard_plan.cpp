@@ -73,8 +73,7 @@ void check_terms(const ReshardSpec& spec, const Sharding& sharding) {
   }
   if (changes && kinds.size() > 1) {
     fail(Kind::invalid, "the value of ", sharding.describe(),
-         " depends on the order of its reductions; use one kind of reduction on all of its Partial "
-         "axes");
+         " depends on the order of its reductions; use the same one on every Partial axis");
   }
 }
 

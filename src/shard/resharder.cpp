@@ -377,14 +377,13 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
                      const CallOptions& options) const {
   State& state = *state_;
   if (state.birth.inherited())
-    fail(Kind::invalid,
-         "this resharder belongs to the parent process, and cannot be used in a forked child");
+    fail(Kind::invalid, "this resharder belongs to the parent process; make a new one");
   if (dst.size() != src.size()) {
     fail(Kind::invalid, "there are ", dst.size(), " destinations for ", src.size(),
          " sources; give one destination for each source");
   }
   if (options.timeout && options.timeout->count() < 0) {
-    fail(Kind::invalid, "a timeout cannot be negative, but this one is ", options.timeout->count(),
+    fail(Kind::invalid, "a timeout cannot be negative, but it is ", options.timeout->count(),
          " ns");
   }
   const Device device = shard::check_pieces(dst, src);
@@ -392,8 +391,7 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
 
   const WaitContext context = shard::copy_context();
   std::unique_lock lock(state.mutex);
-  if (state.is_closed)
-    fail(Kind::invalid, "this resharder is closed; make a new one for further copies");
+  if (state.is_closed) fail(Kind::invalid, "this resharder is closed; make a new one");
   Task entered = device.is_host() ? Task() : state.enter_device(device, options.order);
   std::vector<ReshardRequest> requests = state.make_requests(dst, src, device);
   if (requests.empty()) return {};
