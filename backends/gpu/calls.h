@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -30,6 +31,30 @@ class Failure : public std::runtime_error {
 template <typename... Parts>
 [[noreturn]] void unavailable(const Parts&... parts) {
   throw Failure(HR_UNAVAILABLE, text(parts...));
+}
+
+// Returns the message of this thread's last failure.
+inline std::string& last_failure() noexcept {
+  thread_local std::string message;
+  return message;
+}
+
+// Runs `work`, and turns an exception into a status and a message.
+template <typename Work>
+hr_status guarded(const Work& work) noexcept {
+  try {
+    work();
+    return HR_OK;
+  } catch (const Failure& failure) {
+    last_failure() = failure.what();
+    return failure.status();
+  } catch (const std::bad_alloc&) {
+    last_failure() = "out of memory";
+    return HR_OUT_OF_MEMORY;
+  } catch (const std::exception& error) {
+    last_failure() = error.what();
+    return HR_FAILED;
+  }
 }
 
 // Converts a vendor's result to a status. `sticky` lists the results after which a device is

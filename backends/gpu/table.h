@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <exception>
 #include <memory>
-#include <new>
 #include <string>
 #include <tuple>
 
@@ -14,30 +13,6 @@
 #include "headrace/backend.h"
 
 namespace headrace::gpu {
-
-// Returns the message of this thread's last failure.
-inline std::string& last_failure() noexcept {
-  thread_local std::string message;
-  return message;
-}
-
-// Runs `work`, and turns an exception into a status and a message.
-template <typename Work>
-hr_status guarded(const Work& work) noexcept {
-  try {
-    work();
-    return HR_OK;
-  } catch (const Failure& failure) {
-    last_failure() = failure.what();
-    return failure.status();
-  } catch (const std::bad_alloc&) {
-    last_failure() = "out of memory";
-    return HR_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    last_failure() = error.what();
-    return HR_FAILED;
-  }
-}
 
 // Builds a vendor's table. `library()` must start the vendor's library, and return an object whose
 // `devices` is their number.

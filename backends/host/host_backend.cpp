@@ -1,19 +1,19 @@
 #include <cstdlib>
-#include <exception>
 #include <memory>
 #include <new>
 #include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "core/builtin_backends.h"
+#include "gpu/calls.h"
 #include "host/host_stream.h"
 #include "simd/kernels.h"
 
 namespace headrace {
 namespace {
 
+using gpu::guarded;
 using host::HostStream;
 
 constexpr std::align_val_t alignment{64};
@@ -25,22 +25,6 @@ constexpr std::uint64_t uncached_batch_bytes = 8 << 20;
 struct HostEvent {
   std::shared_ptr<host::Signal> latest;
 };
-
-thread_local std::string last_failure;
-
-template <typename Work>
-hr_status guarded(const Work& work) noexcept {
-  try {
-    work();
-    return HR_OK;
-  } catch (const std::bad_alloc&) {
-    last_failure = "out of memory";
-    return HR_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    last_failure = error.what();
-    return HR_FAILED;
-  }
-}
 
 HostStream& stream_of(hr_stream stream) { return *static_cast<HostStream*>(stream); }
 
@@ -89,7 +73,7 @@ constinit const hr_backend host_backend{
     .size = sizeof(hr_backend),
     .abi = HR_BACKEND_ABI,
     .name = "cpu",
-    .last_error = [] { return last_failure.c_str(); },
+    .last_error = [] { return gpu::last_failure().c_str(); },
     .device_count = [](int32_t* count) { return guarded([&] { *count = 1; }); },
 
     .allocate =

@@ -35,17 +35,14 @@ struct Session {
   std::vector<Joined> joined;
 };
 
-bool is_finalised() {
-  int finalised = 0;
-  check(MPI_Finalized(&finalised), "MPI_Finalized");
-  return finalised != 0;
+bool query_flag(int (*query)(int*), const char* name) {
+  int flag = 0;
+  check(query(&flag), name);
+  return flag != 0;
 }
 
-bool is_initialised() {
-  int initialised = 0;
-  check(MPI_Initialized(&initialised), "MPI_Initialized");
-  return initialised != 0;
-}
+bool is_finalised() { return query_flag(MPI_Finalized, "MPI_Finalized"); }
+bool is_initialised() { return query_flag(MPI_Initialized, "MPI_Initialized"); }
 
 void wait_for_all_ranks(const std::vector<Joined>& joined) {
   const auto start = std::chrono::steady_clock::now();

@@ -13,23 +13,14 @@ using gpu::unavailable;
 constinit gpu::ForkGuard fork_guard("An XPU");
 
 std::string describe(const char* call, int code) {
-  const auto with = [&](const char* meaning) { return text(call, " gave error ", code, meaning); };
-  switch (code) {
-    case result::invalid_device:
-      return with(" (invalid device)");
-    case result::out_of_memory:
-      return with(" (out of memory)");
-    case result::invalid_parameter:
-      return with(" (invalid parameter)");
-    case result::unsupported:
-      return with(" (not supported)");
-    case result::timeout:
-      return with(" (timed out)");
-    case result::busy:
-      return with(" (busy)");
-    default:
-      return with("");
-  }
+  const char* meaning = "";
+  if (code == result::invalid_device) meaning = " (invalid device)";
+  if (code == result::out_of_memory) meaning = " (out of memory)";
+  if (code == result::invalid_parameter) meaning = " (invalid parameter)";
+  if (code == result::unsupported) meaning = " (not supported)";
+  if (code == result::timeout) meaning = " (timed out)";
+  if (code == result::busy) meaning = " (busy)";
+  return text(call, " gave error ", code, meaning);
 }
 
 Library start() {

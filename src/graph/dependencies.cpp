@@ -5,6 +5,7 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 namespace headrace::graph {
@@ -45,14 +46,9 @@ class AccessMap {
     return intervals_.try_emplace(address, holder->second).first;
   }
 
-  struct Covered {
-    Intervals::iterator first, last;
-
-    [[nodiscard]] Intervals::iterator begin() const { return first; }
-    [[nodiscard]] Intervals::iterator end() const { return last; }
-    [[nodiscard]] bool empty() const { return first == last; }
-  };
-  Covered intervals_in(Range range) { return {cut_at(range.begin), cut_at(range.end)}; }
+  std::ranges::subrange<Intervals::iterator> intervals_in(Range range) {
+    return {cut_at(range.begin), cut_at(range.end)};
+  }
 
   Intervals intervals_{{0, {}}};
 };

@@ -42,10 +42,6 @@ class Runner : public std::enable_shared_from_this<Runner> {
 // device, so the next run reports the failure.
 class UnobservedTasks {
  public:
-  UnobservedTasks() = default;
-  UnobservedTasks(const UnobservedTasks&) = delete;
-  UnobservedTasks& operator=(const UnobservedTasks&) = delete;
-
   // Starts a run and tracks its task. If an earlier run has failed unobserved, this throws that
   // failure instead.
   template <typename Start>
