@@ -34,11 +34,9 @@ elseif(CMAKE_CXX_COMPILER_ID MATCHES "Clang")
   target_compile_options(headrace_internal INTERFACE -Wno-deprecated-declarations -Wno-pass-failed)
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/memory/*.cpp src/transfer/*.cpp src/graph/*.cpp src/storage/*.cpp
-  src/checkpoint/*.cpp src/checkpoint/repository/*.cpp src/checkpoint/restore/*.cpp
-  src/comm/*.cpp src/comm/shm/*.cpp src/shard/*.cpp backends/host/*.cpp backends/gpu/*.cpp
-  backends/nccl/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS
+  src/*.cpp backends/host/*.cpp backends/gpu/*.cpp backends/nccl/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/simd/")  # those are built once for each instruction set
 add_library(headrace STATIC ${sources} src/simd/dispatch.cpp)
 add_library(headrace::headrace ALIAS headrace)
 target_compile_features(headrace PUBLIC cxx_std_20)

@@ -9,9 +9,9 @@
 #include <span>
 #include <string>
 
-#include "checkpoint/allotment.h"
-#include "checkpoint/report.h"
-#include "checkpoint/wire.h"
+#include "checkpoint/coordinator/serialization.h"
+#include "checkpoint/save/dedup.h"
+#include "checkpoint/save/write_result.h"
 #include "storage/storage.h"
 
 namespace headrace {

@@ -1,7 +1,7 @@
-#include "core/builtin_backends.h"
 #include "cuda/context.h"
 #include "cuda/driver.h"
 #include "gpu/table.h"
+#include "runtime/builtin_backends.h"
 
 namespace headrace {
 

@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 
-#include "core/fail.h"
-#include "core/process.h"
+#include "base/errors.h"
+#include "base/process.h"
 #include "cuda/abi.h"
 #include "cuda/image.h"
 #include "gpu/calls.h"

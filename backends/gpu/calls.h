@@ -10,7 +10,7 @@
 #include <string>
 #include <tuple>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/abi.h"
 #include "headrace/backend.h"
 

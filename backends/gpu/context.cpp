@@ -4,7 +4,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace::gpu {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/calls.h"
 #include "gpu/launcher.h"
 

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/calls.h"
 
 namespace headrace::gpu {

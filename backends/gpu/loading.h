@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/process.h"
+#include "base/process.h"
 #include "gpu/calls.h"
 
 namespace headrace::gpu {

@@ -3,7 +3,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/context.h"
 #include "gpu/pieces.h"
 

@@ -1,7 +1,7 @@
-#include "core/builtin_backends.h"
 #include "gpu/table.h"
 #include "hip/context.h"
 #include "hip/runtime.h"
+#include "runtime/builtin_backends.h"
 
 namespace headrace {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <tuple>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/loading.h"
 
 namespace headrace::hip {

@@ -5,9 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/builtin_backends.h"
 #include "gpu/calls.h"
 #include "host/host_stream.h"
+#include "runtime/builtin_backends.h"
 #include "simd/kernels.h"
 
 namespace headrace {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <mutex>
 
-#include "core/delays.h"
-#include "core/worker.h"
+#include "runtime/schedule_jitter.h"
+#include "runtime/worker.h"
 
 namespace headrace::host {
 

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "mpi/finalize_guard.h"
 
 namespace headrace::mpi {

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "core/fail.h"
-#include "core/process.h"
+#include "base/errors.h"
+#include "base/process.h"
 
 namespace headrace::mpi {
 namespace {

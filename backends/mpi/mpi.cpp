@@ -8,12 +8,12 @@
 #include <numeric>
 #include <utility>
 
-#include "comm/board.h"
-#include "comm/health.h"
-#include "comm/wait_notice.h"
-#include "core/fail.h"
-#include "core/process.h"
-#include "core/rank_owner.h"
+#include "base/errors.h"
+#include "base/process.h"
+#include "base/rank_owner.h"
+#include "comm/common/group_status.h"
+#include "comm/common/prefix_store.h"
+#include "comm/common/wait_notice.h"
 #include "mpi/finalize_guard.h"
 #include "mpi/store.h"
 

@@ -1,7 +1,7 @@
 #include "mpi/store.h"
 
-#include "comm/board.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "comm/common/prefix_store.h"
 #include "mpi/engine.h"
 #include "mpi/finalize_guard.h"
 

@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace::nccl {
 namespace {

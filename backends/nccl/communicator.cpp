@@ -5,7 +5,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/graphs.h"
 #include "nccl/calls.h"
 #include "nccl/library.h"

@@ -1,9 +1,9 @@
 #include <memory>
 #include <string>
 
-#include "comm/fabrics.h"
-#include "comm/release.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "comm/channel/engine_registry.h"
+#include "comm/common/async_destroy.h"
 #include "nccl/calls.h"
 #include "nccl/communicator.h"
 #include "nccl/library.h"

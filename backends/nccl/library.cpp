@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "cuda/context.h"
 #include "gpu/loading.h"
 #include "hip/context.h"

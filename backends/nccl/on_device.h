@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/device.h"
 #include "nccl/library.h"
 

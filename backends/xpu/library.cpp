@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "gpu/loading.h"
 
 namespace headrace::xpu {

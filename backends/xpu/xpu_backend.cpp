@@ -1,9 +1,9 @@
 #include <exception>
 
-#include "core/builtin_backends.h"
-#include "core/fail.h"
-#include "core/process.h"
+#include "base/errors.h"
+#include "base/process.h"
 #include "gpu/table.h"
+#include "runtime/builtin_backends.h"
 #include "xpu/library.h"
 #include "xpu/pins.h"
 

@@ -17,6 +17,6 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: Any) -> Any:
-    from headrace.torch._backend import ProcessGroup
+    from headrace.torch._distributed._process_group import ProcessGroup
 
     return ProcessGroup(options)

@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "bindings.h"
-#include "checkpoint/stall.h"
-#include "core/timeline.h"
+#include "checkpoint/save/stall.h"
 #include "rendezvous.h"
 #include "torch_storage.h"
+#include "trace/timeline.h"
 
 namespace headrace::python {
 namespace {
@@ -26,7 +26,7 @@ using DeviceFields =
 
 using Paths = std::vector<std::filesystem::path>;
 using FileContents = std::map<std::string, nb::bytes>;
-// The members of headrace._checkpointer.SaveFiles.
+// The members of headrace._checkpoint._checkpointer.SaveFiles.
 using SaveFiles = std::tuple<FileContents, FileContents, std::optional<std::int64_t>, Paths, Paths>;
 
 std::map<std::string, std::string> copy_of(const FileContents& files) {
@@ -37,12 +37,12 @@ std::map<std::string, std::string> copy_of(const FileContents& files) {
 
 void warn(const std::string& message) {
   const nb::gil_scoped_acquire gil;
-  nb::module_::import_("headrace._errors")
+  nb::module_::import_("headrace._base._errors")
       .attr("warn_caller")(nb::steal(PyUnicode_DecodeFSDefault(message.c_str())));
 }
 
 // Calls `add` with each box of a rank's local tensor, and its portion. `parts` has the members of
-// headrace._layouts.Parts; if it is None, the tensor is whole.
+// headrace._state._sharding.Parts; if it is None, the tensor is whole.
 template <typename Add>
 void for_each_box(Tensor local, nb::handle parts, const Add& add) {
   if (parts.is_none()) return add(std::move(local), std::optional<Portion>());
@@ -121,7 +121,8 @@ auto call_python(const Call& call) {
   }
 }
 
-// `plan` is headrace._plan.Plan. It stays in the caller's frame, so the result holds no reference.
+// `plan` is headrace._state._restore_plan.Plan. It stays in the caller's frame, so the result holds
+// no reference.
 RestorePlan convert(const nb::object& plan) {
   RestorePlan converted{.mismatches = nb::cast<std::vector<std::string>>(plan.attr("mismatches")),
                         .streams = nb::cast<std::vector<Stream>>(plan.attr("streams")),

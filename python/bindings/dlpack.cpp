@@ -9,8 +9,8 @@
 #include <string>
 #include <utility>
 
+#include "base/errors.h"
 #include "bindings.h"
-#include "core/fail.h"
 
 namespace headrace::python {
 namespace {

@@ -34,7 +34,7 @@ const char* class_name(Kind kind) {
 }
 
 nb::object error_class(const char* name) {
-  return nb::module_::import_("headrace._errors").attr(name);
+  return nb::module_::import_("headrace._base._errors").attr(name);
 }
 
 nb::object text_of(const std::exception& error) {

@@ -6,12 +6,12 @@
 #include <optional>
 #include <utility>
 
+#include "base/errors.h"
 #include "bindings.h"
-#include "comm/fabrics.h"
-#include "comm/request.h"
-#include "core/fail.h"
-#include "core/scheduler.h"
+#include "comm/channel/engine_registry.h"
+#include "comm/common/request.h"
 #include "rendezvous.h"
+#include "runtime/scheduler.h"
 
 namespace headrace::python {
 namespace {

@@ -11,8 +11,8 @@
 #include <set>
 
 #include "bindings.h"
+#include "checkpoint/format/safetensors.h"
 #include "checkpoint/repository/step_reading.h"
-#include "checkpoint/safetensors.h"
 
 namespace headrace::python {
 namespace {

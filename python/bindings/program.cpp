@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "bindings.h"
-#include "core/scope.h"
-#include "core/unobserved.h"
+#include "runtime/operation_scope.h"
+#include "runtime/unobserved.h"
 
 namespace headrace::python {
 namespace {

@@ -10,10 +10,10 @@
 #include <string>
 #include <utility>
 
+#include "base/rank_owner.h"
+#include "base/wait_context.h"
 #include "bindings.h"
-#include "comm/wait_notice.h"
-#include "core/rank_owner.h"
-#include "core/wait_context.h"
+#include "comm/common/wait_notice.h"
 #include "rendezvous.h"
 
 namespace headrace::python {

@@ -11,9 +11,9 @@
 #include <exception>
 #include <utility>
 
-#include "comm/request.h"
-#include "core/fail.h"
-#include "core/process.h"
+#include "base/errors.h"
+#include "base/process.h"
+#include "comm/common/request.h"
 
 namespace headrace::python {
 namespace {

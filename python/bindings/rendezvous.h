@@ -6,7 +6,8 @@
 
 namespace headrace::python {
 
-// Wraps an object with `post`, `read` and `network`: see headrace/torch/_rendezvous.py.
+// Wraps an object with `post`, `read` and `network`: see
+// headrace/torch/_distributed/_rendezvous.py.
 std::shared_ptr<Rendezvous> rendezvous_of(nb::object object);
 
 // GroupOptions::interrupt: lets signal handlers run, and throws what they raise.

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/errors.h"
 #include "bindings.h"
-#include "core/builtin_backends.h"
-#include "core/capture.h"
-#include "core/fail.h"
-#include "core/scope.h"
+#include "runtime/builtin_backends.h"
+#include "runtime/operation_scope.h"
+#include "runtime/stream_capture.h"
 #include "torch_storage.h"
 
 namespace headrace::python {

@@ -7,8 +7,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/errors.h"
 #include "bindings.h"
-#include "core/fail.h"
 
 namespace headrace::python {
 namespace {

@@ -1,9 +1,9 @@
-#include "checkpoint/signals.h"
+#include "checkpoint/signals/signals.h"
 
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "checkpoint/worker_signals.h"
+#include "checkpoint/signals/worker_signals.h"
 
 namespace headrace::python {
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "torch_storage.h"
 
 namespace headrace::python {

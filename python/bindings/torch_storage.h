@@ -11,8 +11,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/process.h"
 #include "bindings.h"
-#include "core/process.h"
 
 namespace headrace::python {
 

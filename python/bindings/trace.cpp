@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
-#include "core/timeline.h"
+#include "trace/timeline.h"
 
 namespace headrace::python {
 

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <utility>
 
+#include "base/errors.h"
 #include "bindings.h"
-#include "checkpoint/layout.h"
-#include "core/fail.h"
+#include "checkpoint/save/save_plan.h"
 #include "memory/pages.h"
 
 namespace headrace::python {

@@ -4,10 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from headrace import _loader_workers, _values  # noqa: F401  `_values` registers its type handlers.
-from headrace._checkpointer import Checkpointer
-from headrace._devices import devices
-from headrace._errors import (
+from headrace._base import _loader_workers
+from headrace._base._errors import (
     DamageError,
     DeviceError,
     Error,
@@ -20,14 +18,17 @@ from headrace._errors import (
     UsageError,
     WaitTimeoutError,
 )
-from headrace._group import Group
-from headrace._keep import Keep
-from headrace._merge_traces import merge_traces
-from headrace._program import Graph, Operation, Program
-from headrace._stream import Stream
-from headrace._task import Task
-from headrace._trace import trace
-from headrace._transfer import concat, copy, offload, reload, set_pinned_budget, split
+from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._keep import Keep
+from headrace._distributed._group import Group
+from headrace._program._program import Graph, Operation, Program
+from headrace._runtime._devices import devices
+from headrace._runtime._merge_traces import merge_traces
+from headrace._runtime._stream import Stream
+from headrace._runtime._task import Task
+from headrace._runtime._trace import trace
+from headrace._runtime._transfer import concat, copy, offload, reload, set_pinned_budget, split
+from headrace._state import _values  # noqa: F401  `_values` registers its type handlers.
 
 if TYPE_CHECKING:
     from headrace import lightning as lightning

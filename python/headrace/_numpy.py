@@ -10,13 +10,13 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from headrace import _native
-from headrace._capture import FlatEntry
-from headrace._decoding import restore_generator
-from headrace._errors import UsageError
-from headrace._frameworks import Framework, register
-from headrace._plan import ABSENT, SavedEntry
-from headrace._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
-from headrace._values import to_base64
+from headrace._base._errors import UsageError
+from headrace._framework._frameworks import Framework, register
+from headrace._state._flatten import FlatEntry
+from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
+from headrace._state._unflatten import restore_generator
+from headrace._state._values import to_base64
 
 Array = NDArray[Any]
 

@@ -7,19 +7,19 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/exit_check.h"
+#include "base/errors.h"
+#include "base/launcher_env.h"
+#include "base/rank_owner.h"
 #include "checkpoint/repository/retention.h"
 #include "checkpoint/restore/restore_operation.h"
 #include "checkpoint/restore/restore_plan.h"
-#include "checkpoint/save.h"
-#include "checkpoint/signals.h"
-#include "checkpoint/stall.h"
-#include "core/fail.h"
-#include "core/launch.h"
-#include "core/rank_owner.h"
-#include "core/scope.h"
-#include "core/timeline.h"
+#include "checkpoint/save/save_operation.h"
+#include "checkpoint/save/stall.h"
+#include "checkpoint/signals/exit_check.h"
+#include "checkpoint/signals/signals.h"
+#include "runtime/operation_scope.h"
 #include "storage/mount.h"
+#include "trace/timeline.h"
 
 namespace headrace {
 namespace {

@@ -6,9 +6,9 @@
 #include <set>
 #include <utility>
 
+#include "base/errors.h"
+#include "base/rank_owner.h"
 #include "comm/group_state.h"
-#include "core/fail.h"
-#include "core/rank_owner.h"
 #include "simd/kernels.h"
 #include "transfer/overlap.h"
 

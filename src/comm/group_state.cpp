@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "comm/forming.h"
-#include "core/capture.h"
-#include "core/fail.h"
-#include "core/scheduler.h"
-#include "core/scope.h"
+#include "base/errors.h"
+#include "comm/bootstrap.h"
+#include "runtime/operation_scope.h"
+#include "runtime/scheduler.h"
+#include "runtime/stream_capture.h"
 
 namespace headrace {
 

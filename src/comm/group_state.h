@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "comm/board.h"
-#include "comm/device_channel.h"
-#include "comm/host_channel.h"
-#include "core/process.h"
+#include "base/process.h"
+#include "comm/channel/device_channel.h"
+#include "comm/channel/host_channel.h"
+#include "comm/common/prefix_store.h"
 #include "headrace/group.h"
 
 namespace headrace {

@@ -4,10 +4,10 @@
 #include <tuple>
 #include <utility>
 
-#include "core/capture.h"
-#include "core/fail.h"
-#include "core/scheduler.h"
-#include "core/timeline.h"
+#include "base/errors.h"
+#include "runtime/scheduler.h"
+#include "runtime/stream_capture.h"
+#include "trace/timeline.h"
 
 namespace headrace::graph {
 namespace {

@@ -8,10 +8,10 @@
 #include <optional>
 #include <vector>
 
-#include "core/event.h"
 #include "graph/run_state.h"
 #include "graph/runner.h"
 #include "graph/stream_lease.h"
+#include "runtime/event.h"
 
 namespace headrace::graph {
 

@@ -5,11 +5,11 @@
 #include <tuple>
 #include <utility>
 
-#include "core/capture.h"
-#include "core/fail.h"
+#include "base/errors.h"
 #include "graph/device_runner.h"
 #include "headrace/memory.h"
-#include "transfer/lanes.h"
+#include "runtime/stream_capture.h"
+#include "transfer/copy_queues.h"
 
 namespace headrace {
 namespace {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "core/scope.h"
 #include "graph/runner.h"
+#include "runtime/operation_scope.h"
 
 namespace headrace {
 

@@ -1,7 +1,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "graph/schedule.h"
 
 namespace headrace::graph {

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <utility>
 
-#include "core/fail.h"
-#include "core/scheduler.h"
-#include "core/timeline.h"
-#include "transfer/lanes.h"
+#include "base/errors.h"
+#include "runtime/scheduler.h"
+#include "trace/timeline.h"
+#include "transfer/copy_queues.h"
 
 namespace headrace::graph {
 namespace {

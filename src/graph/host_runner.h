@@ -8,10 +8,10 @@
 #include <thread>
 #include <vector>
 
-#include "core/delays.h"
 #include "graph/run_state.h"
 #include "graph/runner.h"
 #include "graph/step_dispatcher.h"
+#include "runtime/schedule_jitter.h"
 
 namespace headrace::graph {
 

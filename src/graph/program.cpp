@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/fail.h"
-#include "core/scope.h"
+#include "base/errors.h"
 #include "graph/graph.h"
 #include "graph/runner.h"
-#include "transfer/batch.h"
-#include "transfer/move.h"
+#include "runtime/operation_scope.h"
+#include "transfer/batched_copy.h"
+#include "transfer/copy_request.h"
 
 namespace headrace {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/fail.h"
-#include "core/states.h"
+#include "base/errors.h"
+#include "runtime/task_state.h"
 
 namespace headrace::graph {
 namespace {

@@ -10,10 +10,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/race_check.h"
-#include "core/range_index.h"
-#include "core/scope.h"
 #include "graph/schedule.h"
+#include "runtime/operation_scope.h"
+#include "runtime/race_check.h"
+#include "runtime/range_index.h"
 
 namespace headrace::graph {
 

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "core/fail.h"
-#include "core/scope.h"
-#include "core/states.h"
+#include "base/errors.h"
 #include "graph/device_runner.h"
 #include "graph/host_runner.h"
+#include "runtime/operation_scope.h"
+#include "runtime/task_state.h"
 
 namespace headrace::graph {
 

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <utility>
 
-#include "core/process.h"
-#include "core/unobserved.h"
+#include "base/process.h"
 #include "graph/schedule.h"
+#include "runtime/unobserved.h"
 
 namespace headrace::graph {
 

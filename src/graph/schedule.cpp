@@ -6,8 +6,8 @@
 #include <iterator>
 #include <utility>
 
-#include "core/fail.h"
-#include "core/range_set.h"
+#include "base/errors.h"
+#include "runtime/range_set.h"
 
 namespace headrace::graph {
 namespace {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "core/process.h"
+#include "base/process.h"
 
 namespace headrace::graph {
 

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <tuple>
 
-#include "core/fail.h"
-#include "core/process.h"
+#include "base/errors.h"
+#include "base/process.h"
 
 namespace headrace::graph {
 namespace {

@@ -4,14 +4,14 @@
 #include <tuple>
 #include <utility>
 
-#include "core/capture.h"
-#include "core/fail.h"
-#include "core/process.h"
-#include "core/scope.h"
+#include "base/errors.h"
+#include "base/process.h"
 #include "headrace/error.h"
 #include "headrace/memory.h"
 #include "headrace/op.h"
 #include "memory/pool.h"
+#include "runtime/operation_scope.h"
+#include "runtime/stream_capture.h"
 
 namespace headrace {
 namespace {

@@ -12,7 +12,7 @@
 #include <system_error>
 #include <tuple>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/process.h"
+#include "base/process.h"
 #include "headrace/device.h"
 #include "headrace/tensor.h"
 

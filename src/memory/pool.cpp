@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "core/process.h"
+#include "base/process.h"
 #include "memory/pages.h"
 
 namespace headrace {

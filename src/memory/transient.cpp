@@ -4,7 +4,7 @@
 #include <memory>
 #include <tuple>
 
-#include "core/process.h"
+#include "base/process.h"
 #include "headrace/memory.h"
 
 namespace headrace {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "comm/digest.h"
+#include "base/digest.h"
+#include "base/errors.h"
 #include "comm/group_state.h"
-#include "core/fail.h"
 
 namespace headrace::shard {
 namespace {

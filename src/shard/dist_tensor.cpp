@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/memory.h"
 #include "shard/reshard_plan.h"
 

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "comm/digest.h"
-#include "core/fail.h"
+#include "base/digest.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

@@ -5,9 +5,9 @@
 #include <set>
 #include <utility>
 
-#include "comm/digest.h"
-#include "comm/request.h"
-#include "core/fail.h"
+#include "base/digest.h"
+#include "base/errors.h"
+#include "comm/common/request.h"
 
 namespace headrace::shard {
 namespace {

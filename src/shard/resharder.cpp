@@ -6,16 +6,16 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/errors.h"
+#include "base/wait_context.h"
 #include "comm/group_state.h"
-#include "core/fail.h"
-#include "core/timeline.h"
-#include "core/unobserved.h"
-#include "core/wait_context.h"
 #include "headrace/dist_tensor.h"
 #include "memory/pages.h"
+#include "runtime/unobserved.h"
 #include "shard/consistency_check.h"
 #include "shard/plan_cache.h"
 #include "shard/reshard_executor.h"
+#include "trace/timeline.h"
 #include "transfer/overlap.h"
 
 namespace headrace {

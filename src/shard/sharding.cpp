@@ -2,9 +2,9 @@
 #include <numeric>
 #include <utility>
 
-#include "comm/digest.h"
-#include "comm/request.h"
-#include "core/fail.h"
+#include "base/digest.h"
+#include "base/errors.h"
+#include "comm/common/request.h"
 #include "headrace/mesh.h"
 #include "shard/tiling.h"
 

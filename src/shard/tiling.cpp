@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace::shard {
 namespace {

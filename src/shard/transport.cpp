@@ -7,12 +7,12 @@
 #include <utility>
 
 #include "comm/group_state.h"
-#include "core/timeline.h"
 #include "headrace/memory.h"
 #include "memory/pages.h"
-#include "transfer/batch.h"
+#include "trace/timeline.h"
+#include "transfer/batched_copy.h"
 #include "transfer/box.h"
-#include "transfer/move.h"
+#include "transfer/copy_request.h"
 
 namespace headrace::shard {
 namespace {

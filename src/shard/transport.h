@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/request.h"
+#include "comm/common/request.h"
 #include "headrace/group.h"
 
 namespace headrace::shard {

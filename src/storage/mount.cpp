@@ -11,7 +11,7 @@
 #include <thread>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

@@ -16,7 +16,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "core/process.h"
+#include "base/process.h"
 #include "storage/storage.h"
 
 namespace headrace {

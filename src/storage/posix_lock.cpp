@@ -5,7 +5,7 @@
 #include <cerrno>
 #include <utility>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "storage/mount.h"
 
 namespace headrace {

@@ -9,7 +9,7 @@
 #include <system_error>
 #include <tuple>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "storage/mount.h"
 #include "storage/posix_lock.h"
 

@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 

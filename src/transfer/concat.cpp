@@ -1,9 +1,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/transfer.h"
-#include "transfer/move.h"
+#include "transfer/copy_request.h"
 
 namespace headrace {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "core/states.h"
+#include "runtime/task_state.h"
 
 namespace headrace {
 namespace {

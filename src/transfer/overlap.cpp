@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <thread>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "simd/kernels.h"
 #include "support/checkpoints.h"
 

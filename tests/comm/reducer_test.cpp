@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "support/ranks.h"
 
 namespace headrace::test {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "faults/interpose.h"
 #include "support/checkpoints.h"
 #include "support/ranks.h"

@@ -2,7 +2,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "faults/journal.h"
 #include "support/campaign.h"
 #include "support/checkpoints.h"

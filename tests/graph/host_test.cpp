@@ -5,8 +5,8 @@
 #include <new>
 #include <thread>
 
-#include "core/race_check.h"
 #include "headrace/headrace.h"
+#include "runtime/race_check.h"
 #include "support/programs.h"
 #include "support/ranks.h"
 

@@ -1,5 +1,5 @@
-#include "core/race_check.h"
 #include "headrace/headrace.h"
+#include "runtime/race_check.h"
 #include "support/programs.h"
 
 namespace headrace::test {

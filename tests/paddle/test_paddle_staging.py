@@ -1,6 +1,7 @@
 import paddle
 
-from headrace import _devices, _staging
+from headrace._checkpoint import _staging
+from headrace._runtime import _devices
 from headrace.paddle import _adapter, _memory
 
 

@@ -8,7 +8,7 @@ from training import job, train
 
 import headrace as hr
 from headrace import _native
-from headrace._capture import FlatState
+from headrace._state._flatten import FlatState
 from headrace.paddle import _adapter, _devices, _memory
 
 

@@ -12,7 +12,8 @@ from unittest import mock
 
 import torch
 
-from headrace.torch import _memory, _snapshot_buffer
+from headrace.torch import _memory
+from headrace.torch._state import _snapshot_buffer
 
 MIB = 1 << 20
 

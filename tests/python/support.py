@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import headrace as hr
-from headrace import _staging
-from headrace.torch import _guard
+from headrace._checkpoint import _staging
+from headrace.torch._state import _write_guard
 
 # Earlier releases have no hook for a guard, so their host tensors are copied at the call.
 HAS_GUARDS = torch.__version__ >= "2.13"
@@ -110,11 +110,11 @@ def flip(path, offset):
 def watch_guards(monkeypatch):
     """Gives a list of whether each tensor that was worth guarding could be."""
     outcomes = []
-    guard = _guard.guard
+    guard = _write_guard.guard
 
     def watched(*arguments):
         outcomes.append(guard(*arguments))
         return outcomes[-1]
 
-    monkeypatch.setattr(_guard, "guard", watched)
+    monkeypatch.setattr(_write_guard, "guard", watched)
     return outcomes

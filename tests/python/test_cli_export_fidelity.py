@@ -10,7 +10,7 @@ import transformers
 from commands import exported, save
 from support import assert_same
 
-from headrace._errors import UsageError
+from headrace._base._errors import UsageError
 from headrace.cli import _fidelity
 from headrace.cli._weights import Weight
 

@@ -75,7 +75,10 @@ def test_so_is_every_method_and_keyword():
         for name, method in methods(kind).items()
         if not name.startswith("_")
     ]
-    keywords = [definition("headrace._group", "How"), definition("headrace._program", "Where")]
+    keywords = [
+        definition("headrace._distributed._group", "How"),
+        definition("headrace._program._program", "Where"),
+    ]
     assert missing(spans + [each.target.id for kind in keywords for each in fields(kind)]) == []
 
 

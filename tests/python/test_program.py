@@ -13,7 +13,7 @@ from branching import Training
 from support import assert_same
 
 import headrace as hr
-from headrace.torch._rehearsal import Rehearsal
+from headrace.torch._graph._warmup import Rehearsal
 
 
 def trained_plainly(count=20):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import headrace as hr
-from headrace import _releases
+from headrace._base import _version_check
 
 
 @pytest.mark.parametrize(
@@ -27,5 +27,5 @@ def test_another_release_is_refused(monkeypatch, package, version):
 def test_the_extras_ask_for_the_supported_releases():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    supported = set(map("".join, _releases.SUPPORTED.items()))
+    supported = set(map("".join, _version_check.SUPPORTED.items()))
     assert supported <= {*extras["transformers"], *extras["lightning"]}

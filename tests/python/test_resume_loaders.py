@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import headrace as hr
-from headrace._type_registry import TYPES
+from headrace._state._type_registry import TYPES
 
 
 class WarmUp(schedulers.LRScheduler):

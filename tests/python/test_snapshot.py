@@ -15,7 +15,8 @@ import torch
 from support import HAS_GUARDS, Job, assert_same, network, watch_guards
 
 import headrace as hr
-from headrace.torch import _guard, _storage
+from headrace.torch import _storage
+from headrace.torch._state import _write_guard
 
 pytestmark = pytest.mark.usefixtures("_slow_streams")
 
@@ -112,8 +113,8 @@ def test_a_tensor_that_refuses_the_guard_is_copied_at_the_call(ckpt, kind):
 def test_everything_is_copied_at_the_call_if_the_probe_fails(ckpt, monkeypatch):
     monkeypatch.setattr(torch, "_lazy_clone", torch.clone)
     monkeypatch.setattr(_storage, "offsets", _storage.offsets.__wrapped__)
-    monkeypatch.setattr(_guard, "works", _guard.works.__wrapped__)
-    assert not _guard.works()
+    monkeypatch.setattr(_write_guard, "works", _write_guard.works.__wrapped__)
+    assert not _write_guard.works()
     job = Job(network(1024)).train()
     expected = job.snapshot()
     ckpt.save(0, job.state)

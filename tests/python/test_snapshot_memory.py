@@ -9,8 +9,10 @@ import pytest
 import torch
 from cuda_stand_in import MIB, Cuda
 
-from headrace import _devices, _staging
-from headrace.torch import _adapter, _memory, _snapshot_buffer
+from headrace._checkpoint import _staging
+from headrace._runtime import _devices
+from headrace.torch import _adapter, _memory
+from headrace.torch._state import _snapshot_buffer
 
 ROOT = Path(__file__).parents[2]
 

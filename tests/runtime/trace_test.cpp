@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "core/backlog.h"
-#include "core/trace_row.h"
 #include "support/checkpoints.h"
+#include "trace/trace_buffer.h"
+#include "trace/track_row.h"
 
 namespace headrace::test {
 namespace {

@@ -8,8 +8,8 @@
 #include <list>
 #include <optional>
 
-#include "core/event.h"
 #include "headrace/stream.h"
+#include "runtime/event.h"
 
 namespace headrace::test {
 

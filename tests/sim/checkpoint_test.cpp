@@ -1,5 +1,5 @@
 // Checkpoints of tensors on a GPU. The caller's work is on the legacy stream, as PyTorch's is.
-#include "core/fail.h"
+#include "base/errors.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"
 #include "transfer/copy_chain.h"

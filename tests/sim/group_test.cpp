@@ -5,7 +5,7 @@
 #include <mutex>
 #include <thread>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/transfer.h"
 #include "sim/fresh.h"
 #include "support/ranks.h"

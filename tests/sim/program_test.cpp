@@ -2,7 +2,7 @@
 #include <latch>
 #include <thread>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/headrace.h"
 #include "sim/fresh.h"
 #include "support/programs.h"

@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/transfer.h"
 #include "sim/fresh.h"
 #include "transfer/copy_chain.h"

@@ -1,5 +1,5 @@
 // Saves whose device memory comes from a framework's allocator, and whose staging is pinned ahead.
-#include "core/fail.h"
+#include "base/errors.h"
 #include "sim/caching_allocator.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"

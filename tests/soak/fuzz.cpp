@@ -8,8 +8,8 @@
 #include <iomanip>
 #include <stdexcept>
 
-#include "checkpoint/manifest.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "checkpoint/format/manifest.h"
 #include "headrace/checkpoint.h"
 #include "headrace/memory.h"
 #include "simd/kernels.h"

@@ -10,7 +10,7 @@
 #include <system_error>
 #include <thread>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace::test {
 namespace {

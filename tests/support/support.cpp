@@ -16,8 +16,8 @@
 #include <tuple>
 #include <utility>
 
-#include "core/unobserved.h"
 #include "headrace/op.h"
+#include "runtime/unobserved.h"
 
 // Running out of memory is a status that the suites ask for, and not a finding.
 extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1"; }

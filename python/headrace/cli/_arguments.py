@@ -5,8 +5,8 @@ from pathlib import Path
 
 from humanfriendly import InvalidSize, parse_size
 
-from headrace._checks import expanded_path
-from headrace._errors import UsageError
+from headrace._base._checks import expanded_path
+from headrace._base._errors import UsageError
 
 
 def path(text: str) -> Path:

@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace._errors import StorageError, UsageError
+from headrace._base._errors import StorageError, UsageError
 from headrace._native import sync
-from headrace.cli._outcome import message_of
+from headrace.cli._command_result import message_of
 
 
 def check_vacant(target: Path) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headrace import _devices, _native
-from headrace._errors import Error, UsageError
+from headrace import _native
+from headrace._base._errors import Error, UsageError
+from headrace._runtime import _devices
 from headrace.cli import _arguments
-from headrace.cli._outcome import Outcome, Status, message_of
+from headrace.cli._command_result import Outcome, Status, message_of
 from headrace.cli._storage_probe import seconds_per_save
 from headrace.cli._terminal import size_text, table
 
@@ -65,13 +66,14 @@ def _torch() -> dict[str, Any]:
     try:
         import torch
 
-        from headrace.torch import _guard, _storage
+        from headrace.torch import _storage
+        from headrace.torch._state import _write_guard
     except Exception as error:  # a broken installation can raise anything
         return {"problem": f"PyTorch cannot be imported: {error}"}
     has_gloo = torch.distributed.is_available() and torch.distributed.is_gloo_available()
     return {
         "version": str(torch.__version__),
-        "guard": _guard.works(),
+        "guard": _write_guard.works(),
         "holds_memory": _storage.offsets() is not None,
         "gloo": has_gloo,
     }

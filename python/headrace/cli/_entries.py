@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 
 from headrace import _native
-from headrace._errors import UsageError
-from headrace._type_registry import Node
-from headrace.cli._outcome import NotFoundError
+from headrace._base._errors import UsageError
+from headrace._state._type_registry import Node
+from headrace.cli._command_result import NotFoundError
 
 
 @dataclass(frozen=True)

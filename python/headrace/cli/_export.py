@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
-from headrace._errors import DamageError, UsageError
+from headrace._base._errors import DamageError, UsageError
 from headrace.cli import _arguments, _destination, _fidelity, _weights
-from headrace.cli._companions import (
+from headrace.cli._command_result import NotFoundError, Outcome
+from headrace.cli._discovery import on_newest
+from headrace.cli._entries import EntryFacts, entries_of
+from headrace.cli._pretrained import ties_again
+from headrace.cli._sidecar_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     adapters_in,
@@ -17,10 +21,6 @@ from headrace.cli._companions import (
     model_config,
     record_dtype,
 )
-from headrace.cli._entries import EntryFacts, entries_of
-from headrace.cli._finding import on_newest
-from headrace.cli._outcome import NotFoundError, Outcome
-from headrace.cli._pretrained import ties_again
 from headrace.cli._terminal import progress, size_text
 from headrace.cli._weights import CASTS, Weight
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from headrace._errors import UsageError
-from headrace._type_registry import Node, framework_of, kind_of
+from headrace._base._errors import UsageError
+from headrace._state._type_registry import Node, framework_of, kind_of
 from headrace.cli._pretrained import architecture_of
 from headrace.cli._weights import CASTS, FLOATS, Weight
 

@@ -6,10 +6,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from headrace._errors import Error
+from headrace._base._errors import Error
 from headrace.cli import _arguments
-from headrace.cli._finding import ATTEMPTS, Found, facts_of, find, notes_beside, overtaken
-from headrace.cli._outcome import Outcome, message_of, state_after, worst_of
+from headrace.cli._command_result import Outcome, message_of, state_after, worst_of
+from headrace.cli._discovery import ATTEMPTS, Found, facts_of, find, notes_beside, overtaken
 from headrace.cli._terminal import metrics_text, size_text, table
 
 

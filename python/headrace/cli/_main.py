@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from headrace._errors import Error, UsageError
+from headrace._base._errors import Error, UsageError
 from headrace.cli import _doctor, _export, _ls, _show, _verify
-from headrace.cli._outcome import Outcome, Status, message_of, status_of
+from headrace.cli._command_result import Outcome, Status, message_of, status_of
 from headrace.cli._terminal import inert
 
 _COMMANDS = {"ls": _ls, "show": _show, "verify": _verify, "export": _export, "doctor": _doctor}

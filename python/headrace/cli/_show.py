@@ -7,11 +7,11 @@ from typing import Any
 
 from headrace import _native
 from headrace.cli import _arguments
+from headrace.cli._command_result import Outcome
+from headrace.cli._discovery import facts_of, on_newest
 from headrace.cli._entries import EntryFacts, entries_of
-from headrace.cli._finding import facts_of, on_newest
-from headrace.cli._outcome import Outcome
-from headrace.cli._outline import outline
 from headrace.cli._terminal import metrics_text, size_text, table
+from headrace.cli._tree_view import outline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from headrace._checkpointer import Checkpointer
+from headrace._checkpoint._checkpointer import Checkpointer
 from headrace.cli._terminal import progress
 
 _TIMED_SAVES = 3

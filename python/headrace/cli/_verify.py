@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace import _native
-from headrace._errors import Error
+from headrace._base._errors import Error
 from headrace.cli import _arguments
-from headrace.cli._finding import ATTEMPTS, Found, find, notes_beside, overtaken
-from headrace.cli._outcome import Outcome, message_of, state_after, worst_of
+from headrace.cli._command_result import Outcome, message_of, state_after, worst_of
+from headrace.cli._discovery import ATTEMPTS, Found, find, notes_beside, overtaken
 from headrace.cli._terminal import progress
 
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from headrace._checkpointer import Checkpointer
-from headrace._errors import UsageError
+from headrace._base._errors import UsageError
+from headrace._checkpoint._checkpointer import Checkpointer
 from headrace.lightning import _links
 from headrace.lightning._package import VARIABLE, pl
 from headrace.lightning._plugin import Plugin, install

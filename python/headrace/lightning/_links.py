@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from headrace import _native
-from headrace._errors import UsageError
+from headrace._base._errors import UsageError
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from headrace._checkpointer import Checkpointer
-from headrace._errors import UsageError
-from headrace._renamed import is_checkpoint, reader_of
+from headrace._base._errors import UsageError
+from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._step_folder import is_checkpoint, reader_of
 from headrace.lightning import _links
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_checkpoint

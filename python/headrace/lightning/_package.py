@@ -6,8 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from headrace._checks import one_of
-from headrace._releases import check_release
+from headrace._base._checks import one_of
+from headrace._base._version_check import check_release
 
 VARIABLE = "HEADRACE_LIGHTNING"
 _MODULES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from headrace import _signals
-from headrace._errors import UsageError
+from headrace._base import _signals
+from headrace._base._errors import UsageError
 from headrace.lightning import _links
 from headrace.lightning._loading import load_with_folder
 from headrace.lightning._package import pl

@@ -8,13 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from headrace import _models
-from headrace._capture import FlatEntry, FlatState
-from headrace._type_registry import Node, TypeHandler, register_type
-from headrace._values import flatten_mapping
+from headrace._state import _models
+from headrace._state._flatten import FlatEntry, FlatState
+from headrace._state._type_registry import Node, TypeHandler, register_type
+from headrace._state._values import flatten_mapping
 from headrace.lightning._package import pl
 from headrace.lightning._stand_ins import LIGHTNING_TYPES, rebuild
-from headrace.torch import _leaves, _memory, _steps, _wrappers
+from headrace.torch import _memory, _steps
+from headrace.torch._state import _tensor_handlers, _wrapper_aliases
 
 
 @dataclass
@@ -33,9 +34,9 @@ def _flatten_entry(entry: FlatEntry, part: _Entry, path: str) -> Node:
     for optimizer in part.trainer.optimizers:
         entry.state.optimized.update(map(id, _steps.written_by(optimizer)))
     if part.trainer.model is not None:
-        _wrappers.note_users(part.trainer.model, entry.state)
+        _wrapper_aliases.note_users(part.trainer.model, entry.state)
     members = part.members.items()
-    return _models.flatten_model(entry, members, path, Parameter, _leaves.flatten_elements)
+    return _models.flatten_model(entry, members, path, Parameter, _tensor_handlers.flatten_elements)
 
 
 register_type(_Entry, TypeHandler(_flatten_entry))

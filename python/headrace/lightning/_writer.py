@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from headrace import _native, _staging
-from headrace._checkpointer import Checkpointer, SaveFiles
+from headrace import _native
+from headrace._checkpoint import _staging
+from headrace._checkpoint._checkpointer import Checkpointer, SaveFiles
 from headrace.lightning import _links
 
 _log = logging.getLogger("headrace")

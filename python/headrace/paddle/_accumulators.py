@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.optimizer import Optimizer
 from paddle.utils import unique_name
 
-from headrace._errors import UsageError
+from headrace._base._errors import UsageError
 
 MASTER = "master_weight"
 

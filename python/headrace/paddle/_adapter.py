@@ -11,21 +11,26 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from headrace import _native
-from headrace._frameworks import Distributed, StateTensors, TrainingFramework, register_training
-from headrace._type_registry import TypeHandler, register_type, subclass_of
+from headrace._framework._frameworks import (
+    Distributed,
+    StateTensors,
+    TrainingFramework,
+    register_training,
+)
+from headrace._state._type_registry import TypeHandler, register_type, subclass_of
 from headrace.paddle import (
     _accumulators,
     _devices,
     _distributed,
     _executor,
     _layer,
-    _leaves,
     _memory,
     _optimizer,
     _rendezvous,
     _resharder,
     _scheduler,
     _steps,
+    _tensor_handlers,
 )
 
 
@@ -79,7 +84,9 @@ class PaddleFramework(TrainingFramework):
         """Paddle cannot tell a guard of a write, so host tensors are copied at the call."""
         tensors = [tensor for tensor in state.tensors() if isinstance(tensor, Tensor)]
         _steps.STEPS.refuse_unfinished(tensors)
-        optimized = (each for each in tensors if id(_leaves.whole_of(each)) in state.optimized)
+        optimized = (
+            each for each in tensors if id(_tensor_handlers.whole_of(each)) in state.optimized
+        )
         devices = {id(each): _memory.device_of(each) for each in optimized}
         fenced = {key: device for key, device in devices.items() if device != _devices.HOST}
         if fenced:

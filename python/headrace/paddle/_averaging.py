@@ -1,4 +1,4 @@
-"""Paddle's hooks and gradients, for `headrace._averaging`."""
+"""Paddle's hooks and gradients, for `headrace._distributed._averaging`."""
 
 import functools
 import math
@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 import paddle
 from paddle import Tensor
 
-from headrace import _averaging, _frameworks, _native
-from headrace._group import Group
+from headrace import _native
+from headrace._distributed import _averaging
+from headrace._distributed._group import Group
+from headrace._framework import _frameworks
 from headrace.paddle import _backward, _devices, _memory
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from headrace import _devices, _native
-from headrace._errors import DeviceError, UsageError
+from headrace import _native
+from headrace._base._errors import DeviceError, UsageError
+from headrace._runtime import _devices
 
 HOST = "cpu"
 

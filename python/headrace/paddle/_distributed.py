@@ -9,9 +9,10 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.base import core
 
-from headrace import _layouts, _native
-from headrace._errors import UsageError
-from headrace._layouts import Index, LocalShards, Plain
+from headrace import _native
+from headrace._base._errors import UsageError
+from headrace._state import _sharding
+from headrace._state._sharding import Index, LocalShards, Plain
 from headrace.paddle import _devices, _memory, _rendezvous
 
 _REDUCTIONS = {
@@ -46,7 +47,7 @@ class Spec(NamedTuple):
         return spec
 
     def sharding(self) -> _native.Sharding:
-        return _layouts.sharding(_native_mesh(self.mesh.shape, self.mesh.ranks), self.placements)
+        return _sharding.sharding(_native_mesh(self.mesh.shape, self.mesh.ranks), self.placements)
 
 
 def is_distributed(value: object) -> bool:
@@ -80,9 +81,9 @@ def local(tensor: Tensor) -> Tensor:
 
 def parts_of(tensor: Tensor) -> LocalShards:
     spec, own = spec_of(tensor), rank()
-    _layouts.refuse_terms(tensor.placements)
-    _layouts.check_piece(local(tensor).shape, spec.sharding(), spec.shape, own)
-    return _layouts.local_parts(spec.sharding(), spec.shape, own)[1]
+    _sharding.refuse_terms(tensor.placements)
+    _sharding.check_piece(local(tensor).shape, spec.sharding(), spec.shape, own)
+    return _sharding.local_parts(spec.sharding(), spec.shape, own)[1]
 
 
 def new_piece(spec: Spec, dtype: Any, device: str, source: str = _devices.HOST) -> Tensor:
@@ -120,7 +121,7 @@ def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:
             )
 
 
-@functools.lru_cache(_layouts.KEPT_LAYOUTS)
+@functools.lru_cache(_sharding.KEPT_LAYOUTS)
 def _native_mesh(shape: Index, ranks: Index) -> _native.Mesh:
     return _native.Mesh(shape, ranks)
 
@@ -147,7 +148,7 @@ def _plain(placement: Any, dimensions: int) -> Plain:
     if placement.is_replicated():
         return None
     if placement.is_shard() and placement.get_split_factor() == 1:
-        return _layouts.plain_shard(placement.get_dim(), dimensions)
+        return _sharding.plain_shard(placement.get_dim(), dimensions)
     if placement.is_partial() and placement.reduce_type() in _REDUCTIONS:
         return _REDUCTIONS[placement.reduce_type()]
     raise UsageError(f"the placement {placement!r} is not supported")

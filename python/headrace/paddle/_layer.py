@@ -7,13 +7,13 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase as Parameter
 from paddle.nn import Layer
 
-from headrace import _models
-from headrace._capture import FlatEntry
-from headrace._decoding import unflatten_for_loader
-from headrace._plan import SavedEntry
-from headrace._type_registry import Node, kind_of
-from headrace.paddle._leaves import flatten_elements
+from headrace._state import _models
+from headrace._state._flatten import FlatEntry
+from headrace._state._restore_plan import SavedEntry
+from headrace._state._type_registry import Node, kind_of
+from headrace._state._unflatten import unflatten_for_loader
 from headrace.paddle._parallel import DataParallel
+from headrace.paddle._tensor_handlers import flatten_elements
 
 _WRAPPERS = (DataParallel, paddle.DataParallel)
 _WRAPPED = "_layers"

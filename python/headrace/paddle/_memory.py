@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.base import core
 
 from headrace import _native
-from headrace._errors import UsageError
+from headrace._base._errors import UsageError
 from headrace.paddle import _devices
 
 DTYPES = {

@@ -10,13 +10,13 @@ from paddle import Tensor
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from headrace import _models
-from headrace._capture import FlatEntry, join
-from headrace._decoding import unflatten_for_loader
-from headrace._errors import UsageError
-from headrace._plan import ABSENT, SavedEntry
-from headrace._type_registry import Node, kind_of
-from headrace.paddle import _accumulators, _devices, _distributed, _leaves, _memory, _steps
+from headrace._base._errors import UsageError
+from headrace._state import _models
+from headrace._state._flatten import FlatEntry, join
+from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._type_registry import Node, kind_of
+from headrace._state._unflatten import unflatten_for_loader
+from headrace.paddle import _accumulators, _devices, _distributed, _memory, _steps, _tensor_handlers
 from headrace.paddle._accumulators import MASTER, State
 
 # Where LBFGS and LookAhead keep what they have besides accumulators.
@@ -73,14 +73,14 @@ def flatten_optimizer(entry: FlatEntry, wrapped: Optimizer, path: str) -> Node:
         }
         node.update(entry.flatten(named, path))
         if unnamed := [i for i, name in enumerate(names) if not isinstance(name, str)]:
-            stored = {id(_leaves.whole_of(each)) for each in flat.tensors()}
+            stored = {id(_tensor_handlers.whole_of(each)) for each in flat.tensors()}
             weights = {
                 i: parameters[i]
                 for i in unnamed
                 if id(parameters[i]) not in stored
                 and (states[i] or not parameters[i].stop_gradient)
             }
-            _models.add_weights(entry, node, weights, _leaves.flatten_elements, path)
+            _models.add_weights(entry, node, weights, _tensor_handlers.flatten_elements, path)
 
     flat.postponed.append(flatten)
     return node
@@ -106,7 +106,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         self.optimizer = _accumulators.unwrapped(wrapped)
         self.saved = saved
         parameters = dict(enumerate(_accumulators.parameters_of(self.optimizer)))
-        super().__init__(entry, parameters, _leaves.LOADER, path)
+        super().__init__(entry, parameters, _tensor_handlers.LOADER, path)
 
     def plan(self) -> None:
         plan, path, optimizer = self.entry.plan, self.path, self.optimizer
@@ -162,10 +162,10 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
             assert stored is not None
             # What was on the host beside state on a device, such as a power of beta, stays there.
             device = _devices.HOST if was_on_device and "device" not in each else home
-            dtype, tensor = _leaves.dtype_of(stored, where), live.get(kind)
+            dtype, tensor = _tensor_handlers.dtype_of(stored, where), live.get(kind)
             if tensor is None or (tensor.dtype, list(tensor.shape)) != (dtype, stored.shape):
                 tensor = self._new_tensor(kind, parameter, stored.shape, dtype, device)
-            _leaves.fill_elements(entry, tensor, stored, where)
+            _tensor_handlers.fill_elements(entry, tensor, stored, where)
             state[kind] = tensor
         return state
 
@@ -176,7 +176,9 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         stage = getattr(self.optimizer, "_shard_fn", None)
         if isinstance(stage, _SHARDING_STAGES) and kind != MASTER and parameter.shape[:1] != [1]:
             return stage(kind, parameter, _memory.new(shape, dtype, device))
-        return _leaves.new_like(None if "beta" in kind else parameter, shape, dtype, device)
+        return _tensor_handlers.new_like(
+            None if "beta" in kind else parameter, shape, dtype, device
+        )
 
     def _plan_learning_rate(self) -> None:
         live = self.optimizer._learning_rate
@@ -221,7 +223,7 @@ def _clear_gradient(parameter: Tensor, to_zeros: bool) -> None:
         if parameter.stop_gradient or not parameter._is_initialized():
             return
         device = _memory.device_of(_distributed.local(parameter))
-        gradient = _leaves.new_like(parameter, parameter.shape, parameter.dtype, device)
+        gradient = _tensor_handlers.new_like(parameter, parameter.shape, parameter.dtype, device)
         parameter._copy_gradient_from(gradient)
     if parameter._grad_ivar() is not None:
         parameter.clear_gradient(to_zeros)

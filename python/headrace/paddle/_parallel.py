@@ -6,10 +6,15 @@ from paddle import Tensor
 from paddle.amp.auto_cast import amp_global_state
 from paddle.nn import Layer
 
-from headrace._averaging import DataParallelBase, free_of_wrappers, replicate, unclaimed
-from headrace._checks import whole_number
-from headrace._errors import UsageError
-from headrace._group import Group
+from headrace._base._checks import whole_number
+from headrace._base._errors import UsageError
+from headrace._distributed._averaging import (
+    DataParallelBase,
+    free_of_wrappers,
+    replicate,
+    unclaimed,
+)
+from headrace._distributed._group import Group
 from headrace.paddle import _backward, _memory
 from headrace.paddle._averaging import Averager, averager_of
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from paddle.base import core
 
-from headrace import _launcher, _native
-from headrace._errors import UsageError
-from headrace._launcher import LauncherEnv, connection_to
+from headrace import _native
+from headrace._base import _launcher
+from headrace._base._errors import UsageError
+from headrace._base._launcher import LauncherEnv, connection_to
 
 
 def job() -> LauncherEnv | None:

@@ -2,8 +2,10 @@
 
 import functools
 
-from headrace import _exit, _native, _resharding
-from headrace._launcher import LauncherEnv
+from headrace import _native
+from headrace._base import _exit
+from headrace._base._launcher import LauncherEnv
+from headrace._distributed import _resharding
 from headrace.paddle import _rendezvous
 
 _TIMEOUT = 600.0

@@ -3,7 +3,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from headrace._rng import GlobalRng, states_by_device
+from headrace._state._rng import GlobalRng, states_by_device
 from headrace.paddle import _devices
 
 # A generator's device, seed, offset and engine.

@@ -5,10 +5,10 @@ from typing import Any
 
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
-from headrace._capture import FlatEntry
-from headrace._decoding import fill_stateful
-from headrace._plan import SavedEntry
-from headrace._type_registry import Node
+from headrace._state._flatten import FlatEntry
+from headrace._state._restore_plan import SavedEntry
+from headrace._state._type_registry import Node
+from headrace._state._unflatten import fill_stateful
 
 _CYCLES = "headrace_cycles"
 

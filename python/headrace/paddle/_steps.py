@@ -1,4 +1,4 @@
-"""Tells `headrace._steps` of Paddle's optimizer steps. Those have no hooks, so they are wrapped."""
+"""Reports Paddle's optimizer steps to the tracker. They have no hooks, so they are wrapped."""
 
 import contextlib
 import functools
@@ -9,8 +9,8 @@ from typing import Any
 import paddle
 from paddle.optimizer import Optimizer
 
-from headrace._steps import Steps
-from headrace._trace import Span
+from headrace._framework._steps import Steps
+from headrace._runtime._trace import Span
 from headrace.paddle import _accumulators, _devices, _distributed, _memory
 
 # The ids of optimizers whose `step` is running, so that its calls to a base class do not count.

@@ -1,9 +1,9 @@
 """What is particular to PyTorch."""
 
 import _headrace_entry
-from headrace.torch._copy_to import copy_to, describe_copy
+from headrace.torch._distributed._copy_to import copy_to, describe_copy
 from headrace.torch._parallel import DataParallel
-from headrace.torch._rng import Rng
+from headrace.torch._state._rng import Rng
 
 __all__ = ["DataParallel", "Rng", "copy_to", "describe_copy"]
 

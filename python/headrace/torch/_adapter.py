@@ -9,24 +9,25 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from headrace import _native
-from headrace._frameworks import Distributed, StateTensors, TrainingFramework, register_training
-from headrace._type_registry import TypeHandler, register_type, subclass_of
-from headrace._values import DICT_OBSERVERS
-from headrace.torch import (
+from headrace._framework._frameworks import (
+    Distributed,
+    StateTensors,
+    TrainingFramework,
+    register_training,
+)
+from headrace._state._type_registry import TypeHandler, register_type, subclass_of
+from headrace._state._values import DICT_OBSERVERS
+from headrace.torch import _dtensor, _memory, _steps, _tracing
+from headrace.torch._distributed import _rendezvous, _resharder
+from headrace.torch._graph import _executor
+from headrace.torch._state import (
     _bare_state_dicts,
-    _dtensor,
-    _executor,
-    _guard,
     _loader,
-    _memory,
     _module,
     _optimizer,
     _optimizer_loading,
-    _rendezvous,
-    _resharder,
     _snapshot_buffer,
-    _steps,
-    _tracing,
+    _write_guard,
 )
 
 
@@ -85,7 +86,9 @@ class TorchFramework(TrainingFramework):
             # A write before the fence copies a guarded tensor, which needs room in the budget.
             size = tensor.nbytes
             known = state.known_holders.get(key, 0), state.known_views.get(key, 0)
-            if _guard.SMALLEST_BYTES <= size <= room and _guard.guard(tensor, views, *known):
+            if _write_guard.SMALLEST_BYTES <= size <= room and _write_guard.guard(
+                tensor, views, *known
+            ):
                 fenced.add(key)
                 room -= size
         _steps.STEPS.fence_before_next(saver, list(map(str, devices)))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from headrace import _layouts, _native
-from headrace._errors import UsageError
-from headrace._layouts import Index, LocalShards, Plain, local_parts, sharding
+from headrace import _native
+from headrace._base._errors import UsageError
+from headrace._state import _sharding
+from headrace._state._sharding import Index, LocalShards, Plain, local_parts, sharding
 
 _MODULE = "torch.distributed.tensor._api"
 
@@ -43,7 +44,7 @@ def parts_of(dtensor: Any) -> LocalShards:
     ):
         known = _learn(spec)
     if (held := dtensor._local_tensor.shape) != known.local_shape:
-        _layouts.check_piece(held, sharding_of(spec), known.parts.shape, dist.get_rank())
+        _sharding.check_piece(held, sharding_of(spec), known.parts.shape, dist.get_rank())
     return known.parts
 
 
@@ -106,7 +107,7 @@ def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:
 
 
 def _learn(spec: Any) -> _Known:
-    _layouts.refuse_terms(spec.placements)
+    _sharding.refuse_terms(spec.placements)
     local_shape, parts = local_parts(sharding_of(spec), tuple(spec.shape), dist.get_rank())
     known = _Known(_watch(spec, _specs), spec.tensor_meta, spec.placements, local_shape, parts)
     _specs[id(spec)] = known
@@ -147,7 +148,7 @@ def _plain(placement: Any, dimensions: int) -> Plain:
         return None
     if kind is kinds.Shard or kind is kinds._StridedShard:
         factor = int(getattr(placement, "split_factor", 1))
-        return _layouts.plain_shard(placement.dim, dimensions, factor)
+        return _sharding.plain_shard(placement.dim, dimensions, factor)
     if kind is kinds.Partial and placement.reduce_op in _native.Reduction.__members__:
         return str(placement.reduce_op)
     raise UsageError(f"the placement {placement!r} is not supported")

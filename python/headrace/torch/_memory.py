@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace import _native
-from headrace._errors import DeviceError, UsageError
+from headrace._base._errors import DeviceError, UsageError
 from headrace.torch import _storage
 
 DTYPES = {

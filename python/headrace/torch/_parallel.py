@@ -7,12 +7,18 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves
 
-from headrace._averaging import DataParallelBase, free_of_wrappers, replicate, unclaimed
-from headrace._checks import whole_number
-from headrace._errors import UsageError
-from headrace._group import Group
-from headrace.torch import _backend, _backward, _memory
-from headrace.torch._averaging import Averager, averager_of
+from headrace._base._checks import whole_number
+from headrace._base._errors import UsageError
+from headrace._distributed._averaging import (
+    DataParallelBase,
+    free_of_wrappers,
+    replicate,
+    unclaimed,
+)
+from headrace._distributed._group import Group
+from headrace.torch import _memory
+from headrace.torch._distributed import _backward, _process_group
+from headrace.torch._distributed._averaging import Averager, averager_of
 
 
 class DataParallel(DataParallelBase, Module):
@@ -120,7 +126,7 @@ def _chosen(group: Any) -> Group:
         raise UsageError(
             f"group must be a Group or a process group that this rank is in, not {group!r}"
         )
-    return _backend.group_of(group)
+    return _process_group.group_of(group)
 
 
 def _replicable(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""Tells `headrace._steps` of PyTorch's optimizer steps."""
+"""Tells `headrace._framework._steps` of PyTorch's optimizer steps."""
 
 import functools
 import weakref
@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from headrace._steps import Steps
+from headrace._framework._steps import Steps
 from headrace.torch import _memory
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]

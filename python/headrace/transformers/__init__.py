@@ -3,7 +3,7 @@
 import accelerate
 import transformers
 
-from headrace._releases import check_release
+from headrace._base._version_check import check_release
 
 # First, since another release may lack what the other modules import.
 check_release(transformers)

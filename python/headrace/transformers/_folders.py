@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from headrace import _native
-from headrace._errors import warn_caller
-from headrace._renamed import is_checkpoint, reader_of
+from headrace._base._errors import warn_caller
+from headrace._checkpoint._step_folder import is_checkpoint, reader_of
 
 FORMAT = _native.DirectoryFormat.hugging_face
 

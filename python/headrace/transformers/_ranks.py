@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from headrace import _native
-from headrace._errors import RankError
-from headrace.torch._rendezvous import timeout_of
+from headrace._base._errors import RankError
+from headrace.torch._distributed._rendezvous import timeout_of
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 
-from headrace.torch._rng import Rng
-from headrace.transformers._setups import bare_model, has_adapters
+from headrace.torch._state._rng import Rng
+from headrace.transformers._support import bare_model, has_adapters
 
 
 def weights_of(trainer: Any, model: Any) -> dict[str, Any]:

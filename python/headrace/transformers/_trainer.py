@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import transformers
 
-from headrace import _staging
-from headrace._checkpointer import Checkpointer
-from headrace._errors import DamageError, MismatchError, UsageError
-from headrace._renamed import is_checkpoint
-from headrace.torch._rng import Rng
-from headrace.transformers import _setups
-from headrace.transformers._files import Files
+from headrace._base._errors import DamageError, MismatchError, UsageError
+from headrace._checkpoint import _staging
+from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._step_folder import is_checkpoint
+from headrace.torch._state._rng import Rng
+from headrace.transformers import _support
+from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._folders import (
     Saved,
     folder_of,
@@ -26,8 +26,8 @@ from headrace.transformers._folders import (
 )
 from headrace.transformers._position import Position
 from headrace.transformers._ranks import from_each_rank
+from headrace.transformers._sidecar_files import Files
 from headrace.transformers._state import metrics_of, training_state_of, weights_of
-from headrace.transformers._writer import TrainerCheckpointer
 
 
 class Trainer(transformers.Trainer):
@@ -65,10 +65,10 @@ class Trainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock one. When it returns or raises, the last checkpoint is in place."""
-        if self._save_when_ready and (obstacle := _setups.obstacle(self, Trainer)):
+        if self._save_when_ready and (obstacle := _support.obstacle(self, Trainer)):
             raise UsageError(f"save_when_ready does not work with {obstacle}")
         *older, newest = self._candidates(resume_from_checkpoint)
-        if newest and is_checkpoint(Path(newest)) and (engine := _setups.foreign_engine(self)):
+        if newest and is_checkpoint(Path(newest)) and (engine := _support.foreign_engine(self)):
             raise UsageError(
                 f"{newest} cannot be resumed with {engine}; its weights open with from_pretrained"
             )
@@ -147,18 +147,18 @@ class Trainer(transformers.Trainer):
         saves = self._save_when_ready or args.save_strategy != "no"
         if not saves or args.save_only_model or self.hp_search_backend is not None:
             return
-        if not _setups.obstacle(self, Trainer):
+        if not _support.obstacle(self, Trainer):
             state = weights_of(self, self.model_wrapped) | training_state_of(self)
             _staging.reserve_for(state, self._writer_for(args.output_dir)._native, args.world_size)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if obstacle := _setups.obstacle(self, Trainer):
+        if obstacle := _support.obstacle(self, Trainer):
             self._close_writer()
             warnings.warn(f"with {obstacle}, the stock code writes the checkpoints", stacklevel=1)
             return super()._save_checkpoint(model, trial)
         try:
             writer = self._start_save(trial)
-            if reader := _setups.reader(self, Trainer):
+            if reader := _support.reader(self, Trainer):
                 warnings.warn(f"training waits for each checkpoint, for {reader}", stacklevel=1)
             # After SIGTERM, the caller takes the checkpoint to be whole once this returns.
             if reader or self.control.should_training_stop or not self._training:
@@ -219,7 +219,7 @@ class Trainer(transformers.Trainer):
             held = "a whole model" if "model" in saved.entries else "adapters"
             raise MismatchError(f"{saved.folder} holds {held}, unlike this Trainer")
         together = self._training and self.args.world_size > 1
-        if _setups.is_peft_model(self.model):
+        if _support.is_peft_model(self.model):
             # PEFT's files also have what is not trained, such as buffers and other adapters.
             saved.restore({}, together=together)  # which checks them, as PEFT would not
             load_as_stock()

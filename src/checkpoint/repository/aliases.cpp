@@ -5,8 +5,8 @@
 #include <string>
 #include <tuple>
 
-#include "checkpoint/manifest.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "checkpoint/format/manifest.h"
 
 namespace headrace {
 namespace {

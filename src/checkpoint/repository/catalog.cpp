@@ -4,8 +4,8 @@
 #include <cerrno>
 #include <tuple>
 
+#include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
-#include "core/fail.h"
 
 namespace headrace {
 namespace {

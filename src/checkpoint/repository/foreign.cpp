@@ -6,9 +6,9 @@
 #include <string_view>
 #include <tuple>
 
-#include "checkpoint/manifest.h"
-#include "checkpoint/safetensors.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "checkpoint/format/manifest.h"
+#include "checkpoint/format/safetensors.h"
 
 namespace headrace {
 namespace {

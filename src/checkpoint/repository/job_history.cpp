@@ -7,8 +7,8 @@
 #include <limits>
 #include <utility>
 
+#include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
-#include "core/fail.h"
 
 namespace headrace {
 namespace {

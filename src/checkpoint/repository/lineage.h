@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <map>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 
 namespace headrace {
 

@@ -5,11 +5,11 @@
 #include <string>
 #include <utility>
 
+#include "base/errors.h"
+#include "checkpoint/format/weight_index.h"
 #include "checkpoint/repository/aliases.h"
 #include "checkpoint/repository/lineage.h"
-#include "checkpoint/weight_index.h"
-#include "core/fail.h"
-#include "core/timeline.h"
+#include "trace/timeline.h"
 
 namespace headrace {
 

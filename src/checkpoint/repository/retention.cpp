@@ -6,8 +6,8 @@
 #include <set>
 #include <string>
 
+#include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
-#include "core/fail.h"
 
 namespace headrace {
 namespace {

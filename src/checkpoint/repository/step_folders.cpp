@@ -7,9 +7,9 @@
 #include <string>
 #include <tuple>
 
+#include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
 #include "checkpoint/repository/unlisted.h"
-#include "core/fail.h"
 #include "storage/mount.h"
 
 namespace headrace {

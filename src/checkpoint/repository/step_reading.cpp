@@ -4,10 +4,10 @@
 #include <cerrno>
 #include <tuple>
 
+#include "base/errors.h"
+#include "checkpoint/format/safetensors.h"
 #include "checkpoint/repository/foreign.h"
 #include "checkpoint/repository/name_format.h"
-#include "checkpoint/safetensors.h"
-#include "core/fail.h"
 
 namespace headrace {
 

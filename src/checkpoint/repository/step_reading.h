@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 #include "headrace/error.h"
 #include "storage/storage.h"
 

@@ -6,11 +6,11 @@
 #include <string_view>
 #include <tuple>
 
+#include "base/errors.h"
+#include "checkpoint/format/safetensors.h"
 #include "checkpoint/repository/foreign.h"
 #include "checkpoint/repository/name_format.h"
 #include "checkpoint/repository/step_reading.h"
-#include "checkpoint/safetensors.h"
-#include "core/fail.h"
 
 namespace headrace {
 namespace {

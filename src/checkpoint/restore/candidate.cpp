@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
 #include "checkpoint/repository/unlisted.h"
-#include "core/fail.h"
 
 namespace headrace {
 namespace {

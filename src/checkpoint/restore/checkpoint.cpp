@@ -3,10 +3,10 @@
 #include <set>
 #include <utility>
 
+#include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
 #include "checkpoint/restore/checkpoint_source.h"
 #include "checkpoint/restore/reader.h"
-#include "core/fail.h"
 #include "transfer/overlap.h"
 
 namespace headrace {

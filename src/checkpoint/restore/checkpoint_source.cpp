@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
-#include "core/fail.h"
 #include "memory/pages.h"
 #include "simd/kernels.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/format/manifest.h"
 #include "headrace/tensor.h"
 #include "transfer/box.h"
 

@@ -7,11 +7,11 @@
 #include <tuple>
 #include <utility>
 
-#include "core/process.h"
-#include "core/timeline.h"
+#include "base/process.h"
 #include "memory/pool.h"
-#include "transfer/batch.h"
-#include "transfer/lanes.h"
+#include "trace/timeline.h"
+#include "transfer/batched_copy.h"
+#include "transfer/copy_queues.h"
 
 namespace headrace {
 namespace {

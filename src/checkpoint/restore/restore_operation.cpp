@@ -1,12 +1,12 @@
 #include "checkpoint/restore/restore_operation.h"
 
+#include "base/errors.h"
+#include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/repository/warnings.h"
 #include "checkpoint/restore/candidate.h"
 #include "checkpoint/restore/restore_plan.h"
-#include "checkpoint/wire.h"
-#include "core/fail.h"
-#include "core/timeline.h"
 #include "storage/mount.h"
+#include "trace/timeline.h"
 
 namespace headrace {
 namespace {

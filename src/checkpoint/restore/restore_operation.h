@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "checkpoint/council.h"
+#include "checkpoint/coordinator/coordinator.h"
 #include "checkpoint/repository/repository.h"
 #include "headrace/checkpointer.h"
 #include "storage/storage.h"

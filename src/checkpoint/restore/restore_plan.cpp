@@ -4,7 +4,7 @@
 #include <string_view>
 #include <tuple>
 
-#include "core/fail.h"
+#include "base/errors.h"
 
 namespace headrace {
 namespace {

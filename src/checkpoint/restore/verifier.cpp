@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "core/fail.h"
+#include "base/errors.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string>
 
-#include "comm/shm/sides.h"
+#include "comm/shm/buffer_list.h"
 #include "memory/pages.h"
 
 namespace headrace::shm {

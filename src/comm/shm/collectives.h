@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/shm/company.h"
+#include "comm/shm/shm_peers.h"
 #include "simd/kernels.h"
 
 namespace headrace::shm {

@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "base/errors.h"
 #include "comm/shm/collectives.h"
-#include "comm/shm/mail.h"
-#include "core/fail.h"
+#include "comm/shm/shm_p2p.h"
 
 namespace headrace::shm {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "comm/members.h"
+#include "comm/common/members.h"
 #include "comm/shm/segment.h"
 #include "headrace/engine.h"
 

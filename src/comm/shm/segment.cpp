@@ -9,7 +9,7 @@
 #include <random>
 #include <string_view>
 
-#include "core/process.h"
+#include "base/process.h"
 
 namespace headrace::shm {
 namespace {

@@ -8,8 +8,8 @@
 #include <memory>
 #include <string>
 
-#include "comm/shm/bell.h"
 #include "comm/shm/descriptor.h"
+#include "comm/shm/futex_event.h"
 #include "headrace/engine.h"
 
 namespace headrace::shm {

@@ -5,7 +5,8 @@ import torch
 from support import Job, assert_same, network
 
 import headrace as hr
-from headrace.torch import _adapter, _snapshot_buffer
+from headrace.torch import _adapter
+from headrace.torch._state import _snapshot_buffer
 
 pytestmark = pytest.mark.gpu
 

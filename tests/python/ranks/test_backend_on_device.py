@@ -15,7 +15,8 @@ from launch import on_ranks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from headrace import _native
-from headrace.torch import _memory, _storage, _work
+from headrace.torch import _memory, _storage
+from headrace.torch._distributed import _work
 
 ROOT = Path(__file__).parents[3]
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from launch import launch, wait_for
 
 import headrace as hr
-from headrace import _launcher
+from headrace._base import _launcher
 
 
 @pytest.fixture(params=["rank 0 serves", "the launcher serves"])

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import headrace as hr
-from headrace.torch import _rendezvous
+from headrace.torch._distributed import _rendezvous
 
 SOON = {"HEADRACE_WAIT_NOTICE": "0.2"}
 

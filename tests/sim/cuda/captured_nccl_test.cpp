@@ -3,7 +3,7 @@
 #include <memory>
 #include <thread>
 
-#include "comm/fabrics.h"
+#include "comm/channel/engine_registry.h"
 #include "cuda/context.h"
 #include "nccl/library.h"
 #include "sim/fresh.h"

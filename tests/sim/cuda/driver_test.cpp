@@ -6,10 +6,10 @@
 #include <thread>
 #include <tuple>
 
-#include "core/builtin_backends.h"
-#include "core/fail.h"
+#include "base/errors.h"
 #include "cuda/driver.h"
 #include "headrace/transfer.h"
+#include "runtime/builtin_backends.h"
 #include "sim/fresh.h"
 
 namespace headrace::test {

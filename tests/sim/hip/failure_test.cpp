@@ -1,8 +1,8 @@
 // A failure at each of HIP's calls in turn, beneath the runtime, where every one can be reached.
 #include <set>
 
-#include "core/builtin_backends.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "runtime/builtin_backends.h"
 #include "sim/fresh.h"
 
 namespace headrace::test {

@@ -6,9 +6,9 @@
 #include <sstream>
 #include <thread>
 
-#include "core/builtin_backends.h"
 #include "headrace/transfer.h"
 #include "hip/runtime.h"
+#include "runtime/builtin_backends.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"
 #include "support/ranks.h"

@@ -4,8 +4,8 @@
 #include <latch>
 #include <thread>
 
-#include "comm/table_fabric.h"
-#include "core/fail.h"
+#include "base/errors.h"
+#include "comm/table/table_engine_factory.h"
 #include "headrace/reducer.h"
 #include "sim/fresh.h"
 #include "support/ranks.h"

@@ -1,0 +1,1 @@
+"""Errors, argument checks, signals and the exit. It imports no other part of the package."""

@@ -1,0 +1,58 @@
+"""Checks of arguments, so that a bad one is named before it reaches the bindings."""
+
+import operator
+import os
+from collections.abc import Collection
+from datetime import timedelta
+from typing import Any
+
+from headrace import _native
+from headrace._base._errors import UsageError
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    """`value` as an int. A float such as `64e6` passes if it is whole."""
+    try:
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        number = int(value) if is_whole_float else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise UsageError(f"{name} must be an integer, not {value!r}")
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise UsageError(f"{name} must be {bound}, not {number}")
+    return number
+
+
+def seconds(name: str, value: Any, may_be_zero: bool = False) -> float:
+    """`value` as a float. It may be a `timedelta`."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if not (isinstance(number, int | float) and (number > 0 or (may_be_zero and number == 0))):
+        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(number)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def expanded_path(name: str, value: Any) -> str:
+    try:
+        path = os.fsdecode(value)
+    except TypeError as error:
+        raise UsageError(f"{name} must be a path, not {value!r}") from error
+    if "\0" in path:
+        raise UsageError(f"{name} cannot hold a null character, as {path!r} does")
+    _native.refuse_url(os.fsencode(path))
+    return os.path.expanduser(path)  # noqa: PTH111 (Path would read "" as ".")
+
+
+def is_text(value: Any) -> bool:
+    """Whether `value` is a string that UTF-8 can hold: one with no lone surrogate."""
+    return isinstance(value, str) and (value.isascii() or printable(value) == value)
+
+
+def printable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

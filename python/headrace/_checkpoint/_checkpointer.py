@@ -1,0 +1,435 @@
+import contextlib
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, NamedTuple, Self, SupportsFloat
+
+from headrace import _native
+from headrace._base import _preemption, _signals
+from headrace._base._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
+from headrace._base._errors import RankError, UsageError
+from headrace._base._launcher import NotARankError
+from headrace._checkpoint import _staging
+from headrace._checkpoint._keep import Keep
+from headrace._framework import _frameworks
+from headrace._framework._frameworks import TrainingFramework
+from headrace._framework._memory_headroom import SnapshotBuffer
+from headrace._framework._steps import between_steps
+from headrace._runtime import _active_runs, _pinned
+from headrace._runtime._stream import load_kernels
+from headrace._runtime._task import Task
+from headrace._state._flatten import FlatState
+from headrace._state._restore import PerRank, check_per_rank, plan_load, plan_restore
+
+_ALL_RANKS_ADVICE = (
+    "Every rank has to make this call, unless the checkpointer is made with distributed=False."
+)
+
+# A device's current stream, and the address, size and stream of its `SnapshotBuffer`.
+_DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
+
+
+class SaveFiles(NamedTuple):
+    """What a save stores beside the state. For the trainers' members, see directory_format.h."""
+
+    attached: Mapping[str, str | bytes] = {}
+    unlisted: Mapping[str, bytes] = {}
+    protected_step: int | None = None
+    aliases: Sequence[Path] = ()
+    removed_aliases: Sequence[Path] = ()
+
+
+class _TrainedObjects:
+    """Remembers the state that a job last restored or saved, without keeping it alive."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        self._keys = set(state)
+        owners = (each for each in state.values() if hasattr(each, "state_dict"))
+        self._objects = [weakref.ref(each) for each in owners if hasattr(each, "__weakref__")]
+
+    def differs_from(self, state: Mapping[Any, Any]) -> bool:
+        """Says whether `state` is only a part of that one, or has none of its live objects."""
+        alive = {id(each) for reference in self._objects if (each := reference()) is not None}
+        shares_none = bool(alive) and alive.isdisjoint(map(id, state.values()))
+        return shares_none or not self._keys <= state.keys()
+
+
+class Checkpointer:
+    """Saves a job's state to a directory while training goes on, and restores it exactly.
+
+    Args:
+        directory: Made at the first save. One writer holds it; any number may read.
+        keep: Which checkpoints stay. `None` deletes nothing, and 3 is `Keep(last=3)`.
+        memory_budget: Bytes of host memory for staging; by default the size of the state.
+        distributed: `False` saves from this process alone. Otherwise the job's ranks save together,
+            and each of them calls `save`, `restore`, `ready` and `stopping`.
+        timeout: Seconds to wait for another rank, also while that is still writing.
+        overwrite: Lets this job replace, and `keep` delete, the steps of a run that it did not
+            resume. It also lets `restore` start afresh beside another tool's checkpoints.
+        snapshot: For tensors on a device. Both modes copy them there, as far as spare memory goes.
+            With "auto" the current stream waits for the offload of the rest. With "fenced" only the
+            next optimizer step does, and the save fails if its parameters or optimizer state
+            are written before the next optimizer step.
+        signals: What `stopping` reports, by number or name, caught from now on. By default it
+            reports SIGTERM, which is caught from its first call on.
+    """
+
+    _FORMAT = _native.DirectoryFormat.steps
+    _only_folder = b""  # the name of the one folder to read, if it is not to choose a step
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        keep: Keep | int | None = None,
+        memory_budget: int | None = None,
+        distributed: bool | None = None,
+        timeout: float = 600,
+        overwrite: bool = False,
+        snapshot: Literal["auto", "fenced"] = "auto",
+        signals: _preemption.Signals | None = None,
+    ) -> None:
+        one_of("snapshot", snapshot, ("auto", "fenced"))
+        one_of("distributed", distributed, (None, True, False))
+        self._timeout = seconds("timeout", timeout)
+        if memory_budget is not None:
+            memory_budget = whole_number("memory_budget", memory_budget)
+
+        stop_signals = _preemption.signal_numbers(signals)
+
+        self._budget = memory_budget
+        self._alone = distributed is not None and not distributed
+        self._fenced = snapshot == "fenced"
+        self._rank, self._ranks = 0, 1
+        self._trained = _TrainedObjects({})
+        self._not_a_rank: str | None = None  # why not, in the child of a rank
+        self._native = _native.Checkpointer(
+            expanded_path("directory", directory),
+            None if keep is None else _native_keep(keep),
+            memory_budget,
+            None if distributed is None else bool(distributed),
+            bool(overwrite),
+            snapshot == "fenced",
+            self._timeout,
+            stop_signals,
+            self._FORMAT,
+        )
+        self._listener = _preemption.Listener(stop_signals)
+        if stop_signals:
+            self._listener.arm()
+        _watch_steps()
+        load_kernels()
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        files: Mapping[str, str | bytes] | None = None,
+    ) -> Task[Path]:
+        """Saves `state` as it is now. The task ends at the commit, and gives the step's folder.
+
+        Waits for the previous save, and raises its failure if nobody has seen it. `files` maps
+        names such as "config.json" to their contents.
+        """
+        return self._save(step, state, metrics or {}, lambda: SaveFiles(files or {}))
+
+    def restore(
+        self,
+        state: MutableMapping[Any, Any],
+        step: int | None = None,
+        strict: bool = True,
+        per_rank: PerRank = None,
+    ) -> int | None:
+        """Fills `state` in place, and gives the step: `None` only on a first run.
+
+        With no `step`, it takes the newest whole checkpoint that no rollback has abandoned, and
+        warns of what it skips. Mismatches are all listed before anything is written;
+        `strict=False` warns of them instead. On another number of ranks, for an entry that
+        differed between those that saved it, `per_rank` is "first" or "skip", or a dict of those
+        by entry.
+        """
+        _check_state(state, MutableMapping)
+        check_per_rank(per_rank)
+        _active_runs.settle("restore")
+        self._join("restore")
+        load_kernels()
+        is_other = self._trained.differs_from(state)
+        taken = self._read(
+            lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
+            step,
+            strict,
+            alone=self._not_a_rank is not None,
+            is_other=is_other,
+        )
+        _staging.reserve_for(state, self._native, self._ranks)
+        if not is_other:
+            self._trained = _TrainedObjects(state)
+        return taken
+
+    def load(
+        self, step: int | None = None, only: Iterable[Any] | None = None, rank: int = 0
+    ) -> dict[Any, Any]:
+        """The saved tree, on the host. Modules and other such objects come as their state dicts.
+
+        `only` lists the top-level entries to read, and `rank` says whose per-rank values. Sharded
+        tensors come whole, and no other rank takes part. The job counts as resumed only if its
+        next save is at or above the loaded step.
+        """
+        return self._load(step, only, rank)[1]
+
+    def ready(self) -> bool:
+        """True when a save would not wait for storage, on any rank."""
+        self._join("ready")
+        return self._native.ready()
+
+    def stopping(self) -> bool:
+        """True once SIGTERM, or one of `signals`, has come to any rank.
+
+        From the first call on, the signal no longer ends the process. If no call reports it,
+        `close` delivers it.
+        """
+        self._join("stopping")
+        stopping = self._native.stopping()
+        self._listener.arm()
+        return stopping
+
+    def steps(self) -> list[int]:
+        """The committed steps, oldest commit first."""
+        return self._native.steps()
+
+    def path(self, step: int) -> Path:
+        """The folder where a step is, or would be."""
+        return self._native.path(whole_number("step", step))
+
+    def remove(self, step: int) -> None:
+        """Deletes one checkpoint, after the save in flight. Only rank 0 acts on it."""
+        self._native.await_ready()
+        self._native.remove(whole_number("step", step))
+
+    def wait(self) -> None:
+        """Blocks until the save in flight has ended, and raises a failure that nobody has seen."""
+        self._native.wait()
+
+    def close(self) -> None:
+        """Waits, then gives up the directory, threads and memory. Reading still works."""
+        self._native.await_ready()
+        try:
+            with self._listener.closing():
+                self._native.close()
+        finally:
+            _native.drop_released()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, Any],
+        gather_files: Callable[[], SaveFiles],
+    ) -> Task[Path]:
+        """Calls `gather_files` after the previous save. If that raises, every rank's save fails."""
+        if _signals.in_handler():
+            raise UsageError(
+                "a signal handler can run in the middle of a step, so it cannot save; "
+                "check stopping(), or a flag that the handler sets, in the training loop"
+            )
+        with _signals.child_exits_deferred():
+            task = self._start_save(step, state, metrics, gather_files)
+        self._trained = _TrainedObjects(state)
+        folder = self.path(step)
+        return Task(task, lambda: folder)
+
+    def _start_save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, Any],
+        gather_files: Callable[[], SaveFiles],
+    ) -> _native.Task:
+        _active_runs.settle("save")
+        adapters = self._join(f"save of step {step}")
+        if self._not_a_rank:
+            raise UsageError(
+                f"{self._not_a_rank}; to save from this process alone, give it a directory of its "
+                "own and pass distributed=False"
+            )
+        self._native.await_ready()
+
+        with between_steps(), contextlib.ExitStack() as stack:
+            stack.callback(_native.drop_released)
+            number = -1
+            try:
+                number = whole_number("step", step)
+                _check_state(state, Mapping)
+                numbers, files = _numbers(metrics), gather_files()
+                files = files._replace(attached=_attachments(files.attached))
+                flat = FlatState.of(state, self._ranks)
+                stack.callback(flat.release)
+                # Once the offload is queued, the framework's allocator keeps the buffers for it.
+                buffers: dict[str, SnapshotBuffer] = {}
+                stack.callback(buffers.clear)
+                views, fenced, uses = self._prepare(flat, adapters, buffers)
+            except Exception as error:
+                self._native.decline(number, printable(str(error)))
+                raise
+            task = self._native.save(
+                number,
+                flat.outline(),
+                views,
+                fenced,
+                flat.parameter_flags(),
+                flat.parts(),
+                numbers,
+                files,
+                uses,
+            )
+        if not self._fenced:  # the current stream then follows every read on a device
+            task.release_device_memory()
+        return task
+
+    def _prepare(
+        self,
+        flat: FlatState,
+        adapters: list[TrainingFramework],
+        buffers: dict[str, SnapshotBuffer],
+    ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
+        """The tensors, which of them are fenced, and each device's use. Adds to `buffers`."""
+        tensors = flat.tensors()
+        views, devices = _frameworks.describe(tensors)
+        _pinned.wait_until_filled(views)
+        owners = _owners(tensors, devices, adapters)
+        room = math.inf if self._budget is None else self._budget - views.nbytes
+        fenced = {key for each in adapters for key in each.fence(flat, views, self._native, room)}
+        uses: list[_DeviceUse] = []
+        for device, adapter in owners.items():
+            stream = adapter.streams.current_stream(device)
+            wanted = views.snapshot_bytes(stream.device)
+            # A rank's part of the state has to fit in the budget, or the buffer would go unused.
+            fits = self._budget is None or views.nbytes <= self._budget * self._ranks
+            if fits and (buffer := adapter.snapshot_buffer(device, wanted)):
+                buffers[device] = buffer
+                del buffer  # a traceback would keep it
+            uses.append((stream, buffers[device][:3] if device in buffers else None))
+        return views, [id(tensor) in fenced for tensor in tensors], uses
+
+    def _load(
+        self, step: int | None, only: Iterable[Any] | None, rank: int
+    ) -> tuple[int, dict[Any, Any]]:
+        """Gives the step that it took, and the tree."""
+        rank = whole_number("rank", rank, most=2**31 - 1)
+        keys = None if only is None else [only] if isinstance(only, str) else list(only)
+        tree: dict[Any, Any] = {}
+        taken = self._read(lambda found: plan_load(found, tree, keys, rank), step, True, alone=True)
+        if taken is None:
+            raise UsageError(f"{self._native.path(0).parent} has no checkpoint")
+        return taken, tree
+
+    def _read(
+        self, make_plan: Any, step: int | None, strict: bool, *, alone: bool, is_other: bool = False
+    ) -> int | None:
+        chosen = None if step is None else whole_number("step", step)
+        return self._native.restore(
+            make_plan, chosen, bool(strict), alone, is_other, self._only_folder
+        )
+
+    def _join(self, call: str) -> list[TrainingFramework]:
+        """At each use, since the framework and its process group may come after the constructor."""
+        if not self._alone and self._ranks == 1 and _frameworks.may_have_ranks():
+            try:
+                _native.call_in_wait_context(call, _ALL_RANKS_ADVICE, self._join_ranks)
+            except NotARankError as error:
+                self._alone, self._not_a_rank = True, str(error)
+            except RankError as error:
+                raise RankError(
+                    f"in {call}, {error}; every rank has to make this call, unless the "
+                    "checkpointer is made with distributed=False",
+                    error.ranks,
+                ) from None
+        return _watch_steps()
+
+    def _join_ranks(self) -> None:
+        if group := _frameworks.launcher().join_to_save(self._timeout):
+            self._native.join(group)
+            self._rank, self._ranks = group.rank, group.size
+            # Its destructor would wait with the GIL, which Gloo needs.
+            weakref.finalize(self, self._native.settle)
+
+
+def _watch_steps() -> list[TrainingFramework]:
+    adapters = _frameworks.training()
+    for adapter in adapters:
+        adapter.watch()
+    return adapters
+
+
+def _owners(
+    tensors: list[Any], devices: list[str], adapters: list[TrainingFramework]
+) -> dict[str, TrainingFramework]:
+    """The framework whose stream a save follows on each device."""
+    if not devices:
+        return {}
+    if len(adapters) == 1:
+        return dict.fromkeys(devices, adapters[0])
+    owners: dict[str, TrainingFramework] = {}
+    for adapter in adapters:
+        own = [tensor for tensor in tensors if isinstance(tensor, adapter.tensor_type)]
+        for device in _frameworks.describe(own)[1]:
+            if owners.setdefault(device, adapter) is not adapter:
+                raise UsageError(
+                    f"the state has tensors of both PyTorch and Paddle on {device}, and a save "
+                    "can follow only one stream there; give each a checkpointer of its own"
+                )
+    return owners
+
+
+def _native_keep(keep: Keep | int) -> _native.Keep:
+    if not isinstance(keep, Keep):
+        keep = Keep(last=whole_number("keep", keep, least=1))
+    return _native.Keep(keep.last, keep.every, keep.best, keep.mode == "max")
+
+
+def _check_state(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise UsageError(
+            f'state must be a dict, such as {{"model": model}}, not a {type(state).__qualname__}'
+        )
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for adapter in _frameworks.training():
+        for value in metrics.values():
+            if isinstance(value, adapter.tensor_type):
+                with contextlib.suppress(UsageError):  # such as a DTensor, which is never pinned
+                    _pinned.wait_until_filled(_frameworks.describe([value])[0])
+    for name, value in metrics.items():
+        try:
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise UsageError(f"the metric {name!r} is not a number: {value!r}") from error
+        if not is_text(name):
+            raise UsageError(f"a metric's name must be text, not {name!r}")
+    return numbers
+
+
+def _attachments(files: Mapping[str, Any]) -> dict[str, bytes]:
+    for name, content in files.items():
+        if not is_text(name) or not (is_text(content) or isinstance(content, bytes | bytearray)):
+            raise UsageError(f"files must map names to text or bytes, and {name!r} does not")
+    return {
+        name: content.encode() if isinstance(content, str) else bytes(content)
+        for name, content in files.items()
+    }

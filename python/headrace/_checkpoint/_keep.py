@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace._base._checks import is_text, one_of, whole_number
+from headrace._base._errors import UsageError
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Which checkpoints stay after a commit. One that any rule names is kept.
+
+    So is the newest whose parameters have no NaN. Only those of the job's own run are deleted.
+
+    Attributes:
+        last: This many of the most recent commits.
+        every: Steps that are multiples of this.
+        best: The checkpoint with the best value of this key of `metrics`.
+        mode: Whether the best value is the lowest or the highest.
+    """
+
+    last: int = 1
+    every: int | None = None
+    best: str | None = None
+    mode: Literal["min", "max"] = "min"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "last", whole_number("last", self.last, least=1))
+        if self.every is not None:
+            object.__setattr__(self, "every", whole_number("every", self.every, least=1))
+        if self.best is not None and not is_text(self.best):
+            raise UsageError(f"best must be the name of a metric, not {self.best!r}")
+        one_of("mode", self.mode, ("min", "max"))

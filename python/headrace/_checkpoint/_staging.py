@@ -1,0 +1,61 @@
+"""Has staging memory pinned ahead of the first save, for a job that trains on a device."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from headrace import _native
+from headrace._base._errors import DeviceError, UsageError
+from headrace._framework import _frameworks
+from headrace._framework._frameworks import TrainingFramework
+from headrace._runtime import _devices
+
+# Models and optimizers lie near the top of a state.
+_DEPTH = 3
+
+
+def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: int) -> None:
+    """Does nothing for a state with no optimizer, which is probably never saved again."""
+    values = list(_values_in(state, _DEPTH))
+    for adapter in _frameworks.training():
+        if optimizers := [value for value in values if isinstance(value, adapter.optimizer_type)]:
+            estimate = _Estimate(adapter, optimizers, ranks)
+            estimate.reserve(saver, values)
+            adapter.steps.after_each[saver] = estimate.after_step
+
+
+class _Estimate:
+    """The size of a state. It keeps none of the state alive."""
+
+    def __init__(self, adapter: TrainingFramework, optimizers: list[Any], ranks: int) -> None:
+        self._adapter = adapter
+        self._optimizers = list(map(weakref.ref, optimizers))
+        self._ranks = ranks
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._tensors: dict[int, tuple[str, int]] = {}
+
+    def reserve(self, saver: _native.Checkpointer, values: Iterable[Any]) -> None:
+        # If a device cannot be used, the save will say so.
+        with contextlib.suppress(DeviceError, UsageError):
+            for value in values:
+                self._tensors.update(self._adapter.tensor_sizes(value))
+            sizes = self._tensors.values()
+            if device := next((device for device, _ in sizes if device != "cpu"), None):
+                # Sharded or replicated, each rank writes an equal part.
+                share = sum(size for _, size in sizes) // self._ranks
+                saver.reserve_staging(share, _devices.native(device))
+
+    def after_step(self, saver: _native.Checkpointer, optimizer: Any) -> None:
+        """An optimizer makes its state in its first step. It may be inside one of the state's."""
+        if optimizer not in self._stepped:
+            self._stepped.add(optimizer)
+            self.reserve(saver, [each() for each in self._optimizers])
+
+
+def _values_in(value: Any, depth: int) -> Iterator[Any]:
+    if not isinstance(value, Mapping | list | tuple):
+        yield value
+    elif depth > 0:
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _values_in(each, depth - 1)

@@ -1,0 +1,1 @@
+"""Groups, gradient averaging and resharding, as far as the frameworks share them."""

@@ -1,0 +1,1 @@
+"""The base class of the frameworks, their registry, and the hooks on optimizer steps."""

@@ -1,0 +1,1 @@
+"""`Program`, `Graph`, and the declarations of their operations."""

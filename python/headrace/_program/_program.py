@@ -1,0 +1,309 @@
+"""Operations that say what they read and write, spread over streams, and replayed as one graph."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
+
+from headrace import _native
+from headrace._base._checks import printable, whole_number
+from headrace._base._errors import UsageError, failure_in
+from headrace._framework import _frameworks
+from headrace._program import _rng_ordering
+from headrace._program._access_set import Declared, Places
+from headrace._runtime import _active_runs, _pinned
+from headrace._runtime._stream import device_name, native_stream
+from headrace._runtime._task import Task
+
+T = TypeVar("T")
+
+_INT32 = {"least": -(2**31), "most": 2**31 - 1}
+
+
+class Where(TypedDict, total=False):
+    """What every operation takes."""
+
+    stream: Any  # ours or a framework's; by default the planner chooses
+    priority: int  # a lower one is more urgent
+    name: str | None
+
+
+class Operation(Generic[T]):
+    """One item of a program. A later one that lists it in `reads` may use its `value`."""
+
+    def __init__(self, name: str, perform: Callable[[int], T] | None) -> None:
+        self.name = name
+        self._perform = perform
+        self._result: tuple[T] | None = None
+
+    @property
+    def value(self) -> T:
+        """What its function last returned. After a replay on a device, the graph's own tensors."""
+        if self._result is None:
+            raise UsageError(f"{self.name!r} has no value: it has not run, or it has failed")
+        return self._result[0]
+
+    def __repr__(self) -> str:
+        return f"<headrace.Operation {self.name!r}>"
+
+
+class Program:
+    """A list of operations. Running it gives what running them in order would.
+
+    Args:
+        device: Such as "cpu" or "cuda:0".
+        streams: How many operations may run at once: by default 8 on a device, and on the host one
+            for each core.
+    """
+
+    def __init__(self, device: Any = "cpu", streams: int | None = None) -> None:
+        self._device = device_name(device)
+        if self._device != "cpu" and sys.modules.get("paddle") and not _frameworks.executor():
+            raise UsageError("a program on a device cannot follow Paddle's streams; use PyTorch's")
+        limit = 0 if streams is None else whole_number("streams", streams, least=1)
+        self._native = _native.Program(_native.Device(self._device), limit)
+        self._contents = _Contents(self._device)
+
+    def add(
+        self,
+        fn: Callable[[], T],
+        reads: Any = (),
+        writes: Any = (),
+        stream: Any = None,
+        priority: int = 0,
+        name: str | None = None,
+    ) -> Operation[T]:
+        """Adds a call of `fn`, which will run under the grad and autocast modes of this moment.
+
+        `reads` and `writes` list tensors, arrays, modules, optimizers, random generators, groups
+        and earlier operations.
+        """
+        if not callable(fn):
+            raise UsageError(f"fn must be callable, not {fn!r}")
+        own_name = getattr(fn, "__name__", "")
+        name = self._name(name, own_name if str(own_name).isidentifier() else None)
+        indices = self._contents.indices
+        read, written = Declared.of(reads, indices), Declared.of(writes, indices)
+        uses = read.resources | written.resources
+        if exclusive := _frameworks.exclusive_operation(fn):
+            # Paddle's tracer and generator are shared by all threads, so its operations take turns.
+            fn, uses = exclusive, uses | {_rng_ordering.DEFAULTS}
+        # On a device one thread calls every operation in order, so draws cannot race.
+        is_watched = self._device == "cpu" and _rng_ordering.DEFAULTS not in uses
+
+        adapter = _frameworks.executor()
+        perform = (
+            adapter.performer(fn, self._device, read.tensors + written.tensors)
+            if adapter
+            else lambda _stream: fn()
+        )
+        operation = Operation(name, _rng_ordering.watched(perform) if is_watched else perform)
+        declaration = _native.Declaration(
+            read.views(writable=False),
+            written.views(writable=True),
+            self._contents.takes(read, written),
+            [*uses, *written.implied],
+            [*read.implied, *([_rng_ordering.DEFAULTS] if is_watched else [])],
+            *self._placement(stream, priority),
+            name,
+        )
+        # Weakly, since the collector cannot see through C++, and `fn` may refer to this program.
+        self._native.add(functools.partial(_call, weakref.ref(operation)), declaration)
+        self._contents = self._contents.adding(operation, read, written)
+        return operation
+
+    def copy(self, dst: Any, src: Any, **where: Unpack[Where]) -> Operation[Any]:
+        """Adds `hr.copy`. This and the next two declare their tensors, and run with no Python."""
+        return self._move(self._native.copy, "copy", dst, src, where)
+
+    def concat(
+        self, tensors: Sequence[Any], axis: int = 0, *, out: Any, **where: Unpack[Where]
+    ) -> Operation[Any]:
+        axis = whole_number("axis", axis, **_INT32)
+        return self._move(self._native.concat, "concat", out, list(tensors), where, axis)
+
+    def split(
+        self, t: Any, outs: Sequence[Any], axis: int = 0, **where: Unpack[Where]
+    ) -> Operation[Any]:
+        axis = whole_number("axis", axis, **_INT32)
+        return self._move(self._native.split, "split", list(outs), t, where, axis)
+
+    def run(self) -> Task[None]:
+        """Starts the operations. On a device, the framework's current stream follows them."""
+        return self._contents.start(self._native.run)
+
+    def capture(self) -> "Graph":
+        """The operations so far, as one graph. Blocks, and leaves all data as it found it.
+
+        On a device it calls each function four times, thrice to warm up, and a replay calls none.
+        """
+        contents = self._contents
+        contents.check()
+        adapter = _frameworks.executor() if contents.follows() else None
+        if adapter is None:
+            return Graph(self._native.capture([], None), contents, None, [])
+        operations = contents.operations
+        recorder = adapter.recorder(self._device, contents.generators, contents.tensors)
+        before = [operation._result for operation in operations]
+        try:
+            with _rng_ordering.undone(contents.generators):
+                native = self._native.capture(contents.follows(), recorder)
+            results = [(operation, operation._result) for operation in operations]
+        finally:
+            for operation, result in zip(operations, before, strict=True):
+                operation._result = result
+        return Graph(native, contents, recorder, results)
+
+    def graphviz(self) -> str:
+        """The plan: a box for each stream, and a dashed arrow for each event."""
+        return self._native.graphviz()
+
+    def __repr__(self) -> str:
+        return f"<headrace.Program of {self._contents.count} operations on {self._device}>"
+
+    def _move(
+        self, add: Callable[..., int], kind: str, dst: Any, src: Any, where: Where, *axis: int
+    ) -> Operation[Any]:
+        if unknown := where.keys() - Where.__annotations__.keys():
+            raise TypeError(f"{kind}() takes no argument {min(unknown)!r}")
+        operation: Operation[Any] = Operation(self._name(where.get("name"), kind), None)
+        operation._result = (dst,)
+        read, written = Declared.of_tensors(src), Declared.of_tensors(dst)
+        placement = self._placement(where.get("stream"), where.get("priority", 0))
+        empty = _native.Views()
+        more = _native.Declaration(empty, empty, [], [], [], *placement, operation.name)
+        add(written.views(writable=True), read.views(writable=False), more, *axis)
+        self._contents = self._contents.adding(operation, read, written)
+        return operation
+
+    def _name(self, given: str | None, default: str | None) -> str:
+        if given is not None and not isinstance(given, str):
+            raise UsageError(f"name must be text, not {given!r}")
+        return printable(given or default or f"operation {self._contents.count}")
+
+    def _placement(self, stream: Any, priority: int) -> tuple[_native.Stream | None, int]:
+        native = None if stream is None else native_stream(stream)
+        if native and self._device != "cpu":
+            _lend(native)
+        return native, whole_number("priority", priority, **_INT32)
+
+
+class Graph:
+    """A program as it was when it was captured. It keeps alive all that it points to."""
+
+    def __init__(
+        self,
+        native: _native.Graph,
+        contents: "_Contents",
+        recorder: _frameworks.Recorder | None,
+        results: list[tuple[Operation[Any], Any]],
+    ) -> None:
+        self._native = native
+        self._contents = contents
+        self._recorder = recorder
+        self._results = results
+
+    def replay(self) -> Task[None]:
+        """As `Program.run`. Raises if a tensor that it uses has been resized or moved."""
+        if self._recorder is not None:
+            self._recorder.check()
+        task = self._contents.start(self._native.replay)
+        for operation, result in self._results:
+            operation._result = result
+        return task
+
+
+class _Contents:
+    """The first `count` operations of a program. Those of one program share a list that grows."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.count = 0
+        self.indices: dict[Any, int] = {}
+        self._entries: list[tuple[Operation[Any], Declared, Declared]] = []
+        # For each value: the last operation to write it, and those that have read it since.
+        self._users: dict[int, list[int]] = {}
+
+    def takes(self, read: Declared, written: Declared) -> list[int]:
+        """The operations that one with these declarations follows for their values."""
+        writers = {self._users[value][0] for value in read.after}
+        return sorted(writers.union(*(self._users[value] for value in written.after)))
+
+    def adding(self, operation: Operation[Any], read: Declared, written: Declared) -> "_Contents":
+        self.indices[operation] = self.count
+        self._entries.append((operation, read, written))
+        for value in read.after:
+            self._users[value].append(self.count)
+        self._users.update({value: [self.count] for value in (*written.after, self.count)})
+        longer = _Contents(self.device)
+        longer._users = self._users
+        longer.count, longer.indices, longer._entries = self.count + 1, self.indices, self._entries
+        return longer
+
+    @functools.cached_property
+    def operations(self) -> list[Operation[Any]]:
+        return [operation for operation, _, _ in self._entries[: self.count]]
+
+    @functools.cached_property
+    def generators(self) -> list[Any]:
+        declared = (each for _, *both in self._entries[: self.count] for each in both)
+        return list({id(g): g for each in declared for g in each.generators}.values())
+
+    @property
+    def tensors(self) -> list[Any]:
+        return [
+            t for _, *both in self._entries[: self.count] for each in both for t in each.tensors
+        ]
+
+    @functools.cached_property
+    def _places(self) -> Places:
+        return Places((op.name, each) for op, *both in self._entries[: self.count] for each in both)
+
+    @functools.cached_property
+    def _moved_into(self) -> list[Any]:
+        """What our own copies write, behind the framework's back."""
+        entries = self._entries[: self.count]
+        return [t for op, _, written in entries if op._perform is None for t in written.tensors]
+
+    @functools.cached_property
+    def _on_host(self) -> _native.Views:
+        views = _native.Views()
+        for _, read, written in self._entries[: self.count]:
+            views.add_host_tensors(read.on_host)
+            views.add_host_tensors(written.on_host)
+        return views
+
+    def check(self) -> None:
+        self._places.check()
+
+    def follows(self) -> list[_native.Stream]:
+        adapter = _frameworks.executor()
+        stream = adapter.current_stream(self.device) if adapter else None
+        return [] if stream is None else [stream]
+
+    def start(self, begin: Callable[[list[_native.Stream], object], _native.Task]) -> Task[None]:
+        self.check()
+        _frameworks.note_write(self._moved_into)
+        follows = self.follows()
+        for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []
+        native = begin(follows + for_pinned, self)
+        if self.device == "cpu":
+            _active_runs.add(native)
+        return Task(native, lambda: None, self.device if follows else None, bool(follows))
+
+
+@functools.cache
+def _lend(stream: _native.Stream) -> None:
+    """Keeps it for good: a framework's allocator goes on using every stream that it has seen."""
+
+
+def _call(reference: "weakref.ref[Operation[Any]]", stream: int, is_captured: bool) -> None:
+    operation = reference()
+    assert operation is not None, "every run holds its operations"
+    assert operation._perform is not None
+    operation._result = None
+    try:
+        operation._result = (operation._perform(stream),)
+    except Exception as error:
+        raise failure_in(operation.name, error, is_captured) from error

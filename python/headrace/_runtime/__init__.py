@@ -1,0 +1,1 @@
+"""Tasks, streams, devices, copies and tracing."""

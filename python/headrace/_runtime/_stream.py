@@ -1,0 +1,91 @@
+import contextlib
+import functools
+import math
+import sys
+from typing import Any
+
+from headrace import _native
+from headrace._base._checks import whole_number
+from headrace._base._errors import DeviceError, UsageError
+from headrace._framework import _frameworks
+from headrace._runtime import _devices, _pinned
+
+_UNORDERED = _native.Order(None, [])
+
+
+class Stream:
+    """A queue of work on a device, such as "cuda:0"; on "cpu", a thread.
+
+    A lower `priority` is more urgent.
+    """
+
+    def __init__(self, device: Any, priority: int = 0) -> None:
+        priority = whole_number("priority", priority, least=-(2**31), most=2**31 - 1)
+        self._native = _native.Stream(_native.Device(device_name(device)), priority)
+
+    @property
+    def device(self) -> str:
+        return self._native.device.name
+
+    def synchronize(self) -> None:
+        """Blocks until the work queued so far has ended."""
+        self._native.mark().wait(math.inf)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.device!r})"
+
+
+def device_name(device: Any) -> str:
+    """With its index, which a bare "cuda" takes from the framework's current device."""
+    adapters = _frameworks.training()
+    # Of the frameworks, only Paddle can know of a plug-in's devices.
+    if isinstance(device, str) and _devices.is_plugin(device) and not sys.modules.get("paddle"):
+        adapters = []
+    for adapter in adapters[:-1]:
+        with contextlib.suppress(UsageError):  # it may be a name that only the next one knows
+            return adapter.streams.device_name(device)
+    return (
+        adapters[-1].streams.device_name(device) if adapters else _devices.native(str(device)).name
+    )
+
+
+def native_stream(stream: Any) -> _native.Stream:
+    """Ours or a framework's."""
+    if isinstance(stream, Stream):
+        return stream._native
+    for adapter in _frameworks.training():
+        if borrowed := adapter.streams.borrow(stream):
+            return borrowed
+    raise UsageError(f"expected a stream, not {stream!r}")
+
+
+def native_order(stream: Any, device: str | None, *views: _native.Views | None) -> _native.Order:
+    """Orders work on `stream`, or else on a side stream.
+
+    It follows what the frameworks have queued on `device`, and on every device if `views` have
+    pinned memory.
+    """
+    follows = _pinned.streams_to_follow(*views) if views else []
+    if device is not None:
+        others = [each for each in follows if each.device.name != device]
+        follows = _frameworks.current_streams(device) + others
+    if stream is None and not follows:
+        return _UNORDERED
+    return _native.Order(None if stream is None else native_stream(stream), follows)
+
+
+def load_kernels() -> None:
+    """Loads our kernels on the devices in use, at a point where the job can afford to wait.
+
+    Loading waits for the device, so in the middle of a step it could deadlock with a collective.
+    """
+    for adapter in _frameworks.training():
+        for device in adapter.streams.devices_in_use():
+            _load_kernels_on(device)
+
+
+@functools.cache
+def _load_kernels_on(device: str) -> None:
+    # A back end loads them before its first stream. A failure is left to the device's first use.
+    with contextlib.suppress(DeviceError):
+        _native.Stream(_native.Device(device), 0)

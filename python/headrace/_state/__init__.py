@@ -1,0 +1,1 @@
+"""Turns a state into trees and tensors, and plans its restore."""

@@ -1,0 +1,70 @@
+"""The global random generators, as one item of a state."""
+
+import abc
+import random
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._type_registry import Node, TypeHandler, register_type, subclass_of
+from headrace._state._unflatten import fill_stateful
+from headrace._state._values import flatten_stateful
+
+T = TypeVar("T")
+
+
+class GlobalRng(abc.ABC):
+    """Python's and NumPy's. A subclass adds its framework's."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"python": random.getstate(), "numpy": np.random.get_state()}  # noqa: NPY002
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])  # noqa: NPY002
+
+    @abc.abstractmethod
+    def _entropy(self, state: dict[str, Any]) -> Sequence[int]:
+        """The saved state of the framework's generator on the host."""
+
+    @abc.abstractmethod
+    def _seed(self, seed: int) -> None:
+        """Seeds all of the framework's generators, with 64 bits."""
+
+    def _branch(self, state: dict[str, Any], step: int, rank: int) -> None:
+        """Starts streams that no other rank has, nor has had, and that each such resume gets."""
+        sequence = np.random.SeedSequence([*self._entropy(state), step], spawn_key=[rank])
+        seeds = sequence.generate_state(3, np.uint64)
+        random.seed(int(seeds[0]))
+        np.random.seed(seeds[1:2].view(np.uint32))  # noqa: NPY002
+        self._seed(int(seeds[2]))
+
+
+def states_by_device(
+    saved: Sequence[T], saved_device: int | None, device: int, count: int
+) -> dict[int, T]:
+    """Gives the saved generator state that each of `count` devices takes.
+
+    A rank may resume on another device than it saved on, so its present `device` takes the state
+    of its `saved_device`. Every other device takes the state that was saved under its index, as all
+    do for a checkpoint that names no device.
+    """
+    states = dict(enumerate(saved[:count]))
+    if saved_device is not None:
+        states[device] = saved[saved_device]
+    return states
+
+
+def _fill_rng(entry: SavedEntry, node: Node, rng: GlobalRng, path: str) -> Any:
+    plan = entry.plan
+    if (rank := plan.resized_rank) is None:
+        return fill_stateful(entry, node, rng, path, last=True)
+    entry.allow_rank_difference(node)
+    state = entry.unflatten(node, ABSENT, path)
+    plan.then(path, lambda: rng._branch(state, plan.checkpoint.step, rank), last=True)
+    return rng
+
+
+register_type(subclass_of(GlobalRng), TypeHandler(flatten_stateful, _fill_rng))

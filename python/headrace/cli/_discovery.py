@@ -1,0 +1,256 @@
+"""Finds checkpoints by what folders hold, while a job may be saving and deleting there."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from headrace import _native
+from headrace._base._errors import DamageError, Error, StorageError, UsageError
+from headrace._checkpoint._step_folder import is_checkpoint
+from headrace.cli._command_result import NotFoundError, Outcome, message_of
+from headrace.cli._foreign_formats import is_stock, notes_on_stock
+
+_DEPTH = 2
+# How often to start again after a writer has taken a checkpoint away.
+ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Found:
+    folder: Path
+    # Or else why its manifest cannot be read.
+    summary: _native.Summary | Error
+    links: tuple[Path, ...] = ()
+    abandoned: bool = False
+    # It is only the remains of a step: an empty or half-copied folder, or a link to nowhere.
+    incomplete: bool = False
+
+    @classmethod
+    def at(cls, folder: Path, links: tuple[Path, ...] = ()) -> "Found":
+        try:
+            return cls(folder, _native.summary_of(folder), links)
+        except Error as error:
+            return cls(folder, error, links)
+
+    @property
+    def step(self) -> int | None:
+        return None if isinstance(self.summary, Error) else self.summary.step
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Of commits in one directory, after those that are unknown."""
+        summary = self.summary
+        return (-1, -1) if isinstance(summary, Error) else (summary.sequence, summary.step)
+
+    def is_gone(self) -> bool:
+        """Whether it has been deleted or replaced since it was found."""
+        if self.incomplete:
+            return not os.path.lexists(self.folder)
+        return Found.at(self.folder).order != self.order or not is_checkpoint(self.folder)
+
+
+def facts_of(summary: _native.Summary) -> dict[str, Any]:
+    # JSON has no NaN or infinity, so those go as the manifest spells them.
+    metrics = {k: v if math.isfinite(v) else str(v) for k, v in summary.metrics.items()}
+    return {
+        "step": summary.step,
+        "ranks": summary.ranks,
+        "version": summary.version,
+        "metrics": metrics,
+    }
+
+
+def find(path: Path, step: int | None, warnings: list[str]) -> list[Found]:
+    """At least one. Those of each directory are together, oldest commit first."""
+    if path.name == "manifest.json" and path.is_file():
+        path = path.parent
+    if not path.is_dir():
+        raise _absence(path)
+
+    for _ in range(ATTEMPTS):
+        search = _Search()
+        folders = _without_repeats(path, list(search.below(path, _DEPTH)))
+        seen = [Found.at(folder, links) for folder, links in folders.items()]
+        found = [each for each in seen if each.step is not None or not each.is_gone()]
+        # The successor of one that went may have come too late to be listed.
+        if len(found) == len(seen) and not search.was_disturbed:
+            break
+    if not found and search.refusals:
+        raise StorageError(search.refusals[0])
+    warnings += search.refusals
+    found += _incomplete_beside(found, path)
+    if not found:
+        raise _absence(path)
+    found.sort(key=lambda each: (each.folder.parent, each.order, each.folder.name))
+    found = list(_with_history(found))
+    return found if step is None else _of_step(found, step, path)
+
+
+def notes_beside(found: list[Found], path: Path) -> list[str]:
+    """Of what else the runs below `path` hold."""
+    runs = _runs_of(found, path)
+    # The command opens a step under any name, but `restore` would pass over it.
+    renamed = [
+        f"restore skips a checkpoint: {problem}"
+        for run in runs
+        if (run / ".headrace").is_dir()
+        for kind, folder, step, problem in _native.unlisted(run)
+        if kind == "renamed" and step is not None and folder.name.startswith("step")
+    ]
+    return notes_on_stock(runs) + renamed
+
+
+def _runs_of(found: list[Found], path: Path) -> list[Path]:
+    return sorted({each.folder.parent for each in found if path in each.folder.parents})
+
+
+def _incomplete_beside(found: list[Found], path: Path) -> list[Found]:
+    """The remains of steps, which `restore` reports too."""
+    known = {each.folder for each in found}
+    remains = []
+    for run in _runs_of(found, path) if found else [path]:
+        highest = max((each.step or 0 for each in found if each.folder.parent == run), default=-1)
+        remains += [
+            Found(folder, DamageError(problem), incomplete=True)
+            for kind, folder, step, problem in _native.unlisted(run)
+            if folder not in known
+            and (kind == "incomplete" or (kind == "leftover" and (step or 0) > highest))
+        ]
+    return remains
+
+
+def _with_history(found: list[Found]) -> Iterator[Found]:
+    for run, group in itertools.groupby(found, lambda each: each.folder.parent):
+        members = list(group)
+        whole = {
+            each.folder: each.summary for each in members if not isinstance(each.summary, Error)
+        }
+        abandoned = set(itertools.compress(whole, _native.abandoned(run, list(whole.values()))))
+        yield from (replace(each, abandoned=each.folder in abandoned) for each in members)
+
+
+def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> Outcome:
+    """Runs `work` on one checkpoint's folder, and on the next if a writer takes that away."""
+    for _ in range(ATTEMPTS):
+        warnings: list[str] = []
+        found = find(path, step, warnings)
+        if step is None and path in found[0].folder.parents:
+            found = _without_abandoned(found, path)
+        chosen = _newest(found, path, warnings)
+        if not isinstance(chosen.summary, Error) and chosen.summary.nan:
+            nan = chosen.summary.nan
+            warnings.append(f"in {chosen.folder}, {nan} holds NaN; `headrace ls` shows other steps")
+        if step is None:
+            warnings += notes_beside(found, path)
+        try:
+            outcome = work(chosen.folder)
+        except DamageError:
+            if chosen.is_gone():
+                continue
+            raise
+        outcome.warnings[:0] = warnings
+        return outcome
+    raise overtaken(path)
+
+
+def overtaken(path: Path) -> Error:
+    return Error(f"a job deletes the checkpoints in {path} faster than they can be read")
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.refusals: list[str] = []
+        self.was_disturbed = False
+
+    def below(self, folder: Path, depth: int) -> Iterator[Path]:
+        if _native.has_our_manifest(folder):
+            yield folder
+            return
+        try:
+            children = _subfolders(folder) if depth else []
+            deeper = [each for child in children for each in self.below(child, depth - 1)]
+            if not deeper and is_checkpoint(folder):
+                deeper = [folder]
+            self.was_disturbed |= not folder.exists()
+        except FileNotFoundError:
+            self.was_disturbed = True
+        except OSError as error:
+            self.refusals.append(message_of(error))
+        else:
+            yield from deeper
+
+
+def _absence(path: Path) -> NotFoundError:
+    if notes := notes_on_stock([path]):
+        return NotFoundError(notes[0])
+    if is_stock(path):
+        return NotFoundError(f"{path} is from a stock trainer, and this command cannot read it")
+    if path.is_dir():
+        return NotFoundError(f"there is no checkpoint in {path}, or up to {_DEPTH} levels below it")
+    if path.exists():
+        return NotFoundError(f"{path} is not a folder")
+    link = f" is a link to {path.readlink()}, which" if path.is_symlink() else ""
+    return NotFoundError(f"{path}{link} does not exist")
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    """Not the hidden ones, where checkpoints are built, nor one whose replacement has come."""
+    with os.scandir(folder) as entries:
+        names = {
+            each.name
+            for each in entries
+            # Unlike the entry's own test, this one takes a loop of links for no folder.
+            if each.is_dir(follow_symlinks=False) or (each.is_symlink() and os.path.isdir(each))  # noqa: PTH112
+        }
+    passed_over = {f"{name}.replaced" for name in names} | {"lost+found"}
+    return [folder / name for name in sorted(names - passed_over) if not name.startswith(".")]
+
+
+def _without_repeats(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
+    """Where links give a folder several names, its own is the key, and the links are the value."""
+    real_root = root.resolve()
+    by_target: dict[Path, list[Path]] = {}
+    for folder in folders:
+        target = folder.resolve()
+        names = by_target.setdefault(target, [])
+        is_own = target == real_root / folder.relative_to(root)
+        names.insert(0 if is_own else len(names), folder)
+    return {own: tuple(filter(Path.is_symlink, others)) for own, *others in by_target.values()}
+
+
+def _of_step(found: list[Found], step: int, path: Path) -> list[Found]:
+    # Only its name can tell the step of one whose manifest is lost.
+    chosen = [
+        each
+        for each in found
+        if each.step == step or (each.step is None and each.folder.name.endswith(f"-{step}"))
+    ]
+    if not chosen:
+        raise NotFoundError(f"{path} has no checkpoint of step {step}; `headrace ls` lists them")
+    return chosen
+
+
+def _without_abandoned(found: list[Found], path: Path) -> list[Found]:
+    if live := [each for each in found if not each.abandoned]:
+        return live
+    raise NotFoundError(
+        f"a rollback has abandoned every checkpoint in {path}; name one with --step"
+    )
+
+
+def _newest(found: list[Found], path: Path, warnings: list[str]) -> Found:
+    runs = sorted({str(each.folder.parent) for each in found})
+    if len(runs) > 1:
+        raise UsageError(f"{path} has checkpoints in several folders; name one: {', '.join(runs)}")
+    for each in found:
+        if not isinstance(each.summary, Error):
+            continue
+        # One that is only closed to us may well be the newest.
+        if each is found[-1] or not isinstance(each.summary, DamageError):
+            raise each.summary
+        warnings.append(f"skipped a checkpoint: {message_of(each.summary)}")
+    return found[-1]

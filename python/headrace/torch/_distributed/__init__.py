@@ -1,0 +1,1 @@
+"""The torch.distributed back end, gradient averaging and `copy_to`."""

@@ -1,0 +1,136 @@
+"""PyTorch's hooks and gradients, for `headrace._distributed._averaging`."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from headrace import _native
+from headrace._distributed import _averaging
+from headrace._distributed._averaging import REPEATED, SPARSE
+from headrace._distributed._group import Group
+from headrace._framework import _frameworks
+from headrace.torch import _memory
+from headrace.torch._distributed import _backward, _sparse
+
+
+def averager_of(parameter: Parameter) -> "Averager | None":
+    hooks = (parameter._backward_hooks or {}).values()
+    return next((hook.averager for hook in hooks if isinstance(hook, _Hook)), None)
+
+
+class Averager(_averaging.Averager):
+    """The parameters' hooks keep it alive."""
+
+    _begun: ClassVar[dict[int, _averaging.Averager]] = {}
+
+    def __init__(
+        self,
+        group: Group,
+        parameters: dict[str, Parameter],
+        sparse: Collection[int],
+        bucket_bytes: int,
+    ) -> None:
+        self._buckets: list[Tensor] = []
+        self._views: dict[int, Tensor] = {}
+        allocate = functools.partial(_allocate, self._buckets)
+        devices = {str(each.device) for each in parameters.values() if not each.is_cpu}
+        super().__init__(
+            group, parameters, sparse, bucket_bytes, allocate, _memory.current_stream, devices
+        )
+        self._hooks = [hook for index in range(len(self.parameters)) for hook in self._hook(index)]
+
+    def retire(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        super().retire()
+
+    def _hook(self, index: int) -> list[Any]:
+        parameter = self.parameters[index]
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)  # or it takes no hook
+        hooks = [
+            parameter.register_hook(_Hook(self, Averager.before_accumulation, index)),
+            # Weakly, since the collector cannot see a cycle through this kind of hook.
+            parameter.register_post_accumulate_grad_hook(
+                _Hook(weakref.proxy(self), Averager.accumulated, index)
+            ),
+        ]
+        parameter.requires_grad_(trainable)
+        return hooks
+
+    def _finish_after_backward(self) -> None:
+        _backward.at_its_end(self.finish_all)
+
+    def _backward_is_running(self) -> bool:
+        return _backward.is_running()
+
+    def _finish(self) -> None:
+        with torch.no_grad():
+            super()._finish()
+
+    def _values(self) -> _native.Views:
+        return _memory.peek(self.parameters)
+
+    def _dense_gradient(self, index: int) -> Any:
+        gradient = self.parameters[index].grad
+        is_dense = gradient is not None and gradient.layout is torch.strided
+        return gradient.resolve_conj() if is_dense else None
+
+    def _sparse_gradient(self, index: int) -> Any:
+        gradient = self.parameters[index].grad
+        return None if gradient is None or gradient.layout is torch.strided else gradient
+
+    def _set_gradient(self, index: int, gradient: Tensor | None) -> None:
+        self.parameters[index].grad = gradient
+
+    def _add_extras(
+        self, index: int, total: Tensor | None, notes: int, own: Tensor | None
+    ) -> Tensor | None:
+        parameter = self.parameters[index]
+        dense, sparse = (own, None) if own is None or own.layout is torch.strided else (None, own)
+        if notes & REPEATED and total is not None:
+            rest = torch.zeros_like(total) if dense is None else dense
+            total += self._group.all_reduce(rest, "avg").result()
+        if notes & SPARSE:
+            average = _sparse.all_reduce(self._group, sparse, parameter) / self._group.size
+            total = average if total is None else total.add_(average)
+        return total
+
+    def _view(self, index: int) -> Tensor:
+        number, offset, strides = self._reducer.place(index)
+        storage = self._buckets[number].untyped_storage()
+        view = self._views.get(index)
+        # A program may have assigned to `grad.data`.
+        if view is None or view.untyped_storage() is not storage:
+            shape = self.parameters[index].shape
+            view = self._views[index] = (
+                self._buckets[number].new_empty(0).set_(storage, offset, shape, strides)
+            )
+        return view
+
+
+class _Hook:
+    __torch_unserializable__ = True  # so that pickling the model leaves it out, with no warning
+
+    def __init__(
+        self, averager: Averager, method: Callable[[Averager, int], None], index: int
+    ) -> None:
+        self.averager = averager
+        self._method = method
+        self._index = index
+
+    def __call__(self, _: Any) -> None:
+        self._method(self.averager, self._index)
+
+
+def _allocate(buckets: list[Tensor], dtype: str, count: int, device: str) -> _native.Views:
+    buckets.append(torch.empty(count, dtype=_memory.DTYPES[dtype], device=device))
+    if not buckets[-1].is_cpu:
+        # The allocator may have reused memory that the current stream is still working in.
+        torch.cuda.current_stream(device).synchronize()
+    return _frameworks.describe(buckets[-1:])[0]

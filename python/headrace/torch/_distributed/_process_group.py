@@ -1,0 +1,333 @@
+"""`init_process_group("headrace")`: a `torch.distributed` process group on a `Group`."""
+
+# PyTorch's stubs describe its C++ overloads, which differ from release to release.
+# mypy: disable-error-code="override, assignment"
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headrace import _native
+from headrace._base import _exit
+from headrace._base._errors import RankError, UsageError
+from headrace._distributed._group import Group, How
+from headrace._runtime._task import Task
+from headrace.torch._distributed import _rendezvous, _sparse
+from headrace.torch._distributed._work import Completer, MessageWork, Work
+
+Tensors = list[Tensor]
+
+_OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_UNSET = timedelta(milliseconds=-1)
+
+_open: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
+_companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
+
+
+def group_of(process_group: dist.ProcessGroup) -> Group:
+    """Ours with the same ranks. For one of another back end, they form it at the first call."""
+    if isinstance(process_group, ProcessGroup):
+        return process_group.group
+    if process_group not in _companions:
+        _rendezvous.refuse_forked_child()
+        store = dist.distributed_c10d._get_process_group_store(process_group)
+        timeout = _rendezvous.timeout_of(process_group)
+        place = (store, process_group.rank(), process_group.size())
+        ranks = dist.get_process_group_ranks(process_group)
+        _companions[process_group] = Group._of(_rendezvous.join(place, timeout, ranks))
+    return _companions[process_group]
+
+
+@dataclass
+class _Batch:
+    """What a coalescing manager has seen. Its collectives have started; its messages have not."""
+
+    sends: list[tuple[Tensor, int, int]] = field(default_factory=list)
+    recvs: list[tuple[Tensor, int, int]] = field(default_factory=list)
+    tasks: list[Task[Any]] = field(default_factory=list)
+    tensors: Tensors = field(default_factory=list)
+
+
+class _DeviceBackend:
+    """A group as the back end of a device. On the host, each message keeps a Work of its own."""
+
+    supports_coalescing = True
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._group = group
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """Tensors come in lists, outputs first. Without `opts`, a call is asynchronous."""
+
+    supports_coalescing = supports_splitting = False
+
+    def __init__(self, options: Any) -> None:
+        rank, size = options.group_rank, options.group_size
+        _rendezvous.refuse_parents_place(options.store, rank, size)
+        super().__init__(rank, size)
+        self._store = options.store
+        self._timeout: float = options.timeout.total_seconds()
+        self.group = Group._of(
+            _rendezvous.join(
+                (self._store, rank, size), self._timeout, options.global_ranks_in_group
+            )
+        )
+        self._completer = Completer()
+        self._batch: _Batch | None = None
+        self._name = self._description = ""
+        _open.add(self)
+
+    # Collectives
+
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
+        tensors = _listed(tensors)
+        op = _scaled(tensors, opts if op is None else op)
+        if len(tensors) == 1 and tensors[0].layout is not torch.strided:
+            return self._all_reduce_sparse(tensors[0], op)
+        return self._work(self.group.all_reduce(tensors, op, **self._how(opts, tensors)), tensors)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        tensors, root = _listed(tensors), opts.rootRank
+        given = tensors if root == self.rank() else _scratch(tensors, opts)
+        task = self.group.reduce(given, root, _scaled(given, opts), **self._how(opts, tensors))
+        return self._work(task, tensors)
+
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:
+        tensors = _listed(tensors)
+        root = opts if isinstance(opts, int) else getattr(opts, "rootRank", root)
+        return self._work(self.group.broadcast(tensors, root, **self._how(opts, tensors)), tensors)
+
+    def allgather(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
+        if isinstance(tensors, Tensor):
+            outs, tensors = [outs], [tensors]
+        return self.allgather_coalesced(list(zip(*outs, strict=True)), tensors, opts)
+
+    def allgather_coalesced(self, outs: Any, tensors: Tensors, opts: Any = None) -> Work:
+        by_rank = [tensor for of_rank in outs for tensor in of_rank]
+        return self._work(
+            self.group.all_gather(by_rank, tensors, **self._how(opts, tensors)), by_rank
+        )
+
+    def all_gather_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
+        outs = _listed(outs)
+        return self._work(
+            self.group.all_gather_into_tensor(outs, tensors, **self._how(opts, outs)), outs
+        )
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced = all_gather_single
+
+    def reduce_scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any = None) -> Work:
+        by_rank = [tensor for of_rank in zip(*tensors, strict=True) for tensor in of_rank]
+        return self.reduce_scatter_single(outs, by_rank, opts)
+
+    def reduce_scatter_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
+        outs, tensors = _listed(outs), _scratch(_listed(tensors), opts)
+        task = self.group.reduce_scatter_tensor(
+            outs, tensors, _scaled(tensors, opts), **self._how(opts, outs)
+        )
+        return self._work(task, outs)
+
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced = reduce_scatter_single
+
+    def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any) -> Work:
+        gathered = outs[0] if outs else []
+        return self._work(
+            self.group.gather(tensors, gathered, opts.rootRank, **self._how(opts, tensors)),
+            gathered,
+        )
+
+    def gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> Work:
+        return self.gather([[out]] if opts.rootRank == self.rank() else [], [tensor], opts)
+
+    gather_into_tensor = gather_single
+
+    def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any) -> Work:
+        scattered = tensors[0] if tensors else []
+        return self._work(
+            self.group.scatter(outs, scattered, opts.rootRank, **self._how(opts, outs)), outs
+        )
+
+    def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        return self._work(self.group.all_to_all(outs, tensors, **self._how(opts, outs)), outs)
+
+    def all_to_all_single(
+        self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
+    ) -> Work:
+        task = self.group.all_to_all_single(out, tensor, out_sizes, sizes, **self._how(opts, [out]))
+        return self._work(task, [out])
+
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
+        if self._batch is None:
+            return self._message(self.group.send, tensors, peer, tag)
+        self._batch.sends += [(tensor, peer, tag) for tensor in tensors]
+        return None
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
+        if self._batch is None:
+            return self._message(self.group.recv, tensors, peer, tag)
+        self._batch.recvs += [(tensor, peer, tag) for tensor in tensors]
+        return None
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._message(self.group.recv, tensors, None, tag)
+
+    def _start_coalescing(self, _device: Any) -> None:
+        self._batch = _Batch()
+
+    def _end_coalescing(self, _device: Any) -> Work:
+        batch, self._batch = self._batch or _Batch(), None
+        messages = [tensor for tensor, _, _ in batch.sends + batch.recvs]
+        if messages:
+            task = self.group.batch_send_recv(batch.sends, batch.recvs, timeout=self._timeout)
+            batch.tasks.append(task)
+        on_device = [tensor for tensor in messages if tensor.is_cuda]
+        return Work(batch.tasks, batch.tensors + messages, self.group, self._completer, on_device)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._work(self.group.barrier(timeout=self._how(opts, [])["timeout"]), [])
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier of ours is monitored. This one fails in the words that Gloo has."""
+        rank = self.rank()
+        if timeout is not None and timeout <= timedelta(0):
+            raise RankError(f"Rank {rank} timed out in monitoredBarrier, which was given no time")
+        try:
+            # Rank 0 is the one to give up, as under Gloo.
+            seconds = self._timeout if timeout is None else timeout.total_seconds()
+            self.group.barrier(timeout=seconds if rank == 0 else 2 * seconds)
+        except RankError as error:
+            absent = ", ".join(map(str, error.ranks if wait_all_ranks else error.ranks[:1]))
+            words = f"Rank{'s' if wait_all_ranks else ''} {absent} failed to pass monitoredBarrier"
+            if rank != 0:
+                words = (
+                    f"Rank {rank} successfully reached monitoredBarrier, but received errors while "
+                    "waiting for send/recv from rank 0"
+                )
+            raise RankError(f"{words}: {error}", error.ranks) from None
+
+    # What PyTorch asks of a group
+
+    def shutdown(self) -> None:
+        self.group.close()
+        self._completer.close()
+
+    abort = shutdown
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    _set_default_timeout = set_timeout
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Where object collectives and DCP put their own tensors.
+
+        None while PyTorch sets the group up, or it would attach hooks that need a back end in C++.
+        """
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+
+    def _get_backend(self, device: Any) -> Any:
+        return _DeviceBackend(self) if getattr(device, "type", device) == "cuda" else self
+
+    def getBackendName(self) -> str:
+        return "headrace"
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def _how(self, opts: Any, tensors: Tensors) -> How:
+        timeout = getattr(opts, "timeout", _UNSET)
+        how: How = {"timeout": self._timeout if timeout == _UNSET else timeout.total_seconds()}
+        if not getattr(opts, "asyncOp", True):
+            if tensors and tensors[0].is_cuda:
+                how["stream"] = torch.cuda.current_stream(tensors[0].device)
+            else:
+                how["blocking"] = True
+        return how
+
+    def _work(self, task: Task[Any], tensors: Tensors) -> Work:
+        if self._batch is not None:
+            self._batch.tasks.append(task)
+            self._batch.tensors += tensors
+        return Work((task,), tensors, self.group, self._completer)
+
+    def _message(
+        self, call: Callable[..., Task[Any]], tensors: Tensors, peer: int | None, tag: int
+    ) -> Work:
+        if tensors[0].is_cuda:
+            task = call(tensors, peer, tag, timeout=self._timeout)
+            return Work((task,), tensors, self.group, self._completer, messages=tensors)
+        work = MessageWork(
+            (call(tensors, peer, tag, timeout=math.inf),), tensors, self.group, self._completer
+        )
+        work.timeout_seconds = self._timeout
+        return work
+
+    def _all_reduce_sparse(self, tensor: Tensor, op: str) -> Work:
+        if op not in {"SUM", "AVG"}:
+            raise UsageError(f"sparse tensors have no {op}")
+        total = _sparse.all_reduce(self.group, tensor, tensor)
+        with torch.no_grad():
+            tensor.copy_(total / self.size() if op == "AVG" else total)
+        return self._work(Task(_native.Task(), lambda: tensor), [tensor])
+
+
+def _listed(tensors: Tensor | Tensors) -> Tensors:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _op_name(opts: Any) -> str:
+    op = getattr(opts, "reduceOp", opts)
+    return "SUM" if op is None else _OP_NAMES[getattr(op, "op", op)]
+
+
+def _scratch(tensors: Tensors, opts: Any) -> Tensors:
+    """Inputs that `_scaled` may write to."""
+    return [each.clone() for each in tensors] if _op_name(opts) == "PREMUL_SUM" else tensors
+
+
+def _scaled(tensors: Tensors, opts: Any) -> str:
+    """The reduction, once the tensors have been multiplied by any factor that it has."""
+    name = _op_name(opts)
+    if name != "PREMUL_SUM":
+        return name
+    for tensor in tensors:
+        tensor.detach().mul_(opts.reduceOp.__getstate__()[1])
+    return "SUM"
+
+
+@_exit.before_draining
+def _shut_all_down() -> None:
+    for each in list(_open):
+        each.shutdown()

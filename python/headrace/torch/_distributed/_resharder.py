@@ -1,0 +1,45 @@
+"""The job's resharder, whose groups meet in PyTorch's store and need only their own ranks."""
+
+import functools
+import weakref
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+
+from headrace import _native
+from headrace._base import _exit
+from headrace._base._errors import UsageError
+from headrace._distributed._resharding import meeting_prefix
+from headrace.torch._distributed import _rendezvous
+
+_resharders: "weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Resharder]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def current() -> _native.Resharder:
+    """It lasts as long as the default process group, and has its timeout."""
+    job = dist.group.WORLD
+    if job is None:
+        raise UsageError("a copy between ranks needs torch.distributed.init_process_group")
+    if job not in _resharders:
+        store = dist.distributed_c10d._get_default_store()
+        form = functools.partial(
+            _form, (store, job.rank(), job.size()), _rendezvous.timeout_of(job)
+        )
+        _resharders[job] = _native.Resharder(job.rank(), form)
+        weakref.finalize(job, _resharders[job].close).atexit = False
+    return _resharders[job]
+
+
+def _form(job: _rendezvous.Place, timeout: float, ranks: list[int]) -> _native.Group:
+    _rendezvous.refuse_forked_child()
+    store, rank, size = job
+    place = PrefixStore(meeting_prefix(ranks, size), store), ranks.index(rank), len(ranks)
+    return _rendezvous.join(place, timeout, ranks)
+
+
+@_exit.before_draining
+def _close_all() -> None:
+    for resharder in list(_resharders.values()):
+        resharder.close()

@@ -1,0 +1,40 @@
+import torch
+from torch import Tensor
+
+from headrace._base._errors import RankError, UsageError
+from headrace._distributed._group import Group
+
+
+def all_reduce(group: Group, own: Tensor | None, like: Tensor) -> Tensor:
+    """The sum of the ranks' sparse tensors, with the same bits on each. `None` counts as zero."""
+    if own is not None and own.layout is not torch.sparse_coo:
+        raise UsageError(f"a sparse tensor must be of torch.sparse_coo, not of {own.layout}")
+    own = None if own is None else own.detach().coalesce()
+    outline = [0, 0] if own is None else [own._nnz(), own.sparse_dim()]
+    outlines = torch.empty(group.size, 2 + like.dim(), dtype=torch.int64, device="cpu")
+    group.all_gather_into_tensor(
+        outlines, outlines.new_tensor([*outline, *like.shape]), blocking=True
+    )
+
+    rows = outlines.tolist()
+    counts = [row[0] for row in rows]
+    axes = max(rows, key=lambda row: (row[0] > 0, row[1]))[1]
+    for rank, (count, its_axes, *shape) in enumerate(rows):
+        if shape != rows[0][2:] or (count and its_axes != axes):
+            raise RankError(
+                f"the ranks disagree: rank {rank} has a sparse tensor of {shape} with {its_axes} "
+                f"sparse axes, and others one of {rows[0][2:]} with {axes}"
+            )
+
+    indices = torch.empty(sum(counts), axes, dtype=torch.int64, device=like.device)
+    values = torch.empty(sum(counts), *like.shape[axes:], dtype=like.dtype, device=like.device)
+    parts = (
+        (own.indices().t(), own.values())
+        if own is not None and outline[0]
+        else (indices[:0], values[:0])
+    )
+    for whole, part in zip((indices, values), parts, strict=True):
+        group.all_gather(whole.split(counts), part).result()
+    return torch.sparse_coo_tensor(
+        indices.t(), values, like.shape, check_invariants=False
+    ).coalesce()

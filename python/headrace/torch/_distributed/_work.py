@@ -1,0 +1,194 @@
+"""Tasks, as `torch.distributed` sees them."""
+
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from headrace._base._errors import WaitTimeoutError
+from headrace._distributed._group import Group
+from headrace._runtime._task import Task
+
+
+class Completer:
+    """Completes futures on a thread, in order, since DDP waits on a future alone."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._others: list[threading.Thread] = []
+        self._process = os.getpid()
+
+    def add(self, job: Callable[[], None]) -> None:
+        if threading.current_thread() is self._thread:  # a callback, which may wait for it
+            job()
+            return
+        self._jobs.put(job)
+        if self._thread is None:
+            self._thread = _started(self._serve)
+
+    def add_aside(self, job: Callable[[], None]) -> None:
+        """For a message, which may take any time, and must hold up nothing."""
+        self._others = [*filter(threading.Thread.is_alive, self._others), _started(job)]
+
+    def close(self) -> None:
+        """Blocks. A thread that came back from C++ during the interpreter's end would abort it."""
+        if self._process != os.getpid():
+            return
+        self._jobs.put(None)
+        for thread in (self._thread, *self._others):
+            if thread and thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job
+
+
+def _started(job: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=job, name="hr-futures", daemon=True)
+    thread.start()
+    return thread
+
+
+class Work(dist.Work):
+    """One call, or those of a coalescing manager."""
+
+    def __init__(
+        self,
+        tasks: Sequence[Task[Any]],
+        tensors: list[Tensor],
+        group: Group,
+        completer: Completer,
+        messages: Sequence[Tensor] = (),
+    ) -> None:
+        super().__init__()
+        self._tasks = tasks
+        self._tensors = tensors
+        self._messages = messages  # the tensors that it sends or receives on a device
+        self._group = group
+        self._completer = completer
+        self._future: Future[list[Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """On a device it orders the current stream, and blocks only if it is given a timeout."""
+        if timeout is None or timeout <= timedelta(0):
+            self._order_current_stream()
+            return True
+        try:
+            for task in self._tasks:
+                task.wait(timeout.total_seconds())
+        except WaitTimeoutError as error:
+            ranks = ", ".join(map(str, self._group._native.awaited()))
+            raise _WorkTimeoutError(
+                f"{error}, waiting for rank {ranks}" if ranks else str(error)
+            ) from None
+        return True
+
+    def _order_current_stream(self) -> None:
+        """Then lets go of the tensors, as ProcessGroupNCCL does, whichever stream that is.
+
+        That back end also makes it safe to free a message that another stream has allocated.
+        """
+        for tensor in self._messages:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        for task in self._tasks:
+            task.wait_on()
+            task._native.release_tensors()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return all(task.done() for task in self._tasks)
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def exception(self) -> Any:
+        try:
+            for task in filter(Task.done, self._tasks):
+                task.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        return self._tensors
+
+    def _source_rank(self) -> int:
+        return int(self._tasks[0].result())
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            device = self._tensors[0].device if self._tensors else torch.device("cpu")
+            self._future = self._on_device(device) if device.type == "cuda" else self._on_host()
+        return self._future
+
+    def _on_device(self, device: torch.device) -> Future[list[Tensor]]:
+        """Complete at once: whoever waits on it is ordered after the stream that completed it."""
+        future: Future[list[Tensor]] = Future(devices=[device])
+        # The relay is named, since waiting on the current stream would let the memory be reused.
+        relay = _relay_stream(device)
+        for task in self._tasks:
+            task.wait_on(relay)
+        with torch.cuda.stream(relay):
+            future.set_result(self._tensors)
+        return future
+
+    def _on_host(self) -> Future[list[Tensor]]:
+        # C++ would take an exception that is set directly for the value, so a callback raises it.
+        ended: Future[None] = Future()
+        tasks, tensors = self._tasks, self._tensors
+
+        def outcome(_: Future[None]) -> list[Tensor]:
+            for task in tasks:
+                task.wait()
+            return tensors
+
+        def complete() -> None:
+            for task in tasks:
+                task._native.settle()
+            ended.set_result(None)
+
+        future = ended.then(outcome)
+        if self.is_completed():
+            complete()
+        else:
+            self._complete_later(complete)
+        return future
+
+    def _complete_later(self, complete: Callable[[], None]) -> None:
+        self._completer.add(complete)
+
+
+class MessageWork(Work):
+    """On the host. It may be posted long before it is due, so its time runs only in `wait`."""
+
+    timeout_seconds: float
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return super().wait(timeout or timedelta(seconds=self.timeout_seconds))
+
+    def _complete_later(self, complete: Callable[[], None]) -> None:
+        self._completer.add_aside(complete)
+
+
+class _WorkTimeoutError(WaitTimeoutError, RuntimeError):
+    """PyTorch's own is a RuntimeError."""
+
+
+@functools.cache
+def _relay_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

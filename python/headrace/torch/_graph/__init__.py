@@ -1,0 +1,1 @@
+"""Runs and captures PyTorch's operations as part of a program."""

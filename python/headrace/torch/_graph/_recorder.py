@@ -1,0 +1,155 @@
+"""Makes a program's graph through PyTorch, whose allocator and generators have to know of it."""
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace._base._errors import UsageError
+from headrace.torch import _memory, _steps
+from headrace.torch._graph._warmup import Rehearsal
+
+# PyTorch's allocators still point to a graph whose capture was broken.
+_broken: list[torch.cuda.CUDAGraph] = []
+
+
+class Recorder:
+    """See `Recorder` in program.h. Streams come as their handles."""
+
+    def __init__(self, device: str, generators: Sequence[Any], declared: Sequence[Any]) -> None:
+        self._device = device
+        self._declared = {id(each): each for each in declared if isinstance(each, Tensor)}
+        self._generators = [
+            each
+            for each in generators
+            if isinstance(each, torch.Generator) and each.device.type == "cuda"
+        ]
+        self._graph = torch.cuda.CUDAGraph()
+        self._rehearsal = Rehearsal(self._declared.values())
+        # Each gradient that the graph reads, and each as it leaves it.
+        self._gradients_in: list[tuple[Tensor, Tensor]] = []
+        self._gradients_out: list[tuple[Tensor, Tensor | None]] = []
+        self._used: list[Tensor] = []
+        self._places: list[Any] = []
+        self._states: list[Any] = []
+
+    def rehearse(self, run: Callable[[], None]) -> None:
+        _steps.fence()
+        self._rehearsal.perform(run)
+
+    def record(self, stream: int, issue: Callable[[], None]) -> None:
+        rehearsal = self._rehearsal
+        try:
+            for leaf in rehearsal.accumulating:
+                if leaf.grad is None:
+                    leaf.grad = torch.empty_like(leaf)
+            before = {leaf: leaf.grad for leaf in rehearsal.gradients}
+            torch.cuda.synchronize(_memory.torch_name(self._device))
+            with torch.cuda.stream(_memory.stream_at(self._device, stream)):
+                self._capture(issue)
+                torch.cuda.current_stream().synchronize()  # the generators' set-up
+            self._note_gradients(before)
+        except BaseException:
+            rehearsal.forget_new_state()
+            raise
+        finally:
+            rehearsal.restore_gradients()
+        # The program checks those that it declares.
+        undeclared = (each for each in rehearsal.used.values() if id(each) not in self._declared)
+        self._used = [each for each in undeclared if each.is_cuda or each.is_pinned()]
+        self._places = _memory.places(self._used)
+        self._states = self._optimizer_states()
+
+    def check(self) -> None:
+        """Raises if the graph would use memory that is no longer its tensors'."""
+        places = _memory.places(self._used)
+        if places != self._places:
+            pairs = zip(self._used, self._places, places, strict=True)
+            shape = next(tensor.shape for tensor, then, now in pairs if then != now)
+            raise UsageError(
+                f"a tensor that the graph uses, now of shape {list(shape)}, has been resized or "
+                "moved since the capture; update tensors in place, or capture again"
+            )
+        states = self._optimizer_states()
+        if list(map(id, states)) != list(map(id, self._states)):
+            raise UsageError("an optimizer's state has been replaced; capture again")
+
+    def launch(self, _stream: int) -> None:
+        """It is the current one."""
+        if self._rehearsal.optimizers:
+            _steps.fence()
+        for leaf, gradient in self._gradients_in:
+            if leaf.grad is None:
+                gradient.zero_()
+            elif leaf.grad is not gradient:
+                gradient.copy_(leaf.grad)
+        self._graph.replay()
+        for leaf, left in self._gradients_out:
+            if leaf.grad is not left:
+                leaf.grad = left
+
+    def _capture(self, issue: Callable[[], None]) -> None:
+        for generator in self._generators:
+            self._graph.register_generator_state(generator)
+        pool = torch.cuda.graph_pool_handle()
+        with _undisturbed():
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                issue()
+            except BaseException:
+                self._abandon(pool)
+                raise
+            self._graph.capture_end()
+
+    def _abandon(self, pool: Any) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:
+            # PyTorch has given up half-way. Only a capture that ends well frees its generators.
+            _broken.append(self._graph)
+            with contextlib.suppress(RuntimeError):  # some releases have got this far
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            blank = torch.cuda.CUDAGraph()
+            for generator in self._generators:
+                blank.register_generator_state(generator)
+            blank.capture_begin(capture_error_mode="thread_local")
+            blank.capture_end()
+
+    def _note_gradients(self, before: dict[Tensor, Tensor | None]) -> None:
+        accumulating = set(self._rehearsal.accumulating)
+        for leaf, gradient in before.items():
+            is_read = gradient is not None and (
+                leaf in accumulating or self._rehearsal.uses(gradient)
+            )
+            if is_read and gradient is not None:
+                self._gradients_in.append((leaf, gradient))
+            if is_read or leaf.grad is not gradient:
+                self._gradients_out.append((leaf, leaf.grad))
+
+    def _optimizer_states(self) -> list[Any]:
+        return [
+            value
+            for optimizer in self._rehearsal.optimizers
+            for state in optimizer.state.values()
+            for value in state.values()
+        ]
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A wait for the device raises before it can break the capture, and no old graph is freed."""
+    collects, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+        gc.disable()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            if collects:
+                gc.enable()

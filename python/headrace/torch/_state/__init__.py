@@ -1,0 +1,1 @@
+"""Saves and restores PyTorch's tensors, modules, optimizers and generators."""

@@ -1,0 +1,86 @@
+"""State dicts that a state holds in place of the optimizer or scheduler that made them.
+
+Such a dict is a copy, so filling it does not restore its owner. A scheduler can be identified, and
+is given its dict. An optimizer cannot, and the program may be about to call `load_state_dict`, as
+those written for `torch.distributed.checkpoint` do. If it does not, the next step raises.
+"""
+
+import functools
+import gc
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from headrace._base._errors import UsageError
+from headrace._state._attributes import held_by
+from headrace._state._restore_plan import RestorePlan
+
+
+def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) -> None:
+    """Plans what has to follow the filling of `template`, if it is such a state dict."""
+    if {"state", "param_groups"} <= template.keys():
+        warnings.warn(
+            f"{path} is an optimizer's state dict, and restoring it does not reach the optimizer; "
+            "put the optimizer itself in the state, or call its load_state_dict afterwards",
+            stacklevel=1,
+        )
+        settings = _settings(template["param_groups"])
+        candidates = [
+            (each, each.param_groups)
+            for each in _instances(Optimizer)
+            if settings and _settings(vars(each).get("param_groups")) == settings
+        ]
+        plan.then(path, lambda: _require_load(candidates, path), last=True)
+    elif "_last_lr" in template:
+        # A scheduler's state dict shares its lists with the scheduler, which identifies that.
+        name = "base_lrs" if "base_lrs" in template else "_last_lr"
+        for owner in _instances(LRScheduler):
+            if vars(owner).get(name) is template[name]:
+                plan.then(path, functools.partial(_load, plan, owner, template), last=True)
+
+
+def _load(plan: RestorePlan, scheduler: LRScheduler, state: dict[str, Any]) -> None:
+    """Loads `state`, unless the scheduler was restored itself and `state` is a mere record."""
+    if not any(each is scheduler for owner in plan.loaders.values() for each in held_by(owner)):
+        scheduler.load_state_dict(dict(state))
+
+
+def _instances(kind: type) -> Iterator[Any]:
+    return (each for each in gc.get_objects() if issubclass(type(each), kind))
+
+
+def _settings(groups: Any) -> list[Any] | None:
+    """Describes groups alike for an optimizer and its state dict, whatever the learning rate."""
+    if not (isinstance(groups, list) and all(isinstance(each, dict) for each in groups)):
+        return None
+    return [(len(each.get("params", ())), each.keys() - {"initial_lr"}) for each in groups]
+
+
+def _require_load(candidates: list[tuple[Optimizer, Any]], path: str) -> None:
+    """Makes these optimizers' steps raise until one has loaded, which replaces its groups."""
+    handles: list[Any] = []
+
+    def has_loaded() -> bool:
+        return any(each.param_groups is not groups for each, groups in candidates)
+
+    def check(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        # PyTorch's `set_state_dict` may take a step with no learning rate before it loads.
+        if not has_loaded() and any(group.get("lr", 1) for group in optimizer.param_groups):
+            raise UsageError(
+                f"restore filled the state dict {path}, but this {type(optimizer).__name__} never "
+                "loaded it; put the optimizer itself in the state, or call its load_state_dict "
+                "after restore"
+            )
+
+    def release(_: Optimizer) -> None:
+        candidates.clear()
+        while handles:
+            handles.pop().remove()
+
+    if not has_loaded():
+        for each, _ in candidates:
+            handles.append(each.register_step_pre_hook(check))
+            each.register_load_state_dict_post_hook(release)

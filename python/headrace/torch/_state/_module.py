@@ -1,0 +1,129 @@
+"""Modules in a tree, under names that do not depend on what wraps them."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from headrace._state import _models
+from headrace._state._flatten import FlatEntry
+from headrace._state._restore_plan import SavedEntry
+from headrace._state._type_registry import Node, kind_of
+from headrace._state._unflatten import unflatten_for_loader
+from headrace.torch._parallel import DataParallel
+from headrace.torch._state import _wrapper_aliases
+from headrace.torch._state._module_loading import load_module
+from headrace.torch._state._tensor_handlers import flatten_elements
+
+# Attributes that only wrappers have. Data-parallel ones use "module", which any module may.
+_WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_DATA_PARALLEL = (DataParallel, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", "_save_to_state_dict")
+# The norm layers' own loaders only upgrade old files.
+_PLAIN_LOADERS = {
+    kind._load_from_state_dict for kind in (Module, torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)
+}
+
+
+def _plain_names(module: Module, keys: list[str]) -> list[str]:
+    if not any("_mod" in key or "module." in key for key in keys):
+        return keys
+    replicated = {
+        (*_without_wrappers(name), "module")
+        for name, each in module.named_modules(remove_duplicate=False)
+        if isinstance(each, _DATA_PARALLEL)
+    }
+    return [
+        ".".join(part for i, part in enumerate(parts) if parts[: i + 1] not in replicated)
+        for parts in map(_without_wrappers, keys)
+    ]
+
+
+def _without_wrappers(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part and part not in _WRAPPER_ATTRIBUTES)
+
+
+def _state_of(module: Module) -> dict[str, Any]:
+    """The live tensors. Detached ones would count as aliases, and hide which are parameters."""
+    try:
+        return module.state_dict(keep_vars=True)
+    except TypeError:  # an override that takes no arguments
+        return module.state_dict()
+
+
+def _loads_its_own_way(module: Module) -> bool:
+    kind = type(module)
+    return bool(
+        module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or kind._load_from_state_dict not in _PLAIN_LOADERS
+        or any(getattr(kind, name) is not getattr(Module, name) for name in _STATE_METHODS)
+        or not vars(module).keys().isdisjoint(_STATE_METHODS)
+    )
+
+
+def _registered_names(module: Module) -> set[str]:
+    """The names of its parameters and buffers, without those of wrappers."""
+    named = (
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    )
+    return set(_plain_names(module, [name for name, _ in named]))
+
+
+def flatten_module(entry: FlatEntry, module: Module, path: str) -> Node:
+    state = _state_of(module)
+    _wrapper_aliases.note_users(module, entry.state)
+    members = zip(_plain_names(module, list(state)), state.values(), strict=True)
+    return _models.flatten_model(entry, members, path, Parameter, flatten_elements)
+
+
+def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Module:
+    plan = entry.plan
+    saved = entry.items(node)
+    if saved is None:
+        plan.mismatch(path, f"is a module, but was saved as a {kind_of(node)}")
+        return module
+
+    live = _state_of(module)
+    keys = list(live)
+    members = list(zip(_plain_names(module, keys), live.values(), strict=True))
+    custom = [each for each in module.modules() if _loads_its_own_way(each)]
+    resizable = {id(buffer) for each in custom for buffer in each.buffers(recurse=False)}
+    # What a layer adds to its state dict, such as packed quantization settings, may vary in size.
+    if custom:
+        registered = _registered_names(module)
+        resizable.update(
+            id(value)
+            for name, value in members
+            if name not in registered and not isinstance(value, Parameter)
+        )
+
+    loaded: Any = collections.OrderedDict()
+    loaded._metadata = getattr(live, "_metadata", None)
+    pairs = _models.pair_members(entry, saved, members, path, Parameter, "torch")
+    for position, item, where in pairs:
+        key, value = keys[position], members[position][1]
+        if isinstance(value, Tensor) and not isinstance(value, Parameter):
+            entry.allow_rank_difference(item)  # on another number of ranks, buffers are rank 0's
+        # Extra state, a lazy parameter and an observer's buffer take whatever form was saved.
+        stored = entry.stored(item) if id(value) in resizable else None
+        takes_any_form = (
+            not isinstance(value, Tensor)
+            or key.endswith("_extra_state")
+            or torch.nn.parameter.is_lazy(value)
+            or (stored is not None and stored.shape != list(value.shape))
+        )
+        if takes_any_form:
+            loaded[key] = unflatten_for_loader(entry, item, value, where)
+        else:
+            loaded[key] = entry.unflatten(item, value, where)
+
+    # The live tensors are filled directly, so only custom loading needs this quadratic call.
+    if custom:
+        plan.then(path, lambda: load_module(module, loaded))
+    return module

@@ -1,0 +1,323 @@
+"""The type handler for optimizers. State follows its parameter's name, and keeps its dtype."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from headrace._state import _models
+from headrace._state._flatten import FlatEntry, join
+from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._type_registry import Node, kind_of
+from headrace._state._unflatten import fill_stateful, unflatten_for_loader
+from headrace.torch import _dtensor, _memory
+from headrace.torch._state import _master_weights, _tensor_handlers
+from headrace.torch._state._optimizer_loading import loading
+from headrace.torch._state._strides import strides_for
+
+# Stock algorithms whose state does not have its parameter's shape.
+_FACTORED = ("Adafactor", "LBFGS")
+
+
+def _pairs(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[int, Tensor]]:
+    """Yields each parameter with the number that stands for it in the optimizer's state dict."""
+    for group, packed in zip(optimizer.param_groups, state["param_groups"], strict=True):
+        yield from zip(packed["params"], group["params"], strict=True)
+
+
+def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
+    """Whether its state dict has PyTorch's form. If not, it is stored like any other object."""
+    return (
+        isinstance(state, dict)
+        and {"state", "param_groups"} <= state.keys()
+        and [len(group["params"]) for group in state["param_groups"]]
+        == [len(group["params"]) for group in optimizer.param_groups]
+    )
+
+
+def _stock_class(optimizer: Optimizer) -> str | None:
+    """Returns the nearest of PyTorch's own algorithms that it derives from."""
+    stock = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim."))
+    return next((kind.__name__ for kind in stock if kind is not Optimizer), None)
+
+
+def _partition_of(optimizer: Any) -> Optimizer | None:
+    """Returns this rank's part of a ZeroRedundancyOptimizer, or None for another optimizer."""
+    names = (kind.__name__ for kind in type(optimizer).__mro__)
+    return optimizer.optim if "ZeroRedundancyOptimizer" in names else None
+
+
+def _copy_settings(source: Optimizer, target: Optimizer) -> None:
+    for theirs, ours in zip(source.param_groups, target.param_groups, strict=True):
+        ours.update({key: value for key, value in theirs.items() if key != "params"})
+
+
+def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node:
+    if entry.state.ranks > 1 and (partition := _partition_of(optimizer)):
+        _copy_settings(optimizer, partition)  # as its next step would
+        part = flatten_optimizer(entry, partition, path)
+        part["partition"] = True
+        return part
+    state = optimizer.state_dict()
+    if not _has_stock_form(optimizer, state):
+        return _master_weights.add_later(entry, entry.flatten(state, path), optimizer, path)
+    flat = entry.state
+    node: Node = {}
+
+    def flatten() -> None:
+        parameters = dict(_pairs(optimizer, state))
+        names = {
+            number: flat.parameter_names.get(id(parameter), number)
+            for number, parameter in parameters.items()
+        }
+        flat.optimized.update(map(id, map(_memory.local, parameters.values())))
+        for values in state["state"].values():
+            if isinstance(values, dict):
+                flat.optimized.update(map(id, map(_memory.local, values.values())))
+        named = state | {
+            "state": {names.get(key, key): values for key, values in state["state"].items()},
+            "param_groups": [
+                group | {"params": [names[number] for number in group["params"]]}
+                for group in state["param_groups"]
+            ],
+            "param_shapes": [p.shape for p in parameters.values()],
+            "class": _stock_class(optimizer),
+        }
+        if strided := {
+            names[number]: list(each.stride())
+            for number, each in parameters.items()
+            if not each.is_contiguous() and not _memory.unsupported_reason(each)
+        }:
+            named["param_strides"] = strided
+        node.update(entry.flatten(named, path))
+
+    flat.postponed.append(flatten)
+    return _master_weights.add_later(entry, node, optimizer, path)
+
+
+def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: str) -> Optimizer:
+    is_partition = isinstance(node, dict) and "partition" in node
+    entry.needs_same_ranks |= is_partition
+    if is_partition and (partition := _partition_of(optimizer)):
+        fill_optimizer(entry, node, partition, path)
+        entry.plan.then(path, lambda: _copy_settings(partition, optimizer), last=True)
+        return optimizer
+    state = optimizer.state_dict()
+    if not _has_stock_form(optimizer, state):
+        rest, weights = _master_weights.split(node)
+        fill_stateful(entry, rest, optimizer, path)
+        if weights is not None:
+            by_position = dict(enumerate(_master_weights.parameters_of(optimizer)))
+            _models.fill_weights(entry, weights, by_position, _tensor_handlers.LOADER, path)
+        return optimizer
+    saved = entry.items(node)
+    if saved is None or not {"state", "param_groups"} <= saved.keys():
+        entry.plan.mismatch(path, "is an optimizer, but was not saved as one")
+    else:
+        entry.plan.postponed.append(
+            lambda: _TorchOptimizerLoader(entry, optimizer, state, path).plan(saved)
+        )
+    return optimizer
+
+
+class _TorchOptimizerLoader(_models.OptimizerLoader):
+    def __init__(
+        self, entry: SavedEntry, optimizer: Optimizer, state: dict[str, Any], path: str
+    ) -> None:
+        super().__init__(entry, dict(_pairs(optimizer, state)), _tensor_handlers.LOADER, path)
+        self.optimizer = optimizer
+        # What load_state_dict will get. All that does not match stays as it is.
+        self.state = state
+        # Tensors by their stored ids, so that those that several parameters shared stay shared.
+        self.made: dict[int, Tensor] = {}
+
+    def plan(self, saved: dict[str, Node]) -> None:
+        entry, path = self.entry, self.path
+        now = _stock_class(self.optimizer)
+        if not self._check_class(saved.pop("class", None), now):
+            return
+        groups = entry.unflatten(saved.pop("param_groups"), ABSENT, join(path, "param_groups"))
+        names = [name for group in groups for name in group["params"]]
+        shapes = entry.unflatten(saved.pop("param_shapes", None), ABSENT, path)
+        saved_states = entry.items(saved.pop("state")) or {}
+        if shapes is None and now not in {None, *_FACTORED}:  # a state dict that was saved by hand
+            shapes = [self._shape_in(saved_states.get(name)) for name in names]
+        numbers = self._match_parameters(names, shapes)
+        self._plan_groups(groups, numbers)
+        strides = entry.unflatten(saved.pop("param_strides", None), ABSENT, path) or {}
+        self._plan_weights(saved.pop(_models.WEIGHTS, None), names, numbers)
+        known = set(names)
+        # State that is not filed under its own parameter may go by position, as LBFGS's does.
+        is_positional = now == "LBFGS" or any(
+            isinstance(each, dict | list)
+            for each in (*saved.values(), *(v for k, v in saved_states.items() if k not in known))
+        )
+        if is_positional and not self._check_order(names, numbers):
+            return
+
+        matched = set(numbers.values())
+        states = {key: each for key, each in self.state["state"].items() if key not in matched}
+        for name, node in saved_states.items():
+            where = join(join(path, "state"), name)
+            if name in numbers:
+                states[numbers[name]] = self._plan_state(
+                    node, numbers[name], strides.get(name), where
+                )
+            elif name not in known:  # some optimizers keep state of their own there
+                states[name] = unflatten_for_loader(entry, node, states.get(name), where)
+        self.state["state"] = states
+        for key, node in saved.items():
+            self.state[key] = unflatten_for_loader(
+                entry, node, self.state.get(key), join(path, key)
+            )
+        entry.plan.then(path, self._load)
+
+    def _shape_of(self, parameter: Tensor) -> torch.Size | None:
+        return None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
+
+    def _count_unfilled(self, parameters: Mapping[int, Tensor]) -> int:
+        return len(_master_weights.not_among(self.entry.plan.tensors, self.optimizer, parameters))
+
+    def _shape_in(self, state: Node) -> torch.Size | None:
+        """Returns a parameter's shape, as far as its saved state shows it."""
+        tensors = map(self.entry.stored, (self.entry.items(state) or {}).values())
+        return next((torch.Size(each.shape) for each in tensors if each and each.shape), None)
+
+    def _plan_groups(self, groups: list[dict[str, Any]], numbers: dict[Any, int]) -> None:
+        """A group takes the settings of the saved one that had its parameters."""
+        saved_in = {
+            numbers[name]: index
+            for index, group in enumerate(groups)
+            for name in group["params"]
+            if name in numbers
+        }
+        plan, live = self.entry.plan, self.state["param_groups"]
+        sources = [
+            {saved_in[number] for number in packed["params"] if number in saved_in}
+            if packed["params"] or index >= len(groups)
+            else {index}
+            for index, packed in enumerate(live)
+        ]
+        takers = collections.Counter(source for each in sources for source in each)
+        for index, (packed, each) in enumerate(zip(live, sources, strict=True)):
+            where = f"{self.path}.param_groups.{index}"
+            remedy = "give the optimizer the groups that it was saved with"
+            if len(each) > 1:
+                plan.mismatch(where, f"has parameters that were in different groups; {remedy}")
+            elif each and takers[source := min(each)] > 1:
+                plan.mismatch(where, f"has only a part of the saved group {source}; {remedy}")
+            elif each:
+                packed.update(
+                    {k: v for k, v in groups[source].items() if k not in {"params", "param_names"}}
+                )
+        if len(live) != len(groups) or any(each - {i} for i, each in enumerate(sources)):
+            _models.leave_out_followers(plan, self.optimizer, self.path)
+
+    def _plan_state(
+        self, node: Node, number: int, parameter_strides: list[int] | None, path: str
+    ) -> Any:
+        entry, parameter = self.entry, self.parameters[number]
+        saved = entry.items(node)
+        live = self.state["state"].get(number, {})
+        if saved is None or "object" in node:
+            return unflatten_for_loader(entry, node, live, path)
+        was_on_device = any(
+            kind_of(each) == "tensor" and "device" in each for each in saved.values()
+        )
+
+        values = {}
+        for key, each in saved.items():
+            stored = entry.stored(each) if kind_of(each) == "tensor" else None
+            if stored is None:
+                values[key] = unflatten_for_loader(entry, each, live.get(key), join(path, key))
+                continue
+            if stored.id in self.made and 0 not in stored.shape:
+                values[key] = self.made[stored.id]
+                continue
+            # What was on the host beside state on a device, such as a counter, stays there.
+            on_host = "device" not in each and (was_on_device or key == "step")
+            device = torch.device("cpu") if on_host else parameter.device
+            form = (_memory.DTYPES[stored.dtype], torch.Size(stored.shape), device)
+            like = None if key == "step" else parameter
+            # State that was laid out as its parameter follows that, which fused steps require.
+            has_its_shape = form[1] == self._shape_of(parameter)
+            follows = has_its_shape and each.get("strides") == parameter_strides
+            if follows or "sharded" in each or _dtensor.is_dtensor(parameter) or key == "step":
+                old = live.get(key)
+                if follows and _can_reuse(old, form) and not _is_laid_out_as(old, parameter):
+                    old = None
+                values[key] = _tensor_of(form, old, like, "sharded" in each)
+            else:
+                values[key] = _strided_tensor_of(form, live.get(key), each.get("strides"))
+            self.made[stored.id] = values[key]
+            _tensor_handlers.fill_elements(entry, values[key], stored, join(path, key))
+        return values
+
+    def _load(self) -> None:
+        optimizer = self.optimizer
+        old_groups = optimizer.param_groups
+        with loading(optimizer):
+            optimizer.load_state_dict(self.state)
+        # A captured graph may hold the address of a setting that is a tensor.
+        for old, new in zip(old_groups, optimizer.param_groups, strict=True):
+            for key, value in new.items():
+                if isinstance(value, Tensor) and _has_form(old.get(key), value.dtype, value.shape):
+                    new[key] = old[key].copy_(value)
+
+
+def _has_form(value: Any, dtype: torch.dtype, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.dtype == dtype and value.shape == shape
+
+
+def _strided_tensor_of(
+    form: tuple[torch.dtype, torch.Size, torch.device], live: Any, saved: list[int] | None
+) -> Any:
+    dtype, shape, device = form
+    if _can_reuse(live, form) and live.stride() == strides_for(shape, saved):
+        return live
+    return _tensor_handlers.new_strided(shape, saved, dtype, device)
+
+
+def _is_laid_out_as(state: Tensor, parameter: Tensor) -> bool:
+    return parameter.is_sparse or state.stride() == parameter.stride()
+
+
+def _can_reuse(live: Any, form: tuple[torch.dtype, torch.Size, torch.device]) -> bool:
+    dtype, shape, device = form
+    return (
+        _has_form(live, dtype, shape)
+        and live.device == device
+        and not _memory.unsupported_reason(_memory.local(live))
+    )
+
+
+def _tensor_of(
+    form: tuple[torch.dtype, torch.Size, torch.device], live: Any, like: Any, sharded: bool
+) -> Any:
+    dtype, shape, device = form
+    if _can_reuse(live, form):
+        return live
+    if (
+        like is not None
+        and _dtensor.is_dtensor(like)
+        and shape != like.shape
+        and (sharded or len(shape) == like.ndim)
+    ):
+        return _sharded_where_it_can_be(shape, dtype, like)
+    return _memory.trainable_empty(shape, dtype, device, like)
+
+
+def _sharded_where_it_can_be(shape: torch.Size, dtype: torch.dtype, like: Any) -> Any:
+    """For state such as Adafactor's, which has only some axes of its parameter."""
+    from torch.distributed.tensor import Replicate, empty
+
+    def has_axis(axis: int | None) -> bool:
+        return axis is not None and len(shape) == like.ndim and shape[axis] == like.shape[axis]
+
+    placements = [
+        each if has_axis(getattr(each, "dim", None)) else Replicate() for each in like.placements
+    ]
+    return empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)

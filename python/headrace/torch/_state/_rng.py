@@ -1,0 +1,39 @@
+from typing import Any
+
+import torch
+
+from headrace._state._rng import GlobalRng, states_by_device
+from headrace.torch import _memory
+
+
+class Rng(GlobalRng):
+    """The global random generators of Python, NumPy and PyTorch, as one item of a state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict() | {"torch": torch.get_rng_state(), "cuda": []}
+        if torch.cuda.is_initialized():
+            state |= {"cuda": torch.cuda.get_rng_state_all(), "device": _own_gpu()}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        torch.set_rng_state(state["torch"])
+        if state["cuda"] and torch.cuda.is_available():
+            # Before this, the states would be queued, and an earlier manual_seed would win.
+            torch.cuda.init()
+            count = torch.cuda.device_count()
+            states = states_by_device(state["cuda"], state.get("device"), _own_gpu(), count)
+            for index, saved in states.items():
+                torch.cuda.set_rng_state(saved, index)
+
+    def _entropy(self, state: dict[str, Any]) -> list[int]:
+        return list(state["torch"].tolist())
+
+    def _seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+
+def _own_gpu() -> int:
+    """Gives the rank's GPU. A job that uses only one need not have made it the current one."""
+    started = _memory.started_gpus()
+    return started[0] if len(started) == 1 else torch.cuda.current_device()

@@ -1,0 +1,172 @@
+"""The type handlers for PyTorch's tensors, generators, sizes, dtypes and devices."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from headrace._base._errors import UsageError
+from headrace._state._flatten import FlatEntry, join
+from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._tensor_loader import TensorLoader
+from headrace._state._type_registry import (
+    Node,
+    TypeHandler,
+    kind_of,
+    register_type,
+    subclass_of,
+    tagged,
+)
+from headrace._state._unflatten import restore_generator
+from headrace.torch import _dtensor, _memory
+from headrace.torch._state._strides import strides_for
+
+LOADER = TensorLoader(
+    Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.unsupported_reason
+)
+fill_elements = LOADER.fill_elements
+
+
+def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
+    node = flatten_elements(entry, tensor, path)
+    if isinstance(tensor, Parameter):
+        entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
+        node["parameter"] = tensor.requires_grad
+    return node
+
+
+def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
+    if _memory.unsupported_reason(tensor):
+        if _dtensor.is_dtensor(tensor):
+            return _flatten_shards(entry, tensor, path)
+        if tensor.layout is torch.sparse_coo:
+            parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
+            return {"sparse": entry.flatten_all(parts, path)}
+        if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
+            tensor = tensor.resolve_conj().resolve_neg()
+        if reason := _memory.unsupported_reason(tensor):
+            raise entry.refusal(path, f"it is {reason}")
+    name = entry.add(tensor, path)
+    node: Node = {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
+    if not tensor.is_contiguous():
+        node["strides"] = list(tensor.stride())
+    return node
+
+
+def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
+    local = _memory.local(tensor)
+    try:
+        parts = _dtensor.parts_of(tensor)
+    except UsageError as error:
+        raise entry.refusal(path, str(error)) from None
+    if reason := _memory.unsupported_reason(local):
+        raise entry.refusal(path, f"it is {reason}")
+    node = flatten_elements(entry, local, path)
+    node.pop("strides", None)  # they are those of this rank's shard
+    entry.parts[node["tensor"]] = parts.among(tensor.device_mesh.size(), entry.state.ranks)
+    return node | {"sharded": True}
+
+
+def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any:
+    if tensor.layout is torch.sparse_coo and kind_of(node) == "sparse":
+        return _fill_sparse(entry, node, tensor, path)
+    return LOADER.fill_tensor(entry, node, tensor, path)
+
+
+def _home_of(entry: SavedEntry, device_type: str) -> str:
+    """Returns the device for a new tensor: the current one of its saved type, or else the host."""
+    usable = device_type == "cuda" and entry.plan.in_place and torch.cuda.is_available()
+    return "cuda" if usable else "cpu"
+
+
+def new_strided(
+    shape: torch.Size, saved: list[int] | None, dtype: torch.dtype, device: Any
+) -> Tensor:
+    """Makes a tensor with the saved strides, which can be updated outside inference mode too."""
+    with torch.inference_mode(False):
+        return torch.empty_strided(shape, strides_for(shape, saved), dtype=dtype, device=device)
+
+
+def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
+    stored = entry.stored(node)
+    assert stored is not None
+    key = (stored.id, node.get("parameter"))
+    if key not in entry.plan.made:
+        if "parameter" in node:
+            elements = _new_tensor(
+                entry, {k: v for k, v in node.items() if k != "parameter"}, ABSENT, path
+            )
+            entry.plan.made[key] = Parameter(elements, requires_grad=node["parameter"])
+        else:
+            device = _home_of(entry, node.get("device", "cpu"))
+            like = entry.plan.sharding_templates.get(path)
+            like = like if isinstance(like, Tensor) and _dtensor.is_dtensor(like) else None
+            if like is None and "sharded" in node:
+                entry.plan.made_whole.append(path)
+            shape, dtype = torch.Size(stored.shape), _memory.DTYPES[stored.dtype]
+            if like is not None:
+                tensor = _memory.trainable_empty(shape, dtype, like.device, like)
+            elif "strides" in node:
+                tensor = new_strided(shape, node["strides"], dtype, device)
+            else:
+                tensor = _memory.trainable_empty(shape, dtype, device)
+            fill_elements(entry, tensor, stored, path)
+            entry.plan.made[key] = tensor
+    return entry.plan.made[key]
+
+
+def _new_sparse(entry: SavedEntry, node: Node, _target: Any, path: str) -> Tensor:
+    indices, values, shape, coalesced = entry.unflatten(node["sparse"], ABSENT, path)
+    build = functools.partial(
+        torch.sparse_coo_tensor, indices, values, shape, is_coalesced=coalesced
+    )
+    # It shares its parts, which are filled later; only then can they be checked.
+    entry.plan.then(path, lambda: build(check_invariants=True))
+    return build(check_invariants=False)
+
+
+def _fill_sparse(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Tensor:
+    saved = _new_sparse(entry, node, ABSENT, join(path, "parts"))
+    if (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype):
+        entry.plan.then(path, torch.no_grad()(lambda: tensor.copy_(saved)))
+    else:
+        entry.plan.mismatch(path, f"was saved as {saved.dtype} of shape {list(saved.shape)}")
+    return tensor
+
+
+def _flatten_generator(entry: FlatEntry, generator: torch.Generator, path: str) -> Node:
+    state = entry.flatten(generator.get_state(), path)
+    return {"generator": state, "type": f"torch:{generator.device.type}"}
+
+
+def fill_generator(entry: SavedEntry, node: Node, generator: torch.Generator, path: str) -> Any:
+    name = f"torch:{generator.device.type}"
+    return restore_generator(entry, node, path, name, generator, generator.set_state)
+
+
+def _new_generator(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
+    device_type = node["type"].partition(":")[2]
+    if device_type != "cpu" and not torch.cuda.is_available():
+        return entry.unflatten(
+            node["generator"], ABSENT, path
+        )  # its state is all that can be given
+    return fill_generator(entry, node, torch.Generator(device_type), path)
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{name} is not a dtype")
+    return dtype
+
+
+_BUILDERS = {"tensor:torch": _new_tensor, "sparse": _new_sparse}
+_GENERATORS = TypeHandler(_flatten_generator, fill_generator, {"generator:torch": _new_generator})
+register_type(Tensor, TypeHandler(flatten_elements, fill_tensor, _BUILDERS))
+register_type(subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor))
+register_type(torch.Generator, _GENERATORS)
+register_type(torch.Size, tagged("size", list, torch.Size))
+register_type(torch.dtype, tagged("torch_dtype", lambda d: str(d)[len("torch.") :], _dtype_named))
+register_type(torch.device, tagged("torch_device", str, torch.device))

@@ -1,0 +1,83 @@
+"""Saves to the Trainer's output folder."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace import _native
+from headrace._checkpoint._checkpointer import Checkpointer, SaveFiles
+from headrace.transformers._folders import FORMAT
+from headrace.transformers._ranks import from_each_rank
+from headrace.transformers._resume_blockers import signposts
+
+
+class TrainerCheckpointer(Checkpointer):
+    """Every rank makes one, and calls all of its methods but `close` together with the others."""
+
+    _FORMAT = FORMAT
+
+    def __init__(self, run: Path, args: Any, options: Mapping[str, Any]) -> None:
+        limit = max(args.save_total_limit or 0, 0) or None
+        super().__init__(run, limit, distributed=args.world_size > 1, overwrite=True, **options)
+        self.run = run
+        self._is_main = args.process_index == 0
+        self._world_size = args.world_size
+
+    def continue_from(self, folder: Path) -> None:
+        """Makes the next checkpoint continue this one, and waits until this rank can see it."""
+
+        def note() -> bool:
+            if self._is_main and folder.exists():
+                self._native.continue_from(folder)
+            return folder.exists()
+
+        if from_each_rank(self._world_size, note)[0]:
+            _native.await_name(folder)
+
+    def save_step(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        describe: Callable[[Path], dict[str, bytes]],
+        best: Path | None,
+    ) -> None:
+        """`describe` runs on rank 0 with an empty folder, and gives the files beside the state."""
+
+        def gather() -> SaveFiles:
+            if not self._is_main:
+                return SaveFiles()
+            with tempfile.TemporaryDirectory() as scratch:
+                files = describe(Path(scratch))
+            # A manifest has no names for files in subfolders.
+            unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
+            if "optimizer" in state:
+                unlisted |= signposts()  # which the user may delete
+            return SaveFiles(files, unlisted, self._step_of(best))
+
+        self._save(step, state, metrics, gather)
+
+    def wait(self) -> None:
+        """As for any checkpointer, but a failure to delete is raised on every rank too."""
+        from_each_rank(self._world_size, super().wait)
+
+    def keep_only(self, folder: Path) -> None:
+        def delete_others() -> None:
+            if not (self._is_main and folder.is_dir()):
+                return
+            for each in _native.list_steps(self.run, FORMAT):
+                # A link leads to another run's checkpoint.
+                if not each.folder.is_symlink() and not each.folder.samefile(folder):
+                    self.remove(each.step)
+
+        self.wait()
+        from_each_rank(self._world_size, delete_others)
+
+    def _step_of(self, folder: Path | None) -> int | None:
+        """Gives the step that `folder` is or will be in this run, if it is one."""
+        number = folder.name.rpartition("-")[2] if folder else ""
+        is_here = (
+            folder and number.isdecimal() and folder.resolve() == self.path(int(number)).resolve()
+        )
+        return int(number) if is_here else None

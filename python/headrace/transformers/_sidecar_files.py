@@ -1,0 +1,60 @@
+"""The files beside the tensors, as the stock code writes them."""
+
+import dataclasses
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.utils import SAFE_WEIGHTS_NAME
+
+from headrace.transformers._support import bare_model, has_adapters
+
+
+class Files:
+    """The configuration, tokenizer, arguments and Trainer state; and adapters, which are small."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._description: dict[str, bytes] = {}
+        self._described: list[Any] | None = None
+
+    def gather(self, scratch: Path) -> dict[str, bytes]:
+        trainer = self._trainer
+        if has_adapters(bare_model(trainer)):
+            trainer._save(str(scratch))
+        elif self._outline() != self._described:  # a tokenizer takes longer than the rest of a save
+            trainer._save(str(scratch), state_dict={})
+            (scratch / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+            self._description, self._described = _contents(scratch), self._outline()
+        self._note_callbacks()
+        trainer.state.save_to_json(str(scratch / TRAINER_STATE_NAME))
+        return self._description | _contents(scratch)
+
+    def _outline(self) -> list[Any]:
+        """Changes when the description has to be written again."""
+        trainer = self._trainer
+        model, processor = bare_model(trainer), trainer.processing_class
+        configs = (getattr(model, name, None) for name in ("config", "generation_config"))
+        return [
+            *(repr(vars(each)) for each in configs if hasattr(each, "__dict__")),
+            *(repr(getattr(trainer.args, each.name)) for each in dataclasses.fields(trainer.args)),
+            id(processor),
+            len(processor) if isinstance(processor, Sized) else None,
+            getattr(processor, "chat_template", None),
+        ]
+
+    def _note_callbacks(self) -> None:
+        trainer = self._trainer
+        states: dict[str, list[Any]] = {}
+        for each in (*trainer.callback_handler.callbacks, trainer.control):
+            if isinstance(each, ExportableState):
+                states.setdefault(type(each).__name__, []).append(each.state())
+        for name, alike in states.items():
+            trainer.state.stateful_callbacks[name] = alike if len(alike) > 1 else alike[0]
+
+
+def _contents(folder: Path) -> dict[str, bytes]:
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

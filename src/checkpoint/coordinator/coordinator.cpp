@@ -1,0 +1,132 @@
+#include "checkpoint/coordinator/coordinator.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/wait_context.h"
+#include "checkpoint/coordinator/serialization.h"
+#include "simd/kernels.h"
+
+namespace headrace {
+namespace {
+
+// The ranks' words are or-ed together. A call's digest goes beside its complement, so the two have
+// a bit in common only if the calls differ.
+constexpr int digest_bits = 31;
+constexpr std::uint64_t digest_mask = (std::uint64_t{1} << digest_bits) - 1;
+constexpr std::uint64_t failed_bit = std::uint64_t{1} << 62;
+constexpr std::uint64_t yes_bit = std::uint64_t{1} << 63;
+
+// What the notice of a long wait adds, in a call of the program's and in the background.
+constexpr std::string_view absent_from_call =
+    "Every rank has to make this call, unless the checkpointer is made with distributed=False.";
+constexpr std::string_view slow_in_background =
+    "The save goes on in the background, and is committed once every rank has written its part.";
+
+struct Statement {
+  std::string call{};
+  bool failed = false;
+  Kind kind = Kind::ranks;
+  std::string message{};
+  std::vector<int> ranks{};
+
+  static auto fields(auto& self) {
+    return std::tie(self.call, self.failed, self.kind, self.message, self.ranks);
+  }
+};
+
+Statement statement_of(int rank, const std::string& call, const std::exception_ptr& failure) {
+  try {
+    if (failure) std::rethrow_exception(failure);
+    return {call};
+  } catch (const RankError& error) {
+    return {call, true, Kind::ranks, error.what(), error.ranks()};
+  } catch (const std::exception& error) {
+    const auto* ours = dynamic_cast<const Error*>(&error);
+    const bool is_damage = ours != nullptr && ours->kind() == Kind::damaged;
+    return {call,
+            true,
+            is_damage ? Kind::damaged : Kind::ranks,
+            text("rank ", rank, is_damage ? " found that " : " failed: ", error.what()),
+            {rank}};
+  }
+}
+
+// What every rank is to hear. It has no call if the calls differ.
+Statement verdict_of(const std::vector<std::string>& messages, const std::string& advice) {
+  std::vector<Statement> all;
+  all.reserve(messages.size());
+  for (const std::string& message : messages) all.push_back(wire::decode<Statement>(message));
+  const auto stray = std::ranges::find_if(
+      all, [&](const Statement& each) { return each.call != all.front().call; });
+  if (stray != all.end()) {
+    const auto rank = static_cast<int>(stray - all.begin());
+    return {.message = text("the ranks disagree: rank 0 called ", all.front().call, ", but rank ",
+                            rank, " called ", stray->call, advice),
+            .ranks = {rank}};
+  }
+  return std::ranges::max(all, {}, [](const Statement& each) {
+    return std::pair(each.failed, each.kind != Kind::damaged);
+  });
+}
+
+}  // namespace
+
+template <typename Talk>
+auto Council::explained(const std::string& call, const Talk& talk) {
+  const WaitContext context(call, advice_.empty() ? slow_in_background : absent_from_call);
+  try {
+    return talk();
+  } catch (const RankError& error) {
+    throw RankError(text("in ", call, ", ", error.what(), advice_), error.ranks());
+  }
+}
+
+bool Council::agree(const std::string& call, const std::exception_ptr& failure, bool yes) {
+  if (!peers_) {
+    if (failure) std::rethrow_exception(failure);
+    return yes;
+  }
+  const std::uint64_t digest = simd::kernels().checksum(call.data(), call.size());
+  const std::uint64_t own = (digest & digest_mask) | ((~digest & digest_mask) << digest_bits) |
+                            (failure ? failed_bit : 0) | (yes ? yes_bit : 0);
+  std::uint64_t all = 0;
+  try {
+    all = explained(call, [&] { return peers_->any(own, timeout_); });
+  } catch (const RankError&) {
+    if (failure) std::rethrow_exception(failure);  // it came first
+    throw;
+  }
+  if ((all & failed_bit) != 0 || (all & (all >> digest_bits) & digest_mask) != 0)
+    raise(call, failure);
+  return (all & yes_bit) != 0;
+}
+
+void Council::raise(const std::string& call, const std::exception_ptr& failure) {
+  const Statement own = statement_of(rank(), call, failure);
+  const auto verdict = wire::decode<Statement>(explained(call, [&] {
+    std::vector<std::string> messages = peers_->gather(wire::encode(own), timeout_);
+    if (rank() == 0) messages.assign(messages.size(), wire::encode(verdict_of(messages, advice_)));
+    return peers_->scatter(messages, timeout_);
+  }));
+  if (failure && (own.kind != Kind::damaged || verdict.kind == Kind::damaged))
+    std::rethrow_exception(failure);
+  if (verdict.kind == Kind::damaged) throw Error(Kind::damaged, verdict.message);
+  throw RankError(verdict.message, verdict.ranks);
+}
+
+std::string Council::consult(const std::string& call, const std::function<std::string()>& say,
+                             const Decide& decide) {
+  if (!peers_) return std::move(decide({say()}).front());
+  std::string own;
+  agree(call, attempt([&] { own = say(); }));
+  std::vector<std::string> messages =
+      explained(call, [&] { return peers_->gather(own, timeout_); });
+  agree(call, attempt([&] {
+          if (rank() == 0) messages = decide(std::move(messages));
+        }));
+  return explained(call, [&] { return peers_->scatter(messages, timeout_); });
+}
+
+}  // namespace headrace

@@ -1,0 +1,26 @@
+#include "checkpoint/format/weight_index.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <utility>
+
+namespace headrace {
+
+std::optional<std::string> weight_index(const Manifest& manifest) {
+  const auto model = std::ranges::find(manifest.entries, "model", &EntryRecord::name);
+  if (manifest.summary.ranks == 1 || model == manifest.entries.end()) return std::nullopt;
+  nlohmann::json files = nlohmann::json::object();
+  std::size_t total = 0;
+  std::set<std::pair<std::size_t, std::uint64_t>> seen;  // a file has tied tensors under one name
+  for (const TensorRecord& tensor : model->tensors) {
+    if (tensor.pieces.empty()) continue;
+    const StoredPiece& piece = tensor.pieces.front();
+    if (!seen.emplace(piece.file, piece.offset).second || files.contains(tensor.name)) continue;
+    files[tensor.name] = manifest.files[piece.file].name;
+    total += Tensor::over(nullptr, tensor.dtype, tensor.shape).bytes();
+  }
+  return nlohmann::json{{"metadata", {{"total_size", total}}}, {"weight_map", files}}.dump(2);
+}
+
+}  // namespace headrace

@@ -1,0 +1,191 @@
+// Rank 0 posts an invitation: a random name, under which it offers a shared segment. Each other
+// rank tries to take a seat there, and answers with the name, a random word of its own, and how
+// that went. Rank 0 posts the decision with all of those words. A stale decision thus lacks the
+// reader's word, and a stale answer is not counted.
+#include "comm/bootstrap.h"
+
+#include <cstdlib>
+#include <future>
+#include <string_view>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "comm/checked_engine.h"
+#include "comm/common/group_status.h"
+#include "comm/common/wait_notice.h"
+#include "comm/shm/engine.h"
+#include "comm/shm/ipc_socket.h"
+
+namespace headrace {
+namespace {
+
+// A decision, or the end of an answer, is this or else the reason against it.
+constexpr std::string_view seated = "seated";
+
+class Forming {
+ public:
+  Forming(const Board& board, const Members& members, const GroupOptions& options)
+      : board_(board), members_(members), options_(options) {}
+
+  std::string invite();
+  std::string answer();
+
+  std::string name;
+  std::unique_ptr<shm::Segment> segment;
+
+ private:
+  template <typename Sit>
+  std::string try_to(const Sit& sit) {
+    const char* setting = std::getenv("HEADRACE_SHM");
+    try {
+      if (setting != nullptr && setting == std::string_view("0"))
+        fail(Kind::invalid, "HEADRACE_SHM is 0");
+      segment = sit();
+      return std::string(seated);
+    } catch (const Error& error) {
+      segment = nullptr;
+      return text(members_.name(members_.rank), " cannot share memory: ", error.what());
+    }
+  }
+
+  // What follows the name, if `rank` has answered this invitation.
+  [[nodiscard]] std::optional<std::string> answer_of(int rank) const {
+    const auto answer = board_.read(text("answer/", rank));
+    if (name.empty() || !answer || !answer->starts_with(name)) return std::nullopt;
+    return answer->substr(name.size());
+  }
+
+  [[nodiscard]] std::optional<std::string> decision_for(const std::string& word) const {
+    const auto posted = board_.read("decision/" + name);
+    if (!posted || posted->find(word) == std::string::npos) return std::nullopt;
+    return posted->substr(posted->find(':') + 1);
+  }
+
+  [[nodiscard]] std::vector<int> absentees() const;
+  void await(const std::function<bool()>& done) const;
+
+  const Board& board_;
+  const Members& members_;
+  const GroupOptions& options_;
+};
+
+std::vector<int> Forming::absentees() const {
+  std::vector<int> absent;
+  for (int rank = 1; rank < members_.size() && !name.empty(); ++rank) {
+    if (!answer_of(rank)) absent.push_back(rank);
+  }
+  if (absent.empty() && members_.rank != 0) absent = {0};
+  return absent;
+}
+
+void Forming::await(const std::function<bool()>& done) const {
+  const auto start = std::chrono::steady_clock::now();
+  WaitNotice notice;
+  const auto step = [&] {
+    if (options_.interrupt) options_.interrupt();
+    if (done()) return true;
+    if (notice.is_due(std::chrono::steady_clock::now() - start)) {
+      notice.print(members_, absentees(), "the forming of a group", options_.timeout);
+    }
+    return false;
+  };
+  if (poll_until(options_.timeout, step)) return;
+  throw members_.blame(absentees(), text("did not join the group before the timeout of ",
+                                         in_seconds(options_.timeout)));
+}
+
+std::string Forming::invite() {
+  name = shm::random_name();
+  std::optional<shm::Offer> offer;
+  std::string decision = try_to([&] {
+    auto made = shm::Segment::create(name, members_.size());
+    offer.emplace(name, made->descriptor());
+    return made;
+  });
+  board_.post("invitation", name);
+
+  std::string words;
+  int next = 1;
+  await([&] {
+    if (offer) offer->serve();
+    for (; next < members_.size(); ++next) {
+      const auto answer = answer_of(next);
+      if (!answer) return false;
+      words += answer->substr(0, name.size());
+      if (decision == seated) decision = answer->substr(name.size());
+    }
+    return true;
+  });
+  board_.post("decision/" + name, words + ":" + decision);
+  return decision;
+}
+
+std::string Forming::answer() {
+  const std::string word = shm::random_name();
+  std::optional<shm::Application> application;
+  std::optional<std::string> decision;
+  bool answered = false;
+  await([&] {
+    // In this order, since the invitation to the next group may follow close on our decision.
+    const auto invitation = board_.read("invitation");
+    if (answered) decision = decision_for(word);
+    if (decision) return true;
+    if (invitation && *invitation != name) {
+      name = *invitation;
+      application.reset();
+      answered = false;
+    }
+    if (name.empty() || answered) return false;
+    const std::string outcome = try_to([&]() -> std::unique_ptr<shm::Segment> {
+      if (!application) application.emplace(name);
+      auto descriptor = application->collect();
+      if (!descriptor) return nullptr;
+      return shm::Segment::join(std::move(*descriptor), name, members_.rank, members_.size());
+    });
+    answered = segment || outcome != seated;
+    if (answered) board_.post(text("answer/", members_.rank), name + word + outcome);
+    return false;
+  });
+  return *decision;
+}
+
+// The network's library blocks this thread while it connects, so another prints the notices.
+std::unique_ptr<Engine> connect_network(const Board& board, const std::string& name,
+                                        const Members& members, std::chrono::nanoseconds timeout) {
+  std::promise<void> connected;
+  std::thread watcher = start_thread("hr-notice", [&, ended = connected.get_future().share()] {
+    const auto start = std::chrono::steady_clock::now();
+    for (WaitNotice notice; ended.wait_for(wait_notice_delay() / 4) != std::future_status::ready;) {
+      if (!notice.is_due(std::chrono::steady_clock::now() - start)) continue;
+      notice.print(members, {}, "the connecting of a group", timeout,
+                   "Every rank has joined, so check that their machines can reach each other.");
+    }
+  });
+  std::unique_ptr<Engine> network;
+  const auto failure = attempt([&] { network = board.rendezvous->network(board.ranks, name); });
+  connected.set_value();
+  watcher.join();
+  if (failure) std::rethrow_exception(failure);
+  return network;
+}
+
+}  // namespace
+
+std::unique_ptr<Engine> form_group(Board& board, const Members& members,
+                                   const GroupOptions& options) try {
+  Forming forming(board, members, options);
+  const std::string decision = members.rank == 0 ? forming.invite() : forming.answer();
+  board.prefix = text("headrace/", forming.name, "/");
+  if (decision == seated) return shm::make_engine(std::move(forming.segment), members);
+
+  forming.segment = nullptr;
+  auto network = connect_network(board, forming.name, members, options.timeout);
+  if (!network) fail(Kind::device, decision, "; and this group has no network engine");
+  return supervise(std::move(network), board, members);
+} catch (...) {
+  note_group_failure();
+  throw;
+}
+
+}  // namespace headrace

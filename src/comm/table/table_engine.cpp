@@ -1,0 +1,173 @@
+#include "comm/table/table_engine.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "base/errors.h"
+#include "comm/table/reductions.h"
+#include "comm/table/scale_buffers.h"
+
+namespace headrace {
+namespace {
+
+// Bounds the device memory that factors take.
+constexpr std::size_t scaled_at_once_bytes = 16 << 20;
+constexpr int every_rank = -1;
+
+class TableEngine final : public Engine {
+ public:
+  explicit TableEngine(std::shared_ptr<TableCommunicator> communicator)
+      : on_(std::move(communicator)), table_(on_->table) {}
+
+  [[nodiscard]] Traits traits() const noexcept override {
+    return {.name = table_.name, .can_be_captured = false};
+  }
+  [[nodiscard]] bool reduces(DType dtype, Reduction reduction) const noexcept override {
+    return recipe_for(table_, dtype, reduction, on_->size).has_value();
+  }
+  void check() override { on_->check(); }
+  void abort(const std::exception_ptr& cause) noexcept override { on_->abort(cause); }
+
+  void run(Call& call) override {
+    switch (call.operation) {
+      case Operation::all_reduce:
+        return reduce(call, every_rank);
+      case Operation::reduce:
+        return reduce(call, call.peer);
+      case Operation::reduce_scatter:
+        return reduce_scatter(call);
+      case Operation::broadcast:
+        return broadcast(call);
+      case Operation::all_gather:
+        return all_gather(call);
+      case Operation::all_to_all:
+      case Operation::gather:
+      case Operation::scatter:
+        return exchange_shares(call);
+      case Operation::send:
+        return exchange(call.stream, {{call.in.data(), call.in.bytes, call.peer, 1}});
+      case Operation::receive:
+        return exchange(call.stream, {{call.out.data(), call.out.bytes, call.peer, 0}});
+      case Operation::barrier:
+        fail(Kind::invalid, table_.name, " has no barrier");
+    }
+  }
+
+ private:
+  [[nodiscard]] Recipe recipe_of(const Call& call) const {
+    return recipe_for(table_, call.dtype, call.reduction, on_->size).value();
+  }
+
+  void reduce_to(int root, hr_stream stream, hr_reduction reduction) const {
+    if (root == every_rank) return on_->call(table_.all_reduce, stream, &reduction);
+    if (root != on_->rank) reduction.dst = nullptr;
+    on_->call(table_.reduce, stream, &reduction, root);
+  }
+
+  void reduce(const Call& call, int root) {
+    const Recipe recipe = recipe_of(call);
+    reduce_to(
+        root, call.stream,
+        {call.out.data(), call.in.data(), call.in.bytes / recipe.width, recipe.element, recipe.op});
+    if (recipe.then_scales) scale(root, call.stream, recipe, call.out.data(), call.in.bytes);
+  }
+
+  void reduce_scatter(const Call& call) {
+    const Recipe recipe = recipe_of(call);
+    const std::size_t bytes = call.out.bytes;
+    hr_reduction parts{call.out.data(), call.in.data(), bytes / recipe.width, recipe.element,
+                       recipe.op};
+    if (table_.reduce_scatter != nullptr) on_->call(table_.reduce_scatter, call.stream, &parts);
+    for (int root = 0; root < on_->size; ++root) {
+      parts.src = call.in.data() + (static_cast<std::size_t>(root) * bytes);
+      if (table_.reduce_scatter == nullptr) reduce_to(root, call.stream, parts);
+      if (recipe.then_scales) scale(root, call.stream, recipe, call.out.data(), bytes);
+    }
+  }
+
+  // Divides the root's sum by the number of ranks, as a product to which one rank brings the sum,
+  // the next the reciprocal, and the others ones. It is rounded once, in whatever order.
+  void scale(int root, hr_stream stream, const Recipe& recipe, std::byte* sum, std::size_t bytes) {
+    const int holder = std::max(root, 0);
+    const int divisor = on_->rank == (holder + 1) % on_->size ? on_->size : 1;
+    const bool gets_result = root == every_rank || root == on_->rank;
+    for (std::size_t done = 0; done < bytes; done += scaled_at_once_bytes) {
+      const std::size_t now = std::min(bytes - done, scaled_at_once_bytes);
+      std::byte* part = gets_result ? sum + done : nullptr;
+      const void* brought = on_->rank == holder
+                                ? part
+                                : factors_.reciprocal(*on_, stream, recipe.element, divisor, now);
+      reduce_to(root, stream, {part, brought, now / recipe.width, recipe.element, HR_PRODUCT});
+    }
+  }
+
+  void broadcast(const Call& call) const {
+    const bool is_root = call.peer == on_->rank;
+    const Side& side = is_root ? call.in : call.out;
+    if (table_.broadcast != nullptr) {
+      return on_->call(table_.broadcast, call.stream, side.data(), side.bytes, call.peer);
+    }
+    std::vector<hr_message> messages;
+    for (int peer = 0; peer < on_->size; ++peer) {
+      if (is_root != (peer == call.peer)) {
+        messages.push_back({side.data(), side.bytes, peer, is_root ? 1 : 0});
+      }
+    }
+    exchange(call.stream, std::move(messages));
+  }
+
+  void all_gather(const Call& call) const {
+    const std::size_t bytes = call.in.bytes;
+    if (table_.all_gather != nullptr) {
+      return on_->call(table_.all_gather, call.stream, call.out.data(), call.in.data(), bytes);
+    }
+    std::vector<hr_message> messages;
+    for (int peer = 0; peer < on_->size; ++peer) {
+      messages.push_back({call.in.data(), bytes, peer, 1});
+      messages.push_back(
+          {call.out.data() + (static_cast<std::size_t>(peer) * bytes), bytes, peer, 0});
+    }
+    exchange(call.stream, std::move(messages));
+  }
+
+  void exchange_shares(const Call& call) const {
+    std::vector<hr_message> messages;
+    for (const Side* side : {&call.in, &call.out}) {
+      std::byte* next = side->data();
+      for (int peer = 0; const std::size_t bytes : side->shares) {
+        if (bytes > 0) messages.push_back({next, bytes, peer, side == &call.in ? 1 : 0});
+        next += bytes;
+        ++peer;
+      }
+    }
+    exchange(call.stream, std::move(messages));
+  }
+
+  // What a rank sends to itself, which comes before its receipt, is a copy.
+  void exchange(hr_stream stream, std::vector<hr_message> messages) const {
+    const auto own = std::ranges::stable_partition(
+        messages, [this](const hr_message& each) { return each.peer != on_->rank; });
+    if (own.size() == 2 && own[0].data != own[1].data) {
+      const Device device = on_->device;
+      // Ranks that disagree are told so, but may have come this far.
+      const std::size_t bytes = std::min(own[0].bytes, own[1].bytes);
+      device.check(device.backend().copy(device.index(), stream, HR_WITHIN_DEVICE, own[1].data,
+                                         own[0].data, bytes));
+    }
+    const std::size_t count = messages.size() - own.size();
+    if (count > 0) on_->call(table_.exchange, stream, messages.data(), count);
+  }
+
+  std::shared_ptr<TableCommunicator> on_;
+  const hr_collectives& table_;
+  Factors factors_;
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> table_engine(std::shared_ptr<TableCommunicator> communicator) {
+  return std::make_unique<TableEngine>(std::move(communicator));
+}
+
+}  // namespace headrace

@@ -1,0 +1,116 @@
+#include "comm/table/table_engine_factory.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/errors.h"
+#include "comm/table/table_engine.h"
+#include "runtime/plugins.h"
+
+namespace headrace {
+namespace {
+
+class TableFabric final : public Fabric {
+ public:
+  explicit TableFabric(const hr_collectives& table) : table_(table) {}
+
+  std::string ticket(Device device) override {
+    std::string ticket(HR_TICKET_BYTES, '\0');
+    check_call(table_, device, table_.ticket(device.index(), ticket.data()));
+    return ticket;
+  }
+
+  std::unique_ptr<Engine> open(Device device, const std::string& ticket, int rank, int size,
+                               Caller& caller) override {
+    if (ticket.size() != HR_TICKET_BYTES) {
+      fail(Kind::invalid, "this ticket is not one of ", table_.name, "'s");
+    }
+    return table_engine(TableCommunicator::open(table_, device, ticket, rank, size, caller));
+  }
+
+ private:
+  hr_collectives table_;
+};
+
+hr_collectives checked_copy(const hr_collectives& given) {
+  check_table(given, {"table of collectives", "hr_collectives", "collectives.h", HR_COLLECTIVES_ABI,
+                      offsetof(hr_collectives, broadcast)});
+  hr_collectives table{};
+  std::memcpy(&table, &given, std::min(given.size, sizeof table));
+  const auto require = [](auto entry, const char* name) {
+    if (entry == nullptr) fail(Kind::invalid, "its table of collectives lacks `", name, "`");
+  };
+  require(table.name, "name");
+  require(table.backend, "backend");
+  require(table.last_error, "last_error");
+  require(table.ticket, "ticket");
+  require(table.open, "open");
+  require(table.close, "close");
+  require(table.abort, "abort");
+  require(table.exchange, "exchange");
+  if (table.reduces != nullptr) {
+    require(table.all_reduce, "all_reduce");
+    require(table.reduce, "reduce");
+  }
+  return table;
+}
+
+// Adds to `refusals` why a plug-in that may have been meant cannot be used.
+std::shared_ptr<Fabric> loaded_fabric(std::string_view backend, std::string& refusals) {
+  for (const Plugin& plugin : plugins()) {
+    auto* entry = plugin.entry<const hr_collectives*()>("headrace_collectives");
+    if (entry == nullptr) continue;
+    try {
+      const hr_collectives* table = entry();
+      if (table == nullptr) fail(Kind::invalid, "its headrace_collectives gave no table");
+      if (checked_copy(*table).backend == backend) return table_fabric(*table);
+    } catch (const Error& error) {
+      refusals += text("; the plug-in ", plugin.path.native(), " is refused: ", error.what());
+    }
+  }
+  return nullptr;
+}
+
+// Beside the Python module or the program that this code is in, and where it was built.
+std::vector<std::filesystem::path> plugin_folders() {
+  static const char anchor = 0;
+  Dl_info found{};
+  std::filesystem::path binary = dladdr(&anchor, &found) != 0 ? found.dli_fname : "";
+  if (!binary.is_absolute()) binary = "/proc/self/exe";
+  std::error_code unknown;
+  std::vector folders{std::filesystem::canonical(binary, unknown).parent_path()};
+  if (unknown) folders.clear();
+#ifdef HEADRACE_PLUGIN_DIR
+  folders.emplace_back(HEADRACE_PLUGIN_DIR);
+#endif
+  return folders;
+}
+
+}  // namespace
+
+std::shared_ptr<Fabric> table_fabric(const hr_collectives& table) {
+  return std::make_shared<TableFabric>(checked_copy(table));
+}
+
+std::shared_ptr<Fabric> plugged_fabric(Device device) {
+  const std::string_view backend = device.backend().name;
+  const std::string file = text("libheadrace_", backend, "_collectives.so");
+  std::string refusals;
+  if (auto fabric = loaded_fabric(backend, refusals)) return fabric;
+  for (const auto& folder : plugin_folders()) {
+    if (std::error_code unknown; !std::filesystem::exists(folder / file, unknown)) continue;
+    load_plugin(folder / file);
+    refusals.clear();
+    if (auto fabric = loaded_fabric(backend, refusals)) return fabric;
+  }
+  fail(Kind::device, "there is no collective library for ", device.name(), ": no plug-in in ",
+       "HEADRACE_PLUGINS has one, nor does a ", file, " beside headrace", refusals,
+       refused_plugins());
+}
+
+}  // namespace headrace

@@ -1,0 +1,267 @@
+#include "headrace/reducer.h"
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <ranges>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/wait_context.h"
+#include "comm/group_state.h"
+#include "reducer/bucket.h"
+#include "reducer/divergence_sampler.h"
+#include "trace/timeline.h"
+
+namespace headrace {
+namespace {
+
+using Indices = std::vector<std::size_t>;
+
+// What a rank says of one parameter at the end of a step. The ranks' words are or-ed together, so a
+// sample goes beside its complement: they have a bit in common only if two ranks differ.
+struct Report {
+  std::uint64_t has_gradient : 8;
+  std::uint64_t notes : 8;
+  std::uint64_t sample : 24;
+  std::uint64_t complement : 24;
+};
+static_assert(sizeof(Report) == sizeof(std::int64_t));
+constexpr std::uint64_t sample_mask = (1 << 24) - 1;
+
+// An engine that is given up on keeps what it was given, so that has to be owned.
+template <typename Word>
+std::vector<Word> combined(const Group& group, std::vector<Word> words, Reduction reduction) {
+  const auto owned = std::make_shared<std::vector<Word>>(std::move(words));
+  group.all_reduce(Tensor::over(owned->data(), DType::i64, {std::ssize(*owned)}, {}, owned),
+                   reduction, {.blocking = true});
+  return std::move(*owned);
+}
+
+}  // namespace
+
+struct Reducer::Impl {
+  // What is known of the step in progress.
+  struct Step {
+    explicit Step(std::size_t parameters)
+        : gradients(parameters), turns(parameters), notes(parameters) {}
+
+    std::vector<std::optional<Gradient>> gradients;  // until their bucket starts
+    std::vector<std::int64_t> turns;                 // 1 for the first that came; 0 for none
+    std::vector<Notes> notes;
+    std::int64_t arrived = 0;
+    std::size_t member = 0;   // in the bucket that is due, the first that may be missing
+    std::vector<Task> tasks;  // of the buckets that have started
+  };
+
+  Impl(Group given_group, std::vector<Parameter> given, ReducerOptions given_options)
+      : group(std::move(given_group)),
+        parameters(std::move(given)),
+        options(std::move(given_options)),
+        places(parameters.size()),
+        step(parameters.size()) {}
+
+  void check_index(std::size_t index) const {
+    if (index >= parameters.size())
+      fail(Kind::invalid, "there is no parameter ", index, " among ", parameters.size());
+  }
+
+  void start_all(Step& ending, std::span<const Stream> streams) {
+    while (ending.tasks.size() < buckets.size()) {
+      ending.tasks.push_back(
+          buckets[ending.tasks.size()].average(group, ending.gradients, streams));
+    }
+  }
+
+  std::vector<Report> exchange_reports(const Step& ending,
+                                       std::span<const std::uint64_t> samples) const;
+  void add_buckets(std::vector<std::int64_t> turns);
+  [[nodiscard]] std::vector<Indices> fixed_buckets() const;
+  [[noreturn]] void report_drift(std::size_t index, std::uint64_t sample) const;
+
+  Group group;
+  std::vector<Parameter> parameters;
+  ReducerOptions options;
+  std::deque<Bucket> buckets;  // in the order in which they start
+  std::vector<const Place*> places;
+  Sampler sampler;
+  Step step;
+};
+
+std::vector<Report> Reducer::Impl::exchange_reports(const Step& ending,
+                                                    std::span<const std::uint64_t> samples) const {
+  std::vector<Report> reports(parameters.size());
+  for (std::size_t i = 0; i < reports.size(); ++i) {
+    const std::uint64_t sample = samples.empty() ? 0 : samples[i];
+    reports[i] = {ending.turns[i] != 0, ending.notes[i], sample & sample_mask,
+                  ~sample & sample_mask};
+  }
+  return combined(group, std::move(reports), Reduction::bit_or);
+}
+
+// Where an engine's sums depend on the layout, that must not depend on what any step did.
+std::vector<Indices> Reducer::Impl::fixed_buckets() const {
+  Indices order;
+  std::vector<Indices> alone;
+  for (std::size_t i = parameters.size(); i-- > 0;) {
+    if (is_placeless(group, parameters[i].like.device)) continue;
+    (parameters[i].sparse ? alone.emplace_back() : order).push_back(i);
+  }
+  auto cut = cut_into_buckets(parameters, order, options.first_bucket_bytes, options.bucket_bytes);
+  cut.insert(cut.end(), alone.begin(), alone.end());
+  return cut;
+}
+
+void Reducer::Impl::add_buckets(std::vector<std::int64_t> turns) {
+  const timeline::Span span("make buckets");
+  turns = combined(group, std::move(turns), Reduction::max);
+  const auto is_new = [&](std::size_t index) {
+    return turns[index] != 0 && places[index] == nullptr;
+  };
+
+  Indices order;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (is_new(i) && is_placeless(group, parameters[i].like.device)) order.push_back(i);
+  }
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
+  const std::size_t first_bytes =
+      buckets.empty() ? options.first_bucket_bytes : options.bucket_bytes;
+  auto added = cut_into_buckets(parameters, order, first_bytes, options.bucket_bytes);
+  for (Indices& members : fixed_buckets()) {
+    if (std::ranges::any_of(members, is_new)) added.push_back(std::move(members));
+  }
+
+  // A bucket holds up all after it, so they go in the order in which they filled, if they did.
+  const auto filled_at = [&](const Indices& members) {
+    std::int64_t last = 0;
+    for (const std::size_t index : members)
+      last = std::max(last, turns[index] == 0 ? INT64_MAX : turns[index]);
+    return last;
+  };
+  std::ranges::stable_sort(added, {}, filled_at);
+  for (Indices& members : added) {
+    const Bucket& bucket =
+        buckets.emplace_back(buckets.size(), std::move(members), parameters, options);
+    for (std::size_t i = 0; i < bucket.members().size(); ++i)
+      places[bucket.members()[i]] = &bucket.places()[i];
+  }
+}
+
+void Reducer::Impl::report_drift(std::size_t index, std::uint64_t sample) const {
+  const Members& members = group.state().health().members;
+  std::vector<std::uint64_t> all(members.job_ranks.size());
+  all[static_cast<std::size_t>(members.rank)] = sample;
+  all = combined(group, std::move(all), Reduction::bit_or);
+  std::vector<int> strays;
+  for (int rank = 0; const std::uint64_t each : all) {
+    if (each != all.front()) strays.push_back(rank);
+    ++rank;
+  }
+  throw RankError(
+      text("the ranks have drifted apart: '", parameters[index].name, "' on ", members.name(strays),
+           " differs from that on ", members.name(0), "; every rank must make the same updates"),
+      members.in_job(strays));
+}
+
+Reducer::Reducer(Group group, std::vector<Parameter> parameters, ReducerOptions options) {
+  for (Parameter& parameter : parameters) {
+    parameter.like.validate();
+    parameter.like.owner = nullptr;
+    Request{Operation::all_reduce, {&parameter.like, 1}, {}, Reduction::average}.validate();
+  }
+  impl_ = std::make_unique<Impl>(std::move(group), std::move(parameters), std::move(options));
+}
+
+Reducer::~Reducer() = default;
+
+std::vector<std::size_t> Reducer::ready(std::size_t index, Tensor gradient,
+                                        const std::optional<Stream>& stream) {
+  Impl& self = *impl_;
+  Impl::Step& step = self.step;
+  self.check_index(index);
+  gradient.validate();
+  const auto& [name, like, sparse] = self.parameters[index];
+  if (gradient.dtype != like.dtype || gradient.shape != like.shape ||
+      gradient.device != like.device) {
+    fail(Kind::invalid, "'", name, "' is ", describe(like.dtype, like.shape), " on ",
+         like.device.name(), ", but its gradient is ", describe(gradient.dtype, gradient.shape),
+         " on ", gradient.device.name());
+  }
+  if (step.turns[index] != 0)
+    fail(Kind::invalid, "'", name, "' already has a gradient in this step");
+  step.turns[index] = ++step.arrived;
+  step.gradients[index] = {std::move(gradient), stream};
+
+  Indices started;
+  while (step.tasks.size() < self.buckets.size()) {
+    Bucket& due = self.buckets[step.tasks.size()];
+    const Indices& members = due.members();
+    while (step.member < members.size() && step.turns[members[step.member]] != 0) ++step.member;
+    if (step.member < members.size()) break;
+    step.member = 0;
+    step.tasks.push_back(due.average(self.group, step.gradients, {}));
+    started.insert(started.end(), members.begin(), members.end());
+  }
+  return started;
+}
+
+void Reducer::note(std::size_t index, Notes notes) {
+  impl_->check_index(index);
+  impl_->step.notes[index] |= notes;
+}
+
+std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
+                                              std::span<const Tensor> values) {
+  Impl& self = *impl_;
+  const std::size_t count = self.parameters.size();
+  if (!values.empty() && values.size() != count) {
+    fail(Kind::invalid, "there are ", values.size(), " values for ", count, " parameters");
+  }
+  const timeline::Span span("finish averaging");
+  const WaitContext context("the averaging of gradients",
+                            "Every rank has to run each backward pass outside no_sync().");
+  Impl::Step ending = std::exchange(self.step, Impl::Step(count));
+  self.start_all(ending, streams);
+  const std::vector<std::uint64_t> samples = self.sampler.take(values, streams);
+  const std::vector<Report> reports = self.exchange_reports(ending, samples);
+
+  std::vector<Outcome> outcomes;
+  outcomes.reserve(count);
+  bool all_placed = true;
+  for (const Report& report : reports) {
+    all_placed =
+        all_placed && (report.has_gradient == 0 || self.places[outcomes.size()] != nullptr);
+    outcomes.push_back({report.has_gradient != 0, static_cast<Notes>(report.notes)});
+  }
+  if (!all_placed) {
+    self.add_buckets(ending.turns);
+    self.start_all(ending, streams);
+  }
+
+  for (const Task& task : ending.tasks) {
+    const auto stream = std::ranges::find(streams, task.device(), &Stream::device);
+    if (stream != streams.end() && !task.device().is_host()) {
+      self.group.state().health().unobserved->track(task);
+      task.wait_on(*stream);
+    } else {
+      self.group.state().health().settle(task);
+      task.wait();
+    }
+  }
+  const auto drifted = std::ranges::find_if(
+      reports, [](const Report& each) { return (each.sample & each.complement) != 0; });
+  if (drifted != reports.end()) {
+    const auto index = static_cast<std::size_t>(drifted - reports.begin());
+    self.report_drift(index, samples.empty() ? 0 : samples[index]);
+  }
+  return outcomes;
+}
+
+const Reducer::Place& Reducer::place(std::size_t index) const {
+  impl_->check_index(index);
+  if (impl_->places[index] == nullptr)
+    fail(Kind::invalid, "'", impl_->parameters[index].name, "' has had no gradient yet");
+  return *impl_->places[index];
+}
+
+}  // namespace headrace

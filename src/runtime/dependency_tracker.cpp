@@ -1,0 +1,63 @@
+#include "runtime/dependency_tracker.h"
+
+#include <utility>
+
+namespace headrace {
+
+TaskPtr Hazards::Pending::task_if_it_matters() const {
+  TaskPtr found = task.lock();
+  const bool over =
+      !found || (found->phase == TaskState::Phase::ended && (!found->failure || found->reported));
+  return over || (access.reads.empty() && access.writes.empty()) ? nullptr : found;
+}
+
+std::vector<Dependency> Hazards::add(const TaskPtr& task, Access access, bool out_of_turn) {
+  if (access.reads.empty() && access.writes.empty()) return {};
+  auto found = scan(access, !out_of_turn);
+  if (adds_until_pruning_-- == 0) prune();
+  const auto pending = std::make_shared<Pending>(task, std::move(access), out_of_turn);
+  readers_.add(pending->access.reads.bounds(), pending);
+  writers_.add(pending->access.writes.bounds(), pending);
+  return found;
+}
+
+std::vector<Dependency> Hazards::scan(Access& access, bool supersede) {
+  std::vector<Dependency> found;
+  ++scans_;
+  const auto meet = [&](const std::shared_ptr<Pending>& earlier) {
+    TaskPtr task = earlier->task_if_it_matters();
+    if (!task) return true;
+    if (std::exchange(earlier->last_scan, scans_) == scans_) return false;
+
+    auto& [reads, writes] = earlier->access;
+    const bool consumes = access.reads.intersects(writes);
+    if (!consumes && !access.writes.intersects(writes) && !access.writes.intersects(reads)) {
+      return false;
+    }
+    found.push_back({std::move(task), consumes});
+    // Whatever would meet the earlier task now meets the later one, which follows it. Forgetting it
+    // keeps a long chain of copies between the same buffers linear, and keeps its failure from
+    // those who read what has replaced its results.
+    if (!supersede || earlier->out_of_turn || !access.writes.covers(writes)) return false;
+    writes = {};
+    if (access.reads.covers(reads) || access.writes.covers(reads)) reads = {};
+    return reads.empty();
+  };
+  writers_.visit(access.reads.bounds(), meet);
+  writers_.visit(access.writes.bounds(), meet);
+  readers_.visit(access.writes.bounds(), meet);
+  return found;
+}
+
+void Hazards::prune() {
+  adds_until_pruning_ = fewest_adds_between_prunings;
+  const auto is_over = [this](const std::shared_ptr<Pending>& pending) {
+    if (!pending->task_if_it_matters()) return true;
+    ++adds_until_pruning_;  // so that each add pays a constant share
+    return false;
+  };
+  readers_.visit({0, UINTPTR_MAX}, is_over);
+  writers_.visit({0, UINTPTR_MAX}, is_over);
+}
+
+}  // namespace headrace

@@ -1,0 +1,334 @@
+#include "runtime/scheduler.h"
+
+#include <algorithm>
+#include <iterator>
+#include <ranges>
+#include <tuple>
+#include <utility>
+
+#include "base/errors.h"
+#include "runtime/dependents.h"
+#include "runtime/operation_scope.h"
+#include "runtime/stream_capture.h"
+#include "runtime/unobserved.h"
+
+namespace headrace {
+namespace {
+
+using Phase = TaskState::Phase;
+
+// A task that `task` cannot be issued before, or null.
+TaskState* blocker_of(TaskState& task) {
+  // The last is the likeliest to end last, which saves waking for each of the others.
+  for (const Dependency& each : std::views::reverse(task.dependencies)) {
+    TaskState& earlier = *each.task;
+    const bool has_event = earlier.event && &earlier.device.backend() == &task.device.backend();
+    if (earlier.phase != Phase::ended && !has_event) return &earlier;
+  }
+  return nullptr;
+}
+
+// Only a collective has to be verified, and its library may have to connect before it can queue it.
+bool issue_may_block(const TaskState& task) { return task.op.blocks || task.op.verify != nullptr; }
+
+// After a failed call, work may still be queued that uses the task's memory. The task already has
+// its failure, so a second one adds nothing.
+void outwait(const StreamState& stream) noexcept {
+  std::ignore = stream.device.backend().stream_synchronize(stream.device.index(), stream.handle);
+}
+
+void call_in_order(const StreamState& stream, std::function<void()> function) {
+  using Boxed = std::unique_ptr<std::function<void()>>;
+  Boxed boxed = std::make_unique<Boxed::element_type>(std::move(function));
+  stream.device.check(stream.device.backend().call(
+      stream.device.index(), stream.handle,
+      [](void* argument) { (*Boxed(static_cast<Boxed::pointer>(argument)))(); }, boxed.get()));
+  std::ignore = boxed.release();  // the stream has it now
+}
+
+std::vector<const StreamState*> enclosing_runs() {
+  const Scope* scope = Scope::current();
+  return scope != nullptr ? scope->runs() : std::vector<const StreamState*>();
+}
+
+std::exception_ptr check_for_race(TaskState& task, Access access) {
+  std::vector<RaceCheck::ActorPtr> earlier;
+  earlier.reserve(task.dependencies.size());
+  for (const Dependency& each : task.dependencies) earlier.push_back(each.task->actor);
+  auto& check = per_process<RaceCheck>();
+  task.actor = check.begin(task.stream->name, earlier);
+  const char* name = task.op.name != nullptr ? task.op.name : "an op";
+  return check.touch(*task.actor, {text(name, " on ", task.stream->name), std::move(access.reads),
+                                   std::move(access.writes)});
+}
+
+// What we queued there would not run, and waiting for it would break the capture.
+void refuse_capturing(const StreamState& stream) {
+  if (!is_capturing(stream)) return;
+  fail(Kind::invalid, "the stream is capturing a graph, which can take copies, collectives and ",
+       "programs, but not this call; make it before or after the capture");
+}
+
+// On the host, work that is put on no stream is done by the caller.
+std::exception_ptr run_on_host(const Op& op, const StreamState& stream) {
+  const timeline::OnTrack track(stream.name);
+  const auto begin = timeline::is_on() ? timeline::Clock::now() : timeline::Clock::time_point();
+  auto failure = attempt([&] {
+    if (op.enqueue) op.enqueue(nullptr);
+    if (op.run) op.run();
+  });
+  if (op.name != nullptr && begin != timeline::Clock::time_point()) {
+    timeline::note({{}, op.name, begin, timeline::Clock::now(), op.bytes, failure != nullptr});
+  }
+  return failure;
+}
+
+// Events have no clock, so work is taken to begin when all that it follows was seen to end.
+void note_device_work(TaskState& task, StreamState& stream, bool failed) {
+  const auto end = timeline::Clock::now();
+  auto begin = std::exchange(stream.last_end, end);
+  // A mere point stands for what others have put on the stream since our last.
+  if (task.op.enqueue || begin == timeline::Clock::time_point()) {
+    begin = std::max(begin, task.issued_at);
+  }
+  for (const TaskPtr& earlier : std::exchange(task.timed_after, {})) {
+    begin = std::max(begin, earlier->ended_at.load());
+  }
+  task.ended_at = end;
+  if (task.op.name == nullptr) return;
+  timeline::note({stream.name, task.op.name, std::min(begin, end), end, task.op.bytes, failed});
+}
+
+}  // namespace
+
+TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
+  auto task = std::make_shared<TaskState>();
+  task->device = stream->device;
+  task->provisional = op.verify != nullptr;
+  task->stream = stream;
+  Access access{RangeSet(std::move(op.reads)), RangeSet(std::move(op.writes))};
+  const std::vector<Task> after = std::move(op.after);
+  op.blocks = op.enqueue && (op.blocks || stream->device.copy_blocks());
+  const bool is_for_this_thread = !op.blocks || stream->borrowed;
+  task->op = std::move(op);
+  std::vector<const StreamState*> runs = enclosing_runs();
+  const bool out_of_turn = !runs.empty();
+  std::optional<Access> checked;
+  if (RaceCheck::is_on() && !out_of_turn) checked = access;  // or its run answers for it
+  {
+    const std::scoped_lock lock(mutex_);
+    task->dependencies = hazards_.add(task, std::move(access), out_of_turn);
+    auto place = stream->waiting.end();
+    if (out_of_turn) {
+      Dependents later(std::move(runs));
+      std::erase_if(task->dependencies,
+                    [&](const auto& each) { return later.include(*each.task); });
+      place =
+          std::ranges::find_if(stream->waiting, [&](auto& each) { return later.include(*each); });
+    }
+    for (const Task& earlier : after) {
+      if (earlier.state()) task->dependencies.push_back({earlier.state(), true});
+    }
+    if (checked) task->failure = check_for_race(*task, std::move(*checked));
+    stream->waiting.insert(place, task);
+    ++unfinished_;
+  }
+  advance({stream}, is_for_this_thread ? task.get() : nullptr);
+  return task;
+}
+
+std::vector<Dependency> Scheduler::conflicts(Access access) {
+  Dependents later(enclosing_runs());
+  const std::scoped_lock lock(mutex_);
+  std::vector<Dependency> found = hazards_.find(access);
+  std::erase_if(found, [&](const Dependency& each) { return later.include(*each.task); });
+  return found;
+}
+
+bool Scheduler::waits_for_this_thread(const TaskState& task) {
+  if (Scope::current() == nullptr) return false;
+  Dependents later(enclosing_runs());
+  const std::scoped_lock lock(mutex_);
+  return later.include(task);
+}
+
+bool Scheduler::done(TaskState& task) {
+  if (task.phase == Phase::ended) return true;
+  if (task.device.is_host()) return false;
+  std::unique_lock lock(mutex_);
+  const auto event = task.provisional ? nullptr : task.event;
+  lock.unlock();
+  return (event && event->reached()) || task.phase == Phase::ended;
+}
+
+bool Scheduler::failed(TaskState& task) {
+  const std::scoped_lock lock(mutex_);
+  return task.failure != nullptr;
+}
+
+bool Scheduler::await(TaskState& task, Phase phase, Deadline deadline) {
+  const auto reached = [&] { return task.phase >= phase; };
+  std::unique_lock lock(mutex_);
+  if (deadline) return task.changed.wait_until(lock, *deadline, reached);
+  task.changed.wait(lock, reached);
+  return true;
+}
+
+void Scheduler::await_all(Deadline deadline) {
+  const auto is_idle = [this] { return unfinished_ == 0; };
+  std::unique_lock lock(mutex_);
+  if (deadline) {
+    idle_.wait_until(lock, *deadline, is_idle);
+  } else {
+    idle_.wait(lock, is_idle);
+  }
+}
+
+void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
+  while (!streams.empty()) {
+    const StreamPtr stream = std::move(streams.back());
+    streams.pop_back();
+
+    std::unique_lock lock(mutex_);
+    if (stream->issuing) continue;
+    stream->issuing = true;
+    while (!stream->waiting.empty()) {
+      const TaskPtr task = stream->waiting.front();
+      if (TaskState* blocker = blocker_of(*task)) {
+        auto& blocked = blocker->blocked;
+        if (blocked.empty() || blocked.back() != stream) blocked.push_back(stream);
+        break;
+      }
+      const bool may_stay = task.get() == own && streams.empty();
+      if (issue_may_block(*task) && !may_stay && hand_over(stream, task)) break;
+      std::exception_ptr failure = task->failure;  // a race
+      Events events;
+      for (const auto& [earlier, shares_failure] : std::exchange(task->dependencies, {})) {
+        if (earlier->failure && shares_failure && !failure) failure = earlier->failure;
+        if (earlier->event && earlier->stream != stream) events.push_back(earlier->event);
+        if (earlier->event && timeline::is_on()) task->timed_after.push_back(earlier);
+        if (earlier->event && earlier->provisional && shares_failure) {
+          task->unverified.push_back(earlier);
+          task->provisional = true;
+        }
+      }
+      stream->waiting.pop_front();
+
+      lock.unlock();
+      if (stream->device.is_host()) {
+        issue_on_host(task, stream, failure, streams);
+      } else {
+        issue_on_device(task, stream, failure, events, streams);
+      }
+      events.clear();
+      lock.lock();
+    }
+    stream->issuing = false;
+  }
+}
+
+bool Scheduler::hand_over(const StreamPtr& stream, const TaskPtr& task) {
+  return !attempt([&] {
+    start_thread("hr-issue", [this, stream, task] { advance({stream}, task.get()); }).detach();
+  });
+}
+
+void Scheduler::issue_on_host(const TaskPtr& task, const StreamPtr& stream,
+                              std::exception_ptr failure, std::vector<StreamPtr>& freed) {
+  task->phase = Phase::issued;  // nobody sleeps on this, since host streams are never borrowed
+  const auto refused = attempt([&] {
+    call_in_order(*stream, [this, task, failure, stream = stream.get()] {
+      end_and_advance(*task, failure ? failure : run_on_host(task->op, *stream));
+    });
+  });
+  if (refused) end(*task, refused, freed);
+}
+
+void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
+                                std::exception_ptr failure, const Events& events,
+                                std::vector<StreamPtr>& freed) {
+  if (const auto refusal = attempt([&] { refuse_capturing(*stream); })) {
+    // The stream may be sound though the question failed, and then later tasks count on this one.
+    if (attempt([&] { refuse_capturing(*stream); })) return end(*task, refusal, freed);
+    if (!failure) failure = refusal;
+  }
+  if (timeline::is_on()) task->issued_at = timeline::Clock::now();
+  // Even a task that will not run keeps its place, since later ones may count on what it follows.
+  const auto refused = attempt([&] {
+    for (const auto& event : events) event->order(stream->device, stream->handle);
+    if (!failure && task->op.enqueue) task->op.enqueue(stream->handle);
+  });
+  if (!failure) failure = refused;
+
+  const auto unwatched = attempt([&] {
+    auto event = std::make_shared<Event>(stream->device, stream->handle);
+    if (!stream->watcher) stream->watcher.emplace("hr-watch");
+    {
+      const std::scoped_lock lock(mutex_);
+      task->failure = failure;
+      if (!failure) task->event = event;
+      enter(*task, Phase::issued, freed);
+    }
+    stream->watcher->post(
+        [this, task, event, failure, &watched = *stream, unordered = refused ? events : Events()] {
+          // The stream may not have been made to wait for these, and the task must not end before
+          // them.
+          for (const auto& earlier : unordered)
+            std::ignore = attempt([&] { earlier->synchronize(); });
+          auto fault = attempt([&] { event->synchronize(); });
+          if (fault) outwait(watched);
+          if (task->issued_at != timeline::Clock::time_point()) {
+            note_device_work(*task, watched, failure || fault);
+          }
+          if (!fault && !failure) fault = attempt([&] { verify(*task); });
+          end_and_advance(*task, failure ? failure : fault);
+        });
+  });
+  if (unwatched) {
+    if (task->op.enqueue || task->op.holds) outwait(*stream);
+    end(*task, failure ? failure : unwatched, freed);
+  }
+}
+
+void Scheduler::verify(TaskState& task) {
+  for (const TaskPtr& earlier : task.unverified) {
+    await(*earlier, Phase::ended);
+    if (earlier->failure) std::rethrow_exception(earlier->failure);
+  }
+  if (task.op.verify) task.op.verify();
+}
+
+void Scheduler::end(TaskState& task, const std::exception_ptr& failure,
+                    std::vector<StreamPtr>& freed) {
+  if (task.actor) per_process<RaceCheck>().end(*task.actor);
+  task.op = {};  // first, so that a waiter finds the memory released
+  task.unverified.clear();
+  task.timed_after.clear();
+  StreamPtr stream;
+  std::shared_ptr<Event> event;
+  const std::scoped_lock lock(mutex_);
+  stream = std::move(task.stream);  // both may call the back end when dropped: after the lock
+  event = std::move(task.event);
+  task.failure = failure;
+  if (failure) {
+    any_failed_ = true;
+    note_task_failed(task);
+  }
+  enter(task, Phase::ended, freed);
+  if (--unfinished_ == 0) idle_.notify_all();
+}
+
+void Scheduler::enter(TaskState& task, Phase phase, std::vector<StreamPtr>& freed) {
+  task.phase = phase;
+  task.changed.notify_all();
+  std::ranges::move(task.blocked, std::back_inserter(freed));
+  task.blocked.clear();
+}
+
+void Scheduler::end_and_advance(TaskState& task, const std::exception_ptr& failure) {
+  std::vector<StreamPtr> freed;
+  end(task, failure, freed);
+  advance(std::move(freed));
+}
+
+}  // namespace headrace

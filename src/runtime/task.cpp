@@ -1,0 +1,107 @@
+#include "headrace/task.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "runtime/scheduler.h"
+#include "runtime/stream_capture.h"
+#include "runtime/unobserved.h"
+
+namespace headrace {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Phase = TaskState::Phase;
+
+// A sleeper hears of a device's progress through two wake-ups, which would show in a short copy.
+constexpr std::chrono::milliseconds poll_time{3};
+// Longer timeouts would overflow the clock.
+constexpr std::chrono::nanoseconds longest_timeout = std::chrono::years(100);
+
+bool ended(const TaskState& task) {
+  if (task.phase == Phase::ended) return true;
+  if (task.birth.inherited()) fail(Kind::invalid, "this task belongs to the parent process");
+  return false;
+}
+
+bool block(TaskState& task, Scheduler::Deadline deadline, bool poll) {
+  if (ended(task)) return true;
+  refuse_endless_wait(task);
+  // A device's work is on a timeline only once its task has ended.
+  if (poll && !timeline::is_on() && !task.device.is_host()) {
+    std::chrono::nanoseconds limit = poll_time;
+    if (deadline) limit = std::min(limit, *deadline - Clock::now());
+    if (spin_until([&] { return scheduler().done(task); }, limit)) return true;
+  }
+  return scheduler().await(task, Phase::ended, deadline);
+}
+
+Clock::time_point deadline_in(std::chrono::nanoseconds timeout) {
+  return Clock::now() + std::clamp(timeout, {}, longest_timeout);
+}
+
+void refuse_captured(const TaskState& task) {
+  if (!task.captured_at) return;
+  fail(Kind::invalid, "the host cannot wait for work that was captured into a graph; use wait_on ",
+       "within the capture, and wait for the replay");
+}
+
+void report(TaskState& task) {
+  if (task.phase != Phase::ended || !task.failure) return;
+  task.reported = true;
+  note_task_observed(task);
+  std::rethrow_exception(task.failure);
+}
+
+}  // namespace
+
+Device Task::device() const noexcept { return state_ ? state_->device : Device(); }
+
+bool Task::done() const {
+  return !state_ || (!state_->captured_at && (ended(*state_) || scheduler().done(*state_)));
+}
+
+void Task::wait() const {
+  if (!state_) return;
+  refuse_captured(*state_);
+  if (block(*state_, {}, true)) report(*state_);
+}
+
+bool Task::wait_for(std::chrono::nanoseconds timeout) const {
+  if (!state_) return true;
+  refuse_captured(*state_);
+  if (!block(*state_, deadline_in(timeout), true)) return false;
+  report(*state_);
+  return true;
+}
+
+void Task::settle() const {
+  if (state_) block(*state_, {}, false);
+}
+
+bool Task::settle_for(std::chrono::nanoseconds timeout) const {
+  return !state_ || block(*state_, deadline_in(timeout), false);
+}
+
+void Task::wait_on(const Stream& stream) const {
+  if (!state_) return;
+  if (state_->captured_at) {
+    if (is_capturing(*stream.state())) state_->captured_at->order(stream.device(), stream.handle());
+  } else if (!ended(*state_) && is_capturing(*stream.state())) {
+    settle();  // a graph cannot wait for work from outside it, so that has to be over first
+  } else if (!ended(*state_)) {
+    const Task gate = submit(stream, {.after = {*this}});
+    if (scheduler().failed(*gate.state())) {
+      settle();
+      report(*state_);
+      gate.wait();  // the stream itself could not be ordered
+    }
+  }
+  report(*state_);
+}
+
+std::exception_ptr Task::unreported_failure() const {
+  return state_ && state_->phase == Phase::ended && !state_->reported ? state_->failure : nullptr;
+}
+
+}  // namespace headrace

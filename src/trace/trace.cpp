@@ -1,0 +1,147 @@
+#include "headrace/trace.h"
+
+#include <exception>
+#include <iostream>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/launcher_env.h"
+#include "base/process.h"
+#include "trace/chrome_trace_encoder.h"
+#include "trace/trace_buffer.h"
+#include "trace/trace_file.h"
+
+namespace headrace {
+namespace {
+
+using Path = std::filesystem::path;
+
+// What a killed job loses of its trace.
+constexpr std::chrono::milliseconds write_interval{250};
+
+std::optional<int> launchers_rank() {
+  const auto launch = launch_among_several();
+  return launch && launch->rank >= 0 ? launch->rank : std::nullopt;
+}
+
+Path file_for(const Path& given, std::optional<int> rank) {
+  if (given.native().find('\0') != std::string::npos || !given.has_filename()) {
+    fail(Kind::invalid, "a trace needs the name of a file, and '", given.native(), "' is not one");
+  }
+  Path path = absolute(given);
+  std::error_code unknown;  // opening the file will say why
+  if (is_directory(path, unknown)) {
+    fail(Kind::invalid, "a trace needs the name of a file, and ", path.native(), " is a folder");
+  }
+  if (!rank) return path;
+  if (*rank < 0) fail(Kind::invalid, "a rank cannot be negative, and this one is ", *rank);
+  return path.replace_extension(text(".rank", *rank, path.extension().native()));
+}
+
+// The right to be this process's one trace.
+class Turn {
+ public:
+  explicit Turn(const Path& path) {
+    const std::scoped_lock lock(holder_.mutex);
+    if (!holder_.path.empty()) {
+      fail(Kind::invalid, "this process is already writing a trace to ", holder_.path.native(),
+           ", and traces do not nest; mark a part of it with a span");
+    }
+    holder_.path = path;
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
+    const std::scoped_lock lock(holder_.mutex);
+    holder_.path.clear();
+  }
+
+ private:
+  struct Holder {
+    std::mutex mutex;
+    Path path;
+  };
+
+  Holder& holder_ = per_process<Holder>();
+};
+
+}  // namespace
+
+// Moves the backlog to the file, on a thread of its own.
+class Trace::Recorder {
+ public:
+  Recorder(const Path& path, int rank) : turn_(path), events_(rank), file_(path, events_.first()) {
+    backlog_.open();
+    if (const auto failure =
+            attempt([&] { writer_ = start_thread("hr-trace", [&] { write(); }); })) {
+      backlog_.close();
+      std::rethrow_exception(failure);
+    }
+  }
+
+  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+
+  // Call once, before it is destroyed.
+  std::size_t finish() {
+    backlog_.close();
+    writer_.join();
+    if (failure_) std::rethrow_exception(failure_);
+    return dropped_;
+  }
+
+ private:
+  void write() {
+    timeline::Slices slices;
+    for (bool more = true; more;) {
+      more = backlog_.take(slices, write_interval);
+      dropped_ += slices.dropped;
+      if (!failure_) failure_ = attempt([&] { file_.append(events_.lines_for(slices)); });
+    }
+  }
+
+  Birth birth_;
+  Turn turn_;
+  timeline::Events events_;
+  timeline::TraceFile file_;
+  timeline::Backlog& backlog_ = per_process<timeline::Backlog>();
+  std::size_t dropped_ = 0;
+  std::exception_ptr failure_;
+  std::thread writer_;
+};
+
+Trace::Trace(const Path& path, std::optional<int> rank) {
+  if (!rank) rank = launchers_rank();
+  path_ = file_for(path, rank);
+  recorder_ = std::make_unique<Recorder>(path_, rank.value_or(0));
+}
+
+Trace::~Trace() {
+  try {
+    close();
+  } catch (const std::exception& error) {
+    std::cerr << "headrace: " << error.what() << '\n';
+  }
+}
+
+std::size_t Trace::close() {
+  std::unique_ptr<Recorder> recorder = std::move(recorder_);
+  if (!recorder) return 0;
+  if (!recorder->inherited()) return recorder->finish();
+  abandon(std::move(recorder));  // its thread and its lock stayed in the parent
+  return 0;
+}
+
+Trace::Span::Span(std::string name)
+    : name_(std::move(name)), exceptions_(std::uncaught_exceptions()) {
+  if (timeline::is_on()) begin_ = timeline::Clock::now();
+}
+
+Trace::Span::~Span() {
+  if (!begin_) return;
+  const bool failed = std::uncaught_exceptions() > exceptions_;
+  timeline::note({{}, name_, *begin_, timeline::Clock::now(), 0, failed});
+}
+
+}  // namespace headrace

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "trace/timeline.h"
+
+namespace headrace::timeline {
+
+// Copies of slices. Their text shares one buffer, so a list that is reused allocates nothing.
+class Slices {
+ public:
+  void add(const Slice& slice);
+  void clear() noexcept;
+  [[nodiscard]] std::size_t bytes() const noexcept;
+
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    const std::string_view text = text_;
+    for (const auto& [textless, track_at, name_at, end_at] : entries_) {
+      Slice slice = textless;
+      slice.track = text.substr(track_at, name_at - track_at);
+      slice.name = text.substr(name_at, end_at - name_at);
+      visit(slice);
+    }
+  }
+
+  std::size_t dropped = 0;  // that belong here, but found no room
+
+ private:
+  struct Entry {
+    Slice textless;
+    std::size_t track_at, name_at, end_at;
+  };
+
+  std::vector<Entry> entries_;
+  std::string text_;
+};
+
+// The slices that wait for a trace's writer. Nobody who adds one waits for the file: when it is
+// full, it drops them. It turns `recording` on and off. Thread-safe.
+class Backlog {
+ public:
+  static constexpr std::size_t most_bytes = 16 << 20;
+
+  void open();
+  void close();
+  void add(const Slice& slice) noexcept;
+
+  // Blocks for up to `patience`, and replaces `slices` with what has come. False once it is closed.
+  bool take(Slices& slices, std::chrono::milliseconds patience);
+
+ private:
+  static constexpr std::size_t waking_bytes = most_bytes / 32;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool is_open_ = false;
+  Slices waiting_;
+};
+
+}  // namespace headrace::timeline

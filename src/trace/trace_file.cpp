@@ -1,0 +1,86 @@
+#include "trace/trace_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+#include "base/errors.h"
+
+namespace headrace::timeline {
+namespace {
+
+// `merge_traces` in Python counts on these lines too.
+constexpr std::string_view opening = "{\"traceEvents\":[\n";
+constexpr std::string_view closing = "]}\n";
+
+}  // namespace
+
+// A forked child may still share the descriptor, and would keep the lock. There is nothing to do
+// about a failure of either call.
+TraceFile::Descriptor::~Descriptor() {
+  std::ignore = flock(number, LOCK_UN);
+  std::ignore = close(number);
+}
+
+TraceFile::TraceFile(std::filesystem::path path, std::string_view first_event)
+    : path_(std::move(path)), descriptor_(open()) {
+  // Any other failure is of a file system that has no locks.
+  if (flock(descriptor_.number, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    fail(Kind::invalid, "another process is writing a trace to ", path_.native(),
+         "; give each its own rank, or its own path");
+  }
+  check(cut_at_end());
+  append(text(opening, first_event));
+}
+
+int TraceFile::open() const {
+  std::error_code error;
+  create_directories(path_.parent_path(), error);
+  check(error.value());
+  // Not blocking, or a pipe with no reader would hang us.
+  const int number = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
+  if (number < 0) check(errno);
+  return number;
+}
+
+void TraceFile::append(std::string lines) {
+  if (lines.empty()) return;
+  const std::size_t bytes = lines.size();
+  const int code = write_at_end(lines.append(closing));
+  if (code != 0 && cut_at_end() == 0)
+    std::ignore = write_at_end(closing);  // keeps what came before
+  check(code);
+  end_ += bytes;
+}
+
+int TraceFile::write_at_end(std::string_view bytes) const {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t written = pwrite(descriptor_.number, bytes.data() + done, bytes.size() - done,
+                                   static_cast<off_t>(end_ + done));
+    if (written < 0 && errno == EINTR) continue;
+    if (written <= 0) return written < 0 ? errno : EIO;
+    done += static_cast<std::size_t>(written);
+  }
+  return 0;
+}
+
+int TraceFile::cut_at_end() const {
+  // EINVAL is from what has no length, such as /dev/null.
+  const bool is_cut = ftruncate(descriptor_.number, static_cast<off_t>(end_)) == 0;
+  return is_cut || errno == EINVAL ? 0 : errno;
+}
+
+void TraceFile::check(int code) const {
+  if (code == 0) return;
+  throw Error(
+      Kind::storage,
+      text("cannot write a trace to ", path_.native(), ": ", std::generic_category().message(code)),
+      code);
+}
+
+}  // namespace headrace::timeline

@@ -1,0 +1,244 @@
+#include "transfer/bounce_copy.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "memory/pool.h"
+#include "simd/kernels.h"
+#include "transfer/box.h"
+#include "transfer/runs.h"
+
+namespace headrace {
+namespace {
+
+using Boxes = std::vector<hr_box>;
+
+// Moving this much takes far less time than a call does.
+constexpr std::uint64_t cheap_bytes = 4096;
+// About 20 ms of calls. Where a copy blocks anyway, a detour costs no more than a few of them.
+constexpr std::uint64_t most_queued_runs = 4096;
+constexpr std::uint64_t most_blocking_runs = 16;
+constexpr std::uint64_t least_gain = 4;
+constexpr std::uint64_t detour_block_bytes = 8 << 20;
+
+struct DetourBlocks {
+  std::shared_ptr<Pool> pool = std::make_shared<Pool>(16 * detour_block_bytes);
+};
+
+bool has_short_runs(const hr_box& box) { return box.rank > 0 && box.run <= cheap_bytes; }
+
+hr_box reversed(hr_box box) {
+  box.dst = const_cast<void*>(std::exchange(box.src, box.dst));
+  std::swap(box.dst_stride, box.src_stride);
+  return box;
+}
+
+// A box's source as a few long stretches, laid end to end on the host.
+struct Image {
+  // A stretch may have gaps of up to `widest_gap` bytes in it.
+  Image(const hr_box& box, std::uint64_t widest_gap) {
+    std::array<std::size_t, HR_BOX_AXES> all{};
+    std::iota(all.begin(), all.end(), 0);
+    const auto step = [&](std::size_t axis) {
+      return axis < box.rank ? static_cast<std::uint64_t>(std::abs(box.src_stride[axis]))
+                             : UINT64_MAX;
+    };
+    std::ranges::stable_sort(all, {}, step);
+
+    bytes = fetch.run = box.run;
+    for (const std::size_t axis : std::span(all).first(box.rank)) {
+      if (fetch.rank == 0 && step(axis) <= bytes + widest_gap) {
+        const std::uint64_t reach = (box.extent[axis] - 1) * step(axis);
+        strides[axis] = box.src_stride[axis];
+        if (strides[axis] < 0) origin += reach;
+        fetch.run = bytes += reach;
+      } else {
+        fetch.extent[fetch.rank] = box.extent[axis];
+        fetch.src_stride[fetch.rank] = box.src_stride[axis];
+        fetch.dst_stride[fetch.rank++] = strides[axis] = static_cast<std::int64_t>(bytes);
+        bytes *= box.extent[axis];
+      }
+    }
+    fetch.src = static_cast<const std::byte*>(box.src) - origin;
+  }
+
+  // Makes `box` read the image at `place`, and gives the copy that fills it.
+  hr_box stand_in(hr_box& box, std::byte* place) const {
+    box.src = place + origin;
+    std::ranges::copy(strides, box.src_stride);
+    hr_box filling = fetch;
+    filling.dst = place;
+    return filling;
+  }
+
+  hr_box fetch{};
+  std::array<std::int64_t, HR_BOX_AXES> strides{};
+  std::uint64_t origin = 0;  // of the box's first run
+  std::uint64_t bytes = 0;
+};
+
+// Boxes whose destinations are interleaved, as the pieces of a concat are.
+struct Weave {
+  Boxes boxes;
+  Range written;
+  std::uint64_t bytes = 0;
+
+  [[nodiscard]] bool has_no_gaps() const { return bytes == written.end - written.begin; }
+};
+
+std::vector<Weave> weaves_of(Boxes boxes) {
+  std::ranges::sort(boxes, {}, [](const hr_box& box) { return dst_range(box).begin; });
+  std::vector<Weave> weaves;
+  for (const hr_box& box : boxes) {
+    const Range range = dst_range(box);
+    if (weaves.empty() || !weaves.back().written.intersects(range)) weaves.push_back({{}, range});
+    Weave& weave = weaves.back();
+    weave.boxes.push_back(box);
+    weave.written.end = std::max(weave.written.end, range.end);
+    weave.bytes += box.run * count_runs({&box, 1});
+  }
+  return weaves;
+}
+
+// Two parts, each with half of the outermost axis that can still be cut.
+std::array<Boxes, 2> halves_of(const Boxes& boxes) {
+  std::array<Boxes, 2> halves;
+  for (hr_box box : boxes) {
+    const std::span extents(box.extent, box.rank);
+    const auto cut = std::ranges::find_if(extents, [](std::uint64_t each) { return each > 1; });
+    if (cut != extents.end()) {
+      const auto axis = cut - extents.begin();
+      const std::uint64_t whole = std::exchange(*cut, *cut / 2);
+      halves[0].push_back(box);
+      const auto skipped = static_cast<std::int64_t>(std::exchange(*cut, whole - *cut));
+      box.dst = static_cast<std::byte*>(box.dst) + (skipped * box.dst_stride[axis]);
+      box.src = static_cast<const std::byte*>(box.src) + (skipped * box.src_stride[axis]);
+    }
+    halves[1].push_back(box);
+  }
+  return halves;
+}
+
+class Detour {
+ public:
+  Detour(Device device, hr_stream stream, hr_direction direction)
+      : device_(device), stream_(stream), direction_(direction) {}
+
+  void copy(Boxes boxes) {
+    for (const Weave& weave : weaves_of(std::move(boxes))) copy(weave);
+  }
+
+  // Ends the device's use of the block.
+  void finish() const {
+    if (block_) outwait();
+  }
+
+ private:
+  void copy(const Weave& weave) {
+    const bool is_whole = direction_ != HR_TO_HOST && weave.has_no_gaps();
+    if (weave.boxes.size() > 1 && !is_whole) {
+      for (const hr_box& box : weave.boxes) copy(Boxes{box});
+      return;
+    }
+    std::uint64_t bytes = is_whole ? weave.bytes : 0;
+    std::uint64_t calls = is_whole ? 1 : 0;
+    const auto count = [&](const Image& image) {
+      bytes += image.bytes;
+      calls += count_runs({&image.fetch, 1});
+    };
+    for (const hr_box& box : weave.boxes) {
+      if (direction_ != HR_FROM_HOST) count({box, cheap_bytes});
+      if (direction_ != HR_TO_HOST && !is_whole) count({reversed(box), 0});
+    }
+    if (calls * least_gain > count_runs(weave.boxes)) {
+      copy_each_run(device_, stream_, direction_, weave.boxes);
+    } else if (bytes > detour_block_bytes) {
+      for (Boxes& half : halves_of(weave.boxes)) copy(std::move(half));
+    } else {
+      rearrange(weave, is_whole);
+    }
+  }
+
+  void rearrange(const Weave& weave, bool is_whole) {
+    std::byte* next = block();
+    Boxes on_host = weave.boxes;
+    Boxes downloads;
+    Boxes uploads;
+    if (is_whole) {
+      uploads.push_back(
+          {reinterpret_cast<void*>(weave.written.begin), next, weave.bytes, 0, {}, {}, {}});
+      for (hr_box& box : on_host) {
+        box.dst = next + (reinterpret_cast<std::uintptr_t>(box.dst) - weave.written.begin);
+      }
+      next += weave.bytes;
+    }
+    const auto stage = [&](hr_box& box, std::uint64_t widest_gap) {
+      const Image image(box, widest_gap);
+      return image.stand_in(box, std::exchange(next, next + image.bytes));
+    };
+    for (hr_box& box : on_host) {
+      if (direction_ != HR_FROM_HOST) downloads.push_back(stage(box, cheap_bytes));
+      if (direction_ == HR_TO_HOST || is_whole) continue;
+      hr_box backward = reversed(box);
+      uploads.push_back(reversed(stage(backward, 0)));
+      box = reversed(backward);
+    }
+    copy_each_run(device_, stream_, HR_TO_HOST, downloads);
+    outwait();
+    simd::kernels().copy_boxes(on_host.data(), on_host.size(), false);
+    copy_each_run(device_, stream_, HR_FROM_HOST, uploads);
+  }
+
+  std::byte* block() {
+    if (!block_) {
+      outwait();  // first, so that no block is held by a stream that waits for other ranks
+      block_ = per_process<DetourBlocks>().pool->acquire(detour_block_bytes);
+      block_->pin(device_);
+    }
+    return block_->data();
+  }
+
+  void outwait() const {
+    device_.check(device_.backend().stream_synchronize(device_.index(), stream_));
+  }
+
+  Device device_;
+  hr_stream stream_;
+  hr_direction direction_;
+  Block block_;
+};
+
+}  // namespace
+
+bool is_splintered(Device device, std::span<const hr_box> boxes) {
+  const hr_backend& table = device.backend();
+  // A capture could not record the host's part.
+  if (table.copy_boxes != nullptr || table.is_capturing != nullptr) return false;
+  std::uint64_t runs = 0;
+  for (const hr_box& box : boxes) runs += has_short_runs(box) ? count_runs({&box, 1}) : 0;
+  return runs > (device.copy_blocks() ? most_blocking_runs : most_queued_runs);
+}
+
+void copy_by_detour(Device device, hr_stream stream, hr_direction direction,
+                    std::span<const hr_box> boxes) {
+  Boxes splintered;
+  Boxes plain;
+  for (const hr_box& box : boxes) (has_short_runs(box) ? splintered : plain).push_back(box);
+  Detour detour(device, stream, direction);
+  const auto failure = attempt([&] { detour.copy(std::move(splintered)); });
+  // A wait that fails once need not mean that the stream has stopped.
+  const auto unfinished = attempt([&] { detour.finish(); });
+  if (unfinished) attempt([&] { detour.finish(); });
+  if (failure || unfinished) std::rethrow_exception(failure ? failure : unfinished);
+  copy_each_run(device, stream, direction, plain);
+}
+
+}  // namespace headrace

@@ -1,0 +1,148 @@
+#include "transfer/copy_request.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/process.h"
+#include "runtime/range_set.h"
+#include "runtime/stream_capture.h"
+#include "runtime/unobserved.h"
+#include "transfer/batched_copy.h"
+#include "transfer/copy_queues.h"
+#include "transfer/host_device_copy.h"
+#include "transfer/overlap.h"
+
+namespace headrace {
+namespace {
+
+Device device_of(std::span<const Tensor> tensors, const char* role) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.device != tensors.front().device) {
+      fail(Kind::invalid, "the ", role, " of one call must be on one device, not on ",
+           tensors.front().device.name(), " and ", tensor.device.name());
+    }
+  }
+  return tensors.front().device;
+}
+
+std::shared_ptr<const void> owners_of(std::span<const Tensor> dst, std::span<const Tensor> src) {
+  auto owners = std::make_shared<std::vector<std::shared_ptr<const void>>>();
+  for (const auto tensors : {dst, src}) {
+    for (const Tensor& tensor : tensors) {
+      if (tensor.owner && (owners->empty() || owners->back() != tensor.owner)) {
+        owners->push_back(tensor.owner);
+      }
+    }
+  }
+  return owners;
+}
+
+// A caller whose own stream refuses us may never look at the task.
+void throw_if_refused(const Task& task) {
+  if (!task.device().is_host() && task.unreported_failure()) task.wait();
+}
+
+bool is_pinned(Range range, Device device) {
+  std::int32_t pinned = 0;
+  device.check(device.backend().is_pinned(device.index(), reinterpret_cast<void*>(range.begin),
+                                          range.end - range.begin, &pinned));
+  return pinned != 0;
+}
+
+Pinned how_pinned(std::span<const Tensor> tensors, Device device) {
+  // Views of one allocation, as the results of one offload are, take one question.
+  const Range bounds = RangeSet(ranges_of(tensors)).bounds();
+  if (bounds.empty() || is_pinned(bounds, device)) return Pinned::all;
+  bool any_pinned = false;
+  bool any_pageable = false;
+  for (const Range range : ranges_of(tensors)) {
+    if (!range.empty()) (is_pinned(range, device) ? any_pinned : any_pageable) = true;
+  }
+  if (!any_pageable) return Pinned::all;
+  return any_pinned ? Pinned::some : Pinned::none;
+}
+
+// One op that takes the whole move.
+Op whole_op(const Move& move, Device device) {
+  Op op = batch_op(device, move.direction(), move.lowered());
+  op.reads = ranges_of(move.src);
+  op.writes = ranges_of(move.dst);
+  op.holds = owners_of(move.dst, move.src);
+  op.name = move.name;
+  for (const Box& box : move.boxes) op.bytes += box.bytes();
+  return op;
+}
+
+}  // namespace
+
+Device Move::device() const {
+  const Device to = device_of(dst, "destinations");
+  const Device from = device_of(src, "sources");
+  if (to != from && !to.is_host() && !from.is_host()) {
+    fail(Kind::invalid, "cannot copy from ", from.name(), " to ", to.name(),
+         " directly; offload, then reload");
+  }
+  refuse_overlap(dst, src);
+  return to.is_host() ? from : to;
+}
+
+hr_direction Move::direction() const noexcept {
+  if (dst.front().device == src.front().device) return HR_WITHIN_DEVICE;
+  return dst.front().device.is_host() ? HR_TO_HOST : HR_FROM_HOST;
+}
+
+std::vector<hr_box> Move::lowered() const {
+  std::vector<hr_box> all;
+  all.reserve(boxes.size());
+  for (const Box& box : boxes) box.lower(0, box.bytes(), all);
+  return all;
+}
+
+Task Move::start(const Order& order) const {
+  if (dst.empty()) return {};
+  const Device on = device();
+  if (order.stream && order.stream->device() != on) {
+    fail(Kind::invalid, "a copy on ", on.name(), " cannot run on a stream of ",
+         order.stream->device().name());
+  }
+  const hr_direction way = direction();
+  const Pinned pinned =
+      way == HR_WITHIN_DEVICE ? Pinned::all : how_pinned(way == HR_TO_HOST ? dst : src, on);
+  if (const auto capturing = capturing_stream(on, order.stream, order.follows)) {
+    if (pinned == Pinned::all) return record(*capturing, whole_op(*this, on));
+    fail(Kind::invalid, "a graph cannot capture a copy ", way == HR_TO_HOST ? "to" : "from",
+         " pageable memory; pin the host's tensor");
+  }
+
+  std::size_t bytes = 0;
+  for (const Box& box : boxes) bytes += box.bytes();
+  const Lane lane = Lane::of(way, bytes);
+  const Stream stream = order.stream ? *order.stream : side_stream(on, lane);
+  std::vector<Task> marks = marks_on(order.follows, &stream);
+  for (const Task& mark : marks) throw_if_refused(mark);
+  Task task;
+  if (way == HR_WITHIN_DEVICE) {
+    Op op = whole_op(*this, on);
+    op.after = std::move(marks);
+    task = submit(stream, std::move(op));
+  } else {
+    task = cross(boxes, {stream, lane, pinned, std::move(marks), owners_of(dst, src)});
+    // A stream that the caller named ends with the copy, even if its last part is the host's.
+    if (order.stream && task.device() != on) submit(stream, {.after = {task}});
+  }
+  if (std::ranges::count(order.follows, stream) > 0) throw_if_refused(task);
+  return task;
+}
+
+Task Move::start_tracked(const Order& order) const {
+  struct CopyFailures {
+    std::shared_ptr<UnobservedFailures> failures = std::make_shared<UnobservedFailures>("a copy");
+  };
+  Task task = start(order);
+  per_process<CopyFailures>().failures->track(task);
+  return task;
+}
+
+}  // namespace headrace

@@ -1,0 +1,195 @@
+#include "transfer/host_device_copy.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <mutex>
+#include <tuple>
+#include <utility>
+
+#include "base/process.h"
+#include "memory/pool.h"
+#include "transfer/batched_copy.h"
+#include "transfer/bounce_copy.h"
+#include "transfer/copy_chain.h"
+
+namespace headrace {
+namespace {
+
+constexpr std::size_t staged_chunk_bytes = 8 << 20;
+constexpr std::size_t small_block_bytes = 256 << 10;
+
+// One for each lane of each device, so that a copy that is held up holds up no other's.
+struct Staging {
+  [[nodiscard]] Block acquire(std::size_t bytes, Device device) const {
+    return bytes <= small_block_bytes ? small->acquire(small_block_bytes, device)
+                                      : large->acquire(staged_chunk_bytes, device);
+  }
+
+  // Each has blocks of one size, so none is ever evicted: unpinning it would wait for the device.
+  std::shared_ptr<Pool> small = std::make_shared<Pool>(16 * small_block_bytes);
+  std::shared_ptr<Pool> large = std::make_shared<Pool>(8 * staged_chunk_bytes);
+  // Blocks are taken on one stream, in the order of submission, so the chunks that hold them never
+  // wait for a chunk that has none.
+  Stream taking{{}, 0, "staging"};
+  Stream emptying{{}, 0, "unstaging"};
+  std::mutex submitting;
+};
+
+Staging& staging_for(Device device, Lane lane) {
+  struct All {
+    std::mutex mutex;
+    std::map<std::tuple<const hr_backend*, int, Lane>, Staging> by_lane;
+  };
+  All& all = per_process<All>();
+  const std::scoped_lock lock(all.mutex);
+  return all.by_lane[{&device.backend(), device.index(), lane}];
+}
+
+// A stretch of one box.
+struct Cut {
+  Box box;
+  std::size_t begin;
+  std::size_t end;
+};
+
+struct Chunk {
+  std::vector<Cut> cuts;
+  std::size_t bytes = 0;
+
+  [[nodiscard]] std::vector<hr_box> direct() const {
+    std::vector<hr_box> boxes;
+    boxes.reserve(cuts.size());
+    for (const auto& [box, begin, end] : cuts) box.lower(begin, end, boxes);
+    return boxes;
+  }
+
+  // The copies from the source into `block`, or from there to the destination.
+  [[nodiscard]] std::vector<hr_box> staged(std::byte* block, bool filling) const {
+    std::vector<hr_box> boxes;
+    for (const auto& [box, begin, end] : cuts) {
+      filling ? box.pack(begin, end, block, boxes) : box.unpack(begin, end, block, boxes);
+      block += end - begin;
+    }
+    return boxes;
+  }
+};
+
+// Never none: an empty copy still takes its place in the stream.
+std::vector<Chunk> cut_up(std::span<const Box> boxes, std::size_t chunk_bytes) {
+  std::vector<Chunk> chunks(1);
+  for (const Box& box : boxes) {
+    for (std::size_t begin = 0; begin < box.bytes();) {
+      if (chunks.back().bytes == chunk_bytes) chunks.emplace_back();
+      Chunk& chunk = chunks.back();
+      const std::size_t taken = std::min(box.bytes() - begin, chunk_bytes - chunk.bytes);
+      chunk.cuts.push_back({box, begin, begin + taken});
+      chunk.bytes += taken;
+      begin += taken;
+    }
+  }
+  return chunks;
+}
+
+std::vector<Range> ranges_of(const std::vector<hr_box>& boxes, Range (*end)(const hr_box&)) {
+  std::vector<Range> ranges(boxes.size());
+  std::ranges::transform(boxes, ranges.begin(), end);
+  return ranges;
+}
+
+Task cross_pinned(std::span<const Box> boxes, Crossing& crossing) {
+  CopyChain chain(crossing.stream);
+  for (const Chunk& chunk : cut_up(boxes, CopyChain::chunk_bytes)) {
+    std::vector<hr_box> direct = chunk.direct();
+    auto reads = ranges_of(direct, src_range);
+    auto writes = ranges_of(direct, dst_range);
+    Op op = batch_op(crossing.stream.device(), crossing.lane.direction, std::move(direct));
+    op.reads = std::move(reads);
+    op.writes = std::move(writes);
+    op.after = std::exchange(crossing.after, {});
+    op.holds = crossing.holds;
+    op.name = crossing.lane.name();
+    op.bytes = chunk.bytes;
+    chain.submit(std::move(op));
+  }
+  chain.join();
+  return chain.last();
+}
+
+// One chunk on its way through a block, which goes back when the chunk's last op has ended.
+struct Passage {
+  Chunk chunk;
+  Device device;
+  std::shared_ptr<const void> holds;
+  Block block{};
+
+  void take_block(const Staging& staging) { block = staging.acquire(chunk.bytes, device); }
+  void copy_on_host(bool filling) const { copy_now(chunk.staged(block->data(), filling), true); }
+  void copy_on_device(hr_stream stream, hr_direction direction) const {
+    const Op op = batch_op(device, direction, chunk.staged(block->data(), direction == HR_TO_HOST));
+    if (op.enqueue) op.enqueue(stream);
+  }
+};
+
+Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
+  const hr_direction direction = crossing.lane.direction;
+  Staging& staging = staging_for(crossing.stream.device(), crossing.lane);
+  // What may still be writing a source on the host. A device can reach only a pinned one.
+  std::vector<Task> producers = crossing.after;
+  if (direction == HR_FROM_HOST && crossing.pinned == Pinned::some) {
+    producers.push_back(submit(crossing.stream, {}));
+  } else {
+    std::erase_if(producers, [](const Task& task) { return !task.device().is_host(); });
+  }
+
+  const std::scoped_lock lock(staging.submitting);
+  CopyChain chain(crossing.stream);
+  Task emptied;
+  for (Chunk& chunk : cut_up(boxes, staged_chunk_bytes)) {
+    const std::vector<hr_box> ends = chunk.direct();
+    const std::size_t bytes = chunk.bytes;
+    const auto passage =
+        std::make_shared<Passage>(std::move(chunk), crossing.stream.device(), crossing.holds);
+    Op take{.run = [passage, &staging] { passage->take_block(staging); }};
+    Op send{
+        .after = std::exchange(crossing.after, {}),
+        .enqueue = [passage, direction](hr_stream on) { passage->copy_on_device(on, direction); },
+        .blocks = is_splintered(crossing.stream.device(), ends),
+        .name = crossing.lane.name(),
+        .bytes = bytes};
+    if (direction == HR_FROM_HOST) {
+      take = {.reads = ranges_of(ends, src_range),
+              .after = producers,
+              .run =
+                  [passage, &staging] {
+                    passage->take_block(staging);
+                    passage->copy_on_host(true);
+                  },
+              .name = "stage",
+              .bytes = bytes};
+      send.writes = ranges_of(ends, dst_range);
+    } else {
+      send.reads = ranges_of(ends, src_range);
+    }
+    send.after.push_back(submit(staging.taking, std::move(take)));
+    chain.submit(std::move(send));
+    if (direction == HR_TO_HOST) {
+      emptied = submit(staging.emptying, {.writes = ranges_of(ends, dst_range),
+                                          .after = {chain.last(), emptied},
+                                          .run = [passage] { passage->copy_on_host(false); },
+                                          .name = "unstage",
+                                          .bytes = bytes});
+    }
+  }
+  chain.join();
+  return direction == HR_TO_HOST ? emptied : chain.last();
+}
+
+}  // namespace
+
+Task cross(std::span<const Box> boxes, Crossing crossing) {
+  return crossing.pinned == Pinned::all ? cross_pinned(boxes, crossing)
+                                        : cross_pageable(boxes, crossing);
+}
+
+}  // namespace headrace

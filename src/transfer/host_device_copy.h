@@ -1,0 +1,30 @@
+// Copies between a device and the host. They go in chunks, so that an urgent copy can pass, and
+// pageable memory goes through a pinned pool, so that no vendor call turns synchronous.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "headrace/stream.h"
+#include "headrace/task.h"
+#include "transfer/box.h"
+#include "transfer/copy_queues.h"
+
+namespace headrace {
+
+// How many of the host tensors are pinned.
+enum class Pinned : std::uint8_t { none, some, all };
+
+struct Crossing {
+  Stream stream;  // of the device
+  Lane lane;
+  Pinned pinned;
+  std::vector<Task> after;
+  std::shared_ptr<const void> holds;
+};
+
+Task cross(std::span<const Box> boxes, Crossing crossing);
+
+}  // namespace headrace
