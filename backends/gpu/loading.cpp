@@ -53,11 +53,12 @@ Opened open_library(std::string_view stem, const char* variable,
 }
 
 void ForkGuard::note_start() {
-  if (starter_ == nullptr) starter_ = new Birth;
+  if (starter_ == nullptr) starter_ = new OwnerProcess;
 }
 
 void ForkGuard::check() const {
-  if (const Birth* birth = starter_; birth != nullptr && birth->inherited()) {
+  if (const OwnerProcess* owner_process = starter_;
+      owner_process != nullptr && owner_process->inherited()) {
     unavailable(runtime_, " cannot be used in a process that was forked after its parent had ",
                 "started it; start this process with 'spawn' or exec instead");
   }

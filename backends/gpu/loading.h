@@ -48,7 +48,7 @@ class ForkGuard {
 
  private:
   const char* runtime_;
-  std::atomic<const Birth*> starter_ = nullptr;
+  std::atomic<const OwnerProcess*> starter_ = nullptr;
 };
 
 }  // namespace headrace::gpu

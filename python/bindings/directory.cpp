@@ -22,15 +22,16 @@ nb::object text_with_paths(const std::string& message) {
   return nb::steal(PyUnicode_DecodeFSDefault(message.c_str()));
 }
 
-std::vector<bool> abandoned_among(const Path& directory, const std::vector<Summary>& summaries) {
-  std::vector<Listed> listed;
+std::vector<bool> abandoned_among(const Path& directory,
+                                  const std::vector<StepMetadata>& summaries) {
+  std::vector<StepInfo> listed;
   listed.reserve(summaries.size());
-  for (const Summary& each : summaries)
-    listed.push_back({each.step, {}, std::make_shared<Summary>(each)});
+  for (const StepMetadata& each : summaries)
+    listed.push_back({each.step, {}, std::make_shared<StepMetadata>(each)});
   mark_abandoned(directory, listed);
   std::vector<bool> flags;
   flags.reserve(listed.size());
-  for (const Listed& each : listed) flags.push_back(each.abandoned);
+  for (const StepInfo& each : listed) flags.push_back(each.abandoned);
   return flags;
 }
 
@@ -64,12 +65,12 @@ void bind_directory(nb::module_& module) {
       .value("steps", DirectoryFormat::steps)
       .value("hugging_face", DirectoryFormat::hugging_face);
 
-  nb::class_<Listed>(module, "StepInfo")
-      .def_ro("step", &Listed::step)
-      .def_ro("folder", &Listed::folder)
-      .def_ro("abandoned", &Listed::abandoned)
-      .def_ro("is_stock", &Listed::is_stock)
-      .def_prop_ro("problem", [](const Listed& self) {
+  nb::class_<StepInfo>(module, "StepInfo")
+      .def_ro("step", &StepInfo::step)
+      .def_ro("folder", &StepInfo::folder)
+      .def_ro("abandoned", &StepInfo::abandoned)
+      .def_ro("is_stock", &StepInfo::is_stock)
+      .def_prop_ro("problem", [](const StepInfo& self) {
         return text_with_paths(self.summary ? "" : self.damage);
       });
   module.def(

@@ -74,13 +74,13 @@ nb::list error_rows(CheckpointSource& self, const nb::callable& advance) {
 }  // namespace
 
 void bind_inspection(nb::module_& module) {
-  nb::class_<Summary>(module, "Summary")
-      .def_ro("nan", &Summary::nan)
-      .def_ro("version", &Summary::version)
-      .def_ro("step", &Summary::step)
-      .def_ro("sequence", &Summary::sequence)
-      .def_ro("ranks", &Summary::ranks)
-      .def_ro("metrics", &Summary::metrics);
+  nb::class_<StepMetadata>(module, "Summary")
+      .def_ro("nan", &StepMetadata::nan)
+      .def_ro("version", &StepMetadata::version)
+      .def_ro("step", &StepMetadata::step)
+      .def_ro("sequence", &StepMetadata::sequence)
+      .def_ro("ranks", &StepMetadata::ranks)
+      .def_ro("metrics", &StepMetadata::metrics);
 
   nb::class_<CheckpointSource>(module, "CheckpointSource")
       .def(nb::init<const Path&>(), WithoutGil())

@@ -83,7 +83,7 @@ void bind_building(nb::class_<Program>& program) {
       .def("add",
            [](Program& self, nb::object work, const Declaration& declaration) {
              const auto call = [hold = Hold::of(std::move(work))](const Stream& stream) {
-               const bool is_captured = Scope::current()->is_captured;
+               const bool is_captured = OperationScope::current()->is_captured;
                in_python([&] { hold->object()(handle_of(stream), is_captured); });
              };
              return self.add(call, declaration);

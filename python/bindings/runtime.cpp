@@ -16,7 +16,7 @@ namespace {
 
 bool let_go_if(bool ended, const PyTask& self) {
   // Within an operation, the race check may be keeping the memory from being reused.
-  const bool may_drop = ended && Scope::current() == nullptr;
+  const bool may_drop = ended && OperationScope::current() == nullptr;
   if (const auto hold = may_drop ? self.hold.lock() : nullptr) hold->drop_now();
   Hold::drop_released();
   return ended;

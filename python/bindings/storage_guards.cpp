@@ -75,7 +75,7 @@ WriteGuard* StorageGuards::find(const void* address) const {
 }
 
 StorageGuards::~StorageGuards() {
-  if (birth_.inherited()) return;
+  if (owner_process_.inherited()) return;
   auto& [mutex, by_storage] = per_process<ActiveGuards>();
   for (const auto& [data, guard] : by_data_) {
     guard->end();

@@ -115,7 +115,7 @@ void StorageHolds::let_go(const Held& held) noexcept {
 }
 
 void StorageHolds::release(bool devices_only) noexcept {
-  if (birth_.inherited()) return held_.clear();
+  if (owner_process_.inherited()) return held_.clear();
   const auto stays = [&](const Held& held) { return devices_only && held.on_host; };
   // A deleter may run Python code, so the list is in order before any is called.
   std::vector<Held> released = std::exchange(held_, {});

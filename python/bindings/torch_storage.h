@@ -94,7 +94,7 @@ class StorageHolds {
 
   static void let_go(const Held& held) noexcept;
 
-  Birth birth_;
+  OwnerProcess owner_process_;
   std::vector<Held> held_;
   bool moved_ = false;
 };
@@ -115,7 +115,7 @@ class StorageGuards {
   [[nodiscard]] WriteGuard* find(const void* address) const;
 
  private:
-  Birth birth_;
+  OwnerProcess owner_process_;
   std::map<const void*, std::shared_ptr<StorageGuard>, std::greater<>> by_data_;
 };
 

@@ -39,12 +39,12 @@ class BlockedSignals {
 
 }  // namespace
 
-Birth::Birth() : generation_(forks.load(std::memory_order_relaxed)) {
+OwnerProcess::OwnerProcess() : generation_(forks.load(std::memory_order_relaxed)) {
   static const int status = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   check(status, "pthread_atfork");
 }
 
-bool Birth::inherited() const noexcept {
+bool OwnerProcess::inherited() const noexcept {
   return generation_ != forks.load(std::memory_order_relaxed);
 }
 

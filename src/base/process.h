@@ -12,9 +12,9 @@
 namespace headrace {
 
 // Remembers which process made an object.
-class Birth {
+class OwnerProcess {
  public:
-  Birth();
+  OwnerProcess();
   // True in a forked child of that process.
   [[nodiscard]] bool inherited() const noexcept;
 
@@ -26,14 +26,14 @@ class Birth {
 template <typename T>
 T& per_process() {
   struct Slot {
-    Birth birth;
+    OwnerProcess owner_process;
     Slot* parents = nullptr;  // keeps the abandoned one reachable
     T value;
   };
   static std::atomic<Slot*> current = nullptr;
 
   Slot* seen = current.load(std::memory_order_acquire);
-  if (seen != nullptr && !seen->birth.inherited()) return seen->value;
+  if (seen != nullptr && !seen->owner_process.inherited()) return seen->value;
   auto fresh = std::make_unique<Slot>();
   fresh->parents = seen;
   if (current.compare_exchange_strong(seen, fresh.get())) return fresh.release()->value;

@@ -58,7 +58,7 @@ struct Checkpointer::Impl {
 
   // A forked child has no save in flight, and may not take its parent's mutex.
   InFlight in_flight() const {
-    if (birth.inherited()) return {};
+    if (owner_process.inherited()) return {};
     const std::scoped_lock lock(mutex);
     return current;
   }
@@ -68,7 +68,7 @@ struct Checkpointer::Impl {
   }
 
   void report() {
-    if (birth.inherited()) return;
+    if (owner_process.inherited()) return;
     const std::scoped_lock lock(mutex);
     std::erase_if(current.unreported,
                   [](const Task& task) { return task.done() && !task.unreported_failure(); });
@@ -78,7 +78,7 @@ struct Checkpointer::Impl {
   }
 
   void refuse_forked_child() const {
-    if (!birth.inherited()) return;
+    if (!owner_process.inherited()) return;
     fail(Kind::invalid, "the checkpointer of ", root.native(), " belongs to the parent process");
   }
 
@@ -90,7 +90,7 @@ struct Checkpointer::Impl {
   }
 
   void deliver_warnings() {
-    if (!birth.inherited()) repository.warnings().deliver(options.warn);
+    if (!owner_process.inherited()) repository.warnings().deliver(options.warn);
   }
 
   // Held through each call that all ranks make.
@@ -110,7 +110,7 @@ struct Checkpointer::Impl {
     const std::scoped_lock lock(writing);
     closed = true;
     settle();
-    crew.reset();
+    resources.reset();
     repository.unlock();
     staging.close();
     background = {};
@@ -122,7 +122,7 @@ struct Checkpointer::Impl {
     restore_signal_handlers();
   }
 
-  const Birth birth;
+  const OwnerProcess owner_process;
   const Path root;
   const CheckpointerOptions options;
   Repository repository;
@@ -130,12 +130,12 @@ struct Checkpointer::Impl {
   std::mutex writing;  // held through a save, a removal or a close
   std::atomic<bool> closed = false;
   StagingMemory staging{options.memory_budget};
-  std::optional<Crew> crew;  // from the first save until the close
-  Council background;
+  std::optional<SaveResources> resources;  // from the first save until the close
+  Coordinator background;
 
   std::atomic<bool> joined = false;
   std::mutex meeting;
-  Council foreground;  // it stays after `close`, for restoring
+  Coordinator foreground;  // it stays after `close`, for restoring
 
   mutable std::mutex mutex;  // never held while blocked
   InFlight current;
@@ -159,7 +159,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
 }
 
 Checkpointer::~Checkpointer() {
-  if (impl_->birth.inherited()) {
+  if (impl_->owner_process.inherited()) {
     std::ignore = impl_.release();  // its threads and its lock stayed in the parent
   } else {
     impl_->release();
@@ -170,7 +170,7 @@ Checkpointer::~Checkpointer() {
 void Checkpointer::join(std::unique_ptr<Peers> peers) {
   Impl& self = *impl_;
   const std::scoped_lock lock(self.writing, self.meeting);
-  if (self.joined || self.crew) {
+  if (self.joined || self.resources) {
     fail(Kind::invalid, "the checkpointer of ", self.root.native(),
          " has already joined ranks, or has saved without them");
   }
@@ -205,10 +205,10 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     self.report();
     if (self.repository.has_lost_lock()) self.settle();  // the last save may still be using it
     if (self.background.rank() == 0) self.repository.check_save(step, options.commit);
-    if (!self.crew) self.crew.emplace(self.staging);
+    if (!self.resources) self.resources.emplace(self.staging);
     save = std::make_shared<Save>(
         step, std::move(layout), std::move(options),
-        Save::Site{self.repository, self.options, *self.crew, self.background});
+        Save::Site{self.repository, self.options, *self.resources, self.background});
   };
   self.foreground.agree(text("save of step ", step), attempt(prepare));
 
@@ -228,7 +228,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
 }
 
 Task Checkpointer::reserve_staging(std::size_t bytes, Device device) {
-  if (device.is_host() || impl_->birth.inherited()) return {};
+  if (device.is_host() || impl_->owner_process.inherited()) return {};
   return impl_->staging.reserve(bytes, device);
 }
 
@@ -259,13 +259,13 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   refuse_inside_operation("restore");
   impl_->in_flight().committed.settle();
   const timeline::Span span("restore");
-  Council nobody;
+  Coordinator nobody;
   // A child of a rank has inherited the launcher's variables, but has no other ranks to meet.
   const bool meets = !options.alone && (impl_->joined || !find_rank_ancestors().owner);
   const auto lock = meets ? impl_->lock_for_meeting() : std::unique_lock<std::mutex>();
   // A forked child reads for itself, and may not take its parent's mutexes.
   JobHistory childs(impl_->root, false);
-  const bool is_child = impl_->birth.inherited();
+  const bool is_child = impl_->owner_process.inherited();
   const auto step = restore_from(impl_->repository, planner, options, impl_->options,
                                  options.alone ? nobody : impl_->foreground,
                                  is_child ? childs : impl_->repository.history());
@@ -292,7 +292,7 @@ bool Checkpointer::ready_here(std::chrono::nanoseconds timeout) const {
 
 bool Checkpointer::stopping() {
   Impl& self = *impl_;
-  if (self.birth.inherited()) return false;
+  if (self.owner_process.inherited()) return false;
   std::unique_lock lock(self.mutex);
   if (self.closed && !self.listener) return self.terminated;
   if (!self.listener) self.listener = std::make_unique<SignalListener>(std::vector{SIGTERM});
@@ -307,7 +307,7 @@ bool Checkpointer::stopping() {
 
 std::vector<std::int64_t> Checkpointer::steps() const {
   std::vector<std::int64_t> steps;
-  for (const Listed& listed : impl_->repository.list()) {
+  for (const StepInfo& listed : impl_->repository.list()) {
     if (listed.summary) steps.push_back(listed.step);
   }
   return steps;
@@ -346,7 +346,7 @@ bool Checkpointer::wait_for(std::chrono::nanoseconds timeout) {
 }
 
 void Checkpointer::close() {
-  if (impl_->birth.inherited()) return;
+  if (impl_->owner_process.inherited()) return;
   impl_->release();
   impl_->report();
   impl_->deliver_warnings();

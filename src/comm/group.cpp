@@ -284,7 +284,8 @@ void Group::barrier(const CallOptions& options) const {
   CallOptions inline_call{
       .blocking = true, .order = {.follows = options.order.follows}, .timeout = options.timeout};
   if (options.order.stream) inline_call.order.follows.push_back(*options.order.stream);
-  if (DeviceChannel* device = state_->birth.inherited() ? nullptr : state_->device_channel()) {
+  if (DeviceChannel* device =
+          state_->owner_process.inherited() ? nullptr : state_->device_channel()) {
     state_->health().settle(device->last_collective());
   }
   state_->call({}, inline_call);
@@ -293,7 +294,7 @@ void Group::barrier(const CallOptions& options) const {
 std::vector<int> Group::awaited() const { return state_->health().awaited(); }
 
 void Group::close(std::chrono::nanoseconds grace) const {
-  if (state_->birth.inherited()) return;
+  if (state_->owner_process.inherited()) return;
   state_->health().limit_waits(grace);
   if (DeviceChannel* device = state_->device_channel()) device->close();
   state_->host->close();

@@ -16,7 +16,7 @@ std::shared_ptr<Group::State> Group::State::form(Board board, int rank, GroupOpt
   auto engine = form_group(board, members, options);
   // In a forked child, going would tell the other ranks that the parent has left.
   std::shared_ptr<State> state(new State, [](State* dropped) {
-    if (dropped->birth.inherited()) return abandon(std::shared_ptr<State>(dropped));
+    if (dropped->owner_process.inherited()) return abandon(std::shared_ptr<State>(dropped));
     delete dropped;
   });
   state->board = std::move(board);
@@ -27,7 +27,7 @@ std::shared_ptr<Group::State> Group::State::form(Board board, int rank, GroupOpt
 
 template <typename Launch>
 Task Group::State::start_on(Device device, const CallOptions& options, const Launch& launch) {
-  if (birth.inherited()) fail(Kind::invalid, "this group belongs to the parent process");
+  if (owner_process.inherited()) fail(Kind::invalid, "this group belongs to the parent process");
   if (options.timeout && options.timeout->count() < 0)
     fail(Kind::invalid, "a timeout cannot be negative");
   take_turn_with_programs(device);
@@ -115,7 +115,7 @@ Task Group::State::join(std::vector<Task> tasks, const Order& order) {
 }
 
 void Group::State::take_turn_with_programs(Device device) const {
-  if (Scope* scope = Scope::current()) {
+  if (OperationScope* scope = OperationScope::current()) {
     if (scope->is_captured && device.is_host()) {
       fail(Kind::invalid, "it calls a group on the host; do that before or after the replay");
     }

@@ -33,7 +33,7 @@ struct Group::State {
   // Null until a call has been made on a device.
   DeviceChannel* device_channel();
 
-  Birth birth;
+  OwnerProcess owner_process;
   Board board;
   std::shared_ptr<HostChannel> host;
 

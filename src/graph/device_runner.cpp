@@ -86,7 +86,7 @@ Task DeviceRunner::run(const RunOptions& options) {
   if (const auto origin = capturing_stream(schedule.device, {}, options.follows)) {
     if (options.blocking)
       fail(Kind::invalid, "a graph cannot capture a blocking run; set blocking to false");
-    const Scope* scope = Scope::current();
+    const OperationScope* scope = OperationScope::current();
     record(*origin, declaration(options, "program"));
     issue_captured(*origin, scope != nullptr ? scope->replay_hooks : nullptr);
     return record(*origin, {});
@@ -94,7 +94,7 @@ Task DeviceRunner::run(const RunOptions& options) {
   return submit_run(options, "program", [this](const Stream& origin, Op& end) {
     const auto issued = std::make_shared<Issued>();
     issued->holds = std::exchange(end.holds, issued);
-    const Scope* outer = Scope::current();
+    const OperationScope* outer = OperationScope::current();
     StepScope scope(run_state_);
     scope.outer = outer;
     const auto issue_error = attempt([&] { issue(origin, scope, *issued); });
@@ -132,7 +132,7 @@ Task DeviceRunner::run_as(const RunOptions& options, std::span<const ReplayHook>
 
 Task DeviceRunner::submit_run(const RunOptions& options, const char* name,
                               const std::function<void(const Stream&, Op&)>& issue) {
-  Scope* scope = Scope::current();
+  OperationScope* scope = OperationScope::current();
   std::vector<Stream> follows = options.follows;
   if (scope != nullptr && scope->stream != nullptr) follows.push_back(*scope->stream);
   const auto callers = std::ranges::find(follows, schedule.device, &Stream::device);
@@ -165,7 +165,7 @@ Task DeviceRunner::submit_run(const RunOptions& options, const char* name,
 
 void DeviceRunner::issue_captured(const Stream& origin, std::vector<ReplayHook>* replay_hooks) {
   const std::scoped_lock lock(issuing_);
-  const Scope* outer = Scope::current();
+  const OperationScope* outer = OperationScope::current();
   StepScope scope(run_state_);
   scope.outer = outer;
   scope.is_captured = true;

@@ -21,7 +21,7 @@ class TableRecorder final : public Recorder {
  public:
   explicit TableRecorder(Device device) : device_(device) {}
   ~TableRecorder() override {
-    if (graph_ == nullptr || birth_.inherited()) return;
+    if (graph_ == nullptr || owner_process_.inherited()) return;
     // A failure here means that the device is lost, which the next call on the device reports.
     std::ignore = device_.backend().graph_destroy(device_.index(), graph_);
   }
@@ -41,7 +41,7 @@ class TableRecorder final : public Recorder {
   }
 
  private:
-  Birth birth_;
+  OwnerProcess owner_process_;
   Device device_;
   hr_graph graph_ = nullptr;
 };
@@ -95,7 +95,7 @@ Graph::State::State(std::shared_ptr<graph::Runner> of, const RunOptions& options
                     std::shared_ptr<Recorder> given)
     : runner(std::move(of)) {
   const Device device = runner->schedule.device;
-  const Scope* scope = Scope::current();
+  const OperationScope* scope = OperationScope::current();
   if ((scope != nullptr && scope->is_captured) || capturing_stream(device, {}, options.follows)) {
     fail(Kind::invalid, "a capture cannot begin inside another; call Program::run there instead");
   }

@@ -58,7 +58,7 @@ void HostRunner::stop_workers() noexcept {
 
 Task HostRunner::run(const RunOptions& options) {
   refuse_misuse();
-  Scope* scope = Scope::current();
+  OperationScope* scope = OperationScope::current();
   if (scope != nullptr && scope->is_captured) {
     fail(Kind::invalid, "a graph cannot capture a host program; run it before or after the replay");
   }
@@ -97,7 +97,7 @@ Task HostRunner::run(const RunOptions& options) {
 
 void HostRunner::run_steps(const StreamState* task_stream) {
   const std::scoped_lock lock(running_);
-  outer_ = Scope::current();
+  outer_ = OperationScope::current();
   task_stream_ = task_stream;
   run_state_.begin();
   const std::size_t steps = schedule.operations.size();

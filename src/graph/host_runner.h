@@ -46,7 +46,7 @@ class HostRunner final : public Runner {
   RunState run_state_{schedule};
   StepDispatcher dispatcher_{schedule};
   // These two are set before each run starts.
-  const Scope* outer_ = nullptr;
+  const OperationScope* outer_ = nullptr;
   const StreamState* task_stream_ = nullptr;
   // These two describe how long the last run took.
   bool has_tiny_steps_ = false;

@@ -46,7 +46,7 @@ struct Program::State {
   graph::UnobservedTasks runs{};
 
   const std::shared_ptr<graph::Runner>& planned() {
-    if (!runner || runner->birth.inherited()) {
+    if (!runner || runner->owner_process.inherited()) {
       runner = graph::Runner::of({device, operations, streams}, streams);
     }
     return runner;
@@ -140,7 +140,7 @@ Graph Program::capture(const RunOptions& options, std::shared_ptr<Recorder> reco
 std::string Program::graphviz() { return graph::graphviz_of(state_->planned()->schedule); }
 
 void note_use(Resource resource, std::string_view what, std::string_view remedy) {
-  if (Scope* scope = Scope::current()) scope->use(resource, what, remedy);
+  if (OperationScope* scope = OperationScope::current()) scope->use(resource, what, remedy);
 }
 
 }  // namespace headrace

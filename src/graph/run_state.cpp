@@ -68,7 +68,7 @@ bool RunState::inherit_failure(OpIndex step) {
                                  [this](OpIndex earlier) -> bool { return has_failed_[earlier]; });
 }
 
-void RunState::touch(OpIndex step, const Op& op, const Scope& scope) {
+void RunState::touch(OpIndex step, const Op& op, const OperationScope& scope) {
   if (!RaceCheck::is_on()) return;
   const Touch touch{text(op.name != nullptr ? op.name : "an op", " in ", schedule_.describe(step)),
                     RangeSet(op.reads), RangeSet(op.writes)};

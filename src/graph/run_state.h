@@ -38,7 +38,7 @@ class RunState {
 
   // These record the memory of a library call inside a step, and a resource that a step uses. They
   // throw if another step that is not ordered with it conflicts.
-  void touch(OpIndex step, const Op& op, const Scope& scope);
+  void touch(OpIndex step, const Op& op, const OperationScope& scope);
   void use(OpIndex step, Resource resource, std::string_view what, std::string_view remedy);
 
  private:
@@ -73,7 +73,7 @@ class RunState {
 };
 
 // Makes the library calls of the current thread part of a step.
-class StepScope final : public Scope {
+class StepScope final : public OperationScope {
  public:
   explicit StepScope(RunState& run_state) noexcept : run_state_(run_state) {}
 

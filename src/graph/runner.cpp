@@ -13,7 +13,7 @@ namespace headrace::graph {
 std::shared_ptr<Runner> Runner::of(Schedule schedule, std::size_t limit) {
   // A forked child cannot join its parent's threads, so it leaks the runner.
   const auto drop = [](const Runner* runner) {
-    if (!runner->birth.inherited()) delete runner;
+    if (!runner->owner_process.inherited()) delete runner;
   };
   if (schedule.device.is_host()) return {new HostRunner(std::move(schedule), limit), drop};
   return {new DeviceRunner(std::move(schedule)), drop};
@@ -28,10 +28,11 @@ Op Runner::declaration(const RunOptions& options, const char* name) {
 }
 
 void Runner::refuse_misuse() const {
-  if (birth.inherited())
+  if (owner_process.inherited())
     fail(Kind::invalid,
          "this graph belongs to the parent process; capture it again after the fork");
-  for (const Scope* scope = Scope::current(); scope != nullptr; scope = scope->outer) {
+  for (const OperationScope* scope = OperationScope::current(); scope != nullptr;
+       scope = scope->outer) {
     if (scope->program == this)
       fail(Kind::invalid, "an operation cannot run its own program; use a second program");
   }
@@ -41,7 +42,7 @@ void UnobservedTasks::rethrow_unobserved() {
   const std::scoped_lock lock(mutex_);
   while (!tasks_.empty()) {
     const TaskState& state = *tasks_.front().state();
-    if (state.phase != TaskState::Phase::ended && !state.birth.inherited()) return;
+    if (state.phase != TaskState::Phase::ended && !state.owner_process.inherited()) return;
     const Task oldest = std::move(tasks_.front());
     tasks_.pop_front();
     const std::exception_ptr failure = oldest.unreported_failure();

@@ -25,7 +25,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
   virtual Task run(const RunOptions& options) = 0;
 
-  const Birth birth;
+  const OwnerProcess owner_process;
   const Schedule schedule;
 
  protected:

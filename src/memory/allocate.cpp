@@ -42,7 +42,7 @@ auto within_budget(const Take& take) {
 
 // What a captured operation allocates is the graph's, since every replay uses it.
 Tensor kept_if_captured(Tensor tensor) {
-  const Scope* scope = Scope::current();
+  const OperationScope* scope = OperationScope::current();
   if (scope != nullptr && scope->is_captured) retain_in_graph(*scope->stream, tensor.owner);
   return tensor;
 }
@@ -52,11 +52,11 @@ Tensor kept_if_captured(Tensor tensor) {
 Tensor empty(DType dtype, Dims shape, Device device) {
   Tensor tensor = Tensor::over(nullptr, dtype, std::move(shape), device);
   if (tensor.bytes() == 0) return tensor;
-  const Birth birth;
+  const OwnerProcess owner_process;
   device.check(device.backend().allocate(device.index(), tensor.bytes(), &tensor.data));
-  tensor.owner = std::shared_ptr<void>(tensor.data, [device, birth](void* data) {
+  tensor.owner = std::shared_ptr<void>(tensor.data, [device, owner_process](void* data) {
     // A failure here is a lost device, which the next call on it reports.
-    if (device.is_host() || !birth.inherited()) {
+    if (device.is_host() || !owner_process.inherited()) {
       std::ignore = device.backend().deallocate(device.index(), data);
     }
   });

@@ -75,7 +75,7 @@ Pages::Pages(std::size_t bytes, Device near)
 }
 
 Pages::~Pages() {
-  if (birth_.inherited()) return;  // the range may be someone else's here
+  if (owner_process_.inherited()) return;  // the range may be someone else's here
   for (const Device& device : pinned_for_) {
     // A driver that still counts the range as pinned must never see it mapped to other memory.
     if (device.backend().unpin(device.index(), data_) != HR_OK) return;

@@ -34,7 +34,7 @@ class Pages {
   void pin(Device device);
 
  private:
-  Birth birth_;
+  OwnerProcess owner_process_;
   std::size_t bytes_;
   std::byte* data_;
   std::vector<Device> pinned_for_;

@@ -89,7 +89,7 @@ Block Pool::lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages)
 }
 
 void Pool::release(std::size_t bytes, std::unique_ptr<Pages> pages) noexcept {
-  if (birth_.inherited()) return;
+  if (owner_process_.inherited()) return;
   const std::scoped_lock lock(mutex_);
   in_use_ -= bytes;
   if (pages && !attempt([&] { idle_.emplace(bytes, std::move(pages)); })) idle_bytes_ += bytes;

@@ -44,7 +44,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   Block lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages);
   void release(std::size_t bytes, std::unique_ptr<Pages> pages) noexcept;
 
-  Birth birth_;
+  OwnerProcess owner_process_;
   std::mutex mutex_;
   std::condition_variable released_;
   std::size_t budget_;

@@ -12,14 +12,15 @@ namespace {
 
 Task schedule(const Stream& stream, Op op, bool now) {
   const StreamPtr& state = stream.state();
-  if (state->birth.inherited()) {
+  if (state->owner_process.inherited()) {
     fail(Kind::invalid, "this stream belongs to the parent process; make a new one after a fork");
   }
   if (op.run && (op.enqueue || !state->device.is_host())) {
     fail(Kind::invalid, "an op with `run` needs a host stream, and no `enqueue`");
   }
   for (const Task& earlier : op.after) {
-    if (earlier.state() && earlier.state()->birth.inherited()) earlier.settle();  // or throws
+    if (earlier.state() && earlier.state()->owner_process.inherited())
+      earlier.settle();  // or throws
   }
   TaskPtr task = scheduler().submit(state, std::move(op));
   if ((now || state->borrowed) && task->phase == TaskState::Phase::waiting) {
@@ -29,7 +30,7 @@ Task schedule(const Stream& stream, Op op, bool now) {
   return Task(std::move(task));
 }
 
-Task schedule_within(Scope& scope, const Stream& stream, Op op) {
+Task schedule_within(OperationScope& scope, const Stream& stream, Op op) {
   if (scope.is_captured) {
     if (op.verify || stream.device() != scope.stream->device()) {
       fail(Kind::invalid, "it waits for the host, or gives work to ", stream.device().name(),
@@ -51,7 +52,7 @@ Task schedule_within(Scope& scope, const Stream& stream, Op op) {
 }  // namespace
 
 Task submit(const Stream& stream, Op op) {
-  Scope* scope = Scope::current();
+  OperationScope* scope = OperationScope::current();
   return scope != nullptr ? schedule_within(*scope, stream, std::move(op))
                           : schedule(stream, std::move(op), false);
 }

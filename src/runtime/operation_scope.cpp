@@ -4,16 +4,16 @@
 
 namespace headrace {
 
-std::vector<const StreamState*> Scope::runs() const {
+std::vector<const StreamState*> OperationScope::runs() const {
   std::vector<const StreamState*> all;
-  for (const Scope* scope = this; scope != nullptr; scope = scope->outer) {
+  for (const OperationScope* scope = this; scope != nullptr; scope = scope->outer) {
     if (scope->run != nullptr) all.push_back(scope->run);
   }
   return all;
 }
 
 void refuse_inside_operation(std::string_view call) {
-  if (Scope::current() == nullptr) return;
+  if (OperationScope::current() == nullptr) return;
   fail(Kind::invalid, call,
        " cannot be called inside an operation of a program; call it before or "
        "after the run");

@@ -19,15 +19,15 @@ struct ReplayCallbacks {
 };
 using ReplayHook = std::function<ReplayCallbacks(const Stream&)>;
 
-class Scope {
+class OperationScope {
  public:
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
+  OperationScope(const OperationScope&) = delete;
+  OperationScope& operator=(const OperationScope&) = delete;
 
-  virtual ~Scope() { current_ = before_; }
+  virtual ~OperationScope() { current_ = before_; }
 
   // Null outside any operation.
-  static Scope* current() noexcept { return current_; }
+  static OperationScope* current() noexcept { return current_; }
 
   // Hears of an op before it is queued, and throws if that races with another operation.
   virtual void touch(const Op& op) = 0;
@@ -38,7 +38,7 @@ class Scope {
   // for one of those comes later than this operation, though it was queued first.
   std::vector<const StreamState*> runs() const;
 
-  const Scope* outer = nullptr;
+  const OperationScope* outer = nullptr;
   const void* program = nullptr;
   const StreamState* run = nullptr;
 
@@ -50,11 +50,11 @@ class Scope {
   std::vector<Task> started;
 
  protected:
-  Scope() noexcept : before_(std::exchange(current_, this)) {}
+  OperationScope() noexcept : before_(std::exchange(current_, this)) {}
 
  private:
-  static inline thread_local Scope* current_ = nullptr;
-  Scope* before_;
+  static inline thread_local OperationScope* current_ = nullptr;
+  OperationScope* before_;
 };
 
 // For a call that cannot be part of an operation.

@@ -47,7 +47,7 @@ void call_in_order(const StreamState& stream, std::function<void()> function) {
 }
 
 std::vector<const StreamState*> enclosing_runs() {
-  const Scope* scope = Scope::current();
+  const OperationScope* scope = OperationScope::current();
   return scope != nullptr ? scope->runs() : std::vector<const StreamState*>();
 }
 
@@ -146,7 +146,7 @@ std::vector<Dependency> Scheduler::conflicts(Access access) {
 }
 
 bool Scheduler::waits_for_this_thread(const TaskState& task) {
-  if (Scope::current() == nullptr) return false;
+  if (OperationScope::current() == nullptr) return false;
   Dependents later(enclosing_runs());
   const std::scoped_lock lock(mutex_);
   return later.include(task);

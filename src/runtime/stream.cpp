@@ -20,7 +20,7 @@ StreamPtr make_state(Device device, hr_stream handle, bool borrowed, std::string
   // A forked child cannot join its parent's threads, so it lets the stream leak.
   return {new StreamState(device, handle, borrowed, text(device.name(), " ", name, " ", ++made)),
           [](const StreamState* state) {
-            if (!state->birth.inherited()) delete state;
+            if (!state->owner_process.inherited()) delete state;
           }};
 }
 
@@ -61,7 +61,8 @@ hr_stream Stream::handle() const noexcept { return state_->handle; }
 const std::string& Stream::name() const noexcept { return state_->name; }
 
 void Stream::synchronize() const {
-  if (const Scope* scope = Scope::current(); scope != nullptr && scope->is_captured) {
+  if (const OperationScope* scope = OperationScope::current();
+      scope != nullptr && scope->is_captured) {
     fail(Kind::invalid, "it makes the host wait for a stream; do that after the replay");
   }
   submit(*this, {}).wait();

@@ -37,7 +37,7 @@ std::optional<Stream> capturing_stream(Device device, const std::optional<Stream
   for (const Stream& stream : callers) {
     if (stream.device() == device && is_capturing(*stream.state())) return stream;
   }
-  const Scope* scope = Scope::current();
+  const OperationScope* scope = OperationScope::current();
   if (scope != nullptr && scope->is_captured && scope->stream->device() == device) {
     return *scope->stream;
   }
@@ -45,7 +45,7 @@ std::optional<Stream> capturing_stream(Device device, const std::optional<Stream
 }
 
 Task record(const Stream& stream, const Op& op) {
-  if (Scope* scope = Scope::current()) scope->touch(op);
+  if (OperationScope* scope = OperationScope::current()) scope->touch(op);
   for (const Task& earlier : op.after) earlier.wait_on(stream);
   if (op.holds) retain_in_graph(stream, op.holds);
   if (op.enqueue) op.enqueue(stream.handle());

@@ -20,7 +20,8 @@ constexpr std::chrono::nanoseconds longest_timeout = std::chrono::years(100);
 
 bool ended(const TaskState& task) {
   if (task.phase == Phase::ended) return true;
-  if (task.birth.inherited()) fail(Kind::invalid, "this task belongs to the parent process");
+  if (task.owner_process.inherited())
+    fail(Kind::invalid, "this task belongs to the parent process");
   return false;
 }
 

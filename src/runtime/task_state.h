@@ -33,7 +33,7 @@ struct StreamState {
   StreamState& operator=(const StreamState&) = delete;
   ~StreamState();
 
-  const Birth birth;
+  const OwnerProcess owner_process;
   const Device device;
   hr_stream const handle;
   const bool borrowed;
@@ -61,7 +61,7 @@ class UnobservedFailures;
 struct TaskState : std::enable_shared_from_this<TaskState> {
   enum class Phase : std::uint8_t { waiting, issued, ended };
 
-  const Birth birth;
+  const OwnerProcess owner_process;
   Device device;  // set once, as are the next two
   RaceCheck::ActorPtr actor;
   std::unique_ptr<Event> captured_at;  // if it is part of a graph

@@ -130,7 +130,7 @@ class FailureRegistry {
 
 void UnobservedFailures::track(const Task& task) {
   const TaskPtr& state = task.state();
-  if (!state || state->captured_at || Scope::current() != nullptr) return;
+  if (!state || state->captured_at || OperationScope::current() != nullptr) return;
   [[maybe_unused]] static const bool has_exit_check = register_exit_check();
   auto& registry = per_process<FailureRegistry>();
   const std::scoped_lock lock(registry.mutex);
@@ -183,7 +183,7 @@ void note_task_failed(TaskState& task) noexcept {
 }
 
 void note_task_observed(TaskState& task) noexcept {
-  if (task.birth.inherited()) return;
+  if (task.owner_process.inherited()) return;
   const std::weak_ptr<TaskState> own = task.weak_from_this();
   auto& registry = per_process<FailureRegistry>();
   FailureRegistry::Entries observed;

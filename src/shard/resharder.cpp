@@ -173,7 +173,7 @@ struct Resharder::State {
   const std::shared_ptr<Workspace> workspace;
   const std::shared_ptr<UnobservedFailures> unobserved =
       std::make_shared<UnobservedFailures>("a copy between ranks");
-  Birth birth;
+  OwnerProcess owner_process;
 
   // Each call holds this mutex until it has queued its work.
   std::mutex mutex;
@@ -349,7 +349,7 @@ Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& reques
 Resharder::Resharder(int rank, Form form, ReshardOptions options)
     : state_(new State(rank, std::move(form), options), [](State* dropped) {
         // A forked child leaks the state, since the threads of its streams do not exist there.
-        if (dropped->birth.inherited()) return abandon(std::shared_ptr<State>(dropped));
+        if (dropped->owner_process.inherited()) return abandon(std::shared_ptr<State>(dropped));
         delete dropped;
       }) {}
 
@@ -376,7 +376,7 @@ int Resharder::rank() const noexcept { return state_->rank; }
 Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor> src,
                      const CallOptions& options) const {
   State& state = *state_;
-  if (state.birth.inherited())
+  if (state.owner_process.inherited())
     fail(Kind::invalid, "this resharder belongs to the parent process; make a new one");
   if (dst.size() != src.size()) {
     fail(Kind::invalid, "there are ", dst.size(), " destinations for ", src.size(),
@@ -411,7 +411,7 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
 
 void Resharder::close() const {
   State& state = *state_;
-  if (state.birth.inherited()) return;
+  if (state.owner_process.inherited()) return;
   const std::scoped_lock lock(state.mutex);
   state.is_closed = true;
   const auto each_cache = [&](void (shard::SubgroupCache::*step)()) {

@@ -89,7 +89,7 @@ PosixFile::PosixFile(int folder, const Path& name, Path path, int flags) : path_
 }
 
 PosixFile::~PosixFile() {
-  if (descriptor_ < 0 || birth_.inherited()) return;
+  if (descriptor_ < 0 || owner_process_.inherited()) return;
   // A child that has just been forked may not have closed its copy yet.
   if (locked_) std::ignore = flock(descriptor_, LOCK_UN);
   OpenFiles::all().remove(descriptor_);

@@ -50,7 +50,7 @@ class PosixFile final : public RandomAccessFile, public WritableFile, public Fol
   // Some file systems accept O_DIRECT at the open, and refuse it later with EINVAL.
   [[nodiscard]] bool stop_direct_io() const noexcept;
 
-  Birth birth_;
+  OwnerProcess owner_process_;
   Path path_;
   int descriptor_ = -1;
   bool locked_ = false;

@@ -26,14 +26,14 @@ struct ThreadName {
     std::snprintf(text.data(), text.size(), "%s %d", given.data(), gettid());
   }
 
-  Birth birth;
+  OwnerProcess owner_process;
   std::array<char, 32> text{"main"};
 };
 
 std::string_view track_of_this_thread() {
   if (!own_track.empty()) return own_track;
   thread_local std::optional<ThreadName> name;
-  if (!name || name->birth.inherited()) name.emplace();
+  if (!name || name->owner_process.inherited()) name.emplace();
   return name->text.data();
 }
 
@@ -42,7 +42,7 @@ std::string_view track_of_this_thread() {
 void note(const Slice& slice) noexcept {
   if (!is_on()) return;
   Slice placed = slice;
-  // The open trace has already made the backlog and a Birth, so nothing here throws.
+  // The open trace has already made the backlog and a OwnerProcess, so nothing here throws.
   if (placed.track.empty()) placed.track = track_of_this_thread();
   per_process<Backlog>().add(placed);
 }

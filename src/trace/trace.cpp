@@ -81,7 +81,7 @@ class Trace::Recorder {
     }
   }
 
-  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return owner_process_.inherited(); }
 
   // Call once, before it is destroyed.
   std::size_t finish() {
@@ -101,7 +101,7 @@ class Trace::Recorder {
     }
   }
 
-  Birth birth_;
+  OwnerProcess owner_process_;
   Turn turn_;
   timeline::Events events_;
   timeline::TraceFile file_;

@@ -74,7 +74,7 @@ Statement verdict_of(const std::vector<std::string>& messages, const std::string
 }  // namespace
 
 template <typename Talk>
-auto Council::explained(const std::string& call, const Talk& talk) {
+auto Coordinator::explained(const std::string& call, const Talk& talk) {
   const WaitContext context(call, advice_.empty() ? slow_in_background : absent_from_call);
   try {
     return talk();
@@ -83,7 +83,7 @@ auto Council::explained(const std::string& call, const Talk& talk) {
   }
 }
 
-bool Council::agree(const std::string& call, const std::exception_ptr& failure, bool yes) {
+bool Coordinator::agree(const std::string& call, const std::exception_ptr& failure, bool yes) {
   if (!peers_) {
     if (failure) std::rethrow_exception(failure);
     return yes;
@@ -103,7 +103,7 @@ bool Council::agree(const std::string& call, const std::exception_ptr& failure, 
   return (all & yes_bit) != 0;
 }
 
-void Council::raise(const std::string& call, const std::exception_ptr& failure) {
+void Coordinator::raise(const std::string& call, const std::exception_ptr& failure) {
   const Statement own = statement_of(rank(), call, failure);
   const auto verdict = wire::decode<Statement>(explained(call, [&] {
     std::vector<std::string> messages = peers_->gather(wire::encode(own), timeout_);
@@ -116,8 +116,8 @@ void Council::raise(const std::string& call, const std::exception_ptr& failure) 
   throw RankError(verdict.message, verdict.ranks);
 }
 
-std::string Council::consult(const std::string& call, const std::function<std::string()>& say,
-                             const Decide& decide) {
+std::string Coordinator::consult(const std::string& call, const std::function<std::string()>& say,
+                                 const Decide& decide) {
   if (!peers_) return std::move(decide({say()}).front());
   std::string own;
   agree(call, attempt([&] { own = say(); }));

@@ -13,12 +13,12 @@ namespace headrace {
 
 // Keeps the ranks in step: whatever fails on one is thrown on all, at the same call. With no peers,
 // this process is the whole council. For one thread at a time.
-class Council {
+class Coordinator {
  public:
-  Council() = default;
+  Coordinator() = default;
   // `advice` is added to the error when another rank does not make the same call. A council
   // that works in the background has none, since the program cannot leave out its calls.
-  Council(std::unique_ptr<Peers> peers, Peers::Timeout timeout, std::string advice = {})
+  Coordinator(std::unique_ptr<Peers> peers, Peers::Timeout timeout, std::string advice = {})
       : peers_(std::move(peers)), timeout_(timeout), advice_(std::move(advice)) {}
 
   [[nodiscard]] int rank() const noexcept { return peers_ ? peers_->rank() : 0; }

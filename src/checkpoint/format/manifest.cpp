@@ -60,7 +60,7 @@ Json write(const std::vector<CheckpointId>& ids) {
   return out;
 }
 
-Json write(const Summary& summary) {
+Json write(const StepMetadata& summary) {
   Json metrics = Json::object();
   for (const auto& [name, value] : summary.metrics) metrics[name] = write(value);
   Json out{{"version", summary.version},
@@ -272,7 +272,7 @@ std::string to_text(const Manifest& manifest) {
   });
 }
 
-Summary parse_summary(std::string_view content) {
+StepMetadata parse_summary(std::string_view content) {
   if (!content.starts_with(manifest_prefix) || content.size() < checked_from) {
     fail(Kind::damaged, "it does not start as a manifest does");
   }
@@ -286,16 +286,16 @@ Summary parse_summary(std::string_view content) {
     line = line.substr(0, line.size() - 1).substr(line.find(':') + 1);
     refuse_deep(line, Kind::damaged);
     const Json in = Json::parse(line);
-    Summary summary{count<int>(in.at("version")),
-                    count<std::int64_t>(in.at("step")),
-                    count<std::int64_t>(in.at("sequence")),
-                    count<int>(in.at("ranks")),
-                    {},
-                    in.contains("branch") ? count<std::int64_t>(in.at("branch")) : 0,
-                    read_ids(in, "continues"),
-                    read_ids(in, "damaged"),
-                    in.value("nan", ""),
-                    read_ids(in, "stock")};
+    StepMetadata summary{count<int>(in.at("version")),
+                         count<std::int64_t>(in.at("step")),
+                         count<std::int64_t>(in.at("sequence")),
+                         count<int>(in.at("ranks")),
+                         {},
+                         in.contains("branch") ? count<std::int64_t>(in.at("branch")) : 0,
+                         read_ids(in, "continues"),
+                         read_ids(in, "damaged"),
+                         in.value("nan", ""),
+                         read_ids(in, "stock")};
     for (const auto& [name, value] : in.at("metrics").get_ref<const Json::object_t&>()) {
       summary.metrics[name] = read_metric(value);
     }

@@ -27,7 +27,7 @@ inline constexpr std::size_t max_tensor_rank = 64;
 inline constexpr std::size_t max_chunk_bytes = 64 << 20;
 
 // All that listing and retention need. Its form is the same in every format version.
-struct Summary {
+struct StepMetadata {
   int version = format_version;
   std::int64_t step = 0;
   std::int64_t sequence = 0;  // commit order; see CheckpointId
@@ -91,7 +91,7 @@ struct EntryRecord {
 };
 
 struct Manifest {
-  Summary summary;
+  StepMetadata summary;
   std::vector<FileRecord> files;
   std::vector<EntryRecord> entries;
 };
@@ -100,7 +100,7 @@ struct Manifest {
 std::string to_text(const Manifest& manifest);
 
 // These check the checksum first, and throw Kind::damaged with the cause; the caller adds the path.
-Summary parse_summary(std::string_view content);
+StepMetadata parse_summary(std::string_view content);
 Manifest parse_manifest(std::string_view content);
 
 // Throws Kind::damaged unless the records are consistent: see docs/format.md.

@@ -25,12 +25,12 @@ bool is_finished_stock_step(const Path& folder) {
 // A stock checkpoint records no history, so each of ours records the places of those beside it. One
 // that our newest does not know continues that, if it has a higher step and was written later.
 // Any other joins the checkpoints of ours that record no history, which go by step.
-void place_stock_steps(std::vector<Listed>& listed) {
-  Summary newest;
-  for (const Listed& each : listed) {
+void place_stock_steps(std::vector<StepInfo>& listed) {
+  StepMetadata newest;
+  for (const StepInfo& each : listed) {
     if (each.summary && newest.id() < each.summary->id()) newest = *each.summary;
   }
-  for (Listed& each : listed) {
+  for (StepInfo& each : listed) {
     if (!each.is_stock || !is_finished_stock_step(each.folder)) continue;
     const auto known = std::ranges::find(newest.stock, each.step, &CheckpointId::step);
     const auto state = storage_for(each.folder).status(each.folder / trainer_state_name);
@@ -41,18 +41,18 @@ void place_stock_steps(std::vector<Listed>& listed) {
                state->modified / 1000 > newest.sequence) {
       id = {newest.sequence + 1, each.step, newest.sequence + 1};
     }
-    each.summary = std::make_shared<Summary>(
-        Summary{.step = id.step,
-                .sequence = id.sequence,
-                .branch = id.branch,
-                .continues = id.branch == 0 ? History() : history_of(newest)});
+    each.summary = std::make_shared<StepMetadata>(
+        StepMetadata{.step = id.step,
+                     .sequence = id.sequence,
+                     .branch = id.branch,
+                     .continues = id.branch == 0 ? History() : history_of(newest)});
   }
 }
 
 }  // namespace
 
-Summary Catalog::summary_in(const Folder& folder, std::int64_t step) const try {
-  Summary summary = parse_summary(read_manifest(folder));
+StepMetadata Catalog::summary_in(const Folder& folder, std::int64_t step) const try {
+  StepMetadata summary = parse_summary(read_manifest(folder));
   if (summary.step != step && !names_.owns_whole_folders()) {
     fail(Kind::damaged, "it records step ", summary.step, ", but the folder is named ",
          folder.path().filename().native(), "; rename the folder to ",
@@ -60,17 +60,17 @@ Summary Catalog::summary_in(const Folder& folder, std::int64_t step) const try {
   }
   return summary;
 } catch (const Error& error) {
-  blame(folder.path() / manifest_name, error);
+  rethrow_with_path(folder.path() / manifest_name, error);
 }
 
-std::int64_t newest_sequence(const std::vector<Listed>& listed) {
+std::int64_t newest_sequence(const std::vector<StepInfo>& listed) {
   return listed.empty() || !listed.back().summary ? 0 : listed.back().summary->sequence;
 }
 
-void mark_abandoned(const Path& directory, std::vector<Listed>& listed) {
+void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
   const Storage& storage = storage_for(directory);
   Heads heads;
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (each.summary) heads.add(*each.summary);
   }
   for (const DirectoryFormat format : {DirectoryFormat::steps, DirectoryFormat::hugging_face}) {
@@ -81,29 +81,29 @@ void mark_abandoned(const Path& directory, std::vector<Listed>& listed) {
       heads.add(parse_summary(storage.open(record)->read_start(2 << 20)));
     });
   }
-  for (Listed& each : listed) each.abandoned = each.summary && heads.abandons(*each.summary);
+  for (StepInfo& each : listed) each.abandoned = each.summary && heads.abandons(*each.summary);
 }
 
-std::vector<Listed> Catalog::list() {
-  std::optional<std::vector<Listed>> listed;
+std::vector<StepInfo> Catalog::list() {
+  std::optional<std::vector<StepInfo>> listed;
   std::set<std::string> suspects;
   while (!listed) listed = try_to_list(suspects);
   place_stock_steps(*listed);
-  std::ranges::sort(*listed, {}, [](const Listed& each) {
+  std::ranges::sort(*listed, {}, [](const StepInfo& each) {
     return std::tuple(each.summary ? each.summary->sequence : -1, each.step);
   });
   mark_abandoned(root_, *listed);
   return std::move(*listed);
 }
 
-std::optional<std::vector<Listed>> Catalog::try_to_list(std::set<std::string>& suspects) {
+std::optional<std::vector<StepInfo>> Catalog::try_to_list(std::set<std::string>& suspects) {
   const Storage& storage = storage_for(root_);
   std::vector<std::string> names = storage.list(root_);
   std::ranges::sort(names);
   std::erase_if(known_,
                 [&](const auto& each) { return !std::ranges::binary_search(names, each.first); });
 
-  std::vector<Listed> listed;
+  std::vector<StepInfo> listed;
   for (const std::string& name : names) {
     const bool replaced = name.ends_with(replaced_suffix);
     const std::string stem = name.substr(0, name.size() - (replaced ? replaced_suffix.size() : 0));
@@ -117,7 +117,7 @@ std::optional<std::vector<Listed>> Catalog::try_to_list(std::set<std::string>& s
       continue;
     }
 
-    Listed found{*step, root_ / name};
+    StepInfo found{*step, root_ / name};
     std::unique_ptr<Folder> folder;
     try {
       folder = storage.open_folder(found.folder);
@@ -130,7 +130,7 @@ std::optional<std::vector<Listed>> Catalog::try_to_list(std::set<std::string>& s
       continue;  // a file, or a link to nowhere
     }
     try {
-      found.summary = std::make_shared<Summary>(summary_in(*folder, *step));
+      found.summary = std::make_shared<StepMetadata>(summary_in(*folder, *step));
       if (manifest) known_[name] = {*manifest, found};
       listed.push_back(std::move(found));
     } catch (const Error& error) {

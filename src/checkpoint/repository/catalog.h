@@ -15,20 +15,20 @@
 
 namespace headrace {
 
-struct Listed {
+struct StepInfo {
   std::int64_t step = 0;
   Path folder;
-  std::shared_ptr<const Summary> summary{};  // null if the step is damaged or unfinished
+  std::shared_ptr<const StepMetadata> summary{};  // null if the step is damaged or unfinished
   std::string damage{};
   bool abandoned = false;  // a rollback has left it behind
   bool is_stock = false;   // the stock Hugging Face Trainer wrote it, and its summary is made up
 };
 
 // Gives the sequence of the newest commit among these, or 0 if there is none.
-std::int64_t newest_sequence(const std::vector<Listed>& listed);
+std::int64_t newest_sequence(const std::vector<StepInfo>& listed);
 
 // Sets `abandoned` on checkpoints that lie in `directory`, under any names.
-void mark_abandoned(const Path& directory, std::vector<Listed>& listed);
+void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed);
 
 class Catalog {
  public:
@@ -36,18 +36,18 @@ class Catalog {
 
   // Gives the steps in commit order, after those that have no summary. A manifest is read again
   // only if it has changed.
-  std::vector<Listed> list();
+  std::vector<StepInfo> list();
   // Call this when a step's folder has been replaced.
   void forget(std::int64_t step) { known_.erase(names_.folder_name(step)); }
 
  private:
   // Gives none if a folder moved meanwhile, since its successor may then have been missed.
-  std::optional<std::vector<Listed>> try_to_list(std::set<std::string>& suspects);
-  [[nodiscard]] Summary summary_in(const Folder& folder, std::int64_t step) const;
+  std::optional<std::vector<StepInfo>> try_to_list(std::set<std::string>& suspects);
+  [[nodiscard]] StepMetadata summary_in(const Folder& folder, std::int64_t step) const;
 
   Path root_;
   NameFormat names_;
-  std::map<std::string, std::pair<FileStatus, Listed>> known_;
+  std::map<std::string, std::pair<FileStatus, StepInfo>> known_;
 };
 
 }  // namespace headrace

@@ -16,10 +16,10 @@ namespace {
 // A history gains a branch at each resume. Beyond this many, it forgets those with no checkpoint.
 constexpr std::size_t remembered_branches = 256;
 
-History shortened(const History& history, const std::vector<Listed>& listed) {
+History shortened(const History& history, const std::vector<StepInfo>& listed) {
   if (history.size() <= remembered_branches) return history;
   std::set<std::int64_t> needed{run_of(history)};
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (each.summary) needed.insert(each.summary->branch);
   }
   const auto recent = history.end() - remembered_branches;
@@ -100,18 +100,18 @@ bool JobHistory::is_unsettled() const {
   return !parent_is_own_ || !loads_.empty();
 }
 
-void JobHistory::check_save(std::int64_t step, const std::vector<Listed>& listed) {
+void JobHistory::check_save(std::int64_t step, const std::vector<StepInfo>& listed) {
   const std::scoped_lock lock(mutex_);
   adopt_load(step);
   check(step, listed);
 }
 
-void JobHistory::check(std::int64_t step, const std::vector<Listed>& listed) const {
+void JobHistory::check(std::int64_t step, const std::vector<StepInfo>& listed) const {
   refuse_rival(listed);
   if (!overwrite_) refuse_earlier_run(step, listed);
 }
 
-void JobHistory::refuse_rival(const std::vector<Listed>& listed) const {
+void JobHistory::refuse_rival(const std::vector<StepInfo>& listed) const {
   if (!newest_seen_ || newest_sequence(listed) <= *newest_seen_) return;
   const char* since = parent_is_own_ ? "last saved" : "resumed";
   throw Error(Kind::storage,
@@ -121,13 +121,13 @@ void JobHistory::refuse_rival(const std::vector<Listed>& listed) const {
               EBUSY);
 }
 
-void JobHistory::refuse_earlier_run(std::int64_t step, const std::vector<Listed>& listed) const {
-  const auto is_earlier = [&](const Listed& each) {
+void JobHistory::refuse_earlier_run(std::int64_t step, const std::vector<StepInfo>& listed) const {
+  const auto is_earlier = [&](const StepInfo& each) {
     // A damaged manifest does not tell its run. A job that resumed has been warned of it.
     if (!each.summary) return !has_resumed_ && !own_steps_.contains(each.step);
     return parent_.empty() || run_of(*each.summary) != run_of(parent_);
   };
-  const auto same = std::ranges::find(listed, step, &Listed::step);
+  const auto same = std::ranges::find(listed, step, &StepInfo::step);
   const bool would_replace = same != listed.end() && is_earlier(*same);
   if (has_resumed_) {
     if (!would_replace) return;
@@ -142,7 +142,7 @@ void JobHistory::refuse_earlier_run(std::int64_t step, const std::vector<Listed>
   }
 }
 
-void JobHistory::stamp(Summary& summary, const std::vector<Listed>& listed) {
+void JobHistory::stamp(StepMetadata& summary, const std::vector<StepInfo>& listed) {
   const std::scoped_lock lock(mutex_);
   check(summary.step, listed);
   const std::int64_t parent = parent_.empty() ? 0 : parent_.back().sequence;
@@ -151,10 +151,10 @@ void JobHistory::stamp(Summary& summary, const std::vector<Listed>& listed) {
   summary.branch = parent_is_own_ ? parent_.back().branch : summary.sequence;
   summary.continues = shortened(parent_, listed);
 
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (each.summary) damaged_.insert(each.summary->damaged.begin(), each.summary->damaged.end());
   }
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (each.summary && each.step != summary.step && damaged_.contains(each.summary->id())) {
       summary.damaged.push_back(each.summary->id());
     }
@@ -166,7 +166,7 @@ void JobHistory::stamp(Summary& summary, const std::vector<Listed>& listed) {
   newest_seen_ = summary.sequence;
 }
 
-void JobHistory::committed(const Summary& summary) {
+void JobHistory::committed(const StepMetadata& summary) {
   const std::scoped_lock lock(mutex_);
   parent_ = history_of(summary);
   parent_is_own_ = true;

@@ -34,18 +34,18 @@ class JobHistory {
   // then tell what its next save continues.
   [[nodiscard]] bool is_unsettled() const;
   // Throws unless the job may save `step` into a directory that holds `listed`.
-  void check_save(std::int64_t step, const std::vector<Listed>& listed);
+  void check_save(std::int64_t step, const std::vector<StepInfo>& listed);
   // Checks the save once more, and gives `summary` its place in the history.
-  void stamp(Summary& summary, const std::vector<Listed>& listed);
-  void committed(const Summary& summary);
+  void stamp(StepMetadata& summary, const std::vector<StepInfo>& listed);
+  void committed(const StepMetadata& summary);
 
  private:
   // These need the mutex.
   void resume(Reading reading);
   void adopt_load(std::int64_t step);
-  void check(std::int64_t step, const std::vector<Listed>& listed) const;
-  void refuse_rival(const std::vector<Listed>& listed) const;
-  void refuse_earlier_run(std::int64_t step, const std::vector<Listed>& listed) const;
+  void check(std::int64_t step, const std::vector<StepInfo>& listed) const;
+  void refuse_rival(const std::vector<StepInfo>& listed) const;
+  void refuse_earlier_run(std::int64_t step, const std::vector<StepInfo>& listed) const;
 
   const Path root_;
   const bool overwrite_;

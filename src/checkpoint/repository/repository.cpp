@@ -27,7 +27,7 @@ void Repository::continue_from(const Path& folder) {
   if (has_our_manifest(folder)) {
     history = history_of(summary_of(folder));
   } else {
-    for (const Listed& each : Catalog(folder.parent_path(), names_).list()) {
+    for (const StepInfo& each : Catalog(folder.parent_path(), names_).list()) {
       if (each.folder == folder && each.summary) history = history_of(*each.summary);
     }
   }
@@ -68,11 +68,12 @@ void Repository::check_save(std::int64_t step, const CommitOptions& options) {
   if (refusal) std::rethrow_exception(refusal);
 }
 
-Summary Repository::commit(const Path& temporary, Manifest manifest, const CommitOptions& options) {
+StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
+                                const CommitOptions& options) {
   const timeline::Span span("commit");
-  Summary& head = manifest.summary;
+  StepMetadata& head = manifest.summary;
   folders_->check_target(head.step);
-  const std::vector<Listed> listed = catalog_.list();
+  const std::vector<StepInfo> listed = catalog_.list();
   history_.stamp(head, listed);
   if (!head.nan.empty()) guard_last_good(head, listed);
 
@@ -96,8 +97,8 @@ Summary Repository::commit(const Path& temporary, Manifest manifest, const Commi
 
 // Warns that the parameters of `head` have NaN, and throws if it would replace the last step
 // without any.
-void Repository::guard_last_good(const Summary& head, const std::vector<Listed>& listed) {
-  const Listed* good = last_good(listed, head);
+void Repository::guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed) {
+  const StepInfo* good = last_good(listed, head);
   const std::string finding = text("at step ", head.step, ", ", head.nan, " holds NaN");
   if (good != nullptr && good->step == head.step) {
     fail(Kind::invalid, finding, ", so the save will not replace ", good->folder.native(),
@@ -109,12 +110,12 @@ void Repository::guard_last_good(const Summary& head, const std::vector<Listed>&
                                                    "stays until a newer one has none"));
 }
 
-void Repository::tidy(const Summary& head, const CommitOptions& options) {
+void Repository::tidy(const StepMetadata& head, const CommitOptions& options) {
   if (!options.aliases.names.empty()) {
     Aliases(root_).update(options.aliases, path_of(head.step), *folders_);
     remove_steps_without_aliases();
   }
-  const std::vector<Listed> listed = catalog_.list();
+  const std::vector<StepInfo> listed = catalog_.list();
   record_rollback(head, listed);
   if (!retention_.keep) return;
   const timeline::Span span("retention");
@@ -125,17 +126,18 @@ void Repository::tidy(const Summary& head, const CommitOptions& options) {
 }
 
 // If the commit of `head` began a rollback, this stores that fact: see `rollback_name`.
-void Repository::record_rollback(const Summary& head, const std::vector<Listed>& listed) const {
+void Repository::record_rollback(const StepMetadata& head,
+                                 const std::vector<StepInfo>& listed) const {
   const Path record = root_ / names_.private_folder() / rollback_name;
   const bool begins_branch = head.branch == head.sequence && !head.continues.empty();
-  const bool abandons = std::ranges::any_of(listed, [&](const Listed& each) {
+  const bool abandons = std::ranges::any_of(listed, [&](const StepInfo& each) {
     return each.abandoned && run_of(*each.summary) == run_of(head);
   });
   // An older record has to be replaced in any case, since the run may have taken up again what
   // that abandons.
   if (!begins_branch || !(abandons || storage_.exists(record))) return;
 
-  Summary summary = head;
+  StepMetadata summary = head;
   summary.metrics.clear();
   const Path draft = text(record.native(), ".new");
   storage_.remove(draft);
@@ -147,9 +149,9 @@ void Repository::record_rollback(const Summary& head, const std::vector<Listed>&
 // A step that has to stay for now keeps its mark, so each later commit looks at it again.
 void Repository::remove_steps_without_aliases() {
   const Aliases aliases(root_);
-  const std::vector<Listed> listed = catalog_.list();
-  const Summary* head = listed.empty() ? nullptr : listed.back().summary.get();
-  const Listed* good = head != nullptr && !head->nan.empty() ? last_good(listed, *head) : nullptr;
+  const std::vector<StepInfo> listed = catalog_.list();
+  const StepMetadata* head = listed.empty() ? nullptr : listed.back().summary.get();
+  const StepInfo* good = head != nullptr && !head->nan.empty() ? last_good(listed, *head) : nullptr;
   for (const std::int64_t step : aliases.marked()) {
     const bool is_garbage = aliases.takes_aliases(step) && !aliases.has_alias(step);
     if (is_garbage && good != nullptr && good->step == step) continue;
@@ -170,7 +172,7 @@ void Repository::with_lock(const Work& work) {
 }
 
 void Repository::remove(std::int64_t step) {
-  if (std::ranges::count(list(), step, &Listed::step) == 0) fail_for_missing(root_, step);
+  if (std::ranges::count(list(), step, &StepInfo::step) == 0) fail_for_missing(root_, step);
   with_lock([&] { folders_->remove(step); });
 }
 

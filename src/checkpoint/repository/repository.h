@@ -25,7 +25,7 @@ class Repository {
   [[nodiscard]] const NameFormat& names() const noexcept { return names_; }
   [[nodiscard]] Path path_of(std::int64_t step) const { return root_ / names_.folder_name(step); }
   // Lists the steps as they are now: see Catalog. Any thread of any rank may call it.
-  [[nodiscard]] std::vector<Listed> list() const { return Catalog(root_, names_).list(); }
+  [[nodiscard]] std::vector<StepInfo> list() const { return Catalog(root_, names_).list(); }
   JobHistory& history() noexcept { return history_; }
   PendingWarnings& warnings() noexcept { return warnings_; }
 
@@ -43,9 +43,9 @@ class Repository {
   Path begin(std::int64_t step) { return folders_->begin(step); }
   // Adds the manifest to the synced files in `temporary`, and commits the folder as that step.
   // Gives the summary, which now has its place in the history.
-  Summary commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
+  StepMetadata commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
   // After the commit of `head`, updates the aliases, and removes the steps that have expired.
-  void tidy(const Summary& head, const CommitOptions& options);
+  void tidy(const StepMetadata& head, const CommitOptions& options);
   // Deletes the files of removed steps and of failed saves.
   void collect_garbage() { folders_->collect_garbage(); }
 
@@ -59,8 +59,8 @@ class Repository {
   template <typename Work>
   void with_lock(const Work& work);
   void lock();
-  void guard_last_good(const Summary& head, const std::vector<Listed>& listed);
-  void record_rollback(const Summary& head, const std::vector<Listed>& listed) const;
+  void guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed);
+  void record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed) const;
   void remove_steps_without_aliases();
 
   const Storage& storage_;

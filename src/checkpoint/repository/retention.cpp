@@ -12,17 +12,17 @@
 namespace headrace {
 namespace {
 
-using Checkpoints = std::vector<const Listed*>;  // in commit order
+using Checkpoints = std::vector<const StepInfo*>;  // in commit order
 
-bool is_known_damaged(const Listed& checkpoint, const Summary& head) {
+bool is_known_damaged(const StepInfo& checkpoint, const StepMetadata& head) {
   return checkpoint.summary && std::ranges::count(head.damaged, checkpoint.summary->id()) > 0;
 }
 
 // Of equal values, the earlier stays best.
-const Listed* best_of(const Checkpoints& checkpoints, const Keep& keep) {
-  const Listed* best = nullptr;
+const StepInfo* best_of(const Checkpoints& checkpoints, const Keep& keep) {
+  const StepInfo* best = nullptr;
   double lowest = 0;
-  for (const Listed* each : checkpoints) {
+  for (const StepInfo* each : checkpoints) {
     const auto metric = each->summary->metrics.find(*keep.best);
     if (metric == each->summary->metrics.end() || std::isnan(metric->second)) continue;
     const double value = keep.mode == Keep::Mode::min ? metric->second : -metric->second;
@@ -36,7 +36,7 @@ const Listed* best_of(const Checkpoints& checkpoints, const Keep& keep) {
 
 // The newest `count`. An abandoned checkpoint is among them only if the others are too few.
 Checkpoints most_recent(Checkpoints checkpoints, std::int64_t count) {
-  std::ranges::stable_partition(checkpoints, &Listed::abandoned);
+  std::ranges::stable_partition(checkpoints, &StepInfo::abandoned);
   checkpoints.erase(checkpoints.begin(),
                     checkpoints.end() - std::min(count, std::ssize(checkpoints)));
   return checkpoints;
@@ -57,7 +57,7 @@ std::string first_few(const Items& items) {
 bool check_metric(const Checkpoints& checkpoints, const std::string& metric,
                   PendingWarnings& warnings) {
   std::set<std::string> carried;
-  for (const Listed* each : checkpoints) {
+  for (const StepInfo* each : checkpoints) {
     if (each->summary->metrics.contains(metric)) return true;
     for (const auto& [name, value] : each->summary->metrics) carried.insert(text("'", name, "'"));
   }
@@ -77,11 +77,11 @@ void validate(const Keep& keep) {
     fail(Kind::invalid, "`every` must be at least 1, not ", *keep.every);
 }
 
-const Listed* last_good(const std::vector<Listed>& listed, const Summary& head) {
+const StepInfo* last_good(const std::vector<StepInfo>& listed, const StepMetadata& head) {
   Heads heads;
   heads.add(head);
-  const Listed* of_any_history = nullptr;
-  for (const Listed& each : listed | std::views::reverse) {
+  const StepInfo* of_any_history = nullptr;
+  for (const StepInfo& each : listed | std::views::reverse) {
     if (!each.summary || !each.summary->nan.empty() || is_known_damaged(each, head)) continue;
     if (run_of(*each.summary) == run_of(head) && !heads.abandons(*each.summary)) return &each;
     if (of_any_history == nullptr) of_any_history = &each;
@@ -89,14 +89,14 @@ const Listed* last_good(const std::vector<Listed>& listed, const Summary& head) 
   return of_any_history;
 }
 
-std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<Listed>& listed,
-                                                   const Summary& head,
+std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<StepInfo>& listed,
+                                                   const StepMetadata& head,
                                                    std::optional<std::int64_t> protected_step,
                                                    PendingWarnings& warnings) const {
   Checkpoints superseded;
   Checkpoints whole;
   std::vector<std::int64_t> of_other_runs;
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (!each.summary && limits_all_folders) superseded.push_back(&each);
     if (!each.summary || each.summary->sequence > head.sequence) continue;
     if (!overwrite && run_of(*each.summary) != run_of(head)) {
@@ -121,22 +121,22 @@ std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<Listed>& li
   if (!head_is_listed || std::ssize(superseded) <= keep->last) return {};
   if (keep->best && !check_metric(whole, *keep->best, warnings)) return {};
 
-  std::set<const Listed*> kept{whole.back(), last_good(listed, head)};
+  std::set<const StepInfo*> kept{whole.back(), last_good(listed, head)};
   if (keep->best) kept.insert(best_of(whole, *keep));
-  for (const Listed* each : superseded) {
+  for (const StepInfo* each : superseded) {
     if (each->step == protected_step) kept.insert(each);
   }
   kept.erase(nullptr);
   std::int64_t room = keep->last;
   if (limits_all_folders) {
-    std::erase_if(whole, [&](const Listed* each) { return kept.contains(each); });
+    std::erase_if(whole, [&](const StepInfo* each) { return kept.contains(each); });
     room = std::max<std::int64_t>(room - std::ssize(kept), 0);
   }
   const Checkpoints recent = most_recent(whole, room);
   kept.insert(recent.begin(), recent.end());
 
   std::vector<std::int64_t> steps;
-  for (const Listed* each : superseded) {
+  for (const StepInfo* each : superseded) {
     const bool periodic = keep->every && each->step % *keep->every == 0;
     // What is still readable in a damaged checkpoint stays until `last` whole ones have followed.
     const bool is_salvage =

@@ -15,7 +15,7 @@ void validate(const Keep& keep);
 
 // Gives the newest checkpoint whose parameters have no NaN and that is not known to be damaged: in
 // the history of `head` if that has one, and otherwise in any. `listed` is in commit order.
-const Listed* last_good(const std::vector<Listed>& listed, const Summary& head);
+const StepInfo* last_good(const std::vector<StepInfo>& listed, const StepMetadata& head);
 
 struct RetentionPolicy {
   std::optional<Keep> keep{};  // by default nothing is deleted
@@ -27,8 +27,8 @@ struct RetentionPolicy {
 
   // Gives the steps to delete after the commit of `head`. Without `limits_all_folders`, a step
   // whose manifest is damaged is neither counted nor deleted, since its run is unknown.
-  [[nodiscard]] std::vector<std::int64_t> expired(const std::vector<Listed>& listed,
-                                                  const Summary& head,
+  [[nodiscard]] std::vector<std::int64_t> expired(const std::vector<StepInfo>& listed,
+                                                  const StepMetadata& head,
                                                   std::optional<std::int64_t> protected_step,
                                                   PendingWarnings& warnings) const;
 };

@@ -23,19 +23,19 @@ std::string read_manifest(const Folder& folder) {
 std::unique_ptr<Folder> open_step(const Path& path) try {
   return storage_for(path).open_folder(path);
 } catch (const Error& error) {
-  blame(path, error);
+  rethrow_with_path(path, error);
 }
 
 Manifest manifest_in(const Folder& folder) try {
   return parse_manifest(read_manifest(folder));
 } catch (const Error& error) {
-  blame(folder.path() / manifest_name, error);
+  rethrow_with_path(folder.path() / manifest_name, error);
 }
 
-Summary summary_of(const Path& folder) try {
+StepMetadata summary_of(const Path& folder) try {
   return parse_summary(read_manifest(*storage_for(folder).open_folder(folder)));
 } catch (const Error& error) {
-  blame(folder / manifest_name, error);
+  rethrow_with_path(folder / manifest_name, error);
 }
 
 bool is_our_safetensors(const Path& path) {
@@ -69,7 +69,7 @@ bool looks_like_checkpoint(const Path& folder) {
   });
 }
 
-void blame(const Path& file, const Error& error) {
+void rethrow_with_path(const Path& file, const Error& error) {
   if (error.kind() == Kind::damaged)
     fail(Kind::damaged, file.native(), " is damaged: ", error.what());
   if (error.kind() == Kind::invalid)

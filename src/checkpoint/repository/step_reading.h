@@ -16,7 +16,7 @@ std::string read_manifest(const Folder& folder);
 // The errors of these three name the folder or its manifest.
 std::unique_ptr<Folder> open_step(const Path& path);
 Manifest manifest_in(const Folder& folder);
-Summary summary_of(const Path& folder);
+StepMetadata summary_of(const Path& folder);
 
 // Says whether the file is a safetensors file that headrace wrote.
 bool is_our_safetensors(const Path& path);
@@ -29,6 +29,6 @@ bool looks_like_checkpoint(const Path& folder);
 
 // Throws `error` again, naming the file. An error that shows lost bytes becomes damage. A lack of
 // permission or of descriptors does not, since it is no reason to take an older checkpoint.
-[[noreturn]] void blame(const Path& file, const Error& error);
+[[noreturn]] void rethrow_with_path(const Path& file, const Error& error);
 
 }  // namespace headrace

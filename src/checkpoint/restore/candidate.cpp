@@ -17,7 +17,7 @@ void refuse_step_folder(const Path& root) {
        NameFormat().folder_name(step), ", and pass step=", step);
 }
 
-std::string abandonment_of(const Listed& listed) {
+std::string abandonment_of(const StepInfo& listed) {
   return text(listed.folder.native(), " was abandoned by a rollback; pass step=", listed.step,
               " to take it all the same");
 }
@@ -27,9 +27,9 @@ std::string abandonment_of(const Listed& listed) {
 Candidate CandidateSelector::next() {
   if (!options_.folder.empty()) return named_folder();
   storage_for(root_).refuse_dangling_link(root_);
-  const std::vector<Listed> listed = repository_.list();
-  const Listed* chosen = nullptr;
-  for (const Listed& each : listed) {
+  const std::vector<StepInfo> listed = repository_.list();
+  const StepInfo* chosen = nullptr;
+  for (const StepInfo& each : listed) {
     if (options_.step ? each.step != *options_.step : skipped_.contains(each.step)) continue;
     if (!each.summary) {
       skip(each.step, Error(Kind::damaged, each.damage));
@@ -53,8 +53,8 @@ void CandidateSelector::skip(std::int64_t step, const Error& damage) {
 }
 
 Candidate CandidateSelector::named_folder() const {
-  const Summary summary = summary_of(root_ / options_.folder);
-  std::vector<Listed> beside;  // only a warning about NaN needs the other steps
+  const StepMetadata summary = summary_of(root_ / options_.folder);
+  std::vector<StepInfo> beside;  // only a warning about NaN needs the other steps
   if (!summary.nan.empty()) {
     const NameFormat trainers(DirectoryFormat::hugging_face);
     beside = Catalog(root_, trainers.step_named(options_.folder) ? trainers : NameFormat()).list();
@@ -63,11 +63,11 @@ Candidate CandidateSelector::named_folder() const {
 }
 
 // Describes a checkpoint, with a warning if one of its parameters holds NaN.
-Candidate CandidateSelector::candidate(const Summary& summary, const Path& folder,
-                                       const std::vector<Listed>& listed) const {
+Candidate CandidateSelector::candidate(const StepMetadata& summary, const Path& folder,
+                                       const std::vector<StepInfo>& listed) const {
   Candidate result{true, summary.step, summary.sequence, folder, root_, {}, damage_};
   if (summary.nan.empty()) return result;
-  const Listed* good = last_good(listed, summary);
+  const StepInfo* good = last_good(listed, summary);
   std::string warning = text("in step ", summary.step, ", ", summary.nan, " holds NaN");
   if (good != nullptr)
     warning += text("; the last checkpoint without any is step ", good->step, ", in ",
@@ -77,8 +77,8 @@ Candidate CandidateSelector::candidate(const Summary& summary, const Path& folde
 }
 
 // Warns of other folders that the user may have expected the restore to take by default.
-void CandidateSelector::add_default_warnings(Candidate& chosen, const Summary& summary,
-                                             const std::vector<Listed>& listed) const {
+void CandidateSelector::add_default_warnings(Candidate& chosen, const StepMetadata& summary,
+                                             const std::vector<StepInfo>& listed) const {
   std::vector<std::string> skipped;
   for (const Unlisted& each : find_unlisted(root_)) {
     if (each.is_skipped_for(chosen.step)) skipped.push_back(each.problem);
@@ -90,7 +90,7 @@ void CandidateSelector::add_default_warnings(Candidate& chosen, const Summary& s
   if (!skipped.empty())
     chosen.warnings.push_back(
         text("took step ", chosen.step, ", and skipped:", first_bullets(skipped)));
-  const auto is_in_the_way = [&](const Listed& each) {
+  const auto is_in_the_way = [&](const StepInfo& each) {
     return each.summary && each.step > chosen.step && run_of(*each.summary) != run_of(summary);
   };
   const auto other = std::ranges::find_if(listed, is_in_the_way);
@@ -105,12 +105,12 @@ void CandidateSelector::add_default_warnings(Candidate& chosen, const Summary& s
 // Gives the warnings for a directory with nothing to restore. Throws unless this is a first run, or
 // damage explains the absence.
 std::vector<std::string> CandidateSelector::explain_absence(
-    const std::vector<Listed>& listed) const {
+    const std::vector<StepInfo>& listed) const {
   refuse_step_folder(root_);
   if (options_.step) fail_for_missing(root_, *options_.step);
 
   std::vector<std::string> found;
-  for (const Listed& each : listed) {
+  for (const StepInfo& each : listed) {
     if (each.abandoned) found.push_back(abandonment_of(each));
   }
   const bool may_start = overwrite_ && found.empty();

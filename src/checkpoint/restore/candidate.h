@@ -43,11 +43,11 @@ class CandidateSelector {
 
  private:
   [[nodiscard]] Candidate named_folder() const;
-  [[nodiscard]] Candidate candidate(const Summary& summary, const Path& folder,
-                                    const std::vector<Listed>& listed) const;
-  void add_default_warnings(Candidate& chosen, const Summary& summary,
-                            const std::vector<Listed>& listed) const;
-  [[nodiscard]] std::vector<std::string> explain_absence(const std::vector<Listed>& listed) const;
+  [[nodiscard]] Candidate candidate(const StepMetadata& summary, const Path& folder,
+                                    const std::vector<StepInfo>& listed) const;
+  void add_default_warnings(Candidate& chosen, const StepMetadata& summary,
+                            const std::vector<StepInfo>& listed) const;
+  [[nodiscard]] std::vector<std::string> explain_absence(const std::vector<StepInfo>& listed) const;
 
   const Repository& repository_;
   const Path& root_;

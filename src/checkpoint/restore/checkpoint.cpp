@@ -51,7 +51,7 @@ std::optional<Checkpoint::StoredEntry> Checkpoint::entry(const std::string& name
       if (source_->keeps_files_open()) source_->open(piece.file)->check_size_and_header();
       if (places.emplace(piece.file, piece.offset).second) continue;
       const auto why = text("tensor '", tensor.name, "' of entry '", name, "' overlaps another");
-      blame(source_->path() / manifest_name, Error(Kind::damaged, why));
+      rethrow_with_path(source_->path() / manifest_name, Error(Kind::damaged, why));
     }
   }
   return entry;

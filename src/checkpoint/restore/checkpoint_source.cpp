@@ -15,7 +15,7 @@ ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record)
       buffered_(folder.open(record.name, Io::buffered)),
       direct_(folder.open(record.name, buffered_->size() ? Io::direct : Io::buffered)) {
 } catch (const Error& error) {
-  blame(folder.path() / record.name, error);
+  rethrow_with_path(folder.path() / record.name, error);
 }
 
 void ChecksummedFile::check_size_and_header() try {
@@ -32,7 +32,7 @@ void ChecksummedFile::check_size_and_header() try {
   }
   header_checked_ = true;
 } catch (const Error& error) {
-  blame(path_, error);
+  rethrow_with_path(path_, error);
 }
 
 bool ChecksummedFile::is_cached(std::uint64_t begin, std::uint64_t end) const noexcept {
@@ -48,7 +48,7 @@ void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to
     fail(Kind::damaged, "it ends at byte ", offset + count, ", but should have ",
          record_.header_bytes + record_.data_bytes, " bytes");
 } catch (const Error& error) {
-  blame(path_, error);
+  rethrow_with_path(path_, error);
 }
 
 void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
@@ -65,7 +65,7 @@ void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::b
     }
   }
 } catch (const Error& error) {
-  blame(path_, error);
+  rethrow_with_path(path_, error);
 }
 
 CheckpointSource::CheckpointSource(const Path& folder)

@@ -20,13 +20,13 @@ class RestoreOperation {
  public:
   RestoreOperation(const Repository& repository, const Planner& planner,
                    const RestoreOptions& restore, const CheckpointerOptions& options,
-                   Council& council, JobHistory& history)
+                   Coordinator& coordinator, JobHistory& history)
       : repository_(repository),
         root_(repository.root()),
         planner_(planner),
         restore_(restore),
         options_(options),
-        council_(council),
+        coordinator_(coordinator),
         history_(history),
         selector_(repository, restore, options.overwrite),
         call_(restore.step ? text("restore of step ", *restore.step) : "restore") {}
@@ -57,16 +57,17 @@ class RestoreOperation {
     const auto decide = [this](const std::vector<std::string>& said) {
       return std::vector(said.size(), wire::encode(selector_.next()));
     };
-    auto candidate = wire::decode<Candidate>(council_.consult(call_, [] { return ""; }, decide));
-    if (!candidate.exists) council_.agree(call_, attempt([&] { check_visible(candidate); }));
+    auto candidate =
+        wire::decode<Candidate>(coordinator_.consult(call_, [] { return ""; }, decide));
+    if (!candidate.exists) coordinator_.agree(call_, attempt([&] { check_visible(candidate); }));
     return candidate;
   }
 
   // Throws unless this rank sees the same checkpoint as rank 0, or the same lack of one. It waits
   // for a while, because a network file system may show changes late.
   void check_visible(const Candidate& candidate) const {
-    if (council_.rank() == 0 || (!candidate.exists && !candidate.damage.empty())) return;
-    std::optional<Summary> seen;
+    if (coordinator_.rank() == 0 || (!candidate.exists && !candidate.damage.empty())) return;
+    std::optional<StepMetadata> seen;
     const auto sees_the_same = [&] {
       if (!candidate.exists) return repository_.list().empty();
       attempt([&] { seen = summary_of(root_ / candidate.folder); });
@@ -77,10 +78,10 @@ class RestoreOperation {
     throw RankError(
         text("the ranks cannot see the same directory: rank 0 finds ",
              candidate.exists ? text("step ", candidate.step) : "no checkpoint", " in ",
-             candidate.root, ", but rank ", council_.rank(), " finds ",
+             candidate.root, ", but rank ", coordinator_.rank(), " finds ",
              candidate.exists && !seen ? "no such step" : "another", " in ", root_.native(),
              "; put the directory on a file system that all ranks share"),
-        {council_.rank()});
+        {coordinator_.rank()});
   }
 
   // Restores the candidate, and adds to its warnings. Gives false if it is damaged or has gone.
@@ -104,24 +105,24 @@ class RestoreOperation {
     };
     try {
       // No rank writes anything before all have a plan.
-      council_.agree(call_, attempt(make_plan));
+      coordinator_.agree(call_, attempt(make_plan));
       overwritten_ = overwritten_ || plan.in_place;
-      council_.agree(call_, attempt([&] {
-                       checkpoint->read(plan.targets, plan.streams, options_.memory_budget);
-                     }));
+      coordinator_.agree(call_, attempt([&] {
+                           checkpoint->read(plan.targets, plan.streams, options_.memory_budget);
+                         }));
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
       // A checkpoint that a writer deleted during the read is not damaged. It counts as damaged
       // only if its folder is still there, or if it has failed before.
       const bool listed_again = !failed_.emplace(candidate.step, candidate.sequence).second;
       const bool is_there = folder && folder->is_in_place();
-      if (!council_.agree(call_, {}, listed_again || is_there)) return false;
+      if (!coordinator_.agree(call_, {}, listed_again || is_there)) return false;
       if (!selector_.reading().history.empty())
         history_.found_damaged(selector_.reading().history.back());
       selector_.skip(candidate.step, error);
       return false;
     }
-    council_.agree(call_, plan.finish ? attempt(plan.finish) : nullptr);
+    coordinator_.agree(call_, plan.finish ? attempt(plan.finish) : nullptr);
     overwritten_ = false;
 
     const auto warn_first = [&](const std::string& heading, const std::vector<std::string>& lines) {
@@ -139,7 +140,7 @@ class RestoreOperation {
   const Planner& planner_;
   const RestoreOptions& restore_;
   const CheckpointerOptions& options_;
-  Council& council_;
+  Coordinator& coordinator_;
   JobHistory& history_;
   CandidateSelector selector_;  // only rank 0's makes choices
   const std::string call_;      // names the operation in errors about other ranks
@@ -152,9 +153,9 @@ class RestoreOperation {
 
 std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
-                                         const CheckpointerOptions& options, Council& council,
-                                         JobHistory& history) {
-  return RestoreOperation(repository, planner, restore, options, council, history).run();
+                                         const CheckpointerOptions& options,
+                                         Coordinator& coordinator, JobHistory& history) {
+  return RestoreOperation(repository, planner, restore, options, coordinator, history).run();
 }
 
 }  // namespace headrace

@@ -15,7 +15,7 @@ namespace headrace {
 // it has found damaged.
 std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
-                                         const CheckpointerOptions& options, Council& council,
-                                         JobHistory& history);
+                                         const CheckpointerOptions& options,
+                                         Coordinator& coordinator, JobHistory& history);
 
 }  // namespace headrace

@@ -16,12 +16,14 @@ constexpr int slow_storage_copies = 4;
 }  // namespace
 
 void Batch::start(const Path& folder, const Task& made, const std::shared_ptr<const void>& holds) {
-  takes_turns_ = crew_.is_short_of_cores && crew_.storage_was_slow && snapshot.fits_at_once();
-  opened_ = submit(crew_.writers.front(), {.after = {made},
-                                           .run = [this, &folder] { open_files(folder); },
-                                           .holds = holds,
-                                           .name = "open files"});
-  snapshot.take(crew_, [this, holds](Staged staged) { accept(std::move(staged), holds); }, holds);
+  takes_turns_ =
+      resources_.is_short_of_cores && resources_.storage_was_slow && snapshot.fits_at_once();
+  opened_ = submit(resources_.writers.front(), {.after = {made},
+                                                .run = [this, &folder] { open_files(folder); },
+                                                .holds = holds,
+                                                .name = "open files"});
+  snapshot.take(
+      resources_, [this, holds](Staged staged) { accept(std::move(staged), holds); }, holds);
 }
 
 void Batch::open_files(const Path& folder) {
@@ -62,7 +64,8 @@ void Batch::write_when_ready(Staged staged, const std::shared_ptr<const void>& h
     files_[slice.file]->write(staged.block->data(), round_up(slice.end - slice.begin, io_alignment),
                               records_[slice.file].header_bytes + slice.begin);
   };
-  writes_.push_back(submit(crew_.writers[writes_.size() % crew_.writers.size()], std::move(op)));
+  writes_.push_back(
+      submit(resources_.writers[writes_.size() % resources_.writers.size()], std::move(op)));
 }
 
 void Batch::settle() {
@@ -82,8 +85,8 @@ std::vector<FileRecord> Batch::finish() {
     records_[i].checksums = snapshot.checksums(i);
     files[i]->finish(records_[i].header_bytes + records_[i].data_bytes);
   }
-  crew_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
-                                                   slow_storage_copies * snapshot.copy_time();
+  resources_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
+                                                        slow_storage_copies * snapshot.copy_time();
   return std::move(records_);
 }
 

@@ -23,8 +23,9 @@ namespace headrace {
 class Batch {
  public:
   Batch(Layout layout, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-        Crew& crew, std::optional<std::size_t> staged_beside = {})
-      : snapshot(std::move(layout), uses, options, crew, staged_beside), crew_(crew) {}
+        SaveResources& resources, std::optional<std::size_t> staged_beside = {})
+      : snapshot(std::move(layout), uses, options, resources, staged_beside),
+        resources_(resources) {}
 
   // Blocks while it copies what the caller may change next. `folder` is read once `made` has ended,
   // and `holds` must keep both that and this object alive.
@@ -47,7 +48,7 @@ class Batch {
   // Under the mutex.
   void write_when_ready(Staged staged, const std::shared_ptr<const void>& holds);
 
-  Crew& crew_;
+  SaveResources& resources_;
   std::vector<FileRecord> records_;
   std::vector<std::unique_ptr<WritableFile>> files_;
   Task opened_;

@@ -50,8 +50,8 @@ void validate_attachments(const std::map<std::string, std::string>& files, const
 Save::Save(std::int64_t step, Layout layout, SaveOptions given, const Site& site)
     : step_(step), site_(site), given_(std::move(given)) {
   prepare_to_read(layout, given_.devices);
-  if (site.council.size() == 1) {
-    own_.emplace(std::move(layout), given_.devices, site.options, site.crew);
+  if (site.coordinator.size() == 1) {
+    own_.emplace(std::move(layout), given_.devices, site.options, site.resources);
     return;
   }
   replicas_.emplace(whole_.emplace(std::move(layout)), given_.devices, site.options.memory_budget);
@@ -59,8 +59,8 @@ Save::Save(std::int64_t step, Layout layout, SaveOptions given, const Site& site
   for (const Stored& stored : whole_->stored()) {
     if (stored.sole && stored.tensor.bytes() > 0) sole.push_back(stored.index);
   }
-  own_.emplace(whole_->part(sole, site.council.rank(), "", whole_->owners()), given_.devices,
-               site.options, site.crew, 0);
+  own_.emplace(whole_->part(sole, site.coordinator.rank(), "", whole_->owners()), given_.devices,
+               site.options, site.resources, 0);
   // A guard has to be gone by the fence, which does not wait for copies.
   if (replicas_->timing() == Timing::any_time) whole_->take_owners();
 }
@@ -70,36 +70,36 @@ std::string Save::call() const { return text("the save of step ", step_); }
 Save::Tasks Save::start() {
   termination_delay_.emplace();
   const auto self = shared_from_this();
-  Crew& crew = site_.crew;
+  SaveResources& resources = site_.resources;
   const bool caller_waits = replicas_ && replicas_->timing() == Timing::at_call;
   // Not behind the deletion of old checkpoints, since the caller may be waiting for it.
   if (replicas_)
-    divided_ = submit(crew.envoy(),
+    divided_ = submit(resources.envoy(),
                       {.run = [self] { self->divide_replicas(); }, .name = "compare replicas"});
   folder_made_ =
-      submit(crew.committer, {.run = [self] { self->make_folder(); }, .name = "make folder"});
+      submit(resources.committer, {.run = [self] { self->make_folder(); }, .name = "make folder"});
   own_->start(folder_, folder_made_, self);
 
   if (caller_waits) {
     share_failure_ = attempt([this] { start_share(); });
   } else if (replicas_) {
     share_started_ =
-        submit(crew.envoy(), {.run = [self] { self->start_share(); }, .name = "start share"});
+        submit(resources.envoy(), {.run = [self] { self->start_share(); }, .name = "start share"});
   }
 
   const auto tidy = [self] {
     self->own_->close_files();
     if (self->share_) self->share_->close_files();
-    if (self->site_.council.rank() != 0) return;
+    if (self->site_.coordinator.rank() != 0) return;
     const auto failure = attempt([&] { self->site_.repository.collect_garbage(); });
     // A failed save has its error, and a second would fail the process after that one was handled.
     if (failure && self->committed_) std::rethrow_exception(failure);
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
   };
   const Task committed =
-      submit(crew.committer, {.run = [self] { self->commit(); }, .name = "finish save"});
+      submit(resources.committer, {.run = [self] { self->commit(); }, .name = "finish save"});
   termination_delay_->report_failure_of(committed);
-  return {committed, submit(crew.committer, {.run = tidy, .name = "delete old files"})};
+  return {committed, submit(resources.committer, {.run = tidy, .name = "delete old files"})};
 }
 
 void Save::divide_replicas() {
@@ -111,7 +111,8 @@ void Save::divide_replicas() {
     std::ranges::transform(allot(holdings), answers.begin(), wire::encode<std::vector<Allotment>>);
     return answers;
   };
-  allotments_ = wire::decode<std::vector<Allotment>>(site_.council.consult(call(), say, decide));
+  allotments_ =
+      wire::decode<std::vector<Allotment>>(site_.coordinator.consult(call(), say, decide));
 }
 
 void Save::start_share() {
@@ -133,8 +134,8 @@ void Save::start_share() {
       if (stored.sole && stored.tensor.device == use.stream.device()) deduct(stored.tensor, use);
     }
   }
-  share_.emplace(whole_->part(share, site_.council.rank(), "-shared", std::move(owners)),
-                 given_.devices, site_.options, site_.crew, own_->snapshot.staging_bytes());
+  share_.emplace(whole_->part(share, site_.coordinator.rank(), "-shared", std::move(owners)),
+                 given_.devices, site_.options, site_.resources, own_->snapshot.staging_bytes());
   share_->start(folder_, folder_made_, shared_from_this());
 }
 
@@ -150,8 +151,9 @@ void Save::make_folder() {
     divided_.wait();
     return std::string();
   };
-  const auto made = wire::decode<Whereabouts>(site_.council.consult(call(), say, decide));
-  if (site_.council.rank() != 0) await_sight(site_.repository.root(), made, site_.options.timeout);
+  const auto made = wire::decode<Whereabouts>(site_.coordinator.consult(call(), say, decide));
+  if (site_.coordinator.rank() != 0)
+    await_sight(site_.repository.root(), made, site_.options.timeout);
   folder_ = site_.repository.root() / made.folder;
 }
 
@@ -234,13 +236,13 @@ void Save::commit() {
     return wire::encode(report);
   };
   const auto decide = [this](std::vector<std::string> said) {
-    publish(merge(site_.council.size(), [&](int rank) {
+    publish(merge(site_.coordinator.size(), [&](int rank) {
       return wire::decode<Report>(std::exchange(said[static_cast<std::size_t>(rank)], {}));
     }));
     said.assign(said.size(), wire::encode(*committed_));
     return said;
   };
-  await_commit_in_view(wire::decode<std::int64_t>(site_.council.consult(call(), say, decide)));
+  await_commit_in_view(wire::decode<std::int64_t>(site_.coordinator.consult(call(), say, decide)));
 }
 
 // A save ends only once every rank can read the step, or one could go on to load an older step.
@@ -251,15 +253,15 @@ void Save::await_commit_in_view(std::int64_t sequence) {
     std::ignore = attempt([&] { seen = summary_of(site_.repository.path_of(step_)).sequence; });
     return seen == sequence;
   };
-  if (site_.council.rank() != 0) {
+  if (site_.coordinator.rank() != 0) {
     await_visible(is_visible, visibility_limit(true, site_.options.timeout));
   }
-  std::ignore = attempt([&] { site_.council.agree(call()); });
+  std::ignore = attempt([&] { site_.coordinator.agree(call()); });
 }
 
 void Save::publish(Manifest manifest) {
   manifest.summary.step = step_;
-  const Summary head = site_.repository.commit(folder_, std::move(manifest), given_.commit);
+  const StepMetadata head = site_.repository.commit(folder_, std::move(manifest), given_.commit);
   committed_ = head.sequence;
   retention_failure_ = attempt([&] { site_.repository.tidy(head, given_.commit); });
 }

@@ -30,8 +30,8 @@ class Save : public std::enable_shared_from_this<Save> {
   struct Site {
     Repository& repository;  // only rank 0 changes it
     const CheckpointerOptions& options;
-    Crew& crew;
-    Council& council;  // for the background alone
+    SaveResources& resources;
+    Coordinator& coordinator;  // for the background alone
   };
 
   struct Tasks {

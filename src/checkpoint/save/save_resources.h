@@ -12,8 +12,8 @@
 namespace headrace {
 
 // The streams and staging memory that one checkpointer's saves share.
-struct Crew {
-  explicit Crew(StagingMemory& memory) : staging(memory) {
+struct SaveResources {
+  explicit SaveResources(StagingMemory& memory) : staging(memory) {
     // Four writes in flight fill a disk's queue, and four copies a socket's memory bandwidth.
     constexpr unsigned most = 4;
     const unsigned cores = usable_cores();

@@ -46,15 +46,15 @@ void prepare_to_read(const Layout& layout, std::span<const DeviceUse> uses) {
 }
 
 Snapshot::Snapshot(Layout layout, std::span<const DeviceUse> uses,
-                   const CheckpointerOptions& options, Crew& crew,
+                   const CheckpointerOptions& options, SaveResources& resources,
                    std::optional<std::size_t> staged_beside)
     : layout_(std::move(layout)),
       owners_(layout_.take_owners()),
-      pool_(crew.staging.pool()),
+      pool_(resources.staging.pool()),
       shares_owners_(staged_beside > 0 && !owners_.empty()) {
   std::size_t bytes = 0;
   for (const Stored& stored : layout_.stored()) bytes += stored.tensor.bytes();
-  const bool may_use_buffers = crew.staging.is_ready_for(bytes, staged_beside.value_or(0));
+  const bool may_use_buffers = resources.staging.is_ready_for(bytes, staged_beside.value_or(0));
   for (DeviceUse use : uses) {
     const Device device = use.stream.device();
     const auto is_there = [&](const Stored& stored) { return stored.tensor.device == device; };
@@ -64,11 +64,11 @@ Snapshot::Snapshot(Layout layout, std::span<const DeviceUse> uses,
     }
     if (use.buffer != nullptr && !may_use_buffers) use.spare_bytes = 0;
     devices_.emplace_back(layout_.stored(), use, options.snapshot,
-                          use.offload != nullptr ? *use.offload : crew.offload_stream(device));
+                          use.offload != nullptr ? *use.offload : resources.offload_stream(device));
   }
   layout_.arrange();
-  block_bytes_ =
-      devices_.empty() ? crew.staging.host_block_bytes() : crew.staging.pinned_block_bytes(bytes);
+  block_bytes_ = devices_.empty() ? resources.staging.host_block_bytes()
+                                  : resources.staging.pinned_block_bytes(bytes);
   cut_slices(options.memory_budget, staged_beside);
   if (!devices_.empty()) order_slices();
 }
@@ -119,33 +119,34 @@ std::size_t Snapshot::block_bytes_for(const Slice& slice) const {
   return devices_.empty() ? round_up(slice.end - slice.begin, io_alignment) : block_bytes_;
 }
 
-void Snapshot::take(Crew& crew, const Sink& sink, const std::shared_ptr<const void>& holds) {
+void Snapshot::take(SaveResources& resources, const Sink& sink,
+                    const std::shared_ptr<const void>& holds) {
   const auto start_copiers = [&](Queue& queue, std::size_t count) {
     for (std::size_t i = 0; i < count; ++i) {
       copying_.push_back(
-          submit(crew.copiers[i],
+          submit(resources.copiers[i],
                  {.run = [this, &queue, sink] { work_off(queue, sink); }, .holds = holds}));
     }
   };
 
   std::size_t urgent_bytes = 0;
   for (const Slice& slice : at_call_.slices) urgent_bytes += slice.end - slice.begin;
-  start_copiers(at_call_, std::min(crew.copiers.size(), urgent_bytes / parallel_bytes));
+  start_copiers(at_call_, std::min(resources.copiers.size(), urgent_bytes / parallel_bytes));
   failure_ = attempt([&] { work_off(at_call_, sink); });
   for (const Task& task : copying_) task.settle();
   for (DeviceSnapshot& device : devices_) device.hold_back(device.callers_stream(), save_stall);
 
   // Helpers pay only where there are blocks left to pin.
   const bool lacks_blocks = pool_->idle_bytes() < queued_at_call_.slices.size() * block_bytes_;
-  start_copiers(queued_at_call_, lacks_blocks ? crew.copiers.size() : 0);
+  start_copiers(queued_at_call_, lacks_blocks ? resources.copiers.size() : 0);
   if (!failure_) failure_ = attempt([&] { work_off(queued_at_call_, sink); });
   for (const Task& task : copying_) task.settle();
   for (DeviceSnapshot& device : devices_) device.return_buffer();
 
-  start_copiers(later_, std::min<std::size_t>(crew.background_copiers, later_.slices.size()));
-  const Stream& first = crew.copiers.front();
+  start_copiers(later_, std::min<std::size_t>(resources.background_copiers, later_.slices.size()));
+  const Stream& first = resources.copiers.front();
   queued_ = submit(first, {.run =
-                               [this, &staging = crew.staging] {
+                               [this, &staging = resources.staging] {
                                  for (const Task& task : copying_) task.settle();
                                  // This save may have reused blocks that the next needs at once.
                                  if (devices_.empty()) return;

@@ -39,7 +39,7 @@ class Snapshot {
   // Fixes the layout. If the save has another snapshot, `staged_beside` is what that has taken of
   // the crew's pool so far.
   Snapshot(Layout layout, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-           Crew& crew, std::optional<std::size_t> staged_beside);
+           SaveResources& resources, std::optional<std::size_t> staged_beside);
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_bytes_; }
   [[nodiscard]] std::size_t block_count() const noexcept {
@@ -56,7 +56,7 @@ class Snapshot {
 
   // Blocks while it copies what the caller may change next, and starts on the rest. The sink, and
   // `holds`, which must keep this object alive, are dropped when all is staged.
-  void take(Crew& crew, const Sink& sink, const std::shared_ptr<const void>& holds);
+  void take(SaveResources& resources, const Sink& sink, const std::shared_ptr<const void>& holds);
 
   // See Checkpointer.
   void fence(std::span<const Stream> streams);

@@ -206,7 +206,7 @@ TerminationDelay::TerminationDelay() {
 }
 
 TerminationDelay::~TerminationDelay() {
-  if (!counted_ || birth_.inherited()) return;
+  if (!counted_ || owner_process_.inherited()) return;
   if (std::ranges::any_of(signal_states, is_undelivered) && save_.unreported_failure()) {
     try {
       save_.wait();

@@ -48,7 +48,7 @@ class TerminationDelay {
   void report_failure_of(Task save) noexcept { save_ = std::move(save); }
 
  private:
-  const Birth birth_;
+  const OwnerProcess owner_process_;
   bool counted_ = false;
   Task save_;
 };

@@ -32,16 +32,17 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
   op.enqueue = [&](hr_stream) { call->enqueue(cargo); };
   op.holds = std::make_shared<decltype(std::pair(cargo, link))>(cargo, link);
   Task task = record(stream, op);
-  if (const Scope* scope = Scope::current(); scope != nullptr && scope->replay_hooks != nullptr) {
+  if (const OperationScope* scope = OperationScope::current();
+      scope != nullptr && scope->replay_hooks != nullptr) {
     scope->replay_hooks->emplace_back([self = shared_from_this(), call](const Stream& launching) {
-      return self->escort(*call, launching);
+      return self->replay_hook(*call, launching);
     });
   }
   return task;
 }
 
 // Each replay is announced and watched as the call itself would be, and takes its place in line.
-ReplayCallbacks DeviceChannel::escort(const DeviceCall& captured, const Stream& launching) {
+ReplayCallbacks DeviceChannel::replay_hook(const DeviceCall& captured, const Stream& launching) {
   const Turn turn(*this);
   host_->health.check();
   captured.link().line.last().wait_on(launching);

@@ -49,7 +49,7 @@ class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
   Task launch(const std::shared_ptr<DeviceLink>& link, const Request& request,
               const CallOptions& options, std::vector<Task> marks);
   Task capture(const Stream& stream, const Request& request, const CallOptions& options);
-  ReplayCallbacks escort(const DeviceCall& captured, const Stream& launching);
+  ReplayCallbacks replay_hook(const DeviceCall& captured, const Stream& launching);
   Task reduce_on_host(const Request& request, const CallOptions& options);
   [[nodiscard]] bool is_my_turn() const { return holder_ == std::this_thread::get_id(); }
 

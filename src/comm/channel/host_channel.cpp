@@ -154,7 +154,7 @@ void HostChannel::await_turn(const Request& request, const Task& last, const Ord
 void HostChannel::run_inline(const Errand& errand, Engine& engine) {
   const Request& request = *errand.request;
   if (!errand.moves_data) return run(errand, engine);
-  if (Scope* scope = Scope::current(); scope != nullptr && RaceCheck::is_on()) {
+  if (OperationScope* scope = OperationScope::current(); scope != nullptr && RaceCheck::is_on()) {
     scope->touch(request.declaration());
   }
   const timeline::Span span(name_of(request.operation),
