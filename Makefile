@@ -35,7 +35,7 @@ help:
 	@echo "make bench     every figure, beside its peers (ARGS=--help lists the rows)"
 	@echo "make soak      kills, preemptions, power cuts, endurance and fuzzing, at full length"
 	@echo "make packages  a wheel, an sdist and a git install, and the tests on the oldest torch"
-	@echo "make lint      clang-format, ruff, mypy and clang-tidy"
+	@echo "make lint      clang-format, ruff, the direction of imports, mypy and clang-tidy"
 	@echo "make sanitize  the C++ tests under ASan with UBSan, and under TSan"
 	@echo "make format    rewrite the code as the formatters want it"
 
@@ -72,6 +72,8 @@ lint: build-dev package $(STAMPS)/extra-lint $(STAMPS)/extra-demo $(STAMPS)/extr
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/python scripts/check_layers.py
+	$(BIN)/lint-imports --no-cache
 	nice $(BIN)/mypy
 	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/dev '/unity_\w+\.cxx$$|^(?!.*/build/dev/).*\.cpp$$'
 	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/package /unity_bindings

@@ -42,6 +42,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_and_loses_no_acknowledge
         assert (state["a"] == step).all()
         assert (state["b"]["c"] == step).all()
     with hr.Checkpointer(run, keep=1) as ckpt:
+        ckpt.restore(state)
         ckpt.save(step + 1, state)
     assert {path.name for path in run.rglob("*") if path.is_dir()} == {
         ".headrace",
