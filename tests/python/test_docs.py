@@ -76,8 +76,8 @@ def test_so_is_every_method_and_keyword():
         if not name.startswith("_")
     ]
     keywords = [
-        definition("headrace._distributed._group", "How"),
-        definition("headrace._program._program", "Where"),
+        definition("headrace._distributed._group", "CallOptions"),
+        definition("headrace._program._program", "OperationOptions"),
     ]
     assert missing(spans + [each.target.id for kind in keywords for each in fields(kind)]) == []
 

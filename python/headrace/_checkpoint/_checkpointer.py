@@ -17,7 +17,7 @@ from headrace._checkpoint._keep import Keep
 from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
 from headrace._framework._memory_headroom import SnapshotBuffer
-from headrace._framework._steps import between_steps
+from headrace._framework._optimizer_step_tracker import between_steps
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import load_kernels
 from headrace._runtime._task import Task

@@ -23,7 +23,7 @@ _serials = itertools.count()
 _taken: "weakref.WeakSet[Group]" = weakref.WeakSet()  # by a wrapper
 
 
-def free_of_wrappers(group: Group) -> Group:
+def exclusive_group(group: Group) -> Group:
     """Two wrappers' buckets come in no fixed order, so all but the first get a new group."""
     if group in _taken:
         return group.new_group(range(group.size)) or group
@@ -42,45 +42,45 @@ def replicate(group: Group, named: Iterable[tuple[str, Any]]) -> None:
 
 
 def unclaimed(
-    parameters: dict[str, Any], averager_of: Callable[[Any], "Averager | None"]
+    parameters: dict[str, Any], reducer_of: Callable[[Any], "GradientReducer | None"]
 ) -> dict[str, Any]:
-    """A parameter has one averager. An earlier one keeps its own, unless all are among these."""
+    """A parameter has one reducer. An earlier one keeps its own, unless all are among these."""
     ids = set(map(id, parameters.values()))
-    for earlier in set(map(averager_of, parameters.values())):
+    for earlier in set(map(reducer_of, parameters.values())):
         if earlier and ids.issuperset(map(id, earlier.parameters)):
             earlier.retire()
-    return {name: each for name, each in parameters.items() if averager_of(each) is None}
+    return {name: each for name, each in parameters.items() if reducer_of(each) is None}
 
 
 class DataParallelBase:
-    """What the frameworks' `DataParallel` wrappers share: an averager that follows the model."""
+    """What the frameworks' `DataParallel` wrappers share: a reducer that follows the model."""
 
-    _averager: "Averager"
+    _reducer: "GradientReducer"
     _forms: dict[int, object]  # For each averaged parameter, by its id.
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in here only accumulate. The next one outside averages all of it."""
-        before, self._averager.enabled = self._averager.enabled, False
+        before, self._reducer.enabled = self._reducer.enabled, False
         try:
             yield
         finally:
-            self._averager.enabled = before  # This may be a new averager by now.
+            self._reducer.enabled = before  # This may be a new reducer by now.
 
     def _start_averaging(self, known: Collection[int] = ()) -> None:
         """Averages the parameters that are trained, and frozen ones whose ids are `known`."""
         named = self._shared_parameters()
         chosen = {name: each for name, each in named if self._is_trained(each) or id(each) in known}
-        self._averager = self._new_averager(chosen)
+        self._reducer = self._new_reducer(chosen)
         self._forms = {id(each): self._form_of(each) for each in chosen.values()}
 
     def _follow_the_model(self, trained: Iterable[Any]) -> None:
-        """Replaces the averager if a parameter has been unfrozen, added, cast or moved."""
+        """Replaces the reducer if a parameter has been unfrozen, added, cast or moved."""
         if any(self._forms.get(id(each)) != self._form_of(each) for each in trained):
-            enabled = self._averager.enabled
-            self._averager.retire()
+            enabled = self._reducer.enabled
+            self._reducer.retire()
             self._start_averaging(self._forms)
-            self._averager.enabled = enabled
+            self._reducer.enabled = enabled
 
     def _watch_outputs(
         self, hook_adders: Iterable[Callable[..., object]], accumulates: Callable[[], bool]
@@ -89,11 +89,11 @@ class DataParallelBase:
 
         A rank then takes part in the averaging even if it uses no parameter in that step.
         """
-        averager = self._averager
+        reducer = self._reducer
 
         def reached(_: Any) -> None:
             if accumulates():
-                averager.begin_step()
+                reducer.begin_step()
 
         for add_hook in hook_adders:
             add_hook(reached)
@@ -110,14 +110,14 @@ class DataParallelBase:
         """Returns a value that changes when the parameter no longer fits its place in a bucket."""
 
     @abc.abstractmethod
-    def _new_averager(self, parameters: dict[str, Any]) -> "Averager": ...
+    def _new_reducer(self, parameters: dict[str, Any]) -> "GradientReducer": ...
 
 
-class Averager(abc.ABC):
+class GradientReducer(abc.ABC):
     """A framework's subclass calls `before_accumulation` and `accumulated` from its hooks."""
 
     # Those that the running backward pass has reached. Each subclass has its own.
-    _begun: ClassVar[dict[int, "Averager"]]
+    _begun: ClassVar[dict[int, "GradientReducer"]]
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Averager(abc.ABC):
         self.enabled = True
         self.parameters = list(parameters.values())
         self._group = group
-        self._reducer = _native.Reducer(
+        self._native = _native.Reducer(
             group._native,
             [(name, id(parameter) in sparse) for name, parameter in parameters.items()],
             self._values(),
@@ -194,14 +194,14 @@ class Averager(abc.ABC):
             return []
         self._given[index] = gradient
         views, devices = _frameworks.describe([gradient])
-        return self._reducer.ready(index, views, self._stream_on(devices[0]) if devices else None)
+        return self._native.ready(index, views, self._stream_on(devices[0]) if devices else None)
 
     def _finish(self) -> None:
         with self._lock:
             try:
                 extras = self._give_the_rest()
                 streams = list(map(self._stream_on, self._devices))
-                outcomes = self._reducer.finish(streams, self._values())
+                outcomes = self._native.finish(streams, self._values())
             finally:
                 del self._begun[self._serial]
                 self._given, self._repeated, self._started = {}, set(), []
@@ -217,12 +217,12 @@ class Averager(abc.ABC):
         for index in range(len(self.parameters)):
             if (own := self._sparse_gradient(index)) is not None:
                 extras[index] = own
-                self._reducer.note(index, SPARSE)
+                self._native.note(index, SPARSE)
             elif index not in self._repeated:
                 self._give(index)
             elif (own := self._dense_gradient(index)) is not None:
                 extras[index] = own
-                self._reducer.note(index, REPEATED)
+                self._native.note(index, REPEATED)
         return extras
 
     def _sparse_gradient(self, _index: int) -> Any:

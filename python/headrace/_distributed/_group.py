@@ -19,7 +19,7 @@ Message = tuple[Any, int] | tuple[Any, int, int]  # a tensor, the peer, and perh
 _open: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
-class How(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
     """What every call of a group takes."""
 
     blocking: bool  # return only when it is done; on the host it then runs inline
@@ -88,31 +88,37 @@ class Group:
         native = self._native.subgroup([_rank("a rank", each) for each in ranks])
         return None if native is None else self._of(native)
 
-    def all_reduce(self, tensor: Any, op: Any = "sum", **how: Unpack[How]) -> Task[Any]:
+    def all_reduce(self, tensor: Any, op: Any = "sum", **how: Unpack[CallOptions]) -> Task[Any]:
         """In place. Here and in `reduce` and `broadcast`, a list goes as one batch."""
         return self._start(Operation.all_reduce, tensor, None, op, **how)
 
-    def reduce(self, tensor: Any, dst: int, op: Any = "sum", **how: Unpack[How]) -> Task[Any]:
+    def reduce(
+        self, tensor: Any, dst: int, op: Any = "sum", **how: Unpack[CallOptions]
+    ) -> Task[Any]:
         return self._start(Operation.reduce, tensor, None, op, _rank("dst", dst), **how)
 
-    def broadcast(self, tensor: Any, src: int, **how: Unpack[How]) -> Task[Any]:
+    def broadcast(self, tensor: Any, src: int, **how: Unpack[CallOptions]) -> Task[Any]:
         return self._start(Operation.broadcast, tensor, None, peer=_rank("src", src), **how)
 
-    def all_gather(self, tensor_list: Sequence[Any], tensor: Any, **how: Unpack[How]) -> Task[Any]:
+    def all_gather(
+        self, tensor_list: Sequence[Any], tensor: Any, **how: Unpack[CallOptions]
+    ) -> Task[Any]:
         """The ranks' tensors may differ in size."""
         return self._start(Operation.all_gather, tensor_list, tensor, **how)
 
-    def all_gather_into_tensor(self, output: Any, tensor: Any, **how: Unpack[How]) -> Task[Any]:
+    def all_gather_into_tensor(
+        self, output: Any, tensor: Any, **how: Unpack[CallOptions]
+    ) -> Task[Any]:
         """Here and in `reduce_scatter_tensor`, two lists go as one batch."""
         return self._start(Operation.all_gather, output, tensor, **how)
 
     def reduce_scatter(
-        self, output: Any, input_list: Sequence[Any], op: Any = "sum", **how: Unpack[How]
+        self, output: Any, input_list: Sequence[Any], op: Any = "sum", **how: Unpack[CallOptions]
     ) -> Task[Any]:
         return self._start(Operation.reduce_scatter, output, input_list, op, **how)
 
     def reduce_scatter_tensor(
-        self, output: Any, tensor: Any, op: Any = "sum", **how: Unpack[How]
+        self, output: Any, tensor: Any, op: Any = "sum", **how: Unpack[CallOptions]
     ) -> Task[Any]:
         return self._start(Operation.reduce_scatter, output, tensor, op, **how)
 
@@ -121,7 +127,7 @@ class Group:
         tensor: Any,
         gather_list: Sequence[Any] | None = None,
         dst: int = 0,
-        **how: Unpack[How],
+        **how: Unpack[CallOptions],
     ) -> Task[Any]:
         return self._start(Operation.gather, gather_list, tensor, peer=_rank("dst", dst), **how)
 
@@ -130,12 +136,12 @@ class Group:
         tensor: Any,
         scatter_list: Sequence[Any] | None = None,
         src: int = 0,
-        **how: Unpack[How],
+        **how: Unpack[CallOptions],
     ) -> Task[Any]:
         return self._start(Operation.scatter, tensor, scatter_list, peer=_rank("src", src), **how)
 
     def all_to_all(
-        self, output_list: Sequence[Any], input_list: Sequence[Any], **how: Unpack[How]
+        self, output_list: Sequence[Any], input_list: Sequence[Any], **how: Unpack[CallOptions]
     ) -> Task[Any]:
         return self._start(Operation.all_to_all, output_list, input_list, **how)
 
@@ -145,20 +151,20 @@ class Group:
         tensor: Any,
         output_split_sizes: Sequence[int] | None = None,
         input_split_sizes: Sequence[int] | None = None,
-        **how: Unpack[How],
+        **how: Unpack[CallOptions],
     ) -> Task[Any]:
         """Both are cut along their first axis: evenly, unless the sizes are given."""
         outs, ins = self._cut(output, output_split_sizes), self._cut(tensor, input_split_sizes)
         return self._start(Operation.all_to_all, outs, ins, **how)._giving(lambda: output)
 
-    def send(self, tensor: Any, dst: int, tag: int = 0, **how: Unpack[How]) -> Task[None]:
+    def send(self, tensor: Any, dst: int, tag: int = 0, **how: Unpack[CallOptions]) -> Task[None]:
         """May end before the message is received."""
         return self._start(
             Operation.send, None, tensor, peer=_rank("dst", dst), tag=_rank("tag", tag), **how
         )
 
     def recv(
-        self, tensor: Any, src: int | None = None, tag: int = 0, **how: Unpack[How]
+        self, tensor: Any, src: int | None = None, tag: int = 0, **how: Unpack[CallOptions]
     ) -> Task[int]:
         """The task gives the sender. On the host, `src=None` takes a message from any rank."""
         peer, sender = _ANY_RANK if src is None else _rank("src", src), _native.Sender()
@@ -168,7 +174,7 @@ class Group:
         return task._giving(lambda: sender.rank)
 
     def batch_send_recv(
-        self, sends: Sequence[Message], recvs: Sequence[Message], **how: Unpack[How]
+        self, sends: Sequence[Message], recvs: Sequence[Message], **how: Unpack[CallOptions]
     ) -> Task[list[Any]]:
         """Messages that progress together. Each is `(tensor, peer)` or `(tensor, peer, tag)`.
 
@@ -219,7 +225,7 @@ class Group:
         peer: int = 0,
         tag: int = 0,
         sender: _native.Sender | None = None,
-        **how: Unpack[How],
+        **how: Unpack[CallOptions],
     ) -> Task[Any]:
         written, read, device, options = _described(outs, ins, **how)
         native = self._native.start(

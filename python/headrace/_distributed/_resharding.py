@@ -68,7 +68,7 @@ def start(
     return Task(resharder.copy(destinations, sources, order, rows), make_value, used, bool(devices))
 
 
-def meeting_prefix(ranks: list[int], size: int) -> str:
+def rendezvous_prefix(ranks: list[int], size: int) -> str:
     """Where in the job's store these ranks form a group of their own."""
     if max(ranks) >= size:
         raise UsageError(f"there is no rank {max(ranks)} in a job of {size}")

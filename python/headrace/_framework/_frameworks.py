@@ -19,7 +19,7 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._base._launcher import declares_ranks
 from headrace._framework._memory_headroom import SnapshotBuffer
-from headrace._framework._steps import Steps
+from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 
 T = TypeVar("T")
 
@@ -157,7 +157,7 @@ class TrainingFramework(Framework, Protocol):
     """The adapter of a framework that also has optimizers, streams and ranks."""
 
     optimizer_type: type
-    steps: Steps
+    steps: OptimizerStepTracker
     streams: Streams
     ranks: Ranks
     graphs: Executor | None
@@ -292,7 +292,7 @@ def _is_installed(framework: str) -> bool:
     return getattr(importlib.util.find_spec(framework), "origin", None) is not None
 
 
-def stand_in_for(framework: str) -> str:
+def installed_or_fallback(framework: str) -> str:
     """Returns the framework if it is installed, or else another that is in use, or NumPy."""
     return framework if _is_installed(framework) else in_use()
 

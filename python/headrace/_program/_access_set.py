@@ -15,7 +15,7 @@ _DEEPEST = 32
 
 
 @dataclass(eq=False)
-class Declared:
+class AccessSet:
     tensors: list[Any] = field(default_factory=list)
     resources: set[int] = field(default_factory=set)
     after: set[int] = field(default_factory=set)
@@ -83,10 +83,10 @@ class Declared:
             )
 
 
-class Places:
+class AddressGuard:
     """Finds a declared tensor that is no longer where its operation saw it."""
 
-    def __init__(self, declarations: Iterable[tuple[str, Declared]]) -> None:
+    def __init__(self, declarations: Iterable[tuple[str, AccessSet]]) -> None:
         # The first sighting of each: if a later one differs, it has moved since.
         first: dict[int, tuple[str, Any, Any]] = {}
         for name, declared in declarations:

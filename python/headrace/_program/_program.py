@@ -11,7 +11,7 @@ from headrace._base._checks import printable, whole_number
 from headrace._base._errors import UsageError, failure_in
 from headrace._framework import _frameworks
 from headrace._program import _rng_ordering
-from headrace._program._access_set import Declared, Places
+from headrace._program._access_set import AccessSet, AddressGuard
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import device_name, native_stream
 from headrace._runtime._task import Task
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _INT32 = {"least": -(2**31), "most": 2**31 - 1}
 
 
-class Where(TypedDict, total=False):
+class OperationOptions(TypedDict, total=False):
     """What every operation takes."""
 
     stream: Any  # ours or a framework's; by default the planner chooses
@@ -63,7 +63,7 @@ class Program:
             raise UsageError("a program on a device cannot follow Paddle's streams; use PyTorch's")
         limit = 0 if streams is None else whole_number("streams", streams, least=1)
         self._native = _native.Program(_native.Device(self._device), limit)
-        self._contents = _Contents(self._device)
+        self._operations = _OperationList(self._device)
 
     def add(
         self,
@@ -83,8 +83,8 @@ class Program:
             raise UsageError(f"fn must be callable, not {fn!r}")
         own_name = getattr(fn, "__name__", "")
         name = self._name(name, own_name if str(own_name).isidentifier() else None)
-        indices = self._contents.indices
-        read, written = Declared.of(reads, indices), Declared.of(writes, indices)
+        indices = self._operations.indices
+        read, written = AccessSet.of(reads, indices), AccessSet.of(writes, indices)
         uses = read.resources | written.resources
         if exclusive := _frameworks.exclusive_operation(fn):
             # Paddle's tracer and generator are shared by all threads, so its operations take turns.
@@ -102,7 +102,7 @@ class Program:
         declaration = _native.Declaration(
             read.views(writable=False),
             written.views(writable=True),
-            self._contents.takes(read, written),
+            self._operations.takes(read, written),
             [*uses, *written.implied],
             [*read.implied, *([_rng_ordering.DEFAULTS] if is_watched else [])],
             *self._placement(stream, priority),
@@ -110,77 +110,83 @@ class Program:
         )
         # Weakly, since the collector cannot see through C++, and `fn` may refer to this program.
         self._native.add(functools.partial(_call, weakref.ref(operation)), declaration)
-        self._contents = self._contents.adding(operation, read, written)
+        self._operations = self._operations.adding(operation, read, written)
         return operation
 
-    def copy(self, dst: Any, src: Any, **where: Unpack[Where]) -> Operation[Any]:
+    def copy(self, dst: Any, src: Any, **where: Unpack[OperationOptions]) -> Operation[Any]:
         """Adds `hr.copy`. This and the next two declare their tensors, and run with no Python."""
         return self._move(self._native.copy, "copy", dst, src, where)
 
     def concat(
-        self, tensors: Sequence[Any], axis: int = 0, *, out: Any, **where: Unpack[Where]
+        self, tensors: Sequence[Any], axis: int = 0, *, out: Any, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
         axis = whole_number("axis", axis, **_INT32)
         return self._move(self._native.concat, "concat", out, list(tensors), where, axis)
 
     def split(
-        self, t: Any, outs: Sequence[Any], axis: int = 0, **where: Unpack[Where]
+        self, t: Any, outs: Sequence[Any], axis: int = 0, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
         axis = whole_number("axis", axis, **_INT32)
         return self._move(self._native.split, "split", list(outs), t, where, axis)
 
     def run(self) -> Task[None]:
         """Starts the operations. On a device, the framework's current stream follows them."""
-        return self._contents.start(self._native.run)
+        return self._operations.start(self._native.run)
 
     def capture(self) -> "Graph":
         """The operations so far, as one graph. Blocks, and leaves all data as it found it.
 
         On a device it calls each function four times, thrice to warm up, and a replay calls none.
         """
-        contents = self._contents
-        contents.check()
-        adapter = _frameworks.executor() if contents.follows() else None
+        listed = self._operations
+        listed.check()
+        adapter = _frameworks.executor() if listed.follows() else None
         if adapter is None:
-            return Graph(self._native.capture([], None), contents, None, [])
-        operations = contents.operations
-        recorder = adapter.recorder(self._device, contents.generators, contents.tensors)
+            return Graph(self._native.capture([], None), listed, None, [])
+        operations = listed.operations
+        recorder = adapter.recorder(self._device, listed.generators, listed.tensors)
         before = [operation._result for operation in operations]
         try:
-            with _rng_ordering.undone(contents.generators):
-                native = self._native.capture(contents.follows(), recorder)
+            with _rng_ordering.undone(listed.generators):
+                native = self._native.capture(listed.follows(), recorder)
             results = [(operation, operation._result) for operation in operations]
         finally:
             for operation, result in zip(operations, before, strict=True):
                 operation._result = result
-        return Graph(native, contents, recorder, results)
+        return Graph(native, listed, recorder, results)
 
     def graphviz(self) -> str:
         """The plan: a box for each stream, and a dashed arrow for each event."""
         return self._native.graphviz()
 
     def __repr__(self) -> str:
-        return f"<headrace.Program of {self._contents.count} operations on {self._device}>"
+        return f"<headrace.Program of {self._operations.count} operations on {self._device}>"
 
     def _move(
-        self, add: Callable[..., int], kind: str, dst: Any, src: Any, where: Where, *axis: int
+        self,
+        add: Callable[..., int],
+        kind: str,
+        dst: Any,
+        src: Any,
+        where: OperationOptions,
+        *axis: int,
     ) -> Operation[Any]:
-        if unknown := where.keys() - Where.__annotations__.keys():
+        if unknown := where.keys() - OperationOptions.__annotations__.keys():
             raise TypeError(f"{kind}() takes no argument {min(unknown)!r}")
         operation: Operation[Any] = Operation(self._name(where.get("name"), kind), None)
         operation._result = (dst,)
-        read, written = Declared.of_tensors(src), Declared.of_tensors(dst)
+        read, written = AccessSet.of_tensors(src), AccessSet.of_tensors(dst)
         placement = self._placement(where.get("stream"), where.get("priority", 0))
         empty = _native.Views()
         more = _native.Declaration(empty, empty, [], [], [], *placement, operation.name)
         add(written.views(writable=True), read.views(writable=False), more, *axis)
-        self._contents = self._contents.adding(operation, read, written)
+        self._operations = self._operations.adding(operation, read, written)
         return operation
 
     def _name(self, given: str | None, default: str | None) -> str:
         if given is not None and not isinstance(given, str):
             raise UsageError(f"name must be text, not {given!r}")
-        return printable(given or default or f"operation {self._contents.count}")
+        return printable(given or default or f"operation {self._operations.count}")
 
     def _placement(self, stream: Any, priority: int) -> tuple[_native.Stream | None, int]:
         native = None if stream is None else native_stream(stream)
@@ -195,12 +201,12 @@ class Graph:
     def __init__(
         self,
         native: _native.Graph,
-        contents: "_Contents",
+        listed: "_OperationList",
         recorder: _frameworks.Recorder | None,
         results: list[tuple[Operation[Any], Any]],
     ) -> None:
         self._native = native
-        self._contents = contents
+        self._operations = listed
         self._recorder = recorder
         self._results = results
 
@@ -208,35 +214,37 @@ class Graph:
         """As `Program.run`. Raises if a tensor that it uses has been resized or moved."""
         if self._recorder is not None:
             self._recorder.check()
-        task = self._contents.start(self._native.replay)
+        task = self._operations.start(self._native.replay)
         for operation, result in self._results:
             operation._result = result
         return task
 
 
-class _Contents:
+class _OperationList:
     """The first `count` operations of a program. Those of one program share a list that grows."""
 
     def __init__(self, device: str) -> None:
         self.device = device
         self.count = 0
         self.indices: dict[Any, int] = {}
-        self._entries: list[tuple[Operation[Any], Declared, Declared]] = []
+        self._entries: list[tuple[Operation[Any], AccessSet, AccessSet]] = []
         # For each value: the last operation to write it, and those that have read it since.
         self._users: dict[int, list[int]] = {}
 
-    def takes(self, read: Declared, written: Declared) -> list[int]:
+    def takes(self, read: AccessSet, written: AccessSet) -> list[int]:
         """The operations that one with these declarations follows for their values."""
         writers = {self._users[value][0] for value in read.after}
         return sorted(writers.union(*(self._users[value] for value in written.after)))
 
-    def adding(self, operation: Operation[Any], read: Declared, written: Declared) -> "_Contents":
+    def adding(
+        self, operation: Operation[Any], read: AccessSet, written: AccessSet
+    ) -> "_OperationList":
         self.indices[operation] = self.count
         self._entries.append((operation, read, written))
         for value in read.after:
             self._users[value].append(self.count)
         self._users.update({value: [self.count] for value in (*written.after, self.count)})
-        longer = _Contents(self.device)
+        longer = _OperationList(self.device)
         longer._users = self._users
         longer.count, longer.indices, longer._entries = self.count + 1, self.indices, self._entries
         return longer
@@ -257,8 +265,10 @@ class _Contents:
         ]
 
     @functools.cached_property
-    def _places(self) -> Places:
-        return Places((op.name, each) for op, *both in self._entries[: self.count] for each in both)
+    def _guard(self) -> AddressGuard:
+        return AddressGuard(
+            (op.name, each) for op, *both in self._entries[: self.count] for each in both
+        )
 
     @functools.cached_property
     def _moved_into(self) -> list[Any]:
@@ -275,7 +285,7 @@ class _Contents:
         return views
 
     def check(self) -> None:
-        self._places.check()
+        self._guard.check()
 
     def follows(self) -> list[_native.Stream]:
         adapter = _frameworks.executor()

@@ -17,7 +17,7 @@ from headrace._runtime._stream import device_name, native_order
 from headrace._runtime._task import Task
 
 
-class _End(NamedTuple):
+class _Operands(NamedTuple):
     views: _native.Views
     devices: list[str]
     is_new: bool = False  # so no stream has work queued on it
@@ -62,7 +62,7 @@ def reload(t: Any, device: Any, out: Any = None, *, stream: Any = None) -> Task[
     make, views = adapters.pop().empty_like(tensors, source.views, name)
     form = _form_of(t)
     return _start(
-        _native.copy, _End(views, devices, is_new=True), source, lambda: form(make()), stream
+        _native.copy, _Operands(views, devices, is_new=True), source, lambda: form(make()), stream
     )
 
 
@@ -123,18 +123,18 @@ def _axis(axis: int) -> int:
     return whole_number("axis", axis, least=-(2**31), most=2**31 - 1)
 
 
-def _source(tensors: Sequence[Any]) -> _End:
-    return _End(*_frameworks.describe(tensors))
+def _source(tensors: Sequence[Any]) -> _Operands:
+    return _Operands(*_frameworks.describe(tensors))
 
 
-def _destination(tensors: Sequence[Any]) -> _End:
-    return _End(*_frameworks.describe(tensors, writable=True))
+def _destination(tensors: Sequence[Any]) -> _Operands:
+    return _Operands(*_frameworks.describe(tensors, writable=True))
 
 
 def _start(
     operation: Callable[..., _native.Task],
-    dst: _End,
-    src: _End,
+    dst: _Operands,
+    src: _Operands,
     make_value: Callable[[], Any],
     stream: Any,
     *arguments: int,

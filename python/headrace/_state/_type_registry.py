@@ -150,7 +150,7 @@ def builder_for(node: Node, tag: str) -> Unflatten:
     """Returns the builder of a node with this tag, and imports the adapter that has it."""
     framework = _FRAMEWORK_OF_TAG.get(tag)
     if tag == "tensor":
-        framework = _frameworks.stand_in_for(framework_of(node))
+        framework = _frameworks.installed_or_fallback(framework_of(node))
         tag = f"tensor:{framework}"
     elif tag == "generator" and node["type"] != "python":
         framework = "torch" if node["type"].startswith("torch") else "numpy"

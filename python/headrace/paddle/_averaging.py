@@ -17,20 +17,20 @@ from headrace.paddle import _backward, _devices, _memory
 
 
 class _Hooks:
-    """Those of one parameter. Paddle cannot remove them, so they pass from averager to averager."""
+    """Those of one parameter. Paddle cannot remove them, so they pass from reducer to reducer."""
 
     def __init__(self, parameter: Tensor) -> None:
         # Weakly, since the collector cannot see a cycle through a hook.
-        self.averager: Callable[[], Averager | None] = lambda: None
+        self.reducer: Callable[[], GradientReducer | None] = lambda: None
         self.index = 0
         frozen, parameter.stop_gradient = parameter.stop_gradient, False  # or it takes no hook
-        parameter.register_hook(lambda _: self._call(Averager.before_accumulation))
-        parameter._register_backward_hook(lambda: self._call(Averager.accumulated))
+        parameter.register_hook(lambda _: self._call(GradientReducer.before_accumulation))
+        parameter._register_backward_hook(lambda: self._call(GradientReducer.accumulated))
         parameter.stop_gradient = frozen
 
-    def _call(self, method: Callable[["Averager", int], None]) -> None:
-        if _backward.is_running() and (averager := self.averager()):
-            _backward.in_hook(method, averager, self.index)
+    def _call(self, method: Callable[["GradientReducer", int], None]) -> None:
+        if _backward.is_running() and (reducer := self.reducer()):
+            _backward.in_hook(method, reducer, self.index)
 
 
 _hooks: dict[int, _Hooks] = {}  # by the id of their parameter
@@ -43,12 +43,12 @@ def _hooks_of(parameter: Tensor) -> _Hooks:
     return _hooks[id(parameter)]
 
 
-def averager_of(parameter: Tensor) -> "Averager | None":
-    return _hooks[id(parameter)].averager() if id(parameter) in _hooks else None
+def reducer_of(parameter: Tensor) -> "GradientReducer | None":
+    return _hooks[id(parameter)].reducer() if id(parameter) in _hooks else None
 
 
-class Averager(_averaging.Averager):
-    _begun: ClassVar[dict[int, _averaging.Averager]] = {}
+class GradientReducer(_averaging.GradientReducer):
+    _begun: ClassVar[dict[int, _averaging.GradientReducer]] = {}
 
     def __init__(self, group: Group, parameters: dict[str, Tensor], bucket_bytes: int) -> None:
         self._buckets: list[Tensor] = []
@@ -60,7 +60,7 @@ class Averager(_averaging.Averager):
         _backward.watch()
         for index, parameter in enumerate(self.parameters):
             hooks = _hooks_of(parameter)
-            hooks.averager, hooks.index = weakref.ref(self), index
+            hooks.reducer, hooks.index = weakref.ref(self), index
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the layer that keeps this alive is a plain layer."""
@@ -68,8 +68,8 @@ class Averager(_averaging.Averager):
 
     def retire(self) -> None:
         for parameter in self.parameters:
-            if averager_of(parameter) is self:
-                _hooks_of(parameter).averager = lambda: None
+            if reducer_of(parameter) is self:
+                _hooks_of(parameter).reducer = lambda: None
         super().retire()
 
     def _finish_after_backward(self) -> None:
@@ -105,7 +105,7 @@ class Averager(_averaging.Averager):
 
     def _view(self, index: int) -> Tensor:
         """A new one each time, since dropping a gradient empties the tensor that it was."""
-        number, offset, _ = self._reducer.place(index)
+        number, offset, _ = self._native.place(index)
         shape = list(self.parameters[index].shape)
         if 0 in shape:
             return _memory.empty(self.parameters[index], shape)

@@ -10,13 +10,13 @@ from headrace._base._checks import whole_number
 from headrace._base._errors import UsageError
 from headrace._distributed._averaging import (
     DataParallelBase,
-    free_of_wrappers,
+    exclusive_group,
     replicate,
     unclaimed,
 )
 from headrace._distributed._group import Group
 from headrace.paddle import _backward, _memory
-from headrace.paddle._averaging import Averager, averager_of
+from headrace.paddle._averaging import GradientReducer, reducer_of
 
 _DEEPEST_OUTPUT = 8
 
@@ -45,14 +45,14 @@ class DataParallel(DataParallelBase, Layer):
         self._layers = layers
         self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes, least=1)
         replicas = _replicable(layers)
-        self.group = free_of_wrappers(Group() if group is None else group)
+        self.group = exclusive_group(Group() if group is None else group)
         replicate(self.group, replicas)
         self._start_averaging()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not paddle.in_dynamic_mode():
             raise UsageError("a DataParallel cannot be converted by to_static, but its layers can")
-        self._averager.drop_broken_step()
+        self._reducer.drop_broken_step()
         trains = (
             paddle.is_grad_enabled() and not _backward.is_running() and self._prepare_training()
         )
@@ -83,13 +83,13 @@ class DataParallel(DataParallelBase, Layer):
     def _form_of(self, parameter: Tensor) -> object:
         return parameter.dtype, parameter.place, tuple(parameter.shape)
 
-    def _new_averager(self, parameters: dict[str, Any]) -> Averager:
+    def _new_reducer(self, parameters: dict[str, Any]) -> GradientReducer:
         if strided := [name for name, each in parameters.items() if not each.is_contiguous()]:
             raise UsageError(f"cannot average {strided[0]!r}, which is not contiguous")
-        averager = Averager(self.group, unclaimed(parameters, averager_of), self._bucket_bytes)
+        reducer = GradientReducer(self.group, unclaimed(parameters, reducer_of), self._bucket_bytes)
         # The averaging goes on for as long as the model does, even if this wrapper is dropped.
-        vars(self._layers)["_headrace_averager"] = averager
-        return averager
+        vars(self._layers)["_headrace_reducer"] = reducer
+        return reducer
 
     def _prepare_training(self) -> bool:
         """Follows changes to the parameters, and returns whether any of them is trained."""

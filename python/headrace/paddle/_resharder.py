@@ -18,7 +18,9 @@ def current() -> _native.Resharder:
 @functools.cache
 def _of(job: LauncherEnv) -> _native.Resharder:
     def form(ranks: list[int]) -> _native.Group:
-        return _rendezvous.join_among(ranks, _resharding.meeting_prefix(ranks, job.size), _TIMEOUT)
+        return _rendezvous.join_among(
+            ranks, _resharding.rendezvous_prefix(ranks, job.size), _TIMEOUT
+        )
 
     _rendezvous.store_of(job, _TIMEOUT)  # this rank may have to serve it for groups of others
     resharder = _native.Resharder(job.rank, form)

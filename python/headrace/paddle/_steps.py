@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle.optimizer import Optimizer
 
-from headrace._framework._steps import Steps
+from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 from headrace._runtime._trace import Span
 from headrace.paddle import _accumulators, _devices, _distributed, _memory
 
@@ -23,7 +23,9 @@ def _storages(values: Iterable[Any]) -> set[int]:
     return {t.data_ptr() - t.offset for t in tensors if not _memory.unsupported_reason(t)} - {0}
 
 
-STEPS = Steps(_accumulators.written_by, _storages, _devices.current_stream, _devices.is_capturing)
+STEPS = OptimizerStepTracker(
+    _accumulators.written_by, _storages, _devices.current_stream, _devices.is_capturing
+)
 
 
 @functools.cache

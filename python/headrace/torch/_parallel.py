@@ -11,14 +11,14 @@ from headrace._base._checks import whole_number
 from headrace._base._errors import UsageError
 from headrace._distributed._averaging import (
     DataParallelBase,
-    free_of_wrappers,
+    exclusive_group,
     replicate,
     unclaimed,
 )
 from headrace._distributed._group import Group
 from headrace.torch import _memory
 from headrace.torch._distributed import _backward, _process_group
-from headrace.torch._distributed._averaging import Averager, averager_of
+from headrace.torch._distributed._averaging import GradientReducer, reducer_of
 
 
 class DataParallel(DataParallelBase, Module):
@@ -40,7 +40,7 @@ class DataParallel(DataParallelBase, Module):
             raise UsageError(f"expected a torch.nn.Module, not {type(module).__qualname__}")
         self.module = module
         self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes, least=1)
-        self.group = free_of_wrappers(_chosen(group))
+        self.group = exclusive_group(_chosen(group))
         self._ignored = _ignored_names(module)
         shared = self._shared([*module.named_parameters(), *module.named_buffers()])
         replicate(self.group, _replicable(shared))
@@ -71,15 +71,17 @@ class DataParallel(DataParallelBase, Module):
     def _form_of(self, parameter: Parameter) -> object:
         return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
 
-    def _new_averager(self, parameters: dict[str, Any]) -> Averager:
+    def _new_reducer(self, parameters: dict[str, Any]) -> GradientReducer:
         embeddings = (
             each for each in self.module.modules() if getattr(each, "sparse", None) is True
         )
         sparse = {id(weight) for each in embeddings for weight in each.parameters(recurse=False)}
-        return Averager(self.group, unclaimed(parameters, averager_of), sparse, self._bucket_bytes)
+        return GradientReducer(
+            self.group, unclaimed(parameters, reducer_of), sparse, self._bucket_bytes
+        )
 
     def _prepare_forward(self) -> None:
-        self._averager.drop_broken_step()
+        self._reducer.drop_broken_step()
         if not torch.is_grad_enabled() or _backward.is_running():
             return
         # Under `functional_call`, some are plain tensors.

@@ -1,4 +1,4 @@
-"""Tells `headrace._framework._steps` of PyTorch's optimizer steps."""
+"""Tells `headrace._framework._optimizer_step_tracker` of PyTorch's optimizer steps."""
 
 import functools
 import weakref
@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from headrace._framework._steps import Steps
+from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 from headrace.torch import _memory
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,7 +33,7 @@ def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-STEPS = Steps(written_by, _storages, _memory.current_stream, _is_capturing)
+STEPS = OptimizerStepTracker(written_by, _storages, _memory.current_stream, _is_capturing)
 fence = STEPS.fence
 forget_unfinished = STEPS.forget_unfinished
 

@@ -243,10 +243,10 @@ def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(rank, _size):
     ddp = nn.parallel.DistributedDataParallel
     ddp._set_params_and_buffers_to_ignore_for_model(layers, ["1.weight", "load"])
     model = hr.torch.DataParallel(layers)
-    averager, alone = model._averager, copy.deepcopy(layers)
+    reducer, alone = model._reducer, copy.deepcopy(layers)
     for each in (model, alone):
         each(torch.full((4,), rank + 1.0)).sum().backward()
-    assert (layers.load, model._averager) == (rank, averager)
+    assert (layers.load, model._reducer) == (rank, reducer)
     assert torch.equal(layers[1].weight.grad, alone[1].weight.grad)
     assert not torch.equal(layers[0].weight.grad, alone[0].weight.grad)
 

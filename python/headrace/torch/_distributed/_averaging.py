@@ -18,15 +18,15 @@ from headrace.torch import _memory
 from headrace.torch._distributed import _backward, _sparse
 
 
-def averager_of(parameter: Parameter) -> "Averager | None":
+def reducer_of(parameter: Parameter) -> "GradientReducer | None":
     hooks = (parameter._backward_hooks or {}).values()
-    return next((hook.averager for hook in hooks if isinstance(hook, _Hook)), None)
+    return next((hook.reducer for hook in hooks if isinstance(hook, _Hook)), None)
 
 
-class Averager(_averaging.Averager):
+class GradientReducer(_averaging.GradientReducer):
     """The parameters' hooks keep it alive."""
 
-    _begun: ClassVar[dict[int, _averaging.Averager]] = {}
+    _begun: ClassVar[dict[int, _averaging.GradientReducer]] = {}
 
     def __init__(
         self,
@@ -54,10 +54,10 @@ class Averager(_averaging.Averager):
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)  # or it takes no hook
         hooks = [
-            parameter.register_hook(_Hook(self, Averager.before_accumulation, index)),
+            parameter.register_hook(_Hook(self, GradientReducer.before_accumulation, index)),
             # Weakly, since the collector cannot see a cycle through this kind of hook.
             parameter.register_post_accumulate_grad_hook(
-                _Hook(weakref.proxy(self), Averager.accumulated, index)
+                _Hook(weakref.proxy(self), GradientReducer.accumulated, index)
             ),
         ]
         parameter.requires_grad_(trainable)
@@ -102,7 +102,7 @@ class Averager(_averaging.Averager):
         return total
 
     def _view(self, index: int) -> Tensor:
-        number, offset, strides = self._reducer.place(index)
+        number, offset, strides = self._native.place(index)
         storage = self._buckets[number].untyped_storage()
         view = self._views.get(index)
         # A program may have assigned to `grad.data`.
@@ -118,14 +118,14 @@ class _Hook:
     __torch_unserializable__ = True  # so that pickling the model leaves it out, with no warning
 
     def __init__(
-        self, averager: Averager, method: Callable[[Averager, int], None], index: int
+        self, reducer: GradientReducer, method: Callable[[GradientReducer, int], None], index: int
     ) -> None:
-        self.averager = averager
+        self.reducer = reducer
         self._method = method
         self._index = index
 
     def __call__(self, _: Any) -> None:
-        self._method(self.averager, self._index)
+        self._method(self.reducer, self._index)
 
 
 def _allocate(buckets: list[Tensor], dtype: str, count: int, device: str) -> _native.Views:

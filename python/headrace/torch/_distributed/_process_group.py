@@ -17,7 +17,7 @@ from torch import Tensor
 from headrace import _native
 from headrace._base import _exit
 from headrace._base._errors import RankError, UsageError
-from headrace._distributed._group import Group, How
+from headrace._distributed._group import CallOptions, Group
 from headrace._runtime._task import Task
 from headrace.torch._distributed import _rendezvous, _sparse
 from headrace.torch._distributed._work import Completer, MessageWork, Work
@@ -266,9 +266,11 @@ class ProcessGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    def _how(self, opts: Any, tensors: Tensors) -> How:
+    def _how(self, opts: Any, tensors: Tensors) -> CallOptions:
         timeout = getattr(opts, "timeout", _UNSET)
-        how: How = {"timeout": self._timeout if timeout == _UNSET else timeout.total_seconds()}
+        how: CallOptions = {
+            "timeout": self._timeout if timeout == _UNSET else timeout.total_seconds()
+        }
         if not getattr(opts, "asyncOp", True):
             if tensors and tensors[0].is_cuda:
                 how["stream"] = torch.cuda.current_stream(tensors[0].device)

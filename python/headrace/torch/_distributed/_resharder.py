@@ -9,7 +9,7 @@ from torch._C._distributed_c10d import PrefixStore
 from headrace import _native
 from headrace._base import _exit
 from headrace._base._errors import UsageError
-from headrace._distributed._resharding import meeting_prefix
+from headrace._distributed._resharding import rendezvous_prefix
 from headrace.torch._distributed import _rendezvous
 
 _resharders: "weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Resharder]" = (
@@ -35,7 +35,7 @@ def current() -> _native.Resharder:
 def _form(job: _rendezvous.Place, timeout: float, ranks: list[int]) -> _native.Group:
     _rendezvous.refuse_forked_child()
     store, rank, size = job
-    place = PrefixStore(meeting_prefix(ranks, size), store), ranks.index(rank), len(ranks)
+    place = PrefixStore(rendezvous_prefix(ranks, size), store), ranks.index(rank), len(ranks)
     return _rendezvous.join(place, timeout, ranks)
 
 

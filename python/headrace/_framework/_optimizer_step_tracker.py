@@ -23,7 +23,7 @@ os.register_at_fork(after_in_child=between_steps.cache_clear)
 
 
 @dataclass(eq=False)
-class Steps:
+class OptimizerStepTracker:
     """Those of one framework's optimizers."""
 
     written_by: Callable[[Any], Iterable[Any]]
