@@ -33,7 +33,7 @@ class HostStream {
 
  private:
   // The delays are shared with queued jobs, which may outlive the stream.
-  std::shared_ptr<Delays> delays_ = Delays::from_environment();
+  std::shared_ptr<ScheduleJitter> delays_ = ScheduleJitter::from_environment();
   Worker worker_{"hr-stream"};
 };
 

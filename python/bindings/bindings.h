@@ -41,9 +41,9 @@ void bind_signals(nb::module_& module);
 
 // Keeps a Python object alive for C++. Its last owner may be a worker, which has no GIL, so the
 // reference then waits in a queue for `drop_released`.
-class Hold {
+class PyObjectRef {
  public:
-  static std::shared_ptr<Hold> of(nb::object object);
+  static std::shared_ptr<PyObjectRef> of(nb::object object);
   // Call before the interpreter shuts down, and then let pending tasks end.
   static void stop_scheduling();
   // These need the GIL.
@@ -53,7 +53,7 @@ class Hold {
 
  private:
   nb::object object_;
-  Hold* next_ = nullptr;
+  PyObjectRef* next_ = nullptr;
 };
 
 class StorageHolds;
@@ -70,16 +70,16 @@ struct Views {
   bool known_pinned = false;
 
   // Makes `hold` the owner of every tensor, together with the guards, and leaves none here.
-  std::vector<Tensor> take(const std::shared_ptr<Hold>& hold);
+  std::vector<Tensor> take(const std::shared_ptr<PyObjectRef>& hold);
 };
 
 // Throws if there is none of that name.
-DType dtype_called(std::string_view name);
+DType parse_dtype(std::string_view name);
 
 struct PyTask {
   Task task;
   // A device may be seen to have finished before our thread lets go of the memory.
-  std::weak_ptr<Hold> hold{};
+  std::weak_ptr<PyObjectRef> hold{};
   HeldStorages written{};
   HeldStorages read{};
   // For a group's call on a device: the streams that were current at the call, and have yet to be
@@ -107,7 +107,7 @@ bool wait_interruptibly(const WaitFor& wait_for, double seconds = HUGE_VAL) {
       finished =
           wait_for(duration_cast<std::chrono::nanoseconds>(Seconds(std::clamp(left, 0.0, slice))));
     }
-    Hold::drop_released();
+    PyObjectRef::drop_released();
     if (finished || left <= slice) return finished;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   }

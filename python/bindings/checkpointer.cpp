@@ -78,7 +78,7 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
             const nb::list& parts, Metrics metrics, const SaveFiles& files,
             const std::vector<DeviceFields>& devices) {
   const StorageGuards* guards = views.guards.get();  // the tensors keep them
-  std::vector<Tensor> tensors = views.take(Hold::of(views.owners));
+  std::vector<Tensor> tensors = views.take(PyObjectRef::of(views.owners));
   State state;
   std::size_t next = 0;
   for (auto& [entry_name, tree, names] : entries) {
@@ -219,7 +219,7 @@ void bind_checkpointer(nb::module_& module) {
                const nb::gil_scoped_release released;
                return self.ready();
              }();
-             Hold::drop_released();
+             PyObjectRef::drop_released();
              return ready;
            })
       .def(

@@ -47,7 +47,7 @@ class Exchange {
       Exported exported = view_of(tensors[i]);
       if (!last || !is_same_kind(*last, exported)) {
         const auto [name, on] = nb::cast<std::pair<std::string, Device>>(kind_of(tensors[i]));
-        dtype = dtype_called(name);
+        dtype = parse_dtype(name);
         device = on;
         last = exported = view_of(tensors[i]);  // any Python code ends the life of a view
       }

@@ -70,13 +70,13 @@ Task dispatch(const Group& group, const Arguments& arguments, const CallOptions&
 template <typename Launch>
 PyTask start_with(Views& outs, Views* ins, bool blocking, const Order* order,
                   std::optional<double> timeout, const Launch& launch) {
-  const auto hold =
-      Hold::of(ins != nullptr ? nb::object(nb::make_tuple(outs.owners, ins->owners)) : outs.owners);
+  const auto hold = PyObjectRef::of(
+      ins != nullptr ? nb::object(nb::make_tuple(outs.owners, ins->owners)) : outs.owners);
   const std::vector<Tensor> to = outs.take(hold);
   const std::vector<Tensor> from = ins != nullptr ? ins->take(hold) : std::vector<Tensor>();
   CallOptions options{blocking, order != nullptr ? *order : Order()};
   if (timeout) options.timeout = duration_of(*timeout);
-  Hold::drop_released();
+  PyObjectRef::drop_released();
   PyTask started{{}, hold, outs.storages, ins != nullptr ? ins->storages : HeldStorages()};
   {
     const nb::gil_scoped_release released;

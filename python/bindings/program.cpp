@@ -18,7 +18,7 @@ namespace {
 // Carries a Python exception through C++. Any thread may destroy it, and it can be raised more than
 // once.
 struct PyError : ForeignError {
-  std::shared_ptr<Hold> error;
+  std::shared_ptr<PyObjectRef> error;
 };
 
 // Calls Python with the GIL held, and turns a Python exception into a PyError.
@@ -29,7 +29,7 @@ void in_python(const Call& call) {
     call();
   } catch (const nb::python_error& error) {
     // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
-    throw PyError{{error.what()}, Hold::of(nb::borrow(error.value()))};
+    throw PyError{{error.what()}, PyObjectRef::of(nb::borrow(error.value()))};
   }
 }
 
@@ -44,7 +44,8 @@ nb::object callable_of(const std::function<void()>& function) {
 // Forwards each call to a framework adapter's recorder, which is a Python object.
 class FrameworkRecorder final : public Recorder {
  public:
-  explicit FrameworkRecorder(nb::object recorder) : recorder_(Hold::of(std::move(recorder))) {}
+  explicit FrameworkRecorder(nb::object recorder)
+      : recorder_(PyObjectRef::of(std::move(recorder))) {}
 
   void rehearse(const std::function<void()>& run) override {
     in_python([&] { recorder_->object().attr("rehearse")(callable_of(run)); });
@@ -57,10 +58,10 @@ class FrameworkRecorder final : public Recorder {
   }
 
  private:
-  std::shared_ptr<Hold> recorder_;
+  std::shared_ptr<PyObjectRef> recorder_;
 };
 
-std::vector<Tensor> taken(Views& views) { return views.take(Hold::of(views.owners)); }
+std::vector<Tensor> taken(Views& views) { return views.take(PyObjectRef::of(views.owners)); }
 
 std::vector<Resource> resources_at(const std::vector<std::uintptr_t>& addresses) {
   std::vector<Resource> resources(addresses.size());
@@ -71,9 +72,10 @@ std::vector<Resource> resources_at(const std::vector<std::uintptr_t>& addresses)
 
 template <typename Start>
 PyTask started(std::vector<Stream> follows, nb::object holds, const Start& start) {
-  Hold::drop_released();
-  const RunOptions options{
-      .never_inline = true, .follows = std::move(follows), .holds = Hold::of(std::move(holds))};
+  PyObjectRef::drop_released();
+  const RunOptions options{.never_inline = true,
+                           .follows = std::move(follows),
+                           .holds = PyObjectRef::of(std::move(holds))};
   const nb::gil_scoped_release released;
   return {start(options)};
 }
@@ -82,7 +84,7 @@ void bind_building(nb::class_<Program>& program) {
   program.def(nb::init<Device, std::size_t>())
       .def("add",
            [](Program& self, nb::object work, const Declaration& declaration) {
-             const auto call = [hold = Hold::of(std::move(work))](const Stream& stream) {
+             const auto call = [hold = PyObjectRef::of(std::move(work))](const Stream& stream) {
                const bool is_captured = OperationScope::current()->is_captured;
                in_python([&] { hold->object()(handle_of(stream), is_captured); });
              };
@@ -144,7 +146,7 @@ void bind_program(nb::module_& module) {
       .def(
           "capture",
           [](Program& self, std::vector<Stream> follows, nb::object recorder) {
-            Hold::drop_released();
+            PyObjectRef::drop_released();
             const auto wrapped = recorder.is_none()
                                      ? nullptr
                                      : std::make_shared<FrameworkRecorder>(std::move(recorder));

@@ -24,22 +24,22 @@ void construct(Reducer* self, const Group& group,
   }
   ReducerOptions options{.bucket_bytes = bucket_bytes};
   options.first_bucket_bytes = std::min(options.first_bucket_bytes, bucket_bytes);
-  options.allocate = [make = Hold::of(std::move(allocate))](DType dtype, std::int64_t count,
-                                                            Device device) {
+  options.allocate = [make = PyObjectRef::of(std::move(allocate))](DType dtype, std::int64_t count,
+                                                                   Device device) {
     const nb::gil_scoped_acquire acquired;
     const nb::object made = make->object()(name_of(dtype), count, device.name());
     auto& views = nb::cast<Views&>(made);
-    return views.take(Hold::of(views.owners)).at(0);
+    return views.take(PyObjectRef::of(views.owners)).at(0);
   };
   new (self) Reducer(group, std::move(parameters), std::move(options));
 }
 
 std::vector<std::size_t> ready(Reducer& self, std::size_t index, Views& views,
                                const std::optional<Stream>& stream) {
-  Hold::drop_released();
+  PyObjectRef::drop_released();
   // On a device the caller keeps it until its bucket starts. The copy is then on the gradient's own
   // stream, so the allocator may reuse the memory, long before the device gets there.
-  Tensor gradient = views.take(stream ? nullptr : Hold::of(views.owners)).at(0);
+  Tensor gradient = views.take(stream ? nullptr : PyObjectRef::of(views.owners)).at(0);
   const nb::gil_scoped_release released;
   return self.ready(index, std::move(gradient), stream);
 }
@@ -49,12 +49,12 @@ std::vector<std::pair<bool, Reducer::Notes>> finish(Reducer& self,
                                                     Views& views) {
   std::vector<std::pair<bool, Reducer::Notes>> outcomes;
   {
-    const std::vector<Tensor> values = views.take(Hold::of(views.owners));
+    const std::vector<Tensor> values = views.take(PyObjectRef::of(views.owners));
     const nb::gil_scoped_release released;
     for (const auto& [averaged, notes] : self.finish(streams, values))
       outcomes.emplace_back(averaged, notes);
   }
-  Hold::drop_released();
+  PyObjectRef::drop_released();
   return outcomes;
 }
 

@@ -50,7 +50,7 @@ nb::object memory_of(const Side& side) {
 class PyEngine final : public Engine {
  public:
   explicit PyEngine(const nb::object& object)
-      : hold_(Hold::of(object)), name_(nb::cast<std::string>(object.attr("name"))) {
+      : hold_(PyObjectRef::of(object)), name_(nb::cast<std::string>(object.attr("name"))) {
     for (std::size_t i = 0; i < dtypes * reductions; ++i) {
       reduces_[i] =
           nb::cast<bool>(object.attr("reduces")(name_of(static_cast<DType>(i / reductions)),
@@ -66,7 +66,7 @@ class PyEngine final : public Engine {
 
   void run(Call& call) override {
     try {
-      const auto poll = with_gil([&] { return Hold::of(start(call)); });
+      const auto poll = with_gil([&] { return PyObjectRef::of(start(call)); });
       const auto ask = [&] { return nb::cast<std::optional<int>>(poll->object()()); };
       std::optional<int> peer;
       for (const auto began = Clock::now(); !(peer = with_gil(ask));)
@@ -99,14 +99,14 @@ class PyEngine final : public Engine {
         "timeout"_a = std::chrono::duration<double>(call.caller->timeout()).count());
   }
 
-  std::shared_ptr<Hold> hold_;
+  std::shared_ptr<PyObjectRef> hold_;
   std::string name_;
   std::bitset<dtypes * reductions> reduces_;
 };
 
 class PyRendezvous final : public Rendezvous {
  public:
-  explicit PyRendezvous(nb::object object) : hold_(Hold::of(std::move(object))) {}
+  explicit PyRendezvous(nb::object object) : hold_(PyObjectRef::of(std::move(object))) {}
 
   void post(const std::string& key, const std::string& value) override {
     with_gil([&] { hold_->object().attr("post")(key, value); });
@@ -125,7 +125,7 @@ class PyRendezvous final : public Rendezvous {
   }
 
  private:
-  std::shared_ptr<Hold> hold_;
+  std::shared_ptr<PyObjectRef> hold_;
 };
 
 }  // namespace

@@ -14,11 +14,11 @@
 namespace headrace::python {
 namespace {
 
-bool let_go_if(bool ended, const PyTask& self) {
+bool release_objects_if(bool ended, const PyTask& self) {
   // Within an operation, the race check may be keeping the memory from being reused.
   const bool may_drop = ended && OperationScope::current() == nullptr;
   if (const auto hold = may_drop ? self.hold.lock() : nullptr) hold->drop_now();
-  Hold::drop_released();
+  PyObjectRef::drop_released();
   return ended;
 }
 
@@ -47,12 +47,12 @@ void bind_task(nb::module_& module) {
                const nb::gil_scoped_release released;
                return self.task.done();
              };
-             return let_go_if(done(), self);
+             return release_objects_if(done(), self);
            })
       .def("wait",
            [](PyTask& self, double seconds) {
              const auto wait_for = [&](auto timeout) { return self.task.wait_for(timeout); };
-             if (!let_go_if(wait_interruptibly(wait_for, seconds), self)) return false;
+             if (!release_objects_if(wait_interruptibly(wait_for, seconds), self)) return false;
              check_destination(self);
              self.written.clear();
              return true;
@@ -66,7 +66,7 @@ void bind_task(nb::module_& module) {
              wait_interruptibly([&](auto timeout) { return self.task.settle_for(timeout); });
            })
       .def("wait_on", [](PyTask& self, const Stream& stream) {
-        Hold::drop_released();
+        PyObjectRef::drop_released();
         {
           const nb::gil_scoped_release released;
           self.task.wait_on(stream);
@@ -81,7 +81,7 @@ void PyTask::note_ordered(const Stream& stream) {
   if (std::erase(unordered_callers, stream) > 0 && unordered_callers.empty()) release_tensors();
 }
 
-void PyTask::release_tensors() const { let_go_if(can_release_early, *this); }
+void PyTask::release_tensors() const { release_objects_if(can_release_early, *this); }
 
 void bind_runtime(nb::module_& module) {
   nb::class_<Device>(module, "Device")
@@ -122,11 +122,11 @@ void bind_runtime(nb::module_& module) {
   module.def(
       "drain_at_exit",
       [] {
-        Hold::stop_scheduling();
+        PyObjectRef::stop_scheduling();
         drain();
       },
       WithoutGil());
-  module.def("drop_released", &Hold::drop_released);
+  module.def("drop_released", &PyObjectRef::drop_released);
 }
 
 }  // namespace headrace::python

@@ -17,7 +17,7 @@ namespace {
 using Row = std::tuple<std::string, Dims, const Sharding*, const Sharding*>;
 
 Resharder::Form form_with(nb::object function) {
-  return [hold = Hold::of(std::move(function))](const std::vector<int>& ranks) {
+  return [hold = PyObjectRef::of(std::move(function))](const std::vector<int>& ranks) {
     const nb::gil_scoped_acquire acquired;
     return nb::cast<Group>(hold->object()(ranks));
   };
@@ -25,8 +25,8 @@ Resharder::Form form_with(nb::object function) {
 
 PyTask start_copy(const Resharder& resharder, Views& dst, Views& src, const Order& order,
                   const std::vector<Row>& rows) {
-  Hold::drop_released();
-  const auto hold = Hold::of(nb::make_tuple(dst.owners, src.owners));
+  PyObjectRef::drop_released();
+  const auto hold = PyObjectRef::of(nb::make_tuple(dst.owners, src.owners));
   std::vector<Tensor> new_pieces = dst.take(hold);
   std::vector<Tensor> pieces = src.take(hold);
   std::vector<DistTensor> results;

@@ -17,8 +17,8 @@ struct Reservation {
 
 template <typename Start>
 PyTask transfer(Views& dst, Views& src, const Order& order, const Start& start) {
-  Hold::drop_released();
-  const auto hold = Hold::of(nb::make_tuple(dst.owners, src.owners));
+  PyObjectRef::drop_released();
+  const auto hold = PyObjectRef::of(nb::make_tuple(dst.owners, src.owners));
   const Tensors to = dst.take(hold);
   const Tensors from = src.take(hold);
   const nb::gil_scoped_release released;
@@ -54,7 +54,7 @@ void bind_transfer(nb::module_& module) {
 
   nb::class_<Reservation>(module, "Reservation")
       .def("__init__", [](Reservation* self, std::size_t bytes) {
-        Hold::drop_released();
+        PyObjectRef::drop_released();
         new (self) Reservation{reserve_pinned(bytes)};
       });
   module.def("set_pinned_budget", &set_pinned_budget);

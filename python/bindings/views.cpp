@@ -25,7 +25,7 @@ void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
   for (const nb::handle each : rows) {
     const auto row = nb::cast<nb::tuple>(each);
     if (row.size() != 5) fail(Kind::invalid, "a row has five items");
-    const DType dtype = dtype_called(nb::cast<std::string_view>(row[1]));
+    const DType dtype = parse_dtype(nb::cast<std::string_view>(row[1]));
     Tensor& tensor = views.tensors.emplace_back(
         reinterpret_cast<void*>(nb::cast<std::uintptr_t>(row[0])), dtype, dims_from(row[2]),
         dims_from(row[3]), nb::cast<const Device&>(row[4]));
@@ -69,15 +69,15 @@ void add_host_tensors(Views& views, const Views& other) {
 
 }  // namespace
 
-DType dtype_called(std::string_view name) {
+DType parse_dtype(std::string_view name) {
   const auto dtype = dtype_named(name);
   if (!dtype) fail(Kind::invalid, "there is no dtype ", name);
   return *dtype;
 }
 
-std::vector<Tensor> Views::take(const std::shared_ptr<Hold>& hold) {
+std::vector<Tensor> Views::take(const std::shared_ptr<PyObjectRef>& hold) {
   struct Guarded {
-    std::shared_ptr<Hold> hold;
+    std::shared_ptr<PyObjectRef> hold;
     std::shared_ptr<StorageGuards> guards;  // destroyed first
   };
   std::shared_ptr<const void> owner = hold;

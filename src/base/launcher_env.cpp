@@ -5,7 +5,7 @@
 
 namespace headrace {
 
-std::optional<Launch> launch_among_several() {
+std::optional<LauncherEnv> multi_rank_launcher_env() {
   const auto number = [](const char* name) -> std::optional<int> {
     const char* value = std::getenv(name);
     if (value == nullptr) return {};
@@ -17,7 +17,7 @@ std::optional<Launch> launch_among_several() {
                                     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
                                     {"PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"}}) {
     if (const int count = number(ranks).value_or(1); count > 1) {
-      return Launch{ranks, count, number(rank)};
+      return LauncherEnv{ranks, count, number(rank)};
     }
   }
   return {};

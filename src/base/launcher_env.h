@@ -5,13 +5,13 @@
 namespace headrace {
 
 // What torchrun, mpirun, srun or Paddle's launcher has told this process of its job.
-struct Launch {
+struct LauncherEnv {
   const char* variable;  // that gave `ranks`
   int ranks;
   std::optional<int> rank;
 };
 
 // None unless the job has several ranks.
-std::optional<Launch> launch_among_several();
+std::optional<LauncherEnv> multi_rank_launcher_env();
 
 }  // namespace headrace

@@ -56,10 +56,10 @@ void finish_thread(std::thread& thread) noexcept;
 inline constexpr std::chrono::microseconds spin_time{60};
 
 // Asks again and again for at most `limit`, letting any other thread have the core in between.
-template <typename Holds>
-bool spin_until(const Holds& holds, std::chrono::nanoseconds limit = spin_time) {
+template <typename Predicate>
+bool spin_until(const Predicate& predicate, std::chrono::nanoseconds limit = spin_time) {
   const auto start = std::chrono::steady_clock::now();
-  for (; !holds(); std::this_thread::yield()) {
+  for (; !predicate(); std::this_thread::yield()) {
     if (std::chrono::steady_clock::now() - start >= limit) return false;
   }
   return true;

@@ -28,7 +28,7 @@ constexpr std::array rank_variables{
     "PMI_RANK",     "OMPI_COMM_WORLD_RANK", "PMIX_NAMESPACE", "SLURM_PROCID",
     "SLURM_STEP_ID"};
 constexpr const char* possible_rank_marker = "headrace-loaded";
-constexpr int most_ancestors = 64;
+constexpr int max_ancestors = 64;
 
 std::string own_variable(const char* name) {
   const char* value = std::getenv(name);
@@ -45,7 +45,7 @@ std::size_t rank_identity(const Lookup& value_of) {
 // A forked child inherits its parent's markers, so a claim holds the id of its process.
 std::string claim_prefix(int process) { return text("headrace-rank-", process, "-"); }
 
-void leave_marker(const std::string& name) {
+void add_marker(const std::string& name) {
   struct Markers {
     std::mutex mutex;
     std::set<std::string> names;
@@ -116,28 +116,28 @@ bool is_connected_to_store(int process) {
 }  // namespace
 
 void claim_rank() {
-  if (launch_among_several()) {
-    leave_marker(text(claim_prefix(getpid()), rank_identity(own_variable), "."));
+  if (multi_rank_launcher_env()) {
+    add_marker(text(claim_prefix(getpid()), rank_identity(own_variable), "."));
   }
 }
 
-void mark_possible_rank() { leave_marker(possible_rank_marker); }
+void mark_possible_rank() { add_marker(possible_rank_marker); }
 
 RankAncestors find_rank_ancestors() {
   RankAncestors found;
-  if (!launch_among_several()) return found;
+  if (!multi_rank_launcher_env()) return found;
   const std::size_t identity = rank_identity(own_variable);
   int process = getppid();
-  for (int seen = 0; process > 0 && seen < most_ancestors; ++seen, process = parent_of(process)) {
+  for (int seen = 0; process > 0 && seen < max_ancestors; ++seen, process = parent_of(process)) {
     const std::string maps = read_proc(process, "maps");
     const auto has = [&](const std::string& name) { return maps.find(name) != std::string::npos; };
     if (has(text(claim_prefix(process), identity, "."))) return {process};
     if (has(claim_prefix(process))) continue;  // another rank, which has started this one
 
-    const bool is_alike = identity_at_start(process) == identity;
-    if (is_alike && is_connected_to_store(process)) return {process};
+    const bool has_same_identity = identity_at_start(process) == identity;
+    if (has_same_identity && is_connected_to_store(process)) return {process};
     const bool has_framework = has("/libtorch_cpu.") || has("/libpaddle.");
-    if (has(possible_rank_marker) || (is_alike && has_framework)) ++found.undecided;
+    if (has(possible_rank_marker) || (has_same_identity && has_framework)) ++found.undecided;
   }
   return found;
 }

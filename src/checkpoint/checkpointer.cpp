@@ -31,7 +31,7 @@ constexpr const char* all_ranks_advice =
 
 // Each would otherwise take itself for the whole job.
 void refuse_lone_rank() {
-  if (const auto launch = launch_among_several()) {
+  if (const auto launch = multi_rank_launcher_env()) {
     fail(Kind::invalid, "this job has ", launch->ranks, " ranks (", launch->variable,
          "), and the checkpointer cannot reach the others: initialize torch.distributed first (in "
          "C++, call join), or pass distributed=False to save from this process alone");

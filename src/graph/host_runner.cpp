@@ -25,7 +25,7 @@ HostRunner::HostRunner(Schedule planned, std::size_t limit) : Runner(std::move(p
   for (const Operation& operation : schedule.operations) works_.push_back(operation.work);
   try {
     while (workers_.size() + 1 < threads) {
-      const std::shared_ptr<Delays> delays = Delays::from_environment();
+      const std::shared_ptr<ScheduleJitter> delays = ScheduleJitter::from_environment();
       workers_.push_back(
           start_thread("hr-program", [this, delays] { take_steps(false, delays.get()); }));
     }
@@ -119,7 +119,7 @@ void HostRunner::run_steps(const StreamState* task_stream) {
   if (const auto failure = run_state_.end()) std::rethrow_exception(failure);
 }
 
-void HostRunner::take_steps(bool is_leader, Delays* delays) {
+void HostRunner::take_steps(bool is_leader, ScheduleJitter* delays) {
   StepScope scope(run_state_);
   while (const auto step = dispatcher_.take(is_leader)) {
     if (delays != nullptr) delays->sleep();

@@ -28,7 +28,7 @@ class HostRunner final : public Runner {
   // Runs all steps with the workers, blocks until they end, and throws the run's failure. If the
   // run is a task, `task_stream` is that task's stream.
   void run_steps(const StreamState* task_stream);
-  void take_steps(bool is_leader, Delays* delays);
+  void take_steps(bool is_leader, ScheduleJitter* delays);
   void enter(StepScope& scope) const noexcept;
   void perform(OpIndex step, StepScope& scope);
   void perform_timed(OpIndex step, StepScope& scope);
@@ -37,7 +37,7 @@ class HostRunner final : public Runner {
 
   const Stream stream_{{}, 0, "program"};
   const Stream here_ = Stream::here();
-  const std::unique_ptr<Delays> delays_ = Delays::from_environment();
+  const std::unique_ptr<ScheduleJitter> delays_ = ScheduleJitter::from_environment();
 
   // The operations' functions are copied here, so that they are adjacent in the cache.
   std::vector<Program::Work> works_;

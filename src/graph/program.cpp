@@ -71,14 +71,14 @@ struct Program::State {
     return operations.size() - 1;
   }
 
-  OpIndex add(Move move, Declaration declared) {
+  OpIndex add(CopyRequest move, Declaration declared) {
     if (declared.name.empty()) declared.name = move.name;
     declared.reads.insert(declared.reads.end(), move.src.begin(), move.src.end());
     declared.writes.insert(declared.writes.end(), move.dst.begin(), move.dst.end());
     return add(work_of(std::move(move)), std::move(declared));
   }
 
-  static Work work_of(Move move) {
+  static Work work_of(CopyRequest move) {
     if (move.dst.empty()) return [](const Stream&) {};
     const Device on = move.device();
     if (move.direction() == HR_WITHIN_DEVICE) {
@@ -114,17 +114,17 @@ OpIndex Program::add(Work work, Declaration declaration) {
 }
 
 OpIndex Program::copy(std::span<const Tensor> dst, std::span<const Tensor> src, Declaration more) {
-  return state_->add(Move::copy(dst, src), std::move(more));
+  return state_->add(CopyRequest::copy(dst, src), std::move(more));
 }
 
 OpIndex Program::concat(std::span<const Tensor> pieces, int axis, const Tensor& out,
                         Declaration more) {
-  return state_->add(Move::concat(pieces, axis, out), std::move(more));
+  return state_->add(CopyRequest::concat(pieces, axis, out), std::move(more));
 }
 
 OpIndex Program::split(const Tensor& whole, std::span<const Tensor> outs, int axis,
                        Declaration more) {
-  return state_->add(Move::split(whole, outs, axis), std::move(more));
+  return state_->add(CopyRequest::split(whole, outs, axis), std::move(more));
 }
 
 Task Program::run(const RunOptions& options) {

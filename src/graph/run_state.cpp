@@ -70,11 +70,12 @@ bool RunState::inherit_failure(OpIndex step) {
 
 void RunState::touch(OpIndex step, const Op& op, const OperationScope& scope) {
   if (!RaceCheck::is_on()) return;
-  const Touch touch{text(op.name != nullptr ? op.name : "an op", " in ", schedule_.describe(step)),
-                    RangeSet(op.reads), RangeSet(op.writes)};
+  const MemoryAccess touch{
+      text(op.name != nullptr ? op.name : "an op", " in ", schedule_.describe(step)),
+      RangeSet(op.reads), RangeSet(op.writes)};
   add({step, touch, op.holds});
   if (const auto runs = scope.runs(); !runs.empty()) {
-    const auto race = per_process<RaceCheck>().touch_running(runs.back()->name, touch);
+    const auto race = per_process<RaceCheck>().add_access_to_running(runs.back()->name, touch);
     if (race) std::rethrow_exception(race);
   }
 }
@@ -82,7 +83,7 @@ void RunState::touch(OpIndex step, const Op& op, const OperationScope& scope) {
 void RunState::add(StepAccess access) {
   const auto added = std::make_shared<StepAccess>(std::move(access));
   const auto check = [&](const std::shared_ptr<StepAccess>& other) {
-    if (!are_ordered(other->step, added->step) && other->touch.collides_with(added->touch)) {
+    if (!are_ordered(other->step, added->step) && other->touch.conflicts_with(added->touch)) {
       std::rethrow_exception(report_race(other->touch, added->touch));
     }
     return false;

@@ -44,7 +44,7 @@ class RunState {
  private:
   struct StepAccess {
     OpIndex step;
-    Touch touch;
+    MemoryAccess touch;
     // This keeps the memory alive. Otherwise it could be reused, and appear to be shared.
     std::shared_ptr<const void> holds{};
   };

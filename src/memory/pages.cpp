@@ -31,18 +31,18 @@ void prefer_huge_pages(void* data, std::size_t bytes) noexcept {
 
 // Also a hint, which a container may refuse. A full node spills over to the others.
 void prefer_node_of(Device device, void* data, std::size_t bytes) noexcept {
-  constexpr int most_nodes = 1024;
+  constexpr int max_nodes = 1024;
   constexpr int word_bits = 64;
   const auto numa_node = device.backend().numa_node;
   const int node = numa_node != nullptr ? numa_node(device.index()) : -1;
-  if (node < 0 || node >= most_nodes) return;
+  if (node < 0 || node >= max_nodes) return;
   int policy = MPOL_DEFAULT;
   if (syscall(SYS_get_mempolicy, &policy, nullptr, 0UL, nullptr, 0UL) != 0) return;
   if (policy != MPOL_DEFAULT) return;
-  std::array<std::uint64_t, most_nodes / word_bits> nodes{};
+  std::array<std::uint64_t, max_nodes / word_bits> nodes{};
   nodes[static_cast<std::size_t>(node / word_bits)] = std::uint64_t{1} << (node % word_bits);
   // The kernel reads one bit fewer than it is told to.
-  std::ignore = syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, nodes.data(), most_nodes + 1UL, 0U);
+  std::ignore = syscall(SYS_mbind, data, bytes, MPOL_PREFERRED, nodes.data(), max_nodes + 1UL, 0U);
 }
 
 std::byte* map(std::size_t bytes) {

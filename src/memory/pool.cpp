@@ -14,11 +14,11 @@ std::size_t Pool::charge(std::size_t bytes) noexcept {
 }
 
 Block Pool::acquire(std::size_t bytes, Device device) {
-  return lend(charge(bytes), device, claim(charge(bytes), true, true));
+  return make_block(charge(bytes), device, claim(charge(bytes), true, true));
 }
 
 Block Pool::acquire_now(std::size_t bytes, Device device) {
-  return lend(charge(bytes), device, claim(charge(bytes), false, true));
+  return make_block(charge(bytes), device, claim(charge(bytes), false, true));
 }
 
 std::shared_ptr<const void> Pool::reserve_now(std::size_t bytes) {
@@ -33,7 +33,7 @@ bool Pool::grow(std::size_t bytes, Device device) {
     if (in_use_ + idle_bytes_ + bytes > budget_) return false;
     in_use_ += bytes;
   }
-  lend(bytes, device, nullptr);  // dropping it makes it idle
+  make_block(bytes, device, nullptr);  // dropping it makes it idle
   return true;
 }
 
@@ -74,7 +74,7 @@ std::unique_ptr<Pages> Pool::claim(std::size_t bytes, bool may_wait, bool reuse)
   return pages;
 }
 
-Block Pool::lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages) {
+Block Pool::make_block(std::size_t bytes, Device device, std::unique_ptr<Pages> pages) {
   try {
     if (!pages) pages = std::make_unique<Pages>(bytes, device);
     pages->pin(device);

@@ -41,7 +41,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
  private:
   // Counts `bytes` as in use. Gives an idle block of that size if there is one and `reuse` is set.
   std::unique_ptr<Pages> claim(std::size_t bytes, bool may_wait, bool reuse);
-  Block lend(std::size_t bytes, Device device, std::unique_ptr<Pages> pages);
+  Block make_block(std::size_t bytes, Device device, std::unique_ptr<Pages> pages);
   void release(std::size_t bytes, std::unique_ptr<Pages> pages) noexcept;
 
   OwnerProcess owner_process_;

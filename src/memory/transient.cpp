@@ -21,14 +21,14 @@ Tensor transient_bytes(std::size_t bytes, const Stream& stream) {
   const hr_status status = table.allocate_on(device.index(), stream.handle(), bytes, &data);
   if (status == HR_UNAVAILABLE) return empty(DType::u8, shape, device);
   device.check(status);
-  const auto give_back = [&table, index = device.index(), idle,
-                          owner_process = OwnerProcess()](void* taken) {
+  const auto deallocate = [&table, index = device.index(), idle,
+                           owner_process = OwnerProcess()](void* taken) {
     // A failure here is a lost device, which the next call on it reports.
     if (owner_process.inherited() || table.deallocate_on(index, idle.handle(), taken) != HR_OK)
       return;
     std::ignore = table.stream_synchronize(index, idle.handle());
   };
-  return Tensor::over(data, DType::u8, shape, device, std::shared_ptr<void>(data, give_back));
+  return Tensor::over(data, DType::u8, shape, device, std::shared_ptr<void>(data, deallocate));
 }
 
 }  // namespace headrace

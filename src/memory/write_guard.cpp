@@ -11,9 +11,9 @@ namespace headrace {
 
 void WriteGuard::before_write() noexcept {
   const std::scoped_lock lock(mutex_);
-  if (ended_ || diverted_) return;
+  if (ended_ || redirected_) return;
   attempt([this] { std::memcpy(copy_.emplace(bytes_).data(), data_, bytes_); });
-  diverted_ = true;
+  redirected_ = true;
   for (int readers = readers_; readers > 0; readers = readers_) readers_.wait(readers);
 }
 
@@ -24,7 +24,7 @@ Tensor WriteGuard::read(Tensor tensor) {
   // The count rises first, so either the writer sees this reader, or this reader sees the copy.
   ++readers_;
   std::shared_ptr<WriteGuard> reading(this, leave);
-  if (!diverted_) {
+  if (!redirected_) {
     tensor.owner = std::move(reading);
   } else if (copy_) {
     tensor.data = copy_->data() + (static_cast<const std::byte*>(tensor.data) - data_);

@@ -41,7 +41,7 @@ class WriteGuard {
 
  protected:
   [[nodiscard]] const void* data() const noexcept { return data_; }
-  [[nodiscard]] bool has_seen_write() const noexcept { return diverted_; }
+  [[nodiscard]] bool has_seen_write() const noexcept { return redirected_; }
 
  private:
   const std::byte* data_;
@@ -50,8 +50,8 @@ class WriteGuard {
   std::mutex mutex_;  // among writers and `end`
   bool ended_ = false;
   std::optional<Pages> copy_;
-  std::atomic<bool> diverted_ = false;  // new readers take the copy
-  std::atomic<int> readers_ = 0;        // of the owner's memory
+  std::atomic<bool> redirected_ = false;  // new readers take the copy
+  std::atomic<int> readers_ = 0;          // of the owner's memory
 };
 
 }  // namespace headrace

@@ -159,7 +159,7 @@ Task Bucket::average(const Group& group, std::span<std::optional<Gradient>> grad
     Order order{.stream = stream};
     // There it would hold up backward's thread. The copy keeps the gradient alive instead.
     if (stream && flat_.device.copy_blocks()) order = {.follows = {*stream}};
-    copies.push_back(Move::copy(dst, src).start(order));
+    copies.push_back(CopyRequest::copy(dst, src).start(order));
     if (stream) options.order.follows.push_back(*stream);
   }
   const std::span<const Tensor> whole(&flat_, 1);

@@ -4,28 +4,28 @@
 
 namespace headrace {
 
-TaskPtr Hazards::Pending::task_if_it_matters() const {
+TaskPtr DependencyTracker::Pending::task_if_relevant() const {
   TaskPtr found = task.lock();
   const bool over =
       !found || (found->phase == TaskState::Phase::ended && (!found->failure || found->reported));
   return over || (access.reads.empty() && access.writes.empty()) ? nullptr : found;
 }
 
-std::vector<Dependency> Hazards::add(const TaskPtr& task, Access access, bool out_of_turn) {
+std::vector<Dependency> DependencyTracker::add(const TaskPtr& task, Access access, bool is_nested) {
   if (access.reads.empty() && access.writes.empty()) return {};
-  auto found = scan(access, !out_of_turn);
+  auto found = scan(access, !is_nested);
   if (adds_until_pruning_-- == 0) prune();
-  const auto pending = std::make_shared<Pending>(task, std::move(access), out_of_turn);
+  const auto pending = std::make_shared<Pending>(task, std::move(access), is_nested);
   readers_.add(pending->access.reads.bounds(), pending);
   writers_.add(pending->access.writes.bounds(), pending);
   return found;
 }
 
-std::vector<Dependency> Hazards::scan(Access& access, bool supersede) {
+std::vector<Dependency> DependencyTracker::scan(Access& access, bool supersede) {
   std::vector<Dependency> found;
   ++scans_;
-  const auto meet = [&](const std::shared_ptr<Pending>& earlier) {
-    TaskPtr task = earlier->task_if_it_matters();
+  const auto check_conflict = [&](const std::shared_ptr<Pending>& earlier) {
+    TaskPtr task = earlier->task_if_relevant();
     if (!task) return true;
     if (std::exchange(earlier->last_scan, scans_) == scans_) return false;
 
@@ -38,21 +38,21 @@ std::vector<Dependency> Hazards::scan(Access& access, bool supersede) {
     // Whatever would meet the earlier task now meets the later one, which follows it. Forgetting it
     // keeps a long chain of copies between the same buffers linear, and keeps its failure from
     // those who read what has replaced its results.
-    if (!supersede || earlier->out_of_turn || !access.writes.covers(writes)) return false;
+    if (!supersede || earlier->is_nested || !access.writes.covers(writes)) return false;
     writes = {};
     if (access.reads.covers(reads) || access.writes.covers(reads)) reads = {};
     return reads.empty();
   };
-  writers_.visit(access.reads.bounds(), meet);
-  writers_.visit(access.writes.bounds(), meet);
-  readers_.visit(access.writes.bounds(), meet);
+  writers_.visit(access.reads.bounds(), check_conflict);
+  writers_.visit(access.writes.bounds(), check_conflict);
+  readers_.visit(access.writes.bounds(), check_conflict);
   return found;
 }
 
-void Hazards::prune() {
-  adds_until_pruning_ = fewest_adds_between_prunings;
+void DependencyTracker::prune() {
+  adds_until_pruning_ = min_adds_between_prunings;
   const auto is_over = [this](const std::shared_ptr<Pending>& pending) {
-    if (!pending->task_if_it_matters()) return true;
+    if (!pending->task_if_relevant()) return true;
     ++adds_until_pruning_;  // so that each add pays a constant share
     return false;
   };

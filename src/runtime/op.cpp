@@ -24,7 +24,7 @@ Task schedule(const Stream& stream, Op op, bool now) {
   }
   TaskPtr task = scheduler().submit(state, std::move(op));
   if ((now || state->borrowed) && task->phase == TaskState::Phase::waiting) {
-    refuse_endless_wait(*task);
+    refuse_self_deadlock(*task);
     scheduler().await(*task, TaskState::Phase::issued);
   }
   return Task(std::move(task));
@@ -75,7 +75,7 @@ void await_conflicts(Access access) {
   }
 }
 
-void refuse_endless_wait(const TaskState& task) {
+void refuse_self_deadlock(const TaskState& task) {
   if (!scheduler().waits_for_this_thread(task)) return;
   fail(Kind::invalid, "an operation cannot wait for its own run, or for work that follows it");
 }

@@ -14,11 +14,11 @@ RangeSet::RangeSet(std::vector<Range> ranges) : ranges_(std::move(ranges)) {
   }
 }
 
-bool RangeSet::meets(RangeSet& other) {
-  if (ranges_.size() > other.ranges_.size()) return other.meets(*this);
+bool RangeSet::intersects_exactly(RangeSet& other) {
+  if (ranges_.size() > other.ranges_.size()) return other.intersects_exactly(*this);
   other.merge();
   return std::ranges::any_of(ranges_, [&](const Range& range) {
-    const Range* found = other.reaching(range.begin);
+    const Range* found = other.first_ending_after(range.begin);
     return found != nullptr && found->intersects(range);
   });
 }
@@ -26,7 +26,7 @@ bool RangeSet::meets(RangeSet& other) {
 bool RangeSet::covers(RangeSet& other) {
   merge();
   return std::ranges::all_of(other.ranges_, [&](const Range& range) {
-    const Range* found = reaching(range.begin);
+    const Range* found = first_ending_after(range.begin);
     return found != nullptr && found->begin <= range.begin && range.end <= found->end;
   });
 }
@@ -50,7 +50,7 @@ void RangeSet::merge() {
   ranges_.resize(last + 1);
 }
 
-const Range* RangeSet::reaching(std::uintptr_t address) const {
+const Range* RangeSet::first_ending_after(std::uintptr_t address) const {
   const auto found = std::ranges::upper_bound(ranges_, address, {}, &Range::end);
   return found == ranges_.end() ? nullptr : &*found;
 }

@@ -15,16 +15,18 @@ class RangeSet {
 
   [[nodiscard]] bool empty() const noexcept { return ranges_.empty(); }
   [[nodiscard]] Range bounds() const noexcept { return bounds_; }
-  bool intersects(RangeSet& other) { return bounds_.intersects(other.bounds_) && meets(other); }
+  bool intersects(RangeSet& other) {
+    return bounds_.intersects(other.bounds_) && intersects_exactly(other);
+  }
   bool covers(RangeSet& other);
   // The same addresses, as few ranges in order.
   std::vector<Range> merged() &&;
 
  private:
-  bool meets(RangeSet& other);
+  bool intersects_exactly(RangeSet& other);
   void merge();
   // The first range that ends after `address`, or null. The set must be merged.
-  [[nodiscard]] const Range* reaching(std::uintptr_t address) const;
+  [[nodiscard]] const Range* first_ending_after(std::uintptr_t address) const;
 
   std::vector<Range> ranges_;
   Range bounds_;

@@ -9,14 +9,14 @@
 
 namespace headrace {
 
-std::unique_ptr<Delays> Delays::from_environment() {
+std::unique_ptr<ScheduleJitter> ScheduleJitter::from_environment() {
   static std::atomic<unsigned> made = 0;
   const char* seed = std::getenv("HEADRACE_REORDER");
   if (seed == nullptr || *seed == '\0') return nullptr;
-  return std::make_unique<Delays>(text(seed, "/", made++));
+  return std::make_unique<ScheduleJitter>(text(seed, "/", made++));
 }
 
-void Delays::sleep() {
+void ScheduleJitter::sleep() {
   const auto draw = random_();
   if (draw % 2 == 0) std::this_thread::sleep_for(std::chrono::microseconds(16 << (draw / 2 % 8)));
 }

@@ -8,11 +8,11 @@ namespace headrace {
 
 // For tests: seeded pauses, so that work with no order between it runs in a different one for each
 // seed. For one thread at a time.
-class Delays {
+class ScheduleJitter {
  public:
   // Null unless HEADRACE_REORDER holds a seed. Each has a sequence of its own.
-  static std::unique_ptr<Delays> from_environment();
-  explicit Delays(const std::string& seed) : random_(std::hash<std::string>()(seed)) {}
+  static std::unique_ptr<ScheduleJitter> from_environment();
+  explicit ScheduleJitter(const std::string& seed) : random_(std::hash<std::string>()(seed)) {}
 
   // Half of the calls return at once, and the rest after up to two milliseconds, evenly in scale.
   void sleep();

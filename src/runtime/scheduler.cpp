@@ -33,7 +33,7 @@ bool issue_may_block(const TaskState& task) { return task.op.blocks || task.op.v
 
 // After a failed call, work may still be queued that uses the task's memory. The task already has
 // its failure, so a second one adds nothing.
-void outwait(const StreamState& stream) noexcept {
+void synchronize_after_failure(const StreamState& stream) noexcept {
   std::ignore = stream.device.backend().stream_synchronize(stream.device.index(), stream.handle);
 }
 
@@ -52,14 +52,14 @@ std::vector<const StreamState*> enclosing_runs() {
 }
 
 std::exception_ptr check_for_race(TaskState& task, Access access) {
-  std::vector<RaceCheck::ActorPtr> earlier;
+  std::vector<RaceCheck::TaskRecordPtr> earlier;
   earlier.reserve(task.dependencies.size());
-  for (const Dependency& each : task.dependencies) earlier.push_back(each.task->actor);
+  for (const Dependency& each : task.dependencies) earlier.push_back(each.task->race_record);
   auto& check = per_process<RaceCheck>();
-  task.actor = check.begin(task.stream->name, earlier);
+  task.race_record = check.begin(task.stream->name, earlier);
   const char* name = task.op.name != nullptr ? task.op.name : "an op";
-  return check.touch(*task.actor, {text(name, " on ", task.stream->name), std::move(access.reads),
-                                   std::move(access.writes)});
+  return check.add_access(*task.race_record, {text(name, " on ", task.stream->name),
+                                              std::move(access.reads), std::move(access.writes)});
 }
 
 // What we queued there would not run, and waiting for it would break the capture.
@@ -112,14 +112,14 @@ TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
   const bool is_for_this_thread = !op.blocks || stream->borrowed;
   task->op = std::move(op);
   std::vector<const StreamState*> runs = enclosing_runs();
-  const bool out_of_turn = !runs.empty();
+  const bool is_nested = !runs.empty();
   std::optional<Access> checked;
-  if (RaceCheck::is_on() && !out_of_turn) checked = access;  // or its run answers for it
+  if (RaceCheck::is_on() && !is_nested) checked = access;  // or its run answers for it
   {
     const std::scoped_lock lock(mutex_);
-    task->dependencies = hazards_.add(task, std::move(access), out_of_turn);
+    task->dependencies = tracker_.add(task, std::move(access), is_nested);
     auto place = stream->waiting.end();
-    if (out_of_turn) {
+    if (is_nested) {
       Dependents later(std::move(runs));
       std::erase_if(task->dependencies,
                     [&](const auto& each) { return later.include(*each.task); });
@@ -140,7 +140,7 @@ TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
 std::vector<Dependency> Scheduler::conflicts(Access access) {
   Dependents later(enclosing_runs());
   const std::scoped_lock lock(mutex_);
-  std::vector<Dependency> found = hazards_.find(access);
+  std::vector<Dependency> found = tracker_.find(access);
   std::erase_if(found, [&](const Dependency& each) { return later.include(*each.task); });
   return found;
 }
@@ -200,7 +200,7 @@ void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
         break;
       }
       const bool may_stay = task.get() == own && streams.empty();
-      if (issue_may_block(*task) && !may_stay && hand_over(stream, task)) break;
+      if (issue_may_block(*task) && !may_stay && issue_on_new_thread(stream, task)) break;
       std::exception_ptr failure = task->failure;  // a race
       Events events;
       for (const auto& [earlier, shares_failure] : std::exchange(task->dependencies, {})) {
@@ -227,29 +227,29 @@ void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
   }
 }
 
-bool Scheduler::hand_over(const StreamPtr& stream, const TaskPtr& task) {
+bool Scheduler::issue_on_new_thread(const StreamPtr& stream, const TaskPtr& task) {
   return !attempt([&] {
     start_thread("hr-issue", [this, stream, task] { advance({stream}, task.get()); }).detach();
   });
 }
 
 void Scheduler::issue_on_host(const TaskPtr& task, const StreamPtr& stream,
-                              std::exception_ptr failure, std::vector<StreamPtr>& freed) {
+                              std::exception_ptr failure, std::vector<StreamPtr>& unblocked) {
   task->phase = Phase::issued;  // nobody sleeps on this, since host streams are never borrowed
   const auto refused = attempt([&] {
     call_in_order(*stream, [this, task, failure, stream = stream.get()] {
       end_and_advance(*task, failure ? failure : run_on_host(task->op, *stream));
     });
   });
-  if (refused) end(*task, refused, freed);
+  if (refused) end(*task, refused, unblocked);
 }
 
 void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
                                 std::exception_ptr failure, const Events& events,
-                                std::vector<StreamPtr>& freed) {
+                                std::vector<StreamPtr>& unblocked) {
   if (const auto refusal = attempt([&] { refuse_capturing(*stream); })) {
     // The stream may be sound though the question failed, and then later tasks count on this one.
-    if (attempt([&] { refuse_capturing(*stream); })) return end(*task, refusal, freed);
+    if (attempt([&] { refuse_capturing(*stream); })) return end(*task, refusal, unblocked);
     if (!failure) failure = refusal;
   }
   if (timeline::is_on()) task->issued_at = timeline::Clock::now();
@@ -267,7 +267,7 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
       const std::scoped_lock lock(mutex_);
       task->failure = failure;
       if (!failure) task->event = event;
-      enter(*task, Phase::issued, freed);
+      enter(*task, Phase::issued, unblocked);
     }
     stream->watcher->post(
         [this, task, event, failure, &watched = *stream, unordered = refused ? events : Events()] {
@@ -276,7 +276,7 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
           for (const auto& earlier : unordered)
             std::ignore = attempt([&] { earlier->synchronize(); });
           auto fault = attempt([&] { event->synchronize(); });
-          if (fault) outwait(watched);
+          if (fault) synchronize_after_failure(watched);
           if (task->issued_at != timeline::Clock::time_point()) {
             note_device_work(*task, watched, failure || fault);
           }
@@ -285,8 +285,8 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
         });
   });
   if (unwatched) {
-    if (task->op.enqueue || task->op.holds) outwait(*stream);
-    end(*task, failure ? failure : unwatched, freed);
+    if (task->op.enqueue || task->op.holds) synchronize_after_failure(*stream);
+    end(*task, failure ? failure : unwatched, unblocked);
   }
 }
 
@@ -299,8 +299,8 @@ void Scheduler::verify(TaskState& task) {
 }
 
 void Scheduler::end(TaskState& task, const std::exception_ptr& failure,
-                    std::vector<StreamPtr>& freed) {
-  if (task.actor) per_process<RaceCheck>().end(*task.actor);
+                    std::vector<StreamPtr>& unblocked) {
+  if (task.race_record) per_process<RaceCheck>().end(*task.race_record);
   task.op = {};  // first, so that a waiter finds the memory released
   task.unverified.clear();
   task.timed_after.clear();
@@ -314,21 +314,21 @@ void Scheduler::end(TaskState& task, const std::exception_ptr& failure,
     any_failed_ = true;
     note_task_failed(task);
   }
-  enter(task, Phase::ended, freed);
+  enter(task, Phase::ended, unblocked);
   if (--unfinished_ == 0) idle_.notify_all();
 }
 
-void Scheduler::enter(TaskState& task, Phase phase, std::vector<StreamPtr>& freed) {
+void Scheduler::enter(TaskState& task, Phase phase, std::vector<StreamPtr>& unblocked) {
   task.phase = phase;
   task.changed.notify_all();
-  std::ranges::move(task.blocked, std::back_inserter(freed));
+  std::ranges::move(task.blocked, std::back_inserter(unblocked));
   task.blocked.clear();
 }
 
 void Scheduler::end_and_advance(TaskState& task, const std::exception_ptr& failure) {
-  std::vector<StreamPtr> freed;
-  end(task, failure, freed);
-  advance(std::move(freed));
+  std::vector<StreamPtr> unblocked;
+  end(task, failure, unblocked);
+  advance(std::move(unblocked));
 }
 
 }  // namespace headrace

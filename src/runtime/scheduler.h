@@ -45,20 +45,20 @@ class Scheduler {
   // `own`: those may be waiting for what it would do next.
   void advance(std::vector<StreamPtr> streams, const TaskState* own = nullptr);
   // Starts a thread to issue such a task, if it can. Under the mutex.
-  bool hand_over(const StreamPtr& stream, const TaskPtr& task);
+  bool issue_on_new_thread(const StreamPtr& stream, const TaskPtr& task);
   void issue_on_host(const TaskPtr& task, const StreamPtr& stream, std::exception_ptr failure,
-                     std::vector<StreamPtr>& freed);
+                     std::vector<StreamPtr>& unblocked);
   void issue_on_device(const TaskPtr& task, const StreamPtr& stream, std::exception_ptr failure,
-                       const Events& events, std::vector<StreamPtr>& freed);
+                       const Events& events, std::vector<StreamPtr>& unblocked);
   // Blocks, and throws why a task that the device has passed has failed all the same.
   void verify(TaskState& task);
   // These two add the streams that the change may have unblocked to `freed`.
-  void end(TaskState& task, const std::exception_ptr& failure, std::vector<StreamPtr>& freed);
-  static void enter(TaskState& task, TaskState::Phase phase, std::vector<StreamPtr>& freed);
+  void end(TaskState& task, const std::exception_ptr& failure, std::vector<StreamPtr>& unblocked);
+  static void enter(TaskState& task, TaskState::Phase phase, std::vector<StreamPtr>& unblocked);
   void end_and_advance(TaskState& task, const std::exception_ptr& failure);
 
   std::mutex mutex_;
-  Hazards hazards_;
+  DependencyTracker tracker_;
   std::atomic<std::size_t> unfinished_ = 0;
   std::atomic<bool> any_failed_ = false;
   std::condition_variable idle_;
@@ -70,7 +70,7 @@ inline Scheduler& scheduler() { return per_process<Scheduler>(); }
 Task submit_now(const Stream& stream, Op op);
 
 // Throws if `task` cannot end before the operation that this thread is in.
-void refuse_endless_wait(const TaskState& task);
+void refuse_self_deadlock(const TaskState& task);
 
 // Blocks for the tasks that an op with this access would follow, and throws if it would fail.
 void await_conflicts(Access access);

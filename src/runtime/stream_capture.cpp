@@ -12,12 +12,12 @@ namespace headrace {
 namespace {
 
 // A driver's thread may not free anything of the device's, so it hands that to this one.
-struct Undertaker {
+struct DeferredDeleter {
   Worker worker{"hr-release"};
 };
 
 struct Retained {
-  Worker& undertaker;
+  Worker& deleter;
   std::shared_ptr<const void> object;
 };
 
@@ -58,11 +58,12 @@ Task record(const Stream& stream, const Op& op) {
 }
 
 void retain_in_graph(const Stream& stream, std::shared_ptr<const void> object) {
-  auto retained = std::make_unique<Retained>(per_process<Undertaker>().worker, std::move(object));
+  auto retained =
+      std::make_unique<Retained>(per_process<DeferredDeleter>().worker, std::move(object));
   const auto release = [](void* argument) {
     auto* released = static_cast<Retained*>(argument);
     // If even this fails, it leaks.
-    std::ignore = attempt([&] { released->undertaker.post([released] { delete released; }); });
+    std::ignore = attempt([&] { released->deleter.post([released] { delete released; }); });
   };
   const Device device = stream.device();
   device.check(

@@ -27,7 +27,7 @@ bool ended(const TaskState& task) {
 
 bool block(TaskState& task, Scheduler::Deadline deadline, bool poll) {
   if (ended(task)) return true;
-  refuse_endless_wait(task);
+  refuse_self_deadlock(task);
   // A device's work is on a timeline only once its task has ended.
   if (poll && !timeline::is_on() && !task.device.is_host()) {
     std::chrono::nanoseconds limit = poll_time;

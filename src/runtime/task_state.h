@@ -46,9 +46,9 @@ struct StreamState {
   timeline::Clock::time_point last_end;  // the watcher's own, while a trace is open
 
   // These belong to CopyChain, and not to the scheduler.
-  std::atomic<std::size_t> unbroken_copy_bytes = 0;  // queued since a chain last changed streams
-  std::mutex partner_mutex;
-  StreamPtr partner;  // the stream that it changes to, made at first use
+  std::atomic<std::size_t> bytes_since_switch = 0;  // queued since a chain last changed streams
+  std::mutex alternate_mutex;
+  StreamPtr alternate;  // the stream that it changes to, made at first use
 };
 
 struct Dependency {
@@ -63,7 +63,7 @@ struct TaskState : std::enable_shared_from_this<TaskState> {
 
   const OwnerProcess owner_process;
   Device device;  // set once, as are the next two
-  RaceCheck::ActorPtr actor;
+  RaceCheck::TaskRecordPtr race_record;
   std::unique_ptr<Event> captured_at;  // if it is part of a graph
   Op op;                               // belongs to whichever thread issues, runs or ends the task
 

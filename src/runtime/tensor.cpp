@@ -26,15 +26,15 @@ Tensor Tensor::slice(std::size_t axis, std::int64_t begin, std::int64_t end) con
 
 void Tensor::validate() const {
   auto size = static_cast<std::int64_t>(size_of(dtype));
-  bool sound = strides.size() == shape.size();
+  bool is_valid = strides.size() == shape.size();
   for (const std::int64_t extent : shape) {
     // Even an empty tensor must have row-major strides that fit.
-    sound = sound && extent >= 0 &&
-            !__builtin_mul_overflow(size, std::max<std::int64_t>(extent, 1), &size);
+    is_valid = is_valid && extent >= 0 &&
+               !__builtin_mul_overflow(size, std::max<std::int64_t>(extent, 1), &size);
   }
-  if (!sound || (data == nullptr && bytes() > 0)) {
+  if (!is_valid || (data == nullptr && bytes() > 0)) {
     fail(Kind::invalid, "a tensor of ", describe(dtype, shape),
-         sound ? " has no memory" : " has an impossible shape, or strides of another rank");
+         is_valid ? " has no memory" : " has an impossible shape, or strides of another rank");
   }
 }
 

@@ -23,7 +23,7 @@ namespace {
 
 // A collective that is still running at exit has this long to end, well or not.
 constexpr std::chrono::seconds wait_at_exit{5};
-constexpr std::size_t most_causes_remembered = 64;
+constexpr std::size_t max_remembered_causes = 64;
 
 std::string message_of_failure(const std::exception_ptr& failure) {
   try {
@@ -120,7 +120,7 @@ class FailureRegistry {
   // The user's own exceptions are not kept, since they may hold tensors.
   void remember(const std::exception_ptr& failure) {
     if (!failure || was_thrown(failure) || !is_library_error(failure)) return;
-    if (thrown_.size() == most_causes_remembered) thrown_.pop_front();
+    if (thrown_.size() == max_remembered_causes) thrown_.pop_front();
     thrown_.push_back(failure);
   }
 

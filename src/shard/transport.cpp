@@ -100,7 +100,7 @@ void DeviceTransport::copy(std::span<const Tensor> dst, std::span<const Tensor> 
   for (const auto& [on_host, pairs] : by_direction) {
     const bool needs_device = !on_host.first || !on_host.second;
     tasks.push_back(
-        Move::copy(pairs.dst, pairs.src).start(needs_device ? options_.order : Order()));
+        CopyRequest::copy(pairs.dst, pairs.src).start(needs_device ? options_.order : Order()));
   }
 }
 

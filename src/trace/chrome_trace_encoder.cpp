@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 constexpr std::int64_t row_ids_per_rank = 10'000;
 
 // The thread may be put off between two readings, so the closest of several is taken.
-std::chrono::nanoseconds unix_time_less_steady_time() {
+std::chrono::nanoseconds unix_time_offset() {
   std::chrono::nanoseconds difference{};
   auto closest = Clock::duration::max();
   for (int reading = 0; reading < 5; ++reading) {
@@ -27,70 +27,70 @@ std::chrono::nanoseconds unix_time_less_steady_time() {
   return difference;
 }
 
-std::string line_of(const Json& event) {
-  return event.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+std::string line_of(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
-Json naming(const char* what, std::int64_t process_id, const std::string& name) {
+Json metadata_event(const char* what, std::int64_t process_id, const std::string& name) {
   return {{"ph", "M"}, {"name", what}, {"pid", process_id}, {"args", {{"name", name}}}};
 }
 
 }  // namespace
 
-Events::Events(int rank)
+ChromeTraceEncoder::ChromeTraceEncoder(int rank)
     : rank_(rank),
       process_id_(std::int64_t{rank} + 1),  // Perfetto takes 0 for the kernel's idle task
       last_row_id_(process_id_ * row_ids_per_rank),
-      to_unix_time_(unix_time_less_steady_time()) {}
+      to_unix_time_(unix_time_offset()) {}
 
-std::string Events::first() const {
-  return line_of(naming("process_name", process_id_, text("rank ", rank_)));
+std::string ChromeTraceEncoder::first() const {
+  return line_of(metadata_event("process_name", process_id_, text("rank ", rank_)));
 }
 
-std::string Events::lines_for(const Slices& slices) {
+std::string ChromeTraceEncoder::lines_for(const EventList& events) {
   std::string lines;
-  slices.for_each([&](const Slice& slice) { add(slice, lines); });
-  if (slices.dropped > 0) {
+  events.for_each([&](const TraceEvent& event) { add(event, lines); });
+  if (events.dropped > 0) {
     const auto now = Clock::now();
-    add({"trace", text(slices.dropped, " slices dropped"), now, now, 0, true}, lines);
+    add({"trace", text(events.dropped, " slices dropped"), now, now, 0, true}, lines);
   }
   return lines;
 }
 
-void Events::add(const Slice& slice, std::string& lines) {
-  const std::int64_t begin = microseconds_at(slice.begin);
-  const std::int64_t end = std::max(begin, microseconds_at(slice.end));
-  Json event;
-  event["ph"] = "X";
-  event["name"] = slice.name;
-  event["pid"] = process_id_;
-  event["tid"] = place(slice.track, begin, end, lines);
-  event["ts"] = begin;
-  event["dur"] = end - begin;
-  if (slice.bytes > 0) event["args"]["bytes"] = slice.bytes;
-  if (slice.failed) event["args"]["failed"] = true;
-  lines.append(",").append(line_of(event));
+void ChromeTraceEncoder::add(const TraceEvent& event, std::string& lines) {
+  const std::int64_t begin = microseconds_at(event.begin);
+  const std::int64_t end = std::max(begin, microseconds_at(event.end));
+  Json json;
+  json["ph"] = "X";
+  json["name"] = event.name;
+  json["pid"] = process_id_;
+  json["tid"] = place(event.track, begin, end, lines);
+  json["ts"] = begin;
+  json["dur"] = end - begin;
+  if (event.bytes > 0) json["args"]["bytes"] = event.bytes;
+  if (event.failed) json["args"]["failed"] = true;
+  lines.append(",").append(line_of(json));
 }
 
-std::int64_t Events::place(std::string_view track, std::int64_t begin, std::int64_t end,
-                           std::string& lines) {
+std::int64_t ChromeTraceEncoder::place(std::string_view track, std::int64_t begin, std::int64_t end,
+                                       std::string& lines) {
   auto found = tracks_.find(track);
   if (found == tracks_.end()) found = tracks_.try_emplace(std::string(track)).first;
   std::vector<NumberedRow>& rows = found->second;
   for (auto& [id, row] : rows) {
-    if (row.try_to_take(begin, end)) return id;
+    if (row.try_insert(begin, end)) return id;
   }
-  Json event = naming("thread_name", process_id_,
-                      rows.empty() ? found->first : text(track, " (", rows.size() + 1, ")"));
-  event["tid"] = ++last_row_id_;
-  lines.append(",").append(line_of(event));
+  Json json = metadata_event("thread_name", process_id_,
+                             rows.empty() ? found->first : text(track, " (", rows.size() + 1, ")"));
+  json["tid"] = ++last_row_id_;
+  lines.append(",").append(line_of(json));
   rows.push_back({last_row_id_});
-  rows.back().row.try_to_take(begin, end);
+  rows.back().row.try_insert(begin, end);
   return last_row_id_;
 }
 
 // Both ends are rounded alike, which keeps slices nested. A double could not hold finer times.
-std::int64_t Events::microseconds_at(Clock::time_point time) const {
+std::int64_t ChromeTraceEncoder::microseconds_at(Clock::time_point time) const {
   const auto unix_time = std::max(time, opened_).time_since_epoch() + to_unix_time_;
   return std::chrono::floor<std::chrono::microseconds>(unix_time).count();
 }

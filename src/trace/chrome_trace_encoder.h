@@ -15,23 +15,23 @@ namespace headrace::timeline {
 
 // Turns one rank's slices into events of the Chrome trace format. Times are microseconds of Unix
 // time, and no two ranks share an id, so ranks are merged by joining their lists.
-class Events {
+class ChromeTraceEncoder {
  public:
   // Nothing is shown to begin before this call.
-  explicit Events(int rank);
+  explicit ChromeTraceEncoder(int rank);
 
   // The event that names the rank.
   [[nodiscard]] std::string first() const;
   // One event to a line, each after a comma.
-  [[nodiscard]] std::string lines_for(const Slices& slices);
+  [[nodiscard]] std::string lines_for(const EventList& events);
 
  private:
   struct NumberedRow {
     std::int64_t id;
-    Row row{};
+    TrackRow row{};
   };
 
-  void add(const Slice& slice, std::string& lines);
+  void add(const TraceEvent& event, std::string& lines);
   std::int64_t place(std::string_view track, std::int64_t begin, std::int64_t end,
                      std::string& lines);
   [[nodiscard]] std::int64_t microseconds_at(Clock::time_point time) const;

@@ -39,12 +39,12 @@ std::string_view track_of_this_thread() {
 
 }  // namespace
 
-void note(const Slice& slice) noexcept {
+void note(const TraceEvent& event) noexcept {
   if (!is_on()) return;
-  Slice placed = slice;
+  TraceEvent placed = event;
   // The open trace has already made the backlog and a OwnerProcess, so nothing here throws.
   if (placed.track.empty()) placed.track = track_of_this_thread();
-  per_process<Backlog>().add(placed);
+  per_process<TraceBuffer>().add(placed);
 }
 
 OnTrack::OnTrack(std::string_view track) noexcept : before_(std::exchange(own_track, track)) {}

@@ -15,7 +15,7 @@ using Clock = std::chrono::steady_clock;
 inline std::atomic<bool> recording = false;
 inline bool is_on() noexcept { return recording.load(std::memory_order_relaxed); }
 
-struct Slice {
+struct TraceEvent {
   std::string_view track;  // a stream's name; if empty, the calling thread's track
   std::string_view name;
   Clock::time_point begin;
@@ -25,7 +25,7 @@ struct Slice {
 };
 
 // Copies the text. Does nothing if no trace is open.
-void note(const Slice& slice) noexcept;
+void note(const TraceEvent& event) noexcept;
 
 // Makes `track` the calling thread's while it lives; the text must outlive it. Otherwise a thread's
 // track has the thread's own name.

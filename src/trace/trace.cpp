@@ -22,7 +22,7 @@ using Path = std::filesystem::path;
 constexpr std::chrono::milliseconds write_interval{250};
 
 std::optional<int> launchers_rank() {
-  const auto launch = launch_among_several();
+  const auto launch = multi_rank_launcher_env();
   return launch && launch->rank >= 0 ? launch->rank : std::nullopt;
 }
 
@@ -41,9 +41,9 @@ Path file_for(const Path& given, std::optional<int> rank) {
 }
 
 // The right to be this process's one trace.
-class Turn {
+class TraceLock {
  public:
-  explicit Turn(const Path& path) {
+  explicit TraceLock(const Path& path) {
     const std::scoped_lock lock(holder_.mutex);
     if (!holder_.path.empty()) {
       fail(Kind::invalid, "this process is already writing a trace to ", holder_.path.native(),
@@ -51,9 +51,9 @@ class Turn {
     }
     holder_.path = path;
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  TraceLock(const TraceLock&) = delete;
+  TraceLock& operator=(const TraceLock&) = delete;
+  ~TraceLock() {
     const std::scoped_lock lock(holder_.mutex);
     holder_.path.clear();
   }
@@ -72,11 +72,12 @@ class Turn {
 // Moves the backlog to the file, on a thread of its own.
 class Trace::Recorder {
  public:
-  Recorder(const Path& path, int rank) : turn_(path), events_(rank), file_(path, events_.first()) {
-    backlog_.open();
+  Recorder(const Path& path, int rank)
+      : lock_(path), encoder_(rank), file_(path, encoder_.first()) {
+    buffer_.open();
     if (const auto failure =
             attempt([&] { writer_ = start_thread("hr-trace", [&] { write(); }); })) {
-      backlog_.close();
+      buffer_.close();
       std::rethrow_exception(failure);
     }
   }
@@ -85,7 +86,7 @@ class Trace::Recorder {
 
   // Call once, before it is destroyed.
   std::size_t finish() {
-    backlog_.close();
+    buffer_.close();
     writer_.join();
     if (failure_) std::rethrow_exception(failure_);
     return dropped_;
@@ -93,19 +94,19 @@ class Trace::Recorder {
 
  private:
   void write() {
-    timeline::Slices slices;
+    timeline::EventList events;
     for (bool more = true; more;) {
-      more = backlog_.take(slices, write_interval);
-      dropped_ += slices.dropped;
-      if (!failure_) failure_ = attempt([&] { file_.append(events_.lines_for(slices)); });
+      more = buffer_.take(events, write_interval);
+      dropped_ += events.dropped;
+      if (!failure_) failure_ = attempt([&] { file_.append(encoder_.lines_for(events)); });
     }
   }
 
   OwnerProcess owner_process_;
-  Turn turn_;
-  timeline::Events events_;
+  TraceLock lock_;
+  timeline::ChromeTraceEncoder encoder_;
   timeline::TraceFile file_;
-  timeline::Backlog& backlog_ = per_process<timeline::Backlog>();
+  timeline::TraceBuffer& buffer_ = per_process<timeline::TraceBuffer>();
   std::size_t dropped_ = 0;
   std::exception_ptr failure_;
   std::thread writer_;

@@ -34,7 +34,7 @@ TraceFile::TraceFile(std::filesystem::path path, std::string_view first_event)
     fail(Kind::invalid, "another process is writing a trace to ", path_.native(),
          "; give each its own rank, or its own path");
   }
-  check(cut_at_end());
+  check(truncate_at_end());
   append(text(opening, first_event));
 }
 
@@ -52,7 +52,7 @@ void TraceFile::append(std::string lines) {
   if (lines.empty()) return;
   const std::size_t bytes = lines.size();
   const int code = write_at_end(lines.append(closing));
-  if (code != 0 && cut_at_end() == 0)
+  if (code != 0 && truncate_at_end() == 0)
     std::ignore = write_at_end(closing);  // keeps what came before
   check(code);
   end_ += bytes;
@@ -69,10 +69,10 @@ int TraceFile::write_at_end(std::string_view bytes) const {
   return 0;
 }
 
-int TraceFile::cut_at_end() const {
+int TraceFile::truncate_at_end() const {
   // EINVAL is from what has no length, such as /dev/null.
-  const bool is_cut = ftruncate(descriptor_.number, static_cast<off_t>(end_)) == 0;
-  return is_cut || errno == EINVAL ? 0 : errno;
+  const bool is_truncated = ftruncate(descriptor_.number, static_cast<off_t>(end_)) == 0;
+  return is_truncated || errno == EINVAL ? 0 : errno;
 }
 
 void TraceFile::check(int code) const {

@@ -29,7 +29,7 @@ class TraceFile {
   [[nodiscard]] int open() const;
   // These give an errno, or 0.
   [[nodiscard]] int write_at_end(std::string_view bytes) const;
-  [[nodiscard]] int cut_at_end() const;
+  [[nodiscard]] int truncate_at_end() const;
   void check(int code) const;
 
   std::filesystem::path path_;

@@ -10,14 +10,14 @@ namespace headrace {
 
 Op batch_op(Device device, hr_direction direction, std::vector<hr_box> boxes) {
   if (boxes.empty()) return {};
-  const bool splintered = is_splintered(device, boxes);
-  auto enqueue = [device, direction, splintered, boxes = std::move(boxes)](hr_stream stream) {
+  const bool needs_bounce = has_many_short_runs(device, boxes);
+  auto enqueue = [device, direction, needs_bounce, boxes = std::move(boxes)](hr_stream stream) {
     if (const auto batched = device.backend().copy_boxes) {
       return device.check(batched(device.index(), stream, direction, boxes.data(), boxes.size()));
     }
-    (splintered ? copy_by_detour : copy_each_run)(device, stream, direction, boxes);
+    (needs_bounce ? bounce_copy : copy_each_run)(device, stream, direction, boxes);
   };
-  return {.enqueue = std::move(enqueue), .blocks = splintered};
+  return {.enqueue = std::move(enqueue), .blocks = needs_bounce};
 }
 
 void copy_now(const std::vector<hr_box>& boxes, bool bypass_cache) {

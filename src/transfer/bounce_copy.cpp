@@ -22,18 +22,18 @@ namespace {
 using Boxes = std::vector<hr_box>;
 
 // Moving this much takes far less time than a call does.
-constexpr std::uint64_t cheap_bytes = 4096;
+constexpr std::uint64_t short_run_bytes = 4096;
 // About 20 ms of calls. Where a copy blocks anyway, a detour costs no more than a few of them.
-constexpr std::uint64_t most_queued_runs = 4096;
-constexpr std::uint64_t most_blocking_runs = 16;
-constexpr std::uint64_t least_gain = 4;
-constexpr std::uint64_t detour_block_bytes = 8 << 20;
+constexpr std::uint64_t max_queued_runs = 4096;
+constexpr std::uint64_t max_blocking_runs = 16;
+constexpr std::uint64_t min_call_reduction = 4;
+constexpr std::uint64_t bounce_buffer_bytes = 8 << 20;
 
-struct DetourBlocks {
-  std::shared_ptr<Pool> pool = std::make_shared<Pool>(16 * detour_block_bytes);
+struct BounceBuffers {
+  std::shared_ptr<Pool> pool = std::make_shared<Pool>(16 * bounce_buffer_bytes);
 };
 
-bool has_short_runs(const hr_box& box) { return box.rank > 0 && box.run <= cheap_bytes; }
+bool has_short_runs(const hr_box& box) { return box.rank > 0 && box.run <= short_run_bytes; }
 
 hr_box reversed(hr_box box) {
   box.dst = const_cast<void*>(std::exchange(box.src, box.dst));
@@ -42,9 +42,9 @@ hr_box reversed(hr_box box) {
 }
 
 // A box's source as a few long stretches, laid end to end on the host.
-struct Image {
+struct PackedSource {
   // A stretch may have gaps of up to `widest_gap` bytes in it.
-  Image(const hr_box& box, std::uint64_t widest_gap) {
+  PackedSource(const hr_box& box, std::uint64_t widest_gap) {
     std::array<std::size_t, HR_BOX_AXES> all{};
     std::iota(all.begin(), all.end(), 0);
     const auto step = [&](std::size_t axis) {
@@ -71,7 +71,7 @@ struct Image {
   }
 
   // Makes `box` read the image at `place`, and gives the copy that fills it.
-  hr_box stand_in(hr_box& box, std::byte* place) const {
+  hr_box redirect(hr_box& box, std::byte* place) const {
     box.src = place + origin;
     std::ranges::copy(strides, box.src_stride);
     hr_box filling = fetch;
@@ -86,7 +86,7 @@ struct Image {
 };
 
 // Boxes whose destinations are interleaved, as the pieces of a concat are.
-struct Weave {
+struct InterleavedBoxes {
   Boxes boxes;
   Range written;
   std::uint64_t bytes = 0;
@@ -94,18 +94,18 @@ struct Weave {
   [[nodiscard]] bool has_no_gaps() const { return bytes == written.end - written.begin; }
 };
 
-std::vector<Weave> weaves_of(Boxes boxes) {
+std::vector<InterleavedBoxes> group_interleaved(Boxes boxes) {
   std::ranges::sort(boxes, {}, [](const hr_box& box) { return dst_range(box).begin; });
-  std::vector<Weave> weaves;
+  std::vector<InterleavedBoxes> groups;
   for (const hr_box& box : boxes) {
     const Range range = dst_range(box);
-    if (weaves.empty() || !weaves.back().written.intersects(range)) weaves.push_back({{}, range});
-    Weave& weave = weaves.back();
-    weave.boxes.push_back(box);
-    weave.written.end = std::max(weave.written.end, range.end);
-    weave.bytes += box.run * count_runs({&box, 1});
+    if (groups.empty() || !groups.back().written.intersects(range)) groups.push_back({{}, range});
+    InterleavedBoxes& group = groups.back();
+    group.boxes.push_back(box);
+    group.written.end = std::max(group.written.end, range.end);
+    group.bytes += box.run * count_runs({&box, 1});
   }
-  return weaves;
+  return groups;
 }
 
 // Two parts, each with half of the outermost axis that can still be cut.
@@ -127,86 +127,86 @@ std::array<Boxes, 2> halves_of(const Boxes& boxes) {
   return halves;
 }
 
-class Detour {
+class BounceCopy {
  public:
-  Detour(Device device, hr_stream stream, hr_direction direction)
+  BounceCopy(Device device, hr_stream stream, hr_direction direction)
       : device_(device), stream_(stream), direction_(direction) {}
 
   void copy(Boxes boxes) {
-    for (const Weave& weave : weaves_of(std::move(boxes))) copy(weave);
+    for (const InterleavedBoxes& group : group_interleaved(std::move(boxes))) copy(group);
   }
 
   // Ends the device's use of the block.
   void finish() const {
-    if (block_) outwait();
+    if (block_) synchronize();
   }
 
  private:
-  void copy(const Weave& weave) {
-    const bool is_whole = direction_ != HR_TO_HOST && weave.has_no_gaps();
-    if (weave.boxes.size() > 1 && !is_whole) {
-      for (const hr_box& box : weave.boxes) copy(Boxes{box});
+  void copy(const InterleavedBoxes& group) {
+    const bool is_whole = direction_ != HR_TO_HOST && group.has_no_gaps();
+    if (group.boxes.size() > 1 && !is_whole) {
+      for (const hr_box& box : group.boxes) copy(Boxes{box});
       return;
     }
-    std::uint64_t bytes = is_whole ? weave.bytes : 0;
+    std::uint64_t bytes = is_whole ? group.bytes : 0;
     std::uint64_t calls = is_whole ? 1 : 0;
-    const auto count = [&](const Image& image) {
-      bytes += image.bytes;
-      calls += count_runs({&image.fetch, 1});
+    const auto count = [&](const PackedSource& packed) {
+      bytes += packed.bytes;
+      calls += count_runs({&packed.fetch, 1});
     };
-    for (const hr_box& box : weave.boxes) {
-      if (direction_ != HR_FROM_HOST) count({box, cheap_bytes});
+    for (const hr_box& box : group.boxes) {
+      if (direction_ != HR_FROM_HOST) count({box, short_run_bytes});
       if (direction_ != HR_TO_HOST && !is_whole) count({reversed(box), 0});
     }
-    if (calls * least_gain > count_runs(weave.boxes)) {
-      copy_each_run(device_, stream_, direction_, weave.boxes);
-    } else if (bytes > detour_block_bytes) {
-      for (Boxes& half : halves_of(weave.boxes)) copy(std::move(half));
+    if (calls * min_call_reduction > count_runs(group.boxes)) {
+      copy_each_run(device_, stream_, direction_, group.boxes);
+    } else if (bytes > bounce_buffer_bytes) {
+      for (Boxes& half : halves_of(group.boxes)) copy(std::move(half));
     } else {
-      rearrange(weave, is_whole);
+      rearrange(group, is_whole);
     }
   }
 
-  void rearrange(const Weave& weave, bool is_whole) {
+  void rearrange(const InterleavedBoxes& group, bool is_whole) {
     std::byte* next = block();
-    Boxes on_host = weave.boxes;
+    Boxes on_host = group.boxes;
     Boxes downloads;
     Boxes uploads;
     if (is_whole) {
       uploads.push_back(
-          {reinterpret_cast<void*>(weave.written.begin), next, weave.bytes, 0, {}, {}, {}});
+          {reinterpret_cast<void*>(group.written.begin), next, group.bytes, 0, {}, {}, {}});
       for (hr_box& box : on_host) {
-        box.dst = next + (reinterpret_cast<std::uintptr_t>(box.dst) - weave.written.begin);
+        box.dst = next + (reinterpret_cast<std::uintptr_t>(box.dst) - group.written.begin);
       }
-      next += weave.bytes;
+      next += group.bytes;
     }
     const auto stage = [&](hr_box& box, std::uint64_t widest_gap) {
-      const Image image(box, widest_gap);
-      return image.stand_in(box, std::exchange(next, next + image.bytes));
+      const PackedSource packed(box, widest_gap);
+      return packed.redirect(box, std::exchange(next, next + packed.bytes));
     };
     for (hr_box& box : on_host) {
-      if (direction_ != HR_FROM_HOST) downloads.push_back(stage(box, cheap_bytes));
+      if (direction_ != HR_FROM_HOST) downloads.push_back(stage(box, short_run_bytes));
       if (direction_ == HR_TO_HOST || is_whole) continue;
       hr_box backward = reversed(box);
       uploads.push_back(reversed(stage(backward, 0)));
       box = reversed(backward);
     }
     copy_each_run(device_, stream_, HR_TO_HOST, downloads);
-    outwait();
+    synchronize();
     simd::kernels().copy_boxes(on_host.data(), on_host.size(), false);
     copy_each_run(device_, stream_, HR_FROM_HOST, uploads);
   }
 
   std::byte* block() {
     if (!block_) {
-      outwait();  // first, so that no block is held by a stream that waits for other ranks
-      block_ = per_process<DetourBlocks>().pool->acquire(detour_block_bytes);
+      synchronize();  // first, so that no block is held by a stream that waits for other ranks
+      block_ = per_process<BounceBuffers>().pool->acquire(bounce_buffer_bytes);
       block_->pin(device_);
     }
     return block_->data();
   }
 
-  void outwait() const {
+  void synchronize() const {
     device_.check(device_.backend().stream_synchronize(device_.index(), stream_));
   }
 
@@ -218,27 +218,28 @@ class Detour {
 
 }  // namespace
 
-bool is_splintered(Device device, std::span<const hr_box> boxes) {
+bool has_many_short_runs(Device device, std::span<const hr_box> boxes) {
   const hr_backend& table = device.backend();
   // A capture could not record the host's part.
   if (table.copy_boxes != nullptr || table.is_capturing != nullptr) return false;
   std::uint64_t runs = 0;
   for (const hr_box& box : boxes) runs += has_short_runs(box) ? count_runs({&box, 1}) : 0;
-  return runs > (device.copy_blocks() ? most_blocking_runs : most_queued_runs);
+  return runs > (device.copy_blocks() ? max_blocking_runs : max_queued_runs);
 }
 
-void copy_by_detour(Device device, hr_stream stream, hr_direction direction,
-                    std::span<const hr_box> boxes) {
-  Boxes splintered;
-  Boxes plain;
-  for (const hr_box& box : boxes) (has_short_runs(box) ? splintered : plain).push_back(box);
-  Detour detour(device, stream, direction);
-  const auto failure = attempt([&] { detour.copy(std::move(splintered)); });
+void bounce_copy(Device device, hr_stream stream, hr_direction direction,
+                 std::span<const hr_box> boxes) {
+  Boxes with_short_runs;
+  Boxes with_long_runs;
+  for (const hr_box& box : boxes)
+    (has_short_runs(box) ? with_short_runs : with_long_runs).push_back(box);
+  BounceCopy bounce(device, stream, direction);
+  const auto failure = attempt([&] { bounce.copy(std::move(with_short_runs)); });
   // A wait that fails once need not mean that the stream has stopped.
-  const auto unfinished = attempt([&] { detour.finish(); });
-  if (unfinished) attempt([&] { detour.finish(); });
+  const auto unfinished = attempt([&] { bounce.finish(); });
+  if (unfinished) attempt([&] { bounce.finish(); });
   if (failure || unfinished) std::rethrow_exception(failure ? failure : unfinished);
-  copy_each_run(device, stream, direction, plain);
+  copy_each_run(device, stream, direction, with_long_runs);
 }
 
 }  // namespace headrace

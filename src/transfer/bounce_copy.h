@@ -10,11 +10,11 @@
 namespace headrace {
 
 // Whether the batch has so many short runs that it is worth waiting for the stream.
-bool is_splintered(Device device, std::span<const hr_box> boxes);
+bool has_many_short_runs(Device device, std::span<const hr_box> boxes);
 
 // Blocks for the stream, unless no box gains by it. It may read the gaps in a source, and never
 // writes those in a destination.
-void copy_by_detour(Device device, hr_stream stream, hr_direction direction,
-                    std::span<const hr_box> boxes);
+void bounce_copy(Device device, hr_stream stream, hr_direction direction,
+                 std::span<const hr_box> boxes);
 
 }  // namespace headrace

@@ -58,20 +58,20 @@ Dims concat_shape(std::span<const Tensor> pieces, int axis) {
   return shape;
 }
 
-Move Move::concat(std::span<const Tensor> pieces, int axis, const Tensor& out) {
+CopyRequest CopyRequest::concat(std::span<const Tensor> pieces, int axis, const Tensor& out) {
   return {"concat", tile(out, pieces, axis, Box::into), {&out, 1}, pieces};
 }
 
-Move Move::split(const Tensor& whole, std::span<const Tensor> outs, int axis) {
+CopyRequest CopyRequest::split(const Tensor& whole, std::span<const Tensor> outs, int axis) {
   return {"split", tile(whole, outs, axis, Box::out_of), outs, {&whole, 1}};
 }
 
 Task concat(std::span<const Tensor> pieces, int axis, const Tensor& out, const Order& order) {
-  return Move::concat(pieces, axis, out).start_tracked(order);
+  return CopyRequest::concat(pieces, axis, out).start_tracked(order);
 }
 
 Task split(const Tensor& whole, std::span<const Tensor> outs, int axis, const Order& order) {
-  return Move::split(whole, outs, axis).start_tracked(order);
+  return CopyRequest::split(whole, outs, axis).start_tracked(order);
 }
 
 }  // namespace headrace

@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-Move Move::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
+CopyRequest CopyRequest::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
   if (dst.size() != src.size()) {
     fail(Kind::invalid, "there are ", dst.size(), " destinations for ", src.size(), " sources");
   }
@@ -27,7 +27,7 @@ Move Move::copy(std::span<const Tensor> dst, std::span<const Tensor> src) {
 }
 
 Task copy(std::span<const Tensor> dst, std::span<const Tensor> src, const Order& order) {
-  return Move::copy(dst, src).start_tracked(order);
+  return CopyRequest::copy(dst, src).start_tracked(order);
 }
 
 Task copy(const Tensor& dst, const Tensor& src, const Order& order) {

@@ -32,7 +32,7 @@ class CopyChain {
  private:
   Stream stream_;
   Task last_;
-  bool on_partner_ = false;  // the last op is on the second stream
+  bool on_alternate_ = false;  // the last op is on the second stream
 };
 
 }  // namespace headrace

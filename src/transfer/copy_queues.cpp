@@ -9,28 +9,29 @@
 namespace headrace {
 namespace {
 
-constexpr std::size_t express_bytes = 16 << 20;
+constexpr std::size_t short_copy_bytes = 16 << 20;
 
 struct SideStreams {
   std::mutex mutex;
-  std::map<std::tuple<const hr_backend*, int, Lane>, Stream> streams;
+  std::map<std::tuple<const hr_backend*, int, CopyQueue>, Stream> streams;
 };
 
 }  // namespace
 
-Lane Lane::of(hr_direction direction, std::size_t bytes) noexcept {
-  return {direction, direction != HR_WITHIN_DEVICE && bytes <= express_bytes};
+CopyQueue CopyQueue::of(hr_direction direction, std::size_t bytes) noexcept {
+  return {direction, direction != HR_WITHIN_DEVICE && bytes <= short_copy_bytes};
 }
 
-const char* Lane::name() const noexcept {
+const char* CopyQueue::name() const noexcept {
   if (direction == HR_WITHIN_DEVICE) return "copy";
   return direction == HR_TO_HOST ? "offload" : "reload";
 }
 
-Stream side_stream(Device device, Lane lane) {
+Stream side_stream(Device device, CopyQueue queue) {
   auto& side = per_process<SideStreams>();
   const std::scoped_lock lock(side.mutex);
-  return side.streams.try_emplace({&device.backend(), device.index(), lane}, device, 0, lane.name())
+  return side.streams
+      .try_emplace({&device.backend(), device.index(), queue}, device, 0, queue.name())
       .first->second;
 }
 

@@ -14,16 +14,16 @@ namespace headrace {
 
 // Copies in different lanes do not queue behind each other: uploads and downloads overlap, and a
 // short copy, such as a loss or the next batch, passes a long one.
-struct Lane {
+struct CopyQueue {
   hr_direction direction = HR_WITHIN_DEVICE;
-  bool express = false;
+  bool is_short = false;
 
-  static Lane of(hr_direction direction, std::size_t bytes) noexcept;
+  static CopyQueue of(hr_direction direction, std::size_t bytes) noexcept;
   [[nodiscard]] const char* name() const noexcept;
-  auto operator<=>(const Lane&) const = default;
+  auto operator<=>(const CopyQueue&) const = default;
 };
 
-Stream side_stream(Device device, Lane lane);
+Stream side_stream(Device device, CopyQueue queue);
 
 // Tasks that end when the work now on `streams` has, leaving out `own`, which needs none.
 std::vector<Task> marks_on(std::span<const Stream> streams, const Stream* own = nullptr);

@@ -65,19 +65,19 @@ Pinned how_pinned(std::span<const Tensor> tensors, Device device) {
 }
 
 // One op that takes the whole move.
-Op whole_op(const Move& move, Device device) {
-  Op op = batch_op(device, move.direction(), move.lowered());
-  op.reads = ranges_of(move.src);
-  op.writes = ranges_of(move.dst);
-  op.holds = owners_of(move.dst, move.src);
-  op.name = move.name;
-  for (const Box& box : move.boxes) op.bytes += box.bytes();
+Op whole_op(const CopyRequest& request, Device device) {
+  Op op = batch_op(device, request.direction(), request.lowered());
+  op.reads = ranges_of(request.src);
+  op.writes = ranges_of(request.dst);
+  op.holds = owners_of(request.dst, request.src);
+  op.name = request.name;
+  for (const Box& box : request.boxes) op.bytes += box.bytes();
   return op;
 }
 
 }  // namespace
 
-Device Move::device() const {
+Device CopyRequest::device() const {
   const Device to = device_of(dst, "destinations");
   const Device from = device_of(src, "sources");
   if (to != from && !to.is_host() && !from.is_host()) {
@@ -88,19 +88,19 @@ Device Move::device() const {
   return to.is_host() ? from : to;
 }
 
-hr_direction Move::direction() const noexcept {
+hr_direction CopyRequest::direction() const noexcept {
   if (dst.front().device == src.front().device) return HR_WITHIN_DEVICE;
   return dst.front().device.is_host() ? HR_TO_HOST : HR_FROM_HOST;
 }
 
-std::vector<hr_box> Move::lowered() const {
+std::vector<hr_box> CopyRequest::lowered() const {
   std::vector<hr_box> all;
   all.reserve(boxes.size());
   for (const Box& box : boxes) box.lower(0, box.bytes(), all);
   return all;
 }
 
-Task Move::start(const Order& order) const {
+Task CopyRequest::start(const Order& order) const {
   if (dst.empty()) return {};
   const Device on = device();
   if (order.stream && order.stream->device() != on) {
@@ -118,8 +118,8 @@ Task Move::start(const Order& order) const {
 
   std::size_t bytes = 0;
   for (const Box& box : boxes) bytes += box.bytes();
-  const Lane lane = Lane::of(way, bytes);
-  const Stream stream = order.stream ? *order.stream : side_stream(on, lane);
+  const CopyQueue queue = CopyQueue::of(way, bytes);
+  const Stream stream = order.stream ? *order.stream : side_stream(on, queue);
   std::vector<Task> marks = marks_on(order.follows, &stream);
   for (const Task& mark : marks) throw_if_refused(mark);
   Task task;
@@ -128,7 +128,8 @@ Task Move::start(const Order& order) const {
     op.after = std::move(marks);
     task = submit(stream, std::move(op));
   } else {
-    task = cross(boxes, {stream, lane, pinned, std::move(marks), owners_of(dst, src)});
+    task = start_host_device_copy(boxes,
+                                  {stream, queue, pinned, std::move(marks), owners_of(dst, src)});
     // A stream that the caller named ends with the copy, even if its last part is the host's.
     if (order.stream && task.device() != on) submit(stream, {.after = {task}});
   }
@@ -136,7 +137,7 @@ Task Move::start(const Order& order) const {
   return task;
 }
 
-Task Move::start_tracked(const Order& order) const {
+Task CopyRequest::start_tracked(const Order& order) const {
   struct CopyFailures {
     std::shared_ptr<UnobservedFailures> failures = std::make_shared<UnobservedFailures>("a copy");
   };

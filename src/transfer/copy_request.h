@@ -12,11 +12,11 @@ namespace headrace {
 
 // What every public copy comes down to: boxes that go from the memory of `src` to that of `dst`. It
 // owns neither list, and both are empty or neither.
-struct Move {
+struct CopyRequest {
   // These check their arguments.
-  static Move copy(std::span<const Tensor> dst, std::span<const Tensor> src);
-  static Move concat(std::span<const Tensor> pieces, int axis, const Tensor& out);
-  static Move split(const Tensor& whole, std::span<const Tensor> outs, int axis);
+  static CopyRequest copy(std::span<const Tensor> dst, std::span<const Tensor> src);
+  static CopyRequest concat(std::span<const Tensor> pieces, int axis, const Tensor& out);
+  static CopyRequest split(const Tensor& whole, std::span<const Tensor> outs, int axis);
 
   // The one that does the work. Throws unless the ends are on devices that can reach each other,
   // and are apart.

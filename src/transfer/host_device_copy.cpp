@@ -31,43 +31,43 @@ struct Staging {
   std::shared_ptr<Pool> large = std::make_shared<Pool>(8 * staged_chunk_bytes);
   // Blocks are taken on one stream, in the order of submission, so the chunks that hold them never
   // wait for a chunk that has none.
-  Stream taking{{}, 0, "staging"};
-  Stream emptying{{}, 0, "unstaging"};
-  std::mutex submitting;
+  Stream acquire_stream{{}, 0, "staging"};
+  Stream unstage_stream{{}, 0, "unstaging"};
+  std::mutex submit_mutex;
 };
 
-Staging& staging_for(Device device, Lane lane) {
+Staging& staging_for(Device device, CopyQueue queue) {
   struct All {
     std::mutex mutex;
-    std::map<std::tuple<const hr_backend*, int, Lane>, Staging> by_lane;
+    std::map<std::tuple<const hr_backend*, int, CopyQueue>, Staging> by_queue;
   };
   All& all = per_process<All>();
   const std::scoped_lock lock(all.mutex);
-  return all.by_lane[{&device.backend(), device.index(), lane}];
+  return all.by_queue[{&device.backend(), device.index(), queue}];
 }
 
 // A stretch of one box.
-struct Cut {
+struct BoxRange {
   Box box;
   std::size_t begin;
   std::size_t end;
 };
 
 struct Chunk {
-  std::vector<Cut> cuts;
+  std::vector<BoxRange> ranges;
   std::size_t bytes = 0;
 
   [[nodiscard]] std::vector<hr_box> direct() const {
     std::vector<hr_box> boxes;
-    boxes.reserve(cuts.size());
-    for (const auto& [box, begin, end] : cuts) box.lower(begin, end, boxes);
+    boxes.reserve(ranges.size());
+    for (const auto& [box, begin, end] : ranges) box.lower(begin, end, boxes);
     return boxes;
   }
 
   // The copies from the source into `block`, or from there to the destination.
   [[nodiscard]] std::vector<hr_box> staged(std::byte* block, bool filling) const {
     std::vector<hr_box> boxes;
-    for (const auto& [box, begin, end] : cuts) {
+    for (const auto& [box, begin, end] : ranges) {
       filling ? box.pack(begin, end, block, boxes) : box.unpack(begin, end, block, boxes);
       block += end - begin;
     }
@@ -76,14 +76,14 @@ struct Chunk {
 };
 
 // Never none: an empty copy still takes its place in the stream.
-std::vector<Chunk> cut_up(std::span<const Box> boxes, std::size_t chunk_bytes) {
+std::vector<Chunk> split_into_chunks(std::span<const Box> boxes, std::size_t chunk_bytes) {
   std::vector<Chunk> chunks(1);
   for (const Box& box : boxes) {
     for (std::size_t begin = 0; begin < box.bytes();) {
       if (chunks.back().bytes == chunk_bytes) chunks.emplace_back();
       Chunk& chunk = chunks.back();
       const std::size_t taken = std::min(box.bytes() - begin, chunk_bytes - chunk.bytes);
-      chunk.cuts.push_back({box, begin, begin + taken});
+      chunk.ranges.push_back({box, begin, begin + taken});
       chunk.bytes += taken;
       begin += taken;
     }
@@ -97,18 +97,18 @@ std::vector<Range> ranges_of(const std::vector<hr_box>& boxes, Range (*end)(cons
   return ranges;
 }
 
-Task cross_pinned(std::span<const Box> boxes, Crossing& crossing) {
-  CopyChain chain(crossing.stream);
-  for (const Chunk& chunk : cut_up(boxes, CopyChain::chunk_bytes)) {
+Task start_pinned_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
+  CopyChain chain(transfer.stream);
+  for (const Chunk& chunk : split_into_chunks(boxes, CopyChain::chunk_bytes)) {
     std::vector<hr_box> direct = chunk.direct();
     auto reads = ranges_of(direct, src_range);
     auto writes = ranges_of(direct, dst_range);
-    Op op = batch_op(crossing.stream.device(), crossing.lane.direction, std::move(direct));
+    Op op = batch_op(transfer.stream.device(), transfer.queue.direction, std::move(direct));
     op.reads = std::move(reads);
     op.writes = std::move(writes);
-    op.after = std::exchange(crossing.after, {});
-    op.holds = crossing.holds;
-    op.name = crossing.lane.name();
+    op.after = std::exchange(transfer.after, {});
+    op.holds = transfer.holds;
+    op.name = transfer.queue.name();
     op.bytes = chunk.bytes;
     chain.submit(std::move(op));
   }
@@ -117,7 +117,7 @@ Task cross_pinned(std::span<const Box> boxes, Crossing& crossing) {
 }
 
 // One chunk on its way through a block, which goes back when the chunk's last op has ended.
-struct Passage {
+struct StagedChunk {
   Chunk chunk;
   Device device;
   std::shared_ptr<const void> holds;
@@ -131,39 +131,38 @@ struct Passage {
   }
 };
 
-Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
-  const hr_direction direction = crossing.lane.direction;
-  Staging& staging = staging_for(crossing.stream.device(), crossing.lane);
+Task start_pageable_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
+  const hr_direction direction = transfer.queue.direction;
+  Staging& staging = staging_for(transfer.stream.device(), transfer.queue);
   // What may still be writing a source on the host. A device can reach only a pinned one.
-  std::vector<Task> producers = crossing.after;
-  if (direction == HR_FROM_HOST && crossing.pinned == Pinned::some) {
-    producers.push_back(submit(crossing.stream, {}));
+  std::vector<Task> producers = transfer.after;
+  if (direction == HR_FROM_HOST && transfer.pinned == Pinned::some) {
+    producers.push_back(submit(transfer.stream, {}));
   } else {
     std::erase_if(producers, [](const Task& task) { return !task.device().is_host(); });
   }
 
-  const std::scoped_lock lock(staging.submitting);
-  CopyChain chain(crossing.stream);
-  Task emptied;
-  for (Chunk& chunk : cut_up(boxes, staged_chunk_bytes)) {
+  const std::scoped_lock lock(staging.submit_mutex);
+  CopyChain chain(transfer.stream);
+  Task unstaged;
+  for (Chunk& chunk : split_into_chunks(boxes, staged_chunk_bytes)) {
     const std::vector<hr_box> ends = chunk.direct();
     const std::size_t bytes = chunk.bytes;
-    const auto passage =
-        std::make_shared<Passage>(std::move(chunk), crossing.stream.device(), crossing.holds);
-    Op take{.run = [passage, &staging] { passage->take_block(staging); }};
-    Op send{
-        .after = std::exchange(crossing.after, {}),
-        .enqueue = [passage, direction](hr_stream on) { passage->copy_on_device(on, direction); },
-        .blocks = is_splintered(crossing.stream.device(), ends),
-        .name = crossing.lane.name(),
-        .bytes = bytes};
+    const auto staged =
+        std::make_shared<StagedChunk>(std::move(chunk), transfer.stream.device(), transfer.holds);
+    Op take{.run = [staged, &staging] { staged->take_block(staging); }};
+    Op send{.after = std::exchange(transfer.after, {}),
+            .enqueue = [staged, direction](hr_stream on) { staged->copy_on_device(on, direction); },
+            .blocks = has_many_short_runs(transfer.stream.device(), ends),
+            .name = transfer.queue.name(),
+            .bytes = bytes};
     if (direction == HR_FROM_HOST) {
       take = {.reads = ranges_of(ends, src_range),
               .after = producers,
               .run =
-                  [passage, &staging] {
-                    passage->take_block(staging);
-                    passage->copy_on_host(true);
+                  [staged, &staging] {
+                    staged->take_block(staging);
+                    staged->copy_on_host(true);
                   },
               .name = "stage",
               .bytes = bytes};
@@ -171,25 +170,25 @@ Task cross_pageable(std::span<const Box> boxes, Crossing& crossing) {
     } else {
       send.reads = ranges_of(ends, src_range);
     }
-    send.after.push_back(submit(staging.taking, std::move(take)));
+    send.after.push_back(submit(staging.acquire_stream, std::move(take)));
     chain.submit(std::move(send));
     if (direction == HR_TO_HOST) {
-      emptied = submit(staging.emptying, {.writes = ranges_of(ends, dst_range),
-                                          .after = {chain.last(), emptied},
-                                          .run = [passage] { passage->copy_on_host(false); },
-                                          .name = "unstage",
-                                          .bytes = bytes});
+      unstaged = submit(staging.unstage_stream, {.writes = ranges_of(ends, dst_range),
+                                                 .after = {chain.last(), unstaged},
+                                                 .run = [staged] { staged->copy_on_host(false); },
+                                                 .name = "unstage",
+                                                 .bytes = bytes});
     }
   }
   chain.join();
-  return direction == HR_TO_HOST ? emptied : chain.last();
+  return direction == HR_TO_HOST ? unstaged : chain.last();
 }
 
 }  // namespace
 
-Task cross(std::span<const Box> boxes, Crossing crossing) {
-  return crossing.pinned == Pinned::all ? cross_pinned(boxes, crossing)
-                                        : cross_pageable(boxes, crossing);
+Task start_host_device_copy(std::span<const Box> boxes, HostDeviceCopy transfer) {
+  return transfer.pinned == Pinned::all ? start_pinned_copy(boxes, transfer)
+                                        : start_pageable_copy(boxes, transfer);
 }
 
 }  // namespace headrace

@@ -17,14 +17,14 @@ namespace headrace {
 // How many of the host tensors are pinned.
 enum class Pinned : std::uint8_t { none, some, all };
 
-struct Crossing {
+struct HostDeviceCopy {
   Stream stream;  // of the device
-  Lane lane;
+  CopyQueue queue;
   Pinned pinned;
   std::vector<Task> after;
   std::shared_ptr<const void> holds;
 };
 
-Task cross(std::span<const Box> boxes, Crossing crossing);
+Task start_host_device_copy(std::span<const Box> boxes, HostDeviceCopy transfer);
 
 }  // namespace headrace

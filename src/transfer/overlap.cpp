@@ -84,8 +84,8 @@ class Destinations {
   }
 
   // The index of one that shares a byte with `tensor`, other than `tensor` itself.
-  [[nodiscard]] std::optional<std::size_t> touching(const Tensor& tensor,
-                                                    std::optional<std::size_t> itself) const {
+  [[nodiscard]] std::optional<std::size_t> find_overlap(const Tensor& tensor,
+                                                        std::optional<std::size_t> itself) const {
     const Range range = tensor.range();
     auto at = placed_.begin() + (std::ranges::upper_bound(reach_, range.begin) - reach_.begin());
     for (; at != placed_.end() && at->range.begin < range.end; ++at) {
@@ -124,13 +124,13 @@ void refuse_overlap(std::span<const Tensor> dst, std::span<const Tensor> src) {
     if (overlaps_itself(dst[i])) {
       fail(Kind::invalid, "elements of destination ", i, " overlap each other");
     }
-    if (const auto other = destinations.touching(dst[i], i)) {
+    if (const auto other = destinations.find_overlap(dst[i], i)) {
       fail(Kind::invalid, "destinations ", i, " and ", *other, " overlap");
     }
   }
   if (dst.empty() || src.empty() || dst.front().device != src.front().device) return;
   for (std::size_t i = 0; i < src.size(); ++i) {
-    if (const auto other = destinations.touching(src[i], std::nullopt)) {
+    if (const auto other = destinations.find_overlap(src[i], std::nullopt)) {
       fail(Kind::invalid, "source ", i, " overlaps destination ", *other);
     }
   }

@@ -59,15 +59,15 @@ TEST_F(Races, SoIsOneThatMeetsATaskOutsideTheProgram) {
 
 TEST(RaceCheck, FollowsWaitsFromStreamToStreamAndForgetsWhatHasEnded) {
   RaceCheck check;
-  const auto writing = [] { return Touch{"a task", {}, RangeSet({{8, 16}})}; };
+  const auto writing = [] { return MemoryAccess{"a task", {}, RangeSet({{8, 16}})}; };
   const auto first = check.begin("one", {});
-  EXPECT_FALSE(check.touch(*first, writing()));
+  EXPECT_FALSE(check.add_access(*first, writing()));
   const auto between = check.begin("two", {&first, 1});
   const auto ordered = check.begin("two", {});
-  EXPECT_FALSE(check.touch(*ordered, writing()));
-  EXPECT_TRUE(check.touch(*check.begin("three", {&between, 1}), writing()));
+  EXPECT_FALSE(check.add_access(*ordered, writing()));
+  EXPECT_TRUE(check.add_access(*check.begin("three", {&between, 1}), writing()));
   check.end(*ordered);
-  EXPECT_FALSE(check.touch(*check.begin("four", {}), writing()));
+  EXPECT_FALSE(check.add_access(*check.begin("four", {}), writing()));
 }
 
 }  // namespace

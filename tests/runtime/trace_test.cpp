@@ -101,41 +101,41 @@ TEST_F(Tracing, AStreamThatWaitsAtTheFenceShowsAStall) {
   }));
 }
 
-TEST(Backlog, WhatFindsNoRoomIsDroppedAndCounted) {
-  timeline::Backlog backlog;
+TEST(TraceBuffer, EventsOverTheLimitAreDroppedAndCounted) {
+  timeline::TraceBuffer buffer;
   const std::string name(1000, 'x');
-  const std::size_t count = timeline::Backlog::most_bytes / name.size();
-  backlog.open();
-  for (std::size_t i = 0; i < count; ++i) backlog.add({"track", name, {}, {}});
-  backlog.close();
-  timeline::Slices slices;
-  EXPECT_FALSE(backlog.take(slices, {}));
+  const std::size_t count = timeline::TraceBuffer::max_bytes / name.size();
+  buffer.open();
+  for (std::size_t i = 0; i < count; ++i) buffer.add({"track", name, {}, {}});
+  buffer.close();
+  timeline::EventList slices;
+  EXPECT_FALSE(buffer.take(slices, {}));
   std::size_t kept = 0;
-  slices.for_each([&](const timeline::Slice& slice) { kept += slice.name == name ? 1U : 0U; });
+  slices.for_each([&](const timeline::TraceEvent& slice) { kept += slice.name == name ? 1U : 0U; });
   EXPECT_GT(slices.dropped, 0U);
   EXPECT_EQ(kept + slices.dropped, count);
 }
 
-TEST(Row, SlicesThatItTakesNestOrAreApart) {
+TEST(TrackRow, InsertedIntervalsNestOrAreDisjoint) {
   Random random(1);
-  timeline::Row row;
+  timeline::TrackRow row;
   std::vector<std::pair<std::int64_t, std::int64_t>> taken;
   for (std::int64_t now = 0; now < 3000; now += random.between(0, 3)) {
     const std::int64_t begin = now - random.between(0, 12);
     const bool cuts = std::ranges::any_of(taken, [&](const auto& earlier) {
       return earlier.first < begin && begin < earlier.second;
     });
-    ASSERT_EQ(row.try_to_take(begin, now), !cuts) << begin << " to " << now;
+    ASSERT_EQ(row.try_insert(begin, now), !cuts) << begin << " to " << now;
     if (!cuts) taken.emplace_back(begin, now);
   }
 }
 
-TEST(Row, ItForgetsOldGapsButStillTakesWhatEnclosesEverything) {
-  timeline::Row row;
-  constexpr std::int64_t end = 4 * timeline::Row::most_remembered;
-  for (std::int64_t at = 0; at < end; at += 2) ASSERT_TRUE(row.try_to_take(at, at + 1));
-  EXPECT_FALSE(row.try_to_take(1, end));
-  EXPECT_TRUE(row.try_to_take(0, end));
+TEST(TrackRow, OldGapsAreForgottenButAnEnclosingIntervalStillFits) {
+  timeline::TrackRow row;
+  constexpr std::int64_t end = 4 * timeline::TrackRow::max_intervals;
+  for (std::int64_t at = 0; at < end; at += 2) ASSERT_TRUE(row.try_insert(at, at + 1));
+  EXPECT_FALSE(row.try_insert(1, end));
+  EXPECT_TRUE(row.try_insert(0, end));
 }
 
 }  // namespace

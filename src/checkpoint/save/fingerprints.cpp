@@ -42,7 +42,7 @@ std::uint64_t fingerprint_on_host(const Tensor& tensor) {
     if (device.is_host()) {
       copy_now(boxes, false);
     } else {
-      submit(side_stream(device, Lane::of(HR_TO_HOST, taken)),
+      submit(side_stream(device, CopyQueue::of(HR_TO_HOST, taken)),
              batch_op(device, HR_TO_HOST, std::move(boxes)))
           .wait();
     }

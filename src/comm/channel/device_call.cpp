@@ -34,8 +34,8 @@ Cargo::Cargo(const Request& given, int rank, DeviceLink& link, Stream on, bool i
 
 bool Cargo::blocks() const {
   const Device device = stream.device();
-  return device.copy_blocks() || is_splintered(device, arranged.packing) ||
-         is_splintered(device, arranged.unpacking);
+  return device.copy_blocks() || has_many_short_runs(device, arranged.packing) ||
+         has_many_short_runs(device, arranged.unpacking);
 }
 
 DeviceCall::DeviceCall(std::shared_ptr<HostChannel> host, std::shared_ptr<DeviceLink> link,

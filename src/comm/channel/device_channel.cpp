@@ -124,9 +124,9 @@ Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& op
   on_host.in = in;
   on_host.out = in_place ? on_host.in : out;
 
-  const Task down = Move::copy(in, request.in).start(order);
+  const Task down = CopyRequest::copy(in, request.in).start(order);
   const Task reduced = host_->start(on_host, {.timeout = options.timeout});
-  const Task up = Move::copy(request.out, on_host.out).start(order);
+  const Task up = CopyRequest::copy(request.out, on_host.out).start(order);
   // A failure reaches later readers only through a task that someone holds, so this one writes.
   return collectives_->line.submit(
       {.writes = request.declaration().writes, .after = {down, reduced, up}}, order);

@@ -7,7 +7,7 @@ namespace headrace::python {
 namespace {
 
 // A stack with no lock, so that a fork cannot catch it locked.
-std::atomic<Hold*> waiting = nullptr;
+std::atomic<PyObjectRef*> waiting = nullptr;
 std::atomic<bool> drop_scheduled = false;
 std::atomic<bool> exiting = false;
 
@@ -17,7 +17,7 @@ void schedule_drop() {
   if (exiting || drop_scheduled.exchange(true)) return;
   const auto drop = [](void*) {
     drop_scheduled = false;
-    Hold::drop_released();
+    PyObjectRef::drop_released();
     return 0;
   };
   if (Py_AddPendingCall(drop, nullptr) != 0) drop_scheduled = false;  // the next call will do it
@@ -25,23 +25,23 @@ void schedule_drop() {
 
 }  // namespace
 
-std::shared_ptr<Hold> Hold::of(nb::object object) {
-  const auto enqueue = [](Hold* hold) {
+std::shared_ptr<PyObjectRef> PyObjectRef::of(nb::object object) {
+  const auto enqueue = [](PyObjectRef* hold) {
     hold->next_ = waiting;
     while (!waiting.compare_exchange_weak(hold->next_, hold)) {
     }
     schedule_drop();
   };
-  std::shared_ptr<Hold> hold(new Hold, enqueue);
+  std::shared_ptr<PyObjectRef> hold(new PyObjectRef, enqueue);
   hold->object_ = std::move(object);
   return hold;
 }
 
-void Hold::stop_scheduling() { exiting = true; }
+void PyObjectRef::stop_scheduling() { exiting = true; }
 
-void Hold::drop_released() {
-  for (Hold* next = waiting.exchange(nullptr); next != nullptr;) {
-    const std::unique_ptr<Hold> hold(next);
+void PyObjectRef::drop_released() {
+  for (PyObjectRef* next = waiting.exchange(nullptr); next != nullptr;) {
+    const std::unique_ptr<PyObjectRef> hold(next);
     next = hold->next_;
   }
 }
