@@ -66,7 +66,7 @@ MPI_Status await(MPI_Request& request, const Call& call) {
     if (done != 0) return status;
     const Clock::duration waited = Clock::now() - start;
     if (waited >= next_asking) {
-      call.caller->keep_waiting(waited);
+      call.context->keep_waiting(waited);
       next_asking = waited + asking_interval;
     }
     if (waited < yielding_time) {
@@ -287,7 +287,7 @@ void MpiEngine::exchange(const Call& call) const {
 
 void MpiEngine::pass_message(Call& call) const {
   if (call.tag > highest_tag_) {
-    fail(Kind::invalid, "the tag of ", call.caller->describe(),
+    fail(Kind::invalid, "the tag of ", call.context->describe(),
          " is too high for this MPI, whose MPI_TAG_UB is ", highest_tag_,
          ": each tag takes two of MPI's");
   }

@@ -57,9 +57,9 @@ void wait_for_all_ranks(const std::vector<Joined>& joined) {
                      any_group_has_failed() ? timeout : nanoseconds::max());
       }
       if (any_group_has_failed() && std::chrono::steady_clock::now() - start >= timeout) {
-        throw members.blame(store->remaining_ranks(),
-                            text("did not come to MPI_Finalize within ", in_seconds(timeout),
-                                 ", after a group failed"));
+        throw members.rank_error(store->remaining_ranks(),
+                                 text("did not come to MPI_Finalize within ", in_seconds(timeout),
+                                      ", after a group failed"));
       }
     }
     return all_left;
@@ -124,7 +124,7 @@ Group group(MPI_Comm comm, GroupOptions options) {
       return joined.store->all_have_joined();
     };
     if (!poll_until(options.timeout, all_have_joined)) {
-      throw joined.members.blame(
+      throw joined.members.rank_error(
           {}, text("did not join the group before the timeout of ", in_seconds(options.timeout)));
     }
   } catch (...) {

@@ -19,8 +19,8 @@ using std::chrono::nanoseconds;
 
 // A launch takes tens of microseconds on a thread of the library's; a connection takes far longer.
 constexpr std::chrono::microseconds poll_time{500};
-constexpr std::chrono::microseconds nap{250};
-constexpr std::chrono::milliseconds asking_interval{10};
+constexpr std::chrono::microseconds sleep_time{250};
+constexpr std::chrono::milliseconds check_interval{10};
 constexpr std::chrono::seconds longest_finalization{5};
 
 }  // namespace
@@ -31,28 +31,28 @@ void Communicator::await(const KeepWaiting& keep_waiting) const {
   for (nanoseconds asked{}; is_in_progress();) {
     throw_if_interrupted();
     const nanoseconds waited = Clock::now() - start;
-    if (waited - asked >= asking_interval) keep_waiting(asked = waited);
-    waited < poll_time ? std::this_thread::yield() : std::this_thread::sleep_for(nap);
+    if (waited - asked >= check_interval) keep_waiting(asked = waited);
+    waited < poll_time ? std::this_thread::yield() : std::this_thread::sleep_for(sleep_time);
   }
 }
 
-void Communicator::join(const UniqueId& id, int rank, int size, Caller& caller) {
+void Communicator::join(const UniqueId& id, int rank, int size, CallContext& context) {
   const std::scoped_lock lock(mutex_);
   Config config{.blocking = 0};
   on_device(device_, [&] { nccl_.CommInitRankConfig(&handle_, size, id, rank, &config); });
-  await([&](nanoseconds waited) { caller.keep_waiting(waited); });
+  await([&](nanoseconds waited) { context.keep_waiting(waited); });
 }
 
-void Communicator::run(const Call& call, const std::shared_ptr<void>& tenure) {
+void Communicator::run(const Call& call, const std::shared_ptr<void>& owner) {
   const std::scoped_lock lock(mutex_);
   throw_if_interrupted();
   on_device(device_, [&] {
-    const gpu::Context& context = flavor_of(device_).context_of(device_.index());
-    if (is_capturing(context, call.stream)) keep_with_capture(context, call.stream, tenure);
+    const gpu::Context& gpu_context = flavor_of(device_).context_of(device_.index());
+    if (is_capturing(gpu_context, call.stream)) keep_with_capture(gpu_context, call.stream, owner);
     issue(nccl_, call, handle_);
   });
   // The library's own thread puts the call on the stream, so a capture has it only after this.
-  await([&](nanoseconds waited) { call.caller->keep_waiting(waited); });
+  await([&](nanoseconds waited) { call.context->keep_waiting(waited); });
 }
 
 void Communicator::check() {

@@ -19,9 +19,9 @@ class Communicator {
 
   // These two wait for other ranks, and ask the caller meanwhile. A call has to only when it is the
   // first to need a connection.
-  void join(const UniqueId& id, int rank, int size, Caller& caller);
+  void join(const UniqueId& id, int rank, int size, CallContext& context);
   // A graph that captures the call keeps `tenure`.
-  void run(const Call& call, const std::shared_ptr<void>& tenure);
+  void run(const Call& call, const std::shared_ptr<void>& owner);
   // Throws a failure of queued work. Never blocks.
   void check();
 

@@ -57,13 +57,13 @@ struct Side {
 
 // What a rank says that it is doing. Ranks agree if their digests are equal, and their balances add
 // up to zero: each share counts once for its sender, and once against its receiver.
-struct Claim {
+struct CallSignature {
   std::uint64_t digest = 0;
   std::uint64_t balance = 0;
 };
 
 // The group, as an engine sees it during one call.
-class Caller {
+class CallContext {
  public:
   // An engine that is waiting asks this at least every 50 ms, and passes on what it throws: the
   // time is up, the program was interrupted, or the group has failed. It names the ranks that it is
@@ -74,7 +74,7 @@ class Caller {
   [[nodiscard]] virtual std::string describe() const = 0;
 
  protected:
-  ~Caller() = default;
+  ~CallContext() = default;
 };
 
 struct Call {
@@ -85,8 +85,8 @@ struct Call {
   int tag = 0;
   Side in{};
   Side out{};
-  Claim claim{};
-  Caller* caller = nullptr;
+  CallSignature signature{};
+  CallContext* context = nullptr;
   hr_stream stream = nullptr;  // on a device
 };
 

@@ -35,22 +35,22 @@ class Rendezvous {
 };
 
 // A vendor's collective library.
-class Fabric {
+class EngineFactory {
  public:
-  Fabric() = default;
-  Fabric(const Fabric&) = delete;
-  Fabric& operator=(const Fabric&) = delete;
-  virtual ~Fabric() = default;
+  EngineFactory() = default;
+  EngineFactory(const EngineFactory&) = delete;
+  EngineFactory& operator=(const EngineFactory&) = delete;
+  virtual ~EngineFactory() = default;
 
   // What one rank hands to the others so that they can all `open` one engine: at most 1 KiB. Throws
   // if the library is not there.
-  virtual std::string ticket(Device device) = 0;
+  virtual std::string unique_id(Device device) = 0;
   // Blocks until every rank has called it, asking `caller` meanwhile.
-  virtual std::unique_ptr<Engine> open(Device device, const std::string& ticket, int rank, int size,
-                                       Caller& caller) = 0;
+  virtual std::unique_ptr<Engine> open(Device device, const std::string& unique_id, int rank,
+                                       int size, CallContext& context) = 0;
 };
 
 // Makes `fabric` carry the tensors of one back end, in groups that have not carried any yet.
-void register_fabric(std::string_view backend, std::shared_ptr<Fabric> fabric);
+void register_engine_factory(std::string_view backend, std::shared_ptr<EngineFactory> factory);
 
 }  // namespace headrace

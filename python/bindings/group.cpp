@@ -144,7 +144,8 @@ void bind_names(nb::module_& module) {
 
 void bind_group(nb::module_& module) {
   module.def(
-      "open_collectives", [](Device device) { fabric_of(device)->ticket(device); }, WithoutGil());
+      "open_collectives", [](Device device) { engine_factory_of(device)->unique_id(device); },
+      WithoutGil());
 
   using namespace nb::literals;
   bind_names(module);

@@ -70,11 +70,11 @@ class PyEngine final : public Engine {
       const auto ask = [&] { return nb::cast<std::optional<int>>(poll->object()()); };
       std::optional<int> peer;
       for (const auto began = Clock::now(); !(peer = with_gil(ask));)
-        call.caller->keep_waiting(Clock::now() - began);
+        call.context->keep_waiting(Clock::now() - began);
       call.peer = *peer;
     } catch (const nb::python_error&) {
       interruption = std::current_exception();
-      const auto outcome = attempt([&] { call.caller->keep_waiting({}); });
+      const auto outcome = attempt([&] { call.context->keep_waiting({}); });
       interruption = nullptr;
       std::rethrow_exception(outcome ? outcome : std::current_exception());
     }
@@ -96,7 +96,7 @@ class PyEngine final : public Engine {
         "dtype"_a = name_of(call.dtype), "reduction"_a = name_of(call.reduction),
         "peer"_a = call.peer, "tag"_a = call.tag,
         "shares"_a = nb::make_tuple(listed(call.in.shares), listed(call.out.shares)),
-        "timeout"_a = std::chrono::duration<double>(call.caller->timeout()).count());
+        "timeout"_a = std::chrono::duration<double>(call.context->timeout()).count());
   }
 
   std::shared_ptr<PyObjectRef> hold_;

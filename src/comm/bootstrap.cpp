@@ -21,28 +21,28 @@ namespace headrace {
 namespace {
 
 // A decision, or the end of an answer, is this or else the reason against it.
-constexpr std::string_view seated = "seated";
+constexpr std::string_view attached = "seated";
 
-class Forming {
+class Bootstrap {
  public:
-  Forming(const Board& board, const Members& members, const GroupOptions& options)
-      : board_(board), members_(members), options_(options) {}
+  Bootstrap(const PrefixStore& store, const Members& members, const GroupOptions& options)
+      : store_(store), members_(members), options_(options) {}
 
-  std::string invite();
-  std::string answer();
+  std::string run_root();
+  std::string run_peer();
 
   std::string name;
   std::unique_ptr<shm::Segment> segment;
 
  private:
-  template <typename Sit>
-  std::string try_to(const Sit& sit) {
+  template <typename Attach>
+  std::string try_to_attach(const Attach& attach) {
     const char* setting = std::getenv("HEADRACE_SHM");
     try {
       if (setting != nullptr && setting == std::string_view("0"))
         fail(Kind::invalid, "HEADRACE_SHM is 0");
-      segment = sit();
-      return std::string(seated);
+      segment = attach();
+      return std::string(attached);
     } catch (const Error& error) {
       segment = nullptr;
       return text(members_.name(members_.rank), " cannot share memory: ", error.what());
@@ -51,26 +51,26 @@ class Forming {
 
   // What follows the name, if `rank` has answered this invitation.
   [[nodiscard]] std::optional<std::string> answer_of(int rank) const {
-    const auto answer = board_.read(text("answer/", rank));
+    const auto answer = store_.read(text("answer/", rank));
     if (name.empty() || !answer || !answer->starts_with(name)) return std::nullopt;
     return answer->substr(name.size());
   }
 
-  [[nodiscard]] std::optional<std::string> decision_for(const std::string& word) const {
-    const auto posted = board_.read("decision/" + name);
-    if (!posted || posted->find(word) == std::string::npos) return std::nullopt;
+  [[nodiscard]] std::optional<std::string> decision_for(const std::string& nonce) const {
+    const auto posted = store_.read("decision/" + name);
+    if (!posted || posted->find(nonce) == std::string::npos) return std::nullopt;
     return posted->substr(posted->find(':') + 1);
   }
 
-  [[nodiscard]] std::vector<int> absentees() const;
+  [[nodiscard]] std::vector<int> absent_ranks() const;
   void await(const std::function<bool()>& done) const;
 
-  const Board& board_;
+  const PrefixStore& store_;
   const Members& members_;
   const GroupOptions& options_;
 };
 
-std::vector<int> Forming::absentees() const {
+std::vector<int> Bootstrap::absent_ranks() const {
   std::vector<int> absent;
   for (int rank = 1; rank < members_.size() && !name.empty(); ++rank) {
     if (!answer_of(rank)) absent.push_back(rank);
@@ -79,79 +79,79 @@ std::vector<int> Forming::absentees() const {
   return absent;
 }
 
-void Forming::await(const std::function<bool()>& done) const {
+void Bootstrap::await(const std::function<bool()>& done) const {
   const auto start = std::chrono::steady_clock::now();
   WaitNotice notice;
   const auto step = [&] {
     if (options_.interrupt) options_.interrupt();
     if (done()) return true;
     if (notice.is_due(std::chrono::steady_clock::now() - start)) {
-      notice.print(members_, absentees(), "the forming of a group", options_.timeout);
+      notice.print(members_, absent_ranks(), "the forming of a group", options_.timeout);
     }
     return false;
   };
   if (poll_until(options_.timeout, step)) return;
-  throw members_.blame(absentees(), text("did not join the group before the timeout of ",
-                                         in_seconds(options_.timeout)));
+  throw members_.rank_error(absent_ranks(), text("did not join the group before the timeout of ",
+                                                 in_seconds(options_.timeout)));
 }
 
-std::string Forming::invite() {
+std::string Bootstrap::run_root() {
   name = shm::random_name();
-  std::optional<shm::Offer> offer;
-  std::string decision = try_to([&] {
+  std::optional<shm::FdServer> server;
+  std::string decision = try_to_attach([&] {
     auto made = shm::Segment::create(name, members_.size());
-    offer.emplace(name, made->descriptor());
+    server.emplace(name, made->descriptor());
     return made;
   });
-  board_.post("invitation", name);
+  store_.post("invitation", name);
 
-  std::string words;
+  std::string nonces;
   int next = 1;
   await([&] {
-    if (offer) offer->serve();
+    if (server) server->serve();
     for (; next < members_.size(); ++next) {
       const auto answer = answer_of(next);
       if (!answer) return false;
-      words += answer->substr(0, name.size());
-      if (decision == seated) decision = answer->substr(name.size());
+      nonces += answer->substr(0, name.size());
+      if (decision == attached) decision = answer->substr(name.size());
     }
     return true;
   });
-  board_.post("decision/" + name, words + ":" + decision);
+  store_.post("decision/" + name, nonces + ":" + decision);
   return decision;
 }
 
-std::string Forming::answer() {
-  const std::string word = shm::random_name();
-  std::optional<shm::Application> application;
+std::string Bootstrap::run_peer() {
+  const std::string nonce = shm::random_name();
+  std::optional<shm::FdClient> client;
   std::optional<std::string> decision;
   bool answered = false;
   await([&] {
     // In this order, since the invitation to the next group may follow close on our decision.
-    const auto invitation = board_.read("invitation");
-    if (answered) decision = decision_for(word);
+    const auto segment_name = store_.read("invitation");
+    if (answered) decision = decision_for(nonce);
     if (decision) return true;
-    if (invitation && *invitation != name) {
-      name = *invitation;
-      application.reset();
+    if (segment_name && *segment_name != name) {
+      name = *segment_name;
+      client.reset();
       answered = false;
     }
     if (name.empty() || answered) return false;
-    const std::string outcome = try_to([&]() -> std::unique_ptr<shm::Segment> {
-      if (!application) application.emplace(name);
-      auto descriptor = application->collect();
+    const std::string outcome = try_to_attach([&]() -> std::unique_ptr<shm::Segment> {
+      if (!client) client.emplace(name);
+      auto descriptor = client->receive();
       if (!descriptor) return nullptr;
       return shm::Segment::join(std::move(*descriptor), name, members_.rank, members_.size());
     });
-    answered = segment || outcome != seated;
-    if (answered) board_.post(text("answer/", members_.rank), name + word + outcome);
+    answered = segment || outcome != attached;
+    if (answered) store_.post(text("answer/", members_.rank), name + nonce + outcome);
     return false;
   });
   return *decision;
 }
 
 // The network's library blocks this thread while it connects, so another prints the notices.
-std::unique_ptr<Engine> connect_network(const Board& board, const std::string& name,
+std::unique_ptr<Engine> connect_network(const PrefixStore& store, const std::string& name,
                                         const Members& members, std::chrono::nanoseconds timeout) {
   std::promise<void> connected;
   std::thread watcher = start_thread("hr-notice", [&, ended = connected.get_future().share()] {
@@ -163,7 +163,7 @@ std::unique_ptr<Engine> connect_network(const Board& board, const std::string& n
     }
   });
   std::unique_ptr<Engine> network;
-  const auto failure = attempt([&] { network = board.rendezvous->network(board.ranks, name); });
+  const auto failure = attempt([&] { network = store.rendezvous->network(store.ranks, name); });
   connected.set_value();
   watcher.join();
   if (failure) std::rethrow_exception(failure);
@@ -172,17 +172,17 @@ std::unique_ptr<Engine> connect_network(const Board& board, const std::string& n
 
 }  // namespace
 
-std::unique_ptr<Engine> form_group(Board& board, const Members& members,
-                                   const GroupOptions& options) try {
-  Forming forming(board, members, options);
-  const std::string decision = members.rank == 0 ? forming.invite() : forming.answer();
-  board.prefix = text("headrace/", forming.name, "/");
-  if (decision == seated) return shm::make_engine(std::move(forming.segment), members);
+std::unique_ptr<Engine> bootstrap_group(PrefixStore& store, const Members& members,
+                                        const GroupOptions& options) try {
+  Bootstrap bootstrap(store, members, options);
+  const std::string decision = members.rank == 0 ? bootstrap.run_root() : bootstrap.run_peer();
+  store.prefix = text("headrace/", bootstrap.name, "/");
+  if (decision == attached) return shm::make_engine(std::move(bootstrap.segment), members);
 
-  forming.segment = nullptr;
-  auto network = connect_network(board, forming.name, members, options.timeout);
+  bootstrap.segment = nullptr;
+  auto network = connect_network(store, bootstrap.name, members, options.timeout);
   if (!network) fail(Kind::device, decision, "; and this group has no network engine");
-  return supervise(std::move(network), board, members);
+  return make_checked_engine(std::move(network), store, members);
 } catch (...) {
   note_group_failure();
   throw;

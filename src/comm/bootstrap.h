@@ -11,7 +11,7 @@ namespace headrace {
 
 // Blocks until all ranks have come, and gives the engine for their host tensors. `board` gets a
 // prefix that no other group has had, so what earlier ones left in the store does no harm.
-std::unique_ptr<Engine> form_group(Board& board, const Members& members,
-                                   const GroupOptions& options);
+std::unique_ptr<Engine> bootstrap_group(PrefixStore& store, const Members& members,
+                                        const GroupOptions& options);
 
 }  // namespace headrace

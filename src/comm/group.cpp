@@ -57,7 +57,7 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
   tasks.reserve(batches.size());
   for (const auto& [dtype, batch] : batches)
     tasks.push_back(group.state().start(over(batch), options));
-  return group.state().conclude(
+  return group.state().finish_call(
       options.blocking ? Task() : group.state().join(std::move(tasks), options.order), options);
 }
 
@@ -154,28 +154,28 @@ Group::Group(std::shared_ptr<Rendezvous> rendezvous, int rank, int size, GroupOp
 }
 
 std::optional<Group> Group::subgroup(std::span<const int> ranks) const {
-  const Health& health = state_->health();
-  Board board{state_->board.rendezvous, {}, {}};
+  const GroupStatus& status = state_->status();
+  PrefixStore store{state_->store.rendezvous, {}, {}};
   for (const int each : ranks) {
     check_rank(*this, each);
-    board.ranks.push_back(state_->board.ranks[static_cast<std::size_t>(each)]);
+    store.ranks.push_back(state_->store.ranks[static_cast<std::size_t>(each)]);
   }
   if (std::set(ranks.begin(), ranks.end()).size() != ranks.size())
     fail(Kind::invalid, "a subgroup lists a rank twice");
   const auto own = std::ranges::find(ranks, rank());
   if (own == ranks.end()) return std::nullopt;
 
-  board.prefix =
-      text(state_->board.prefix, simd::kernels().checksum(ranks.data(), ranks.size_bytes()), "/");
-  GroupOptions options = health.options;
-  options.job_ranks = health.members.in_job(ranks);
+  store.prefix =
+      text(state_->store.prefix, simd::kernels().checksum(ranks.data(), ranks.size_bytes()), "/");
+  GroupOptions options = status.options;
+  options.job_ranks = status.members.in_job(ranks);
   return Group(
-      State::form(std::move(board), static_cast<int>(own - ranks.begin()), std::move(options)));
+      State::form(std::move(store), static_cast<int>(own - ranks.begin()), std::move(options)));
 }
 
-int Group::rank() const noexcept { return state_->health().members.rank; }
+int Group::rank() const noexcept { return state_->status().members.rank; }
 
-int Group::size() const noexcept { return state_->health().members.size(); }
+int Group::size() const noexcept { return state_->status().members.size(); }
 
 std::string_view Group::engine() const noexcept { return state_->host->traits.name; }
 
@@ -247,7 +247,7 @@ Task Group::receive(const Tensor& tensor, int from, int tag, const CallOptions& 
       {.operation = Operation::receive, .out = {&tensor, 1}, .peer = from, .tag = tag}, options,
       std::move(sender));
   // A program may leave a receive on the host posted for a message that never comes.
-  state_->conclude(tensor.device.is_host() ? Task() : task, options);
+  state_->finish_call(tensor.device.is_host() ? Task() : task, options);
   return task;
 }
 
@@ -277,7 +277,7 @@ Task Group::batch_send_receive(std::span<const Message> sends, std::span<const M
     }
   }
   refuse_overlap(written, read);
-  return state_->conclude(state_->start_batch(std::move(requests), options), options);
+  return state_->finish_call(state_->start_batch(std::move(requests), options), options);
 }
 
 void Group::barrier(const CallOptions& options) const {
@@ -286,16 +286,16 @@ void Group::barrier(const CallOptions& options) const {
   if (options.order.stream) inline_call.order.follows.push_back(*options.order.stream);
   if (DeviceChannel* device =
           state_->owner_process.inherited() ? nullptr : state_->device_channel()) {
-    state_->health().settle(device->last_collective());
+    state_->status().settle(device->last_collective());
   }
   state_->call({}, inline_call);
 }
 
-std::vector<int> Group::awaited() const { return state_->health().awaited(); }
+std::vector<int> Group::awaited() const { return state_->status().awaited(); }
 
 void Group::close(std::chrono::nanoseconds grace) const {
   if (state_->owner_process.inherited()) return;
-  state_->health().limit_waits(grace);
+  state_->status().limit_waits(grace);
   if (DeviceChannel* device = state_->device_channel()) device->close();
   state_->host->close();
 }

@@ -11,15 +11,16 @@
 
 namespace headrace {
 
-std::shared_ptr<Group::State> Group::State::form(Board board, int rank, GroupOptions options) {
+std::shared_ptr<Group::State> Group::State::form(PrefixStore store, int rank,
+                                                 GroupOptions options) {
   Members members{rank, options.job_ranks};
-  auto engine = form_group(board, members, options);
+  auto engine = bootstrap_group(store, members, options);
   // In a forked child, going would tell the other ranks that the parent has left.
   std::shared_ptr<State> state(new State, [](State* dropped) {
     if (dropped->owner_process.inherited()) return abandon(std::shared_ptr<State>(dropped));
     delete dropped;
   });
-  state->board = std::move(board);
+  state->store = std::move(store);
   state->host =
       std::make_shared<HostChannel>(std::move(engine), std::move(members), std::move(options));
   return state;
@@ -30,16 +31,16 @@ Task Group::State::start_on(Device device, const CallOptions& options, const Lau
   if (owner_process.inherited()) fail(Kind::invalid, "this group belongs to the parent process");
   if (options.timeout && options.timeout->count() < 0)
     fail(Kind::invalid, "a timeout cannot be negative");
-  take_turn_with_programs(device);
+  wait_for_programs(device);
   try {
     Task task = launch();
     if (options.blocking && task.state()) {
-      health().settle(task);
+      status().settle(task);
       task.wait();
     }
     return task;
   } catch (...) {
-    health().unobserved->observe(std::current_exception());
+    status().unobserved->observe(std::current_exception());
     throw;
   }
 }
@@ -64,7 +65,7 @@ Task Group::State::start(const Request& request, const CallOptions& options,
 // have to use it too, since PyTorch's pipeline schedules match them with batches, and then two lone
 // sends that cross would deadlock.
 Task Group::State::start_batch(std::vector<Request> messages, const CallOptions& options) {
-  const int rank = health().members.rank;
+  const int rank = status().members.rank;
   std::ranges::stable_sort(messages, {}, [rank](const Request& each) {
     return each.operation == Operation::send ? std::pair(rank, each.peer)
                                              : std::pair(each.peer, rank);
@@ -92,16 +93,16 @@ Stream Group::State::batch_stream(Device device) {
   return stream ? *stream : stream.emplace(device, 0, "batches");
 }
 
-Task Group::State::conclude(Task task, const CallOptions& options) const {
+Task Group::State::finish_call(Task task, const CallOptions& options) const {
   using enum UnobservedFailures::Tasks;
-  UnobservedFailures& unobserved = *health().unobserved;
+  UnobservedFailures& unobserved = *status().unobserved;
   if (!options.blocking) unobserved.track(task);
   unobserved.raise(options.blocking ? all : dropped);
   return task;
 }
 
 Task Group::State::call(const Request& request, const CallOptions& options) {
-  return conclude(start(request, options), options);
+  return finish_call(start(request, options), options);
 }
 
 Task Group::State::join(std::vector<Task> tasks, const Order& order) {
@@ -114,7 +115,7 @@ Task Group::State::join(std::vector<Task> tasks, const Order& order) {
                           : channel_of(device).append(std::move(op), order);
 }
 
-void Group::State::take_turn_with_programs(Device device) const {
+void Group::State::wait_for_programs(Device device) const {
   if (OperationScope* scope = OperationScope::current()) {
     if (scope->is_captured && device.is_host()) {
       fail(Kind::invalid, "it calls a group on the host; do that before or after the replay");
@@ -123,7 +124,7 @@ void Group::State::take_turn_with_programs(Device device) const {
   }
   if (scheduler().is_clear()) return;
   const auto address = reinterpret_cast<std::uintptr_t>(this);
-  for (const Task& run : conflicts({{address, address + 1}}, {})) health().settle(run);
+  for (const Task& run : conflicts({{address, address + 1}}, {})) status().settle(run);
 }
 
 DeviceChannel* Group::State::device_channel() {

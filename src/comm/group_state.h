@@ -15,7 +15,7 @@ namespace headrace {
 
 struct Group::State {
   // Blocks until all ranks have come.
-  static std::shared_ptr<State> form(Board board, int rank, GroupOptions options);
+  static std::shared_ptr<State> form(PrefixStore store, int rank, GroupOptions options);
 
   // Checks a request, and gives it to the channel of its device.
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
@@ -24,17 +24,17 @@ struct Group::State {
   // Ends a call that the program made. It tracks the task, and throws the failure of an earlier
   // call that nobody has observed. That comes after this call has been made, so the ranks stay in
   // step.
-  Task conclude(Task task, const CallOptions& options) const;
+  Task finish_call(Task task, const CallOptions& options) const;
   // `start`, and then `conclude`.
   Task call(const Request& request, const CallOptions& options);
   // One task for several that have just been started on one device.
   Task join(std::vector<Task> tasks, const Order& order);
-  [[nodiscard]] Health& health() const noexcept { return host->health; }
+  [[nodiscard]] GroupStatus& status() const noexcept { return host->status; }
   // Null until a call has been made on a device.
   DeviceChannel* device_channel();
 
   OwnerProcess owner_process;
-  Board board;
+  PrefixStore store;
   std::shared_ptr<HostChannel> host;
 
  private:
@@ -42,7 +42,7 @@ struct Group::State {
   template <typename Launch>
   Task start_on(Device device, const CallOptions& options, const Launch& launch);
   // Every rank has to make its calls in one order, so this blocks for the runs that use the group.
-  void take_turn_with_programs(Device device) const;
+  void wait_for_programs(Device device) const;
   DeviceChannel& channel_of(Device device);
   // Where a batch waits for its messages, without holding up collectives or other messages.
   Stream batch_stream(Device device);

@@ -38,14 +38,14 @@ class PeersInGroup final : public Peers {
   std::vector<std::string> gather(const std::string& message, Timeout timeout) override {
     word(own_) = std::ssize(message);
     group_.gather(on_root(), own_, 0, within(timeout));
-    std::vector<Tensor> rooms;
+    std::vector<Tensor> buffers;
     for (int each = 0; rank() == 0 && each < size(); ++each)
-      rooms.push_back(empty(DType::u8, {word(all_, each)}));
-    group_.gather(rooms, tensor_of(message), 0, within(timeout));
+      buffers.push_back(empty(DType::u8, {word(all_, each)}));
+    group_.gather(buffers, tensor_of(message), 0, within(timeout));
 
     std::vector<std::string> messages;
-    messages.reserve(rooms.size());
-    for (Tensor& room : rooms) messages.push_back(message_of(std::exchange(room, {})));
+    messages.reserve(buffers.size());
+    for (Tensor& buffer : buffers) messages.push_back(message_of(std::exchange(buffer, {})));
     return messages;
   }
 
@@ -56,9 +56,9 @@ class PeersInGroup final : public Peers {
       parts.push_back(tensor_of(message));
     }
     group_.scatter(own_, on_root(), 0, within(timeout));
-    const Tensor room = empty(DType::u8, {word(own_)});
-    group_.scatter(room, parts, 0, within(timeout));
-    return message_of(room);
+    const Tensor buffer = empty(DType::u8, {word(own_)});
+    group_.scatter(buffer, parts, 0, within(timeout));
+    return message_of(buffer);
   }
 
   std::unique_ptr<Peers> another() override {

@@ -38,7 +38,7 @@ bool is_laid_out_like(const Tensor& tensor, const Tensor& other) {
 }
 
 // The copies into a bucket that go on one stream.
-struct Filling {
+struct BucketCopy {
   std::optional<Stream> stream;
   std::vector<Tensor> dst{};
   std::vector<Tensor> src{};
@@ -68,7 +68,7 @@ std::vector<std::vector<std::size_t>> cut_into_buckets(
   return buckets;
 }
 
-bool is_placeless(const Group& group, Device device) {
+bool is_layout_independent(const Group& group, Device device) {
   return device.is_host() && group.state().host->traits.takes_pieces;
 }
 
@@ -88,7 +88,7 @@ Bucket::Bucket(std::size_t number, std::vector<std::size_t> members,
   for (std::size_t i = 0; i < members_.size(); ++i) {
     const Tensor& like = parameters[members_[i]].like;
     Tensor& view = places_[i].view;
-    view = Tensor::over(stretch(places_[i].offset, count).data, dtype, like.shape, device,
+    view = Tensor::over(elements(places_[i].offset, count).data, dtype, like.shape, device,
                         flat_.owner);
     if (is_dense(like)) view.strides = like.strides;
   }
@@ -117,15 +117,15 @@ Task Bucket::average(const Group& group, std::span<std::optional<Gradient>> grad
   const timeline::Span span("start bucket", flat_.bytes());
   // A copy goes on the stream that produced its gradient, so that a framework whose allocator is
   // ordered by streams may reuse that memory at once.
-  std::vector<Filling> fillings;
-  const auto filling_on = [&](const std::optional<Stream>& stream) -> Filling& {
-    const auto found = std::ranges::find(fillings, stream, &Filling::stream);
-    return found != fillings.end() ? *found : fillings.emplace_back(stream);
+  std::vector<BucketCopy> bucket_copies;
+  const auto copy_on = [&](const std::optional<Stream>& stream) -> BucketCopy& {
+    const auto found = std::ranges::find(bucket_copies, stream, &BucketCopy::stream);
+    return found != bucket_copies.end() ? *found : bucket_copies.emplace_back(stream);
   };
   const auto found = std::ranges::find(streams, flat_.device, &Stream::device);
   std::optional<Stream> usual = found == streams.end() ? std::nullopt : std::optional(*found);
 
-  const bool placeless = is_placeless(group, flat_.device);
+  const bool layout_independent = is_layout_independent(group, flat_.device);
   bool in_place = true;
   std::vector<Tensor> sources;
   for (std::size_t i = 0; i < members_.size(); ++i) {
@@ -133,29 +133,29 @@ Task Bucket::average(const Group& group, std::span<std::optional<Gradient>> grad
     const std::int64_t end = places_[i].offset + count_of(view);
     const std::optional<Gradient> gradient = std::exchange(gradients[members_[i]], {});
     if (gradient && !usual) usual = gradient->stream;
-    Filling& filling = filling_on(gradient ? gradient->stream : usual);
+    BucketCopy& copy = copy_on(gradient ? gradient->stream : usual);
 
-    sources.push_back(stretch(places_[i].offset, end));
+    sources.push_back(elements(places_[i].offset, end));
     if (!gradient) {
-      add_zeros(sources.back(), filling.dst, filling.src);
+      add_zeros(sources.back(), copy.dst, copy.src);
     } else if (const Tensor& given = gradient->tensor;
-               !is_laid_out_like(given, view) || (given.data != view.data && !placeless)) {
-      filling.dst.push_back(view);
-      filling.src.push_back(given);
+               !is_laid_out_like(given, view) || (given.data != view.data && !layout_independent)) {
+      copy.dst.push_back(view);
+      copy.src.push_back(given);
     } else if (given.data != view.data) {
       sources.back() =
           Tensor::over(given.data, given.dtype, {count_of(view)}, given.device, given.owner);
       in_place = false;
     }
     sources.push_back(
-        stretch(end, i + 1 < members_.size() ? places_[i + 1].offset : flat_.shape[0]));
-    if (fresh_) add_zeros(sources.back(), filling.dst, filling.src);
+        elements(end, i + 1 < members_.size() ? places_[i + 1].offset : flat_.shape[0]));
+    if (fresh_) add_zeros(sources.back(), copy.dst, copy.src);
   }
   fresh_ = false;
 
   CallOptions options;
   std::vector<Task> copies;  // a failure reaches the reduction only while they are held
-  for (const auto& [stream, dst, src] : fillings) {
+  for (const auto& [stream, dst, src] : bucket_copies) {
     Order order{.stream = stream};
     // There it would hold up backward's thread. The copy keeps the gradient alive instead.
     if (stream && flat_.device.copy_blocks()) order = {.follows = {*stream}};

@@ -17,7 +17,7 @@ std::vector<std::vector<std::size_t>> cut_into_buckets(
 
 // Whether the group averages this device's tensors from where they lie, with the same bits wherever
 // in a bucket they go.
-bool is_placeless(const Group& group, Device device);
+bool is_layout_independent(const Group& group, Device device);
 
 struct Gradient {
   Tensor tensor;
@@ -41,7 +41,7 @@ class Bucket {
 
  private:
   // Elements of `flat_`: those of a member, or the gap after it.
-  [[nodiscard]] Tensor stretch(std::int64_t begin, std::int64_t end) const {
+  [[nodiscard]] Tensor elements(std::int64_t begin, std::int64_t end) const {
     return flat_.slice(0, begin, end);
   }
   void add_zeros(const Tensor& part, std::vector<Tensor>& dst, std::vector<Tensor>& src) const;

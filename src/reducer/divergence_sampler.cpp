@@ -30,8 +30,8 @@ std::size_t pack_window(const Tensor& tensor, std::size_t call, std::byte* to,
 
 }  // namespace
 
-std::vector<std::uint64_t> Sampler::take(std::span<const Tensor> tensors,
-                                         std::span<const Stream> streams) {
+std::vector<std::uint64_t> DivergenceSampler::take(std::span<const Tensor> tensors,
+                                                   std::span<const Stream> streams) {
   const timeline::Span span("sample parameters");
   const std::size_t call = calls_++;
   const auto window_of = [this](std::size_t index) {

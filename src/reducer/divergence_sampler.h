@@ -12,7 +12,7 @@
 namespace headrace {
 
 // Hashes a small window of each of some tensors, which moves on at every call.
-class Sampler {
+class DivergenceSampler {
  public:
   // A tensor on a device is read in the order of its stream among `streams`, and its hash comes one
   // call later, so that the host does not wait.

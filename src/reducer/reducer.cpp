@@ -20,13 +20,13 @@ using Indices = std::vector<std::size_t>;
 
 // What a rank says of one parameter at the end of a step. The ranks' words are or-ed together, so a
 // sample goes beside its complement: they have a bit in common only if two ranks differ.
-struct Report {
+struct ParameterStatus {
   std::uint64_t has_gradient : 8;
   std::uint64_t notes : 8;
   std::uint64_t sample : 24;
   std::uint64_t complement : 24;
 };
-static_assert(sizeof(Report) == sizeof(std::int64_t));
+static_assert(sizeof(ParameterStatus) == sizeof(std::int64_t));
 constexpr std::uint64_t sample_mask = (1 << 24) - 1;
 
 // An engine that is given up on keeps what it was given, so that has to be owned.
@@ -44,10 +44,10 @@ struct Reducer::Impl {
   // What is known of the step in progress.
   struct Step {
     explicit Step(std::size_t parameters)
-        : gradients(parameters), turns(parameters), notes(parameters) {}
+        : gradients(parameters), arrival_order(parameters), notes(parameters) {}
 
     std::vector<std::optional<Gradient>> gradients;  // until their bucket starts
-    std::vector<std::int64_t> turns;                 // 1 for the first that came; 0 for none
+    std::vector<std::int64_t> arrival_order;         // 1 for the first that came; 0 for none
     std::vector<Notes> notes;
     std::int64_t arrived = 0;
     std::size_t member = 0;   // in the bucket that is due, the first that may be missing
@@ -73,30 +73,30 @@ struct Reducer::Impl {
     }
   }
 
-  std::vector<Report> exchange_reports(const Step& ending,
-                                       std::span<const std::uint64_t> samples) const;
-  void add_buckets(std::vector<std::int64_t> turns);
+  std::vector<ParameterStatus> exchange_statuses(const Step& ending,
+                                                 std::span<const std::uint64_t> samples) const;
+  void add_buckets(std::vector<std::int64_t> arrival_order);
   [[nodiscard]] std::vector<Indices> fixed_buckets() const;
-  [[noreturn]] void report_drift(std::size_t index, std::uint64_t sample) const;
+  [[noreturn]] void throw_divergence(std::size_t index, std::uint64_t sample) const;
 
   Group group;
   std::vector<Parameter> parameters;
   ReducerOptions options;
   std::deque<Bucket> buckets;  // in the order in which they start
   std::vector<const Place*> places;
-  Sampler sampler;
+  DivergenceSampler sampler;
   Step step;
 };
 
-std::vector<Report> Reducer::Impl::exchange_reports(const Step& ending,
-                                                    std::span<const std::uint64_t> samples) const {
-  std::vector<Report> reports(parameters.size());
-  for (std::size_t i = 0; i < reports.size(); ++i) {
+std::vector<ParameterStatus> Reducer::Impl::exchange_statuses(
+    const Step& ending, std::span<const std::uint64_t> samples) const {
+  std::vector<ParameterStatus> statuses(parameters.size());
+  for (std::size_t i = 0; i < statuses.size(); ++i) {
     const std::uint64_t sample = samples.empty() ? 0 : samples[i];
-    reports[i] = {ending.turns[i] != 0, ending.notes[i], sample & sample_mask,
-                  ~sample & sample_mask};
+    statuses[i] = {ending.arrival_order[i] != 0, ending.notes[i], sample & sample_mask,
+                   ~sample & sample_mask};
   }
-  return combined(group, std::move(reports), Reduction::bit_or);
+  return combined(group, std::move(statuses), Reduction::bit_or);
 }
 
 // Where an engine's sums depend on the layout, that must not depend on what any step did.
@@ -104,7 +104,7 @@ std::vector<Indices> Reducer::Impl::fixed_buckets() const {
   Indices order;
   std::vector<Indices> alone;
   for (std::size_t i = parameters.size(); i-- > 0;) {
-    if (is_placeless(group, parameters[i].like.device)) continue;
+    if (is_layout_independent(group, parameters[i].like.device)) continue;
     (parameters[i].sparse ? alone.emplace_back() : order).push_back(i);
   }
   auto cut = cut_into_buckets(parameters, order, options.first_bucket_bytes, options.bucket_bytes);
@@ -112,18 +112,18 @@ std::vector<Indices> Reducer::Impl::fixed_buckets() const {
   return cut;
 }
 
-void Reducer::Impl::add_buckets(std::vector<std::int64_t> turns) {
+void Reducer::Impl::add_buckets(std::vector<std::int64_t> arrival_order) {
   const timeline::Span span("make buckets");
-  turns = combined(group, std::move(turns), Reduction::max);
+  arrival_order = combined(group, std::move(arrival_order), Reduction::max);
   const auto is_new = [&](std::size_t index) {
-    return turns[index] != 0 && places[index] == nullptr;
+    return arrival_order[index] != 0 && places[index] == nullptr;
   };
 
   Indices order;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (is_new(i) && is_placeless(group, parameters[i].like.device)) order.push_back(i);
+    if (is_new(i) && is_layout_independent(group, parameters[i].like.device)) order.push_back(i);
   }
-  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return arrival_order[index]; });
   const std::size_t first_bytes =
       buckets.empty() ? options.first_bucket_bytes : options.bucket_bytes;
   auto added = cut_into_buckets(parameters, order, first_bytes, options.bucket_bytes);
@@ -135,7 +135,7 @@ void Reducer::Impl::add_buckets(std::vector<std::int64_t> turns) {
   const auto filled_at = [&](const Indices& members) {
     std::int64_t last = 0;
     for (const std::size_t index : members)
-      last = std::max(last, turns[index] == 0 ? INT64_MAX : turns[index]);
+      last = std::max(last, arrival_order[index] == 0 ? INT64_MAX : arrival_order[index]);
     return last;
   };
   std::ranges::stable_sort(added, {}, filled_at);
@@ -147,20 +147,20 @@ void Reducer::Impl::add_buckets(std::vector<std::int64_t> turns) {
   }
 }
 
-void Reducer::Impl::report_drift(std::size_t index, std::uint64_t sample) const {
-  const Members& members = group.state().health().members;
+void Reducer::Impl::throw_divergence(std::size_t index, std::uint64_t sample) const {
+  const Members& members = group.state().status().members;
   std::vector<std::uint64_t> all(members.job_ranks.size());
   all[static_cast<std::size_t>(members.rank)] = sample;
   all = combined(group, std::move(all), Reduction::bit_or);
-  std::vector<int> strays;
+  std::vector<int> diverged;
   for (int rank = 0; const std::uint64_t each : all) {
-    if (each != all.front()) strays.push_back(rank);
+    if (each != all.front()) diverged.push_back(rank);
     ++rank;
   }
-  throw RankError(
-      text("the ranks have drifted apart: '", parameters[index].name, "' on ", members.name(strays),
-           " differs from that on ", members.name(0), "; every rank must make the same updates"),
-      members.in_job(strays));
+  throw RankError(text("the ranks have drifted apart: '", parameters[index].name, "' on ",
+                       members.name(diverged), " differs from that on ", members.name(0),
+                       "; every rank must make the same updates"),
+                  members.in_job(diverged));
 }
 
 Reducer::Reducer(Group group, std::vector<Parameter> parameters, ReducerOptions options) {
@@ -187,16 +187,17 @@ std::vector<std::size_t> Reducer::ready(std::size_t index, Tensor gradient,
          like.device.name(), ", but its gradient is ", describe(gradient.dtype, gradient.shape),
          " on ", gradient.device.name());
   }
-  if (step.turns[index] != 0)
+  if (step.arrival_order[index] != 0)
     fail(Kind::invalid, "'", name, "' already has a gradient in this step");
-  step.turns[index] = ++step.arrived;
+  step.arrival_order[index] = ++step.arrived;
   step.gradients[index] = {std::move(gradient), stream};
 
   Indices started;
   while (step.tasks.size() < self.buckets.size()) {
     Bucket& due = self.buckets[step.tasks.size()];
     const Indices& members = due.members();
-    while (step.member < members.size() && step.turns[members[step.member]] != 0) ++step.member;
+    while (step.member < members.size() && step.arrival_order[members[step.member]] != 0)
+      ++step.member;
     if (step.member < members.size()) break;
     step.member = 0;
     step.tasks.push_back(due.average(self.group, step.gradients, {}));
@@ -223,36 +224,36 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
   Impl::Step ending = std::exchange(self.step, Impl::Step(count));
   self.start_all(ending, streams);
   const std::vector<std::uint64_t> samples = self.sampler.take(values, streams);
-  const std::vector<Report> reports = self.exchange_reports(ending, samples);
+  const std::vector<ParameterStatus> statuses = self.exchange_statuses(ending, samples);
 
   std::vector<Outcome> outcomes;
   outcomes.reserve(count);
   bool all_placed = true;
-  for (const Report& report : reports) {
+  for (const ParameterStatus& parameter : statuses) {
     all_placed =
-        all_placed && (report.has_gradient == 0 || self.places[outcomes.size()] != nullptr);
-    outcomes.push_back({report.has_gradient != 0, static_cast<Notes>(report.notes)});
+        all_placed && (parameter.has_gradient == 0 || self.places[outcomes.size()] != nullptr);
+    outcomes.push_back({parameter.has_gradient != 0, static_cast<Notes>(parameter.notes)});
   }
   if (!all_placed) {
-    self.add_buckets(ending.turns);
+    self.add_buckets(ending.arrival_order);
     self.start_all(ending, streams);
   }
 
   for (const Task& task : ending.tasks) {
     const auto stream = std::ranges::find(streams, task.device(), &Stream::device);
     if (stream != streams.end() && !task.device().is_host()) {
-      self.group.state().health().unobserved->track(task);
+      self.group.state().status().unobserved->track(task);
       task.wait_on(*stream);
     } else {
-      self.group.state().health().settle(task);
+      self.group.state().status().settle(task);
       task.wait();
     }
   }
-  const auto drifted = std::ranges::find_if(
-      reports, [](const Report& each) { return (each.sample & each.complement) != 0; });
-  if (drifted != reports.end()) {
-    const auto index = static_cast<std::size_t>(drifted - reports.begin());
-    self.report_drift(index, samples.empty() ? 0 : samples[index]);
+  const auto diverged = std::ranges::find_if(
+      statuses, [](const ParameterStatus& each) { return (each.sample & each.complement) != 0; });
+  if (diverged != statuses.end()) {
+    const auto index = static_cast<std::size_t>(diverged - statuses.begin());
+    self.throw_divergence(index, samples.empty() ? 0 : samples[index]);
   }
   return outcomes;
 }

@@ -83,17 +83,17 @@ void check_consistency(const Group& group, const ReshardSignature& signature, Ti
     return std::ranges::all_of(
         all, [&](const SignatureDigest& each) { return each.*field == own.*field; });
   };
-  const Members& members = group.state().health().members;
+  const Members& members = group.state().status().members;
 
   if (!all_share(&SignatureDigest::call)) {
     const std::string call = text("copy_to of ", signature.items.size(), " tensors through ",
                                   signature.device.backend().name, " as copy ", signature.number);
-    throw Disagreement::among(members, gathered_messages(group, call, options));
+    throw CallMismatch::among(members, gathered_messages(group, call, options));
   }
   if (!all_share(&SignatureDigest::items)) {
     const auto& [spec, name] = signature.items[first_difference(group, signature, options)];
     const std::string call = text("copy_to of ", name, ", ", spec.describe());
-    throw Disagreement::among(members, gathered_messages(group, call, options));
+    throw CallMismatch::among(members, gathered_messages(group, call, options));
   }
 
   std::vector<int> failed;
@@ -108,7 +108,7 @@ void check_consistency(const Group& group, const ReshardSignature& signature, Ti
     message +=
         text("; pieces do not fit on ", members.name(std::span(failed).subspan(1)), " either");
   }
-  throw Disagreement(message, members.in_job(failed));
+  throw CallMismatch(message, members.in_job(failed));
 }
 
 }  // namespace headrace::shard

@@ -38,7 +38,7 @@ WaitContext copy_context() {
 struct MeshGroups {
   MeshGroups(const Group& group, const Mesh& ranks) : host(group, ranks) {}
 
-  [[nodiscard]] Health& health() const { return host.whole().state().health(); }
+  [[nodiscard]] GroupStatus& status() const { return host.whole().state().status(); }
 
   // Only ops on the host queue may make calls on these.
   SubgroupCache host;
@@ -80,7 +80,7 @@ struct QueuedRequests {
   ~QueuedRequests() {
     if (has_run) return;
     for (const ReshardRequest& request : requests) {
-      request.groups->host.fail(request.groups->health().give_up(
+      request.groups->host.fail(request.groups->status().fail_this_rank(
           "left out a copy_to, after a failure of the work before it"));
     }
   }
@@ -179,8 +179,8 @@ struct Resharder::State {
   std::mutex mutex;
   bool is_closed = false;
   std::map<std::vector<int>, std::shared_ptr<MeshGroups>> mesh_groups;
-  Line host_line;
-  std::optional<Line> device_line;
+  CallQueue host_queue;
+  std::optional<CallQueue> device_queue;
   std::optional<shard::DeviceMemory> device_memory;
 };
 
@@ -268,7 +268,7 @@ Task Resharder::State::start_on_host(std::vector<ReshardRequest> requests,
     }
     if (first) std::rethrow_exception(first);
   };
-  return host_line.submit(std::move(op), call.order);
+  return host_queue.submit(std::move(op), call.order);
 }
 
 // Starts the consistency check for a request on a device, and waits for it only if the request is
@@ -286,10 +286,10 @@ Task Resharder::State::check_device_request(const ReshardRequest& request, shard
     if (failure && at_risk) at_risk->fail(failure);
     if (failure) std::rethrow_exception(failure);
   };
-  Task task = host_line.submit({.run = check, .name = "agree on reshard"}, {});
+  Task task = host_queue.submit({.run = check, .name = "agree on reshard"}, {});
   if (goes_ahead) return task;
 
-  groups.health().settle(task);
+  groups.status().settle(task);
   task.wait();
   if (!groups.device) {
     std::vector<int> all(groups.host.ranks().ranks().size());
@@ -307,20 +307,20 @@ Task Resharder::State::check_device_request(const ReshardRequest& request, shard
 Task Resharder::State::enter_device(Device device, const Order& order) {
   if (!device_memory) {
     device_memory.emplace(device);
-    device_line.emplace(device);
+    device_queue.emplace(device);
   }
   if (device_memory->device != device) {
     fail(Kind::invalid, "a rank has one device for copies between ranks: this one has used ",
          device_memory->device.name(), ", so it cannot use ", device.name());
   }
-  Task entered = device_line->submit({}, order);
+  Task entered = device_queue->submit({}, order);
   if (entered.unreported_failure()) entered.wait();
   return entered;
 }
 
 Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& requests, Task entered,
                                        const CallOptions& call) {
-  const Stream stream = device_line->stream_for(call.order);
+  const Stream stream = device_queue->stream_for(call.order);
   const timeline::Span span("queue reshard");
   shard::DeviceTransport transport(*device_memory, stream, call.timeout);
   transport.tasks.push_back(std::move(entered));
@@ -341,7 +341,7 @@ Task Resharder::State::start_on_device(const std::vector<ReshardRequest>& reques
     for (const Tensor& piece : request.dst) end.writes.push_back(piece.range());
   }
   end.verify = [checks = std::move(checks)] { std::ranges::for_each(checks, &Task::wait); };
-  Task task = device_line->submit(std::move(end), {stream});
+  Task task = device_queue->submit(std::move(end), {stream});
   if (first) std::rethrow_exception(first);
   return task;
 }
@@ -355,9 +355,9 @@ Resharder::Resharder(int rank, Form form, ReshardOptions options)
 
 Resharder::Resharder(const Group& group, ReshardOptions options)
     : Resharder(
-          group.state().health().members.job_ranks[static_cast<std::size_t>(group.rank())],
+          group.state().status().members.job_ranks[static_cast<std::size_t>(group.rank())],
           [group](const std::vector<int>& ranks) {
-            const Mesh members(group.state().health().members.job_ranks);
+            const Mesh members(group.state().status().members.job_ranks);
             std::vector<int> within;
             for (const int rank : ranks) {
               const auto position = members.position_of(rank);
@@ -400,7 +400,7 @@ Task Resharder::copy(std::span<const DistTensor> dst, std::span<const DistTensor
                                : state.start_on_device(requests, std::move(entered), options);
   lock.unlock();
   if (options.blocking) {
-    groups->health().settle(task);
+    groups->status().settle(task);
     task.wait();
   }
   using enum UnobservedFailures::Tasks;
@@ -421,9 +421,9 @@ void Resharder::close() const {
     }
   };
   each_cache(&shard::SubgroupCache::limit_waits);
-  state.host_line.last().settle();
+  state.host_queue.last().settle();
   each_cache(&shard::SubgroupCache::close);
-  if (state.device_line) state.device_line->last().settle();
+  if (state.device_queue) state.device_queue->last().settle();
   state.mesh_groups.clear();
 }
 

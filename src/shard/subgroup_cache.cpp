@@ -32,11 +32,11 @@ std::vector<Group> SubgroupCache::all() {
 }
 
 void SubgroupCache::fail(const std::exception_ptr& cause) {
-  for (const Group& group : all()) group.state().health().fail(cause);
+  for (const Group& group : all()) group.state().status().fail(cause);
 }
 
 void SubgroupCache::limit_waits() {
-  for (const Group& group : all()) group.state().health().limit_waits(shutdown_timeout);
+  for (const Group& group : all()) group.state().status().limit_waits(shutdown_timeout);
 }
 
 void SubgroupCache::close() {

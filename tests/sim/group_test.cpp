@@ -36,7 +36,7 @@ testing::AssertionResult blames(std::string_view words, const Task& task) {
 }
 
 // Every communicator must be freed in the end.
-void with_fabric(const std::function<void()>& body) {
+void with_collective_library(const std::function<void()>& body) {
   const ScopedEnv devices("HEADRACE_SIM_DEVICES", "3");
   on_fresh_driver([&] {
     body();
@@ -46,7 +46,7 @@ void with_fabric(const std::function<void()>& body) {
 }
 
 void on_gpus(int size, const RankBody& body, const GroupOptions& options = {}) {
-  with_fabric([&] { on_ranks(size, body, options); });
+  with_collective_library([&] { on_ranks(size, body, options); });
 }
 
 TEST(GpuGroup, ACallAfterTheFirstWaitsForNeitherTheDeviceNorOtherRanks) {
@@ -125,7 +125,7 @@ TEST(GpuGroup, ARankThatLeftIsNamedWhateverTheOthersAreWaitingFor) {
       [](const Group& group) { group.all_to_all(ones(group), ones(group)).wait(); },
       [](const Group& group) { group.all_reduce(ones(group), Reduction::bit_or).wait(); },
       [](const Group& group) { group.receive(ones(group), 2).wait(); }};
-  with_fabric([&] {
+  with_collective_library([&] {
     for (const bool warm : {false, true}) {
       for (const RankBody& call : calls) {
         on_ranks(3, [&](const Group& group) {
@@ -161,7 +161,7 @@ TEST(GpuGroup, RanksThatDisagreeAllHearBothSidesAndGetNoResult) {
       // This one waits on the host, for connections that the others never ask for.
       {"all_to_all",
        [](const Group& group, const Tensor& ints) { return group.all_to_all(ints, ints); }}};
-  with_fabric([&] {
+  with_collective_library([&] {
     for (const auto& stray : strays) {
       on_ranks(3, [&](const Group& group) {
         warm_up(group);
@@ -215,7 +215,7 @@ TEST(GpuGroup, ABatchEndsOnAHardwareQueueWhereLoneSendsWouldBlockEachOther) {
 
 // As in PyTorch's pipeline schedules.
 TEST(GpuGroup, ABatchNeedsOnlyItsPeersAndMatchesTheirLoneMessages) {
-  with_fabric([] {
+  with_collective_library([] {
     for (const int batcher : {0, 1}) {
       on_ranks(3, [&](const Group& group) {
         const Message sends[] = {{ones(group), 1 - group.rank()}};
@@ -421,7 +421,7 @@ void make_every_call(const Group& group) {
 
 TEST(GpuGroup, AFailureOfAnyCallReachesEveryRankWithItsCause) {
   for (const std::string& call : vendor().collective_calls) {
-    with_fabric([&] {
+    with_collective_library([&] {
       // Polls are countless, so the first few stand for the rest.
       for (std::uint64_t nth = 1, happened = 1; happened != 0 && nth <= 6; ++nth) {
         std::atomic<int> told = 0;
@@ -444,7 +444,7 @@ TEST(GpuGroup, AFailureOfAnyCallReachesEveryRankWithItsCause) {
 }
 
 TEST(NcclGroup, ACommunicatorIsAbortedOnlyIfItCannotBeFinalized) {
-  with_fabric([] {
+  with_collective_library([] {
     hr_sim_fail("ncclCommFinalize", 1, vendor().collective_error);
     on_ranks(2, warm_up);
     while (hr_sim_communicators() > 0) std::this_thread::yield();
@@ -454,7 +454,7 @@ TEST(NcclGroup, ACommunicatorIsAbortedOnlyIfItCannotBeFinalized) {
 }
 
 TEST(NcclGroup, ClosingDoesNotWaitForTheDeviceAndExitWaitsForTheRelease) {
-  with_fabric([] {
+  with_collective_library([] {
     ASSERT_EQ(std::atexit([] { _exit(hr_sim_calls("ncclCommDestroy") == 1 ? 0 : 2); }), 0);
     const Tensor tensor = vector_of(Ints(1), gpu());
     on_ranks(1, [&](const Group& group) {

@@ -14,13 +14,13 @@ void refuse_foreign_stream(const Order& order, Device device) {
   }
 }
 
-const Stream& Line::stream_for(const Order& order) {
+const Stream& CallQueue::stream_for(const Order& order) {
   refuse_foreign_stream(order, device_);
   if (order.stream) return *order.stream;
   return own_ ? *own_ : own_.emplace(device_, priority_, "group");
 }
 
-Task Line::submit(Op op, const Order& order) {
+Task CallQueue::submit(Op op, const Order& order) {
   const Stream& stream = stream_for(order);
   for (Task& mark : marks_on(order.follows, &stream)) op.after.push_back(std::move(mark));
   // On the host a mark, since the next call need not share the task's failure. On a device a mark

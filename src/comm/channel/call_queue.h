@@ -11,9 +11,9 @@ namespace headrace {
 void refuse_foreign_stream(const Order& order, Device device);
 
 // Calls that run one after another, whichever streams they are put on. Not thread-safe.
-class Line {
+class CallQueue {
  public:
-  explicit Line(Device device = {}, int priority = 0) : device_(device), priority_(priority) {}
+  explicit CallQueue(Device device = {}, int priority = 0) : device_(device), priority_(priority) {}
 
   // The stream that a call with this order runs on. Throws if it is of another device.
   const Stream& stream_for(const Order& order);

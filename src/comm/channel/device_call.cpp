@@ -13,17 +13,18 @@
 
 namespace headrace {
 
-Cargo::Cargo(const Request& given, int rank, DeviceLink& link, Stream on, bool is_captured)
-    : request(given), arranged(*request, rank, false), stream(std::move(on)) {
-  Call& call = arranged.call;
+CallBuffers::CallBuffers(const Request& given, int rank, DeviceCommunicator& communicator,
+                         Stream on, bool is_captured)
+    : request(given), packed(*request, rank, false), stream(std::move(on)) {
+  Call& call = packed.call;
   // The first message makes the connection, for which its caller waits. If that one were skipped
   // for being empty, ranks that each send to the next would all wait in their second.
   const bool needs_filler = given.is_message() && call.in.bytes + call.out.bytes == 0;
-  const std::size_t bytes = needs_filler ? 1 : arranged.scratch_bytes();
+  const std::size_t bytes = needs_filler ? 1 : packed.scratch_bytes();
   scratch = is_captured ? empty(DType::u8, {static_cast<std::int64_t>(bytes)}, given.device())
-                        : link.scratch_of(bytes);
+                        : communicator.scratch_of(bytes);
   auto* spare = static_cast<std::byte*>(scratch.data);
-  if (arranged.scratch_bytes() > 0) arranged.use(spare);
+  if (packed.scratch_bytes() > 0) packed.use(spare);
   if (!given.is_message()) return;
 
   const bool sends = given.operation == Operation::send;
@@ -32,62 +33,64 @@ Cargo::Cargo(const Request& given, int rank, DeviceLink& link, Stream on, bool i
   if (needs_filler) (sends ? call.in : call.out) = {{&filler, 1}, filler.bytes};
 }
 
-bool Cargo::blocks() const {
+bool CallBuffers::blocks() const {
   const Device device = stream.device();
-  return device.copy_blocks() || has_many_short_runs(device, arranged.packing) ||
-         has_many_short_runs(device, arranged.unpacking);
+  return device.copy_blocks() || has_many_short_runs(device, packed.packing) ||
+         has_many_short_runs(device, packed.unpacking);
 }
 
-DeviceCall::DeviceCall(std::shared_ptr<HostChannel> host, std::shared_ptr<DeviceLink> link,
-                       const Request& request, std::optional<std::chrono::nanoseconds> timeout)
+DeviceCall::DeviceCall(std::shared_ptr<HostChannel> host,
+                       std::shared_ptr<DeviceCommunicator> communicator, const Request& request,
+                       std::optional<std::chrono::nanoseconds> timeout)
     : host_(std::move(host)),
-      link_(std::move(link)),
-      outline_(request, KeptRequest::Keep::shapes),
+      communicator_(std::move(communicator)),
+      request_(request, OwnedRequest::Keep::shapes),
       timeout_(timeout) {}
 
-std::shared_ptr<DeviceCall> DeviceCall::again() const {
-  return std::make_shared<DeviceCall>(host_, link_, *outline_, timeout_);
+std::shared_ptr<DeviceCall> DeviceCall::for_replay() const {
+  return std::make_shared<DeviceCall>(host_, communicator_, *request_, timeout_);
 }
 
-void DeviceCall::announce() { announced_ = host_->announce(*outline_, {.timeout = timeout_}); }
+void DeviceCall::announce() { announced_ = host_->announce(*request_, {.timeout = timeout_}); }
 
-void DeviceCall::take_turn(std::uint64_t number) const {
-  Health& health = host_->health;
-  health.check();
-  if (link_->enqueued++ == number) return;
-  std::rethrow_exception(health.give_up("left out a call, after a failure of the work before it"));
+void DeviceCall::check_sequence(std::uint64_t number) const {
+  GroupStatus& status = host_->status;
+  status.check();
+  if (communicator_->enqueued++ == number) return;
+  std::rethrow_exception(
+      status.fail_this_rank("left out a call, after a failure of the work before it"));
 }
 
-void DeviceCall::enqueue(const std::shared_ptr<Cargo>& cargo) const {
-  const Stream& stream = cargo->stream;
+void DeviceCall::enqueue(const std::shared_ptr<CallBuffers>& buffers) const {
+  const Stream& stream = buffers->stream;
   const auto copy = [&](const std::vector<hr_box>& boxes) {
     if (boxes.empty()) return;
     batch_op(stream.device(), HR_WITHIN_DEVICE, boxes).enqueue(stream.handle());
   };
-  host_->health.or_fail([&] {
-    copy(cargo->arranged.packing);
-    run(cargo);
-    copy(cargo->arranged.unpacking);
+  host_->status.or_fail([&] {
+    copy(buffers->packed.packing);
+    run(buffers);
+    copy(buffers->packed.unpacking);
   });
 }
 
 // The engine may wait for other ranks here, to connect to them, before the watchdog has the call.
-void DeviceCall::run(const std::shared_ptr<Cargo>& cargo) const {
-  Call call = cargo->arranged.call;
+void DeviceCall::run(const std::shared_ptr<CallBuffers>& buffers) const {
+  Call call = buffers->packed.call;
   if (call.in.shares.empty() && call.in.bytes + call.out.bytes == 0) return;
-  Vigilance vigilance(*host_, *outline_, timeout_, announced_);
-  call.caller = &vigilance;
-  call.stream = cargo->stream.handle();
+  DeviceWait wait(*host_, *request_, timeout_, announced_);
+  call.context = &wait;
+  call.stream = buffers->stream.handle();
   try {
-    link_->engine->run(call);
+    communicator_->engine->run(call);
   } catch (...) {
-    abandon(cargo);
+    abandon(buffers);
     throw;
   }
 }
 
 std::function<void()> DeviceCall::verifier() {
-  return [self = shared_from_this()] { self->host_->health.or_fail([&] { self->verify(); }); };
+  return [self = shared_from_this()] { self->host_->status.or_fail([&] { self->verify(); }); };
 }
 
 // An aborted kernel ends as if all were well, and may have fed rubbish to those of other ranks. Its
@@ -95,25 +98,25 @@ std::function<void()> DeviceCall::verifier() {
 void DeviceCall::verify() const {
   announced_.wait();
   host_->check();
-  link_->engine->check();
+  communicator_->engine->check();
 }
 
-void DeviceCall::post_watch(const Task& task) {
+void DeviceCall::start_watchdog(const Task& task) {
   const auto follow = [self = shared_from_this(), task] {
-    if (const auto failure = attempt([&] { self->watch(task); })) self->host_->health.fail(failure);
+    if (const auto failure = attempt([&] { self->watch(task); })) self->host_->status.fail(failure);
   };
-  link_->watched = submit(link_->watchdog, {.run = follow});
+  communicator_->watched = submit(communicator_->watchdog, {.run = follow});
 }
 
 void DeviceCall::watch(const Task& task) const {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::milliseconds interval{20};
   announced_.wait();
-  link_->opened.wait();
-  Vigilance vigilance(*host_, *outline_, timeout_);
+  communicator_->opened.wait();
+  DeviceWait wait(*host_, *request_, timeout_);
   for (const auto start = Clock::now(); !task.settle_for(interval);) {
-    link_->engine->check();
-    vigilance.keep_waiting(Clock::now() - start, {});
+    communicator_->engine->check();
+    wait.keep_waiting(Clock::now() - start, {});
   }
   if (const auto& failure = task.state()->failure) std::rethrow_exception(failure);
 }

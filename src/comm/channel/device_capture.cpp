@@ -9,28 +9,30 @@ namespace headrace {
 
 Task DeviceChannel::capture(const Stream& stream, const Request& request,
                             const CallOptions& options) {
-  std::shared_ptr<DeviceLink> link = request.is_message() ? nullptr : collectives_;
+  std::shared_ptr<DeviceCommunicator> communicator = request.is_message() ? nullptr : collectives_;
   const auto route = messages_.find({request.operation, request.peer});
-  if (route != messages_.end()) link = route->second;
+  if (route != messages_.end()) communicator = route->second;
 
   const auto refuse = [&](const char* why) {
     fail(Kind::invalid, "a graph cannot capture this ", name_of(request.operation), ": ", why);
   };
   if (options.blocking) refuse("it makes the host wait; leave out `blocking`");
-  if (!link) refuse("the ranks have yet to connect; make the same call once before the capture");
-  link->line.last().settle();  // so that one thread at a time is in the library
-  link->opened.wait();
-  if (!link->engine->traits().can_be_captured) refuse("its library has no graphs");
-  if (request.is_reduction() && !link->engine->reduces(request.dtype(), request.reduction)) {
+  if (!communicator)
+    refuse("the ranks have yet to connect; make the same call once before the capture");
+  communicator->queue.last().settle();  // so that one thread at a time is in the library
+  communicator->opened.wait();
+  if (!communicator->engine->traits().can_be_captured) refuse("its library has no graphs");
+  if (request.is_reduction() &&
+      !communicator->engine->reduces(request.dtype(), request.reduction)) {
     refuse("that reduction is made on the host; use another, or make it outside the graph");
   }
 
-  const auto cargo =
-      std::make_shared<Cargo>(request, host_->health.members.rank, *link, stream, true);
-  const auto call = std::make_shared<DeviceCall>(host_, link, request, options.timeout);
+  const auto buffers = std::make_shared<CallBuffers>(request, host_->status.members.rank,
+                                                     *communicator, stream, true);
+  const auto call = std::make_shared<DeviceCall>(host_, communicator, request, options.timeout);
   Op op = request.declaration();
-  op.enqueue = [&](hr_stream) { call->enqueue(cargo); };
-  op.holds = std::make_shared<decltype(std::pair(cargo, link))>(cargo, link);
+  op.enqueue = [&](hr_stream) { call->enqueue(buffers); };
+  op.holds = std::make_shared<decltype(std::pair(buffers, communicator))>(buffers, communicator);
   Task task = record(stream, op);
   if (const OperationScope* scope = OperationScope::current();
       scope != nullptr && scope->replay_hooks != nullptr) {
@@ -43,15 +45,15 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
 
 // Each replay is announced and watched as the call itself would be, and takes its place in line.
 ReplayCallbacks DeviceChannel::replay_hook(const DeviceCall& captured, const Stream& launching) {
-  const Turn turn(*this);
-  host_->health.check();
-  captured.link().line.last().wait_on(launching);
-  const auto call = captured.again();
+  const Lock lock(*this);
+  host_->status.check();
+  captured.communicator().queue.last().wait_on(launching);
+  const auto call = captured.for_replay();
   call->announce();
   return {call->verifier(), [self = shared_from_this(), call](const Task& replay) {
-            const Turn later(*self);
-            call->link().line.submit({.after = {replay}}, {});
-            call->post_watch(replay);
+            const Lock later(*self);
+            call->communicator().queue.submit({.after = {replay}}, {});
+            call->start_watchdog(replay);
           }};
 }
 

@@ -39,15 +39,15 @@ std::vector<Task> marks_for(const Order& order) {
 
 }  // namespace
 
-DeviceChannel::Turn::Turn(DeviceChannel& channel) : channel_(channel) {
-  if (channel.is_my_turn()) {
+DeviceChannel::Lock::Lock(DeviceChannel& channel) : channel_(channel) {
+  if (channel.is_locked_by_this_thread()) {
     fail(Kind::invalid, "a signal handler cannot use a group while a call of it is waiting");
   }
   channel.mutex_.lock();
   channel.holder_ = std::this_thread::get_id();
 }
 
-DeviceChannel::Turn::~Turn() {
+DeviceChannel::Lock::~Lock() {
   channel_.holder_ = std::thread::id();
   channel_.mutex_.unlock();
 }
@@ -56,8 +56,8 @@ DeviceChannel::DeviceChannel(std::shared_ptr<HostChannel> host, Device device)
     : host_(std::move(host)), device_(device) {}
 
 Task DeviceChannel::start(const Request& request, const CallOptions& options) {
-  const Turn turn(*this);
-  host_->health.check();
+  const Lock lock(*this);
+  host_->status.check();
   // Whatever refuses the call does so before the other ranks have heard of it.
   if (request.is_message() && request.peer == any_rank) {
     fail(Kind::invalid, "a receive on ", device_.name(), " must name its sender");
@@ -72,11 +72,11 @@ Task DeviceChannel::start(const Request& request, const CallOptions& options) {
   if (request.is_message()) {
     const std::pair route(request.operation, request.peer);
     if (!messages_.contains(route)) {
-      messages_.emplace(route, DeviceLink::for_messages(host_, request, options));
+      messages_.emplace(route, DeviceCommunicator::for_messages(host_, request, options));
     }
     return launch(messages_.at(route), request, options, std::move(marks));
   }
-  if (!collectives_) collectives_ = DeviceLink::for_collectives(*host_, request, options);
+  if (!collectives_) collectives_ = DeviceCommunicator::for_collectives(*host_, request, options);
   if (request.is_reduction() &&
       !collectives_->engine->reduces(request.dtype(), request.reduction)) {
     return reduce_on_host(request, options);
@@ -84,42 +84,44 @@ Task DeviceChannel::start(const Request& request, const CallOptions& options) {
   return launch(collectives_, request, options, std::move(marks));
 }
 
-Task DeviceChannel::launch(const std::shared_ptr<DeviceLink>& link, const Request& request,
-                           const CallOptions& options, std::vector<Task> marks) {
-  const auto cargo = std::make_shared<Cargo>(request, host_->health.members.rank, *link,
-                                             link->line.stream_for(options.order));
-  const auto call = std::make_shared<DeviceCall>(host_, link, request, options.timeout);
+Task DeviceChannel::launch(const std::shared_ptr<DeviceCommunicator>& communicator,
+                           const Request& request, const CallOptions& options,
+                           std::vector<Task> marks) {
+  const auto buffers =
+      std::make_shared<CallBuffers>(request, host_->status.members.rank, *communicator,
+                                    communicator->queue.stream_for(options.order));
+  const auto call = std::make_shared<DeviceCall>(host_, communicator, request, options.timeout);
   call->announce();
   Op op = request.declaration();
-  op.blocks = cargo->blocks();
+  op.blocks = buffers->blocks();
   // A caller that waited on its own stream would wait for other ranks, with no watchdog yet.
-  const bool goes_beside = op.blocks && cargo->stream.state()->borrowed;
-  if (goes_beside) cargo->stream = link->line.stream_for({});
+  const bool uses_own_stream = op.blocks && buffers->stream.state()->borrowed;
+  if (uses_own_stream) buffers->stream = communicator->queue.stream_for({});
   op.after = std::move(marks);
-  op.after.push_back(link->opened);
-  op.enqueue = [call, cargo, number = link->submitted++](hr_stream) {
-    call->take_turn(number);
-    call->enqueue(cargo);
+  op.after.push_back(communicator->opened);
+  op.enqueue = [call, buffers, number = communicator->submitted++](hr_stream) {
+    call->check_sequence(number);
+    call->enqueue(buffers);
   };
   op.verify = call->verifier();
-  Task task = link->line.submit(std::move(op), {cargo->stream});
-  call->post_watch(task);
-  if (goes_beside) submit(*options.order.stream, {.after = {task}});
+  Task task = communicator->queue.submit(std::move(op), {buffers->stream});
+  call->start_watchdog(task);
+  if (uses_own_stream) submit(*options.order.stream, {.after = {task}});
   return task;
 }
 
 // For the few reductions that the library lacks, such as those of bits.
 Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& options) {
-  const auto twins_of = [this](std::span<const Tensor> tensors) {
-    std::vector<Tensor> twins;
+  const auto host_buffers_for = [this](std::span<const Tensor> tensors) {
+    std::vector<Tensor> buffers;
     for (const Tensor& each : tensors)
-      twins.push_back(empty_pinned(each.dtype, each.shape, device_));
-    return twins;
+      buffers.push_back(empty_pinned(each.dtype, each.shape, device_));
+    return buffers;
   };
-  const Order order{collectives_->line.stream_for(options.order), options.order.follows};
+  const Order order{collectives_->queue.stream_for(options.order), options.order.follows};
   const bool in_place = request.in.data() == request.out.data();
-  const std::vector<Tensor> in = twins_of(request.in);
-  const std::vector<Tensor> out = twins_of(in_place ? request.out.first(0) : request.out);
+  const std::vector<Tensor> in = host_buffers_for(request.in);
+  const std::vector<Tensor> out = host_buffers_for(in_place ? request.out.first(0) : request.out);
   Request on_host = request;
   on_host.in = in;
   on_host.out = in_place ? on_host.in : out;
@@ -128,34 +130,35 @@ Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& op
   const Task reduced = host_->start(on_host, {.timeout = options.timeout});
   const Task up = CopyRequest::copy(request.out, on_host.out).start(order);
   // A failure reaches later readers only through a task that someone holds, so this one writes.
-  return collectives_->line.submit(
+  return collectives_->queue.submit(
       {.writes = request.declaration().writes, .after = {down, reduced, up}}, order);
 }
 
 Task DeviceChannel::append(Op op, const Order& order) {
-  const Turn turn(*this);
-  host_->health.check();
+  const Lock lock(*this);
+  host_->status.check();
   if (!collectives_) fail(Kind::invalid, "this group is closed");
-  return collectives_->line.submit(std::move(op), order);
+  return collectives_->queue.submit(std::move(op), order);
 }
 
 Task DeviceChannel::last_collective() {
-  const Turn turn(*this);
-  return collectives_ ? collectives_->line.last() : Task();
+  const Lock lock(*this);
+  return collectives_ ? collectives_->queue.last() : Task();
 }
 
 void DeviceChannel::close() {
-  if (is_my_turn()) {  // a signal handler, with the links in use
-    host_->health.give_up("has left the group");
+  if (is_locked_by_this_thread()) {  // a signal handler, with the links in use
+    host_->status.fail_this_rank("has left the group");
     return;
   }
-  const Turn turn(*this);
-  std::vector<std::shared_ptr<DeviceLink>> links;
-  if (collectives_) links.push_back(std::exchange(collectives_, {}));
-  for (auto& [route, link] : std::exchange(messages_, {})) links.push_back(std::move(link));
-  for (const auto& link : links) {
-    link->watched.settle();
-    link->line.last().settle();
+  const Lock lock(*this);
+  std::vector<std::shared_ptr<DeviceCommunicator>> communicators;
+  if (collectives_) communicators.push_back(std::exchange(collectives_, {}));
+  for (auto& [route, communicator] : std::exchange(messages_, {}))
+    communicators.push_back(std::move(communicator));
+  for (const auto& communicator : communicators) {
+    communicator->watched.settle();
+    communicator->queue.last().settle();
   }
 }
 

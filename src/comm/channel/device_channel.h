@@ -35,32 +35,34 @@ class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
 
  private:
   // Holds the mutex. A signal handler may run meanwhile, on the same thread.
-  class Turn {
+  class Lock {
    public:
-    explicit Turn(DeviceChannel& channel);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    explicit Lock(DeviceChannel& channel);
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock();
 
    private:
     DeviceChannel& channel_;
   };
 
-  Task launch(const std::shared_ptr<DeviceLink>& link, const Request& request,
+  Task launch(const std::shared_ptr<DeviceCommunicator>& communicator, const Request& request,
               const CallOptions& options, std::vector<Task> marks);
   Task capture(const Stream& stream, const Request& request, const CallOptions& options);
   ReplayCallbacks replay_hook(const DeviceCall& captured, const Stream& launching);
   Task reduce_on_host(const Request& request, const CallOptions& options);
-  [[nodiscard]] bool is_my_turn() const { return holder_ == std::this_thread::get_id(); }
+  [[nodiscard]] bool is_locked_by_this_thread() const {
+    return holder_ == std::this_thread::get_id();
+  }
 
   std::shared_ptr<HostChannel> host_;
   Device device_;
 
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
-  std::shared_ptr<DeviceLink> collectives_;
+  std::shared_ptr<DeviceCommunicator> collectives_;
   // One for each direction and peer, so that two ranks may both send before they receive.
-  std::map<std::pair<Operation, int>, std::shared_ptr<DeviceLink>> messages_;
+  std::map<std::pair<Operation, int>, std::shared_ptr<DeviceCommunicator>> messages_;
 };
 
 }  // namespace headrace

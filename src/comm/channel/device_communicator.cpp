@@ -14,78 +14,80 @@ namespace headrace {
 namespace {
 
 // Collectives are on the critical path of every rank, so they go before the computation.
-constexpr int urgent = -1;
+constexpr int high_priority = -1;
 
-struct Ticket {
+struct UniqueId {
   std::uint64_t size = 0;
   std::array<char, HR_TICKET_BYTES> bytes{};
 
   void issue(Device device) {
-    size = fabric_of(device)->ticket(device).copy(bytes.data(), bytes.size());
+    size = engine_factory_of(device)->unique_id(device).copy(bytes.data(), bytes.size());
   }
   [[nodiscard]] std::string text() const { return {bytes.data(), size}; }
 };
 
-Tensor tensor_of(const std::shared_ptr<Ticket>& ticket) {
-  return Tensor::over(ticket.get(), DType::u8, {sizeof(Ticket)}, {}, ticket);
+Tensor tensor_of(const std::shared_ptr<UniqueId>& unique_id) {
+  return Tensor::over(unique_id.get(), DType::u8, {sizeof(UniqueId)}, {}, unique_id);
 }
 
-std::shared_ptr<Engine> open_engine(HostChannel& host, const Request& request, const Ticket& ticket,
-                                    int rank, int size,
+std::shared_ptr<Engine> open_engine(HostChannel& host, const Request& request,
+                                    const UniqueId& unique_id, int rank, int size,
                                     std::optional<std::chrono::nanoseconds> timeout) {
-  Vigilance vigilance(host, request, timeout);
-  std::shared_ptr<Engine> engine =
-      fabric_of(request.device())->open(request.device(), ticket.text(), rank, size, vigilance);
-  host.health.watch(engine);
+  DeviceWait wait(host, request, timeout);
+  std::shared_ptr<Engine> engine = engine_factory_of(request.device())
+                                       ->open(request.device(), unique_id.text(), rank, size, wait);
+  host.status.abort_on_failure(engine);
   return engine;
 }
 
 }  // namespace
 
-DeviceLink::DeviceLink(Device device) : line(device, urgent), device_(device) {}
+DeviceCommunicator::DeviceCommunicator(Device device)
+    : queue(device, high_priority), device_(device) {}
 
-std::shared_ptr<DeviceLink> DeviceLink::for_collectives(HostChannel& host, const Request& request,
-                                                        const CallOptions& options) {
-  const Members& members = host.health.members;
+std::shared_ptr<DeviceCommunicator> DeviceCommunicator::for_collectives(
+    HostChannel& host, const Request& request, const CallOptions& options) {
+  const Members& members = host.status.members;
   const CallOptions blocking{.blocking = true, .timeout = options.timeout};
-  auto link = std::make_shared<DeviceLink>(request.device());
+  auto communicator = std::make_shared<DeviceCommunicator>(request.device());
   host.announce(request, blocking);
-  host.health.or_fail([&] {
-    const auto ticket = std::make_shared<Ticket>();
-    const Tensor bytes = tensor_of(ticket);
-    Request passing{Operation::broadcast};
-    (members.rank == 0 ? passing.in : passing.out) = {&bytes, 1};
-    if (members.rank == 0) ticket->issue(request.device());
-    host.start(passing, blocking);
-    link->engine =
-        open_engine(host, request, *ticket, members.rank, members.size(), options.timeout);
+  host.status.or_fail([&] {
+    const auto unique_id = std::make_shared<UniqueId>();
+    const Tensor bytes = tensor_of(unique_id);
+    Request id_transfer{Operation::broadcast};
+    (members.rank == 0 ? id_transfer.in : id_transfer.out) = {&bytes, 1};
+    if (members.rank == 0) unique_id->issue(request.device());
+    host.start(id_transfer, blocking);
+    communicator->engine =
+        open_engine(host, request, *unique_id, members.rank, members.size(), options.timeout);
   });
-  return link;
+  return communicator;
 }
 
-std::shared_ptr<DeviceLink> DeviceLink::for_messages(const std::shared_ptr<HostChannel>& host,
-                                                     const Request& request,
-                                                     const CallOptions& options) {
+std::shared_ptr<DeviceCommunicator> DeviceCommunicator::for_messages(
+    const std::shared_ptr<HostChannel>& host, const Request& request, const CallOptions& options) {
   const bool sends = request.operation == Operation::send;
-  const auto ticket = std::make_shared<Ticket>();
-  const Tensor bytes = tensor_of(ticket);
-  Request passing{
+  const auto unique_id = std::make_shared<UniqueId>();
+  const Tensor bytes = tensor_of(unique_id);
+  Request id_transfer{
       .operation = request.operation, .peer = request.peer, .tag = HostChannel::private_tag};
-  (sends ? passing.in : passing.out) = {&bytes, 1};
-  auto link = std::make_shared<DeviceLink>(request.device());
-  if (sends) host->health.or_fail([&] { ticket->issue(request.device()); });
+  (sends ? id_transfer.in : id_transfer.out) = {&bytes, 1};
+  auto communicator = std::make_shared<DeviceCommunicator>(request.device());
+  if (sends) host->status.or_fail([&] { unique_id->issue(request.device()); });
 
-  const auto open = [host, link, ticket, sends, timeout = options.timeout,
-                     kept = std::make_shared<KeptRequest>(request, KeptRequest::Keep::shapes)] {
-    host->health.or_fail(
-        [&] { link->engine = open_engine(*host, **kept, *ticket, sends ? 0 : 1, 2, timeout); });
+  const auto open = [host, communicator, unique_id, sends, timeout = options.timeout,
+                     kept = std::make_shared<OwnedRequest>(request, OwnedRequest::Keep::shapes)] {
+    host->status.or_fail([&] {
+      communicator->engine = open_engine(*host, **kept, *unique_id, sends ? 0 : 1, 2, timeout);
+    });
   };
-  link->opened = submit(
-      link->watchdog, {.after = {host->start(passing, {.timeout = options.timeout})}, .run = open});
-  return link;
+  communicator->opened =
+      submit(communicator->watchdog,
+             {.after = {host->start(id_transfer, {.timeout = options.timeout})}, .run = open});
+  return communicator;
 }
 
-Tensor DeviceLink::scratch_of(std::size_t bytes) {
+Tensor DeviceCommunicator::scratch_of(std::size_t bytes) {
   if (bytes == 0) return {};
   if (scratch_.empty() || scratch_.back().bytes() < bytes) {
     scratch_.push_back(

@@ -11,22 +11,23 @@
 namespace headrace {
 
 // One communicator of a vendor's library, and the line in which its calls go.
-class DeviceLink {
+class DeviceCommunicator {
  public:
   // Blocks until all ranks have come to `request`.
-  static std::shared_ptr<DeviceLink> for_collectives(HostChannel& host, const Request& request,
-                                                     const CallOptions& options);
+  static std::shared_ptr<DeviceCommunicator> for_collectives(HostChannel& host,
+                                                             const Request& request,
+                                                             const CallOptions& options);
   // Joins the two ends of a message. It opens in the background, or ranks that each send to the
   // next would all wait here.
-  static std::shared_ptr<DeviceLink> for_messages(const std::shared_ptr<HostChannel>& host,
-                                                  const Request& request,
-                                                  const CallOptions& options);
-  explicit DeviceLink(Device device);
+  static std::shared_ptr<DeviceCommunicator> for_messages(const std::shared_ptr<HostChannel>& host,
+                                                          const Request& request,
+                                                          const CallOptions& options);
+  explicit DeviceCommunicator(Device device);
 
   // At least `bytes` of device memory, which the calls in this line share.
   Tensor scratch_of(std::size_t bytes);
 
-  Line line;
+  CallQueue queue;
   Stream watchdog{{}, 0, "watchdog"};
   Task watched;  // the watchdog has seen every call out
   Task opened;

@@ -11,26 +11,26 @@
 namespace headrace {
 namespace {
 
-struct Fabrics {
+struct EngineRegistry {
   std::mutex mutex;
-  std::map<std::string, std::shared_ptr<Fabric>> by_backend{{"cuda", nccl_fabric()},
-                                                            {"hip", nccl_fabric()}};
+  std::map<std::string, std::shared_ptr<EngineFactory>> by_backend{{"cuda", nccl_engine_factory()},
+                                                                   {"hip", nccl_engine_factory()}};
 };
 
 }  // namespace
 
-void register_fabric(std::string_view backend, std::shared_ptr<Fabric> fabric) {
-  auto& fabrics = per_process<Fabrics>();
-  const std::scoped_lock lock(fabrics.mutex);
-  fabrics.by_backend[std::string(backend)] = std::move(fabric);
+void register_engine_factory(std::string_view backend, std::shared_ptr<EngineFactory> factory) {
+  auto& registry = per_process<EngineRegistry>();
+  const std::scoped_lock lock(registry.mutex);
+  registry.by_backend[std::string(backend)] = std::move(factory);
 }
 
-std::shared_ptr<Fabric> fabric_of(Device device) {
-  auto& fabrics = per_process<Fabrics>();
-  const std::scoped_lock lock(fabrics.mutex);
-  auto& fabric = fabrics.by_backend[device.backend().name];
-  if (!fabric) fabric = plugged_fabric(device);
-  return fabric;
+std::shared_ptr<EngineFactory> engine_factory_of(Device device) {
+  auto& registry = per_process<EngineRegistry>();
+  const std::scoped_lock lock(registry.mutex);
+  auto& factory = registry.by_backend[device.backend().name];
+  if (!factory) factory = plugin_engine_factory(device);
+  return factory;
 }
 
 }  // namespace headrace

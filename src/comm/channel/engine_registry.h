@@ -7,9 +7,9 @@
 namespace headrace {
 
 // Throws if the device's back end has none.
-std::shared_ptr<Fabric> fabric_of(Device device);
+std::shared_ptr<EngineFactory> engine_factory_of(Device device);
 
 // Defined under backends/.
-std::shared_ptr<Fabric> nccl_fabric();
+std::shared_ptr<EngineFactory> nccl_engine_factory();
 
 }  // namespace headrace

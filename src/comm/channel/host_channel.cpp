@@ -17,7 +17,7 @@ namespace headrace {
 namespace {
 
 // Goes ahead of each message, so that the receiver never takes one of the wrong size or type.
-struct Envelope {
+struct MessageHeader {
   std::uint64_t digest = 0;
   std::uint64_t bytes = 0;
   std::int32_t tag = 0;
@@ -26,27 +26,27 @@ struct Envelope {
   std::array<char, 2> padding{};
 };
 
-int envelope_tag(int tag) { return 2 * (tag - HostChannel::private_tag); }
+int header_tag(int tag) { return 2 * (tag - HostChannel::private_tag); }
 
-class CallerMark {
+class ThreadMark {
  public:
-  explicit CallerMark(std::atomic<std::thread::id>& caller) : caller_(caller) {
-    caller_.store(std::this_thread::get_id(), std::memory_order_relaxed);
+  explicit ThreadMark(std::atomic<std::thread::id>& owner) : owner_(owner) {
+    owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   }
-  CallerMark(const CallerMark&) = delete;
-  CallerMark& operator=(const CallerMark&) = delete;
-  ~CallerMark() { caller_.store({}, std::memory_order_relaxed); }
+  ThreadMark(const ThreadMark&) = delete;
+  ThreadMark& operator=(const ThreadMark&) = delete;
+  ~ThreadMark() { owner_.store({}, std::memory_order_relaxed); }
 
  private:
-  std::atomic<std::thread::id>& caller_;
+  std::atomic<std::thread::id>& owner_;
 };
 
 }  // namespace
 
 struct HostChannel::Queued {
-  Queued(std::shared_ptr<HostChannel> on, Errand given)
-      : channel(std::move(on)), request(*given.request), errand(std::move(given)) {
-    errand.request = &*request;
+  Queued(std::shared_ptr<HostChannel> on, PendingCall given)
+      : channel(std::move(on)), request(*given.request), pending(std::move(given)) {
+    pending.request = &*request;
   }
   Queued(const Queued&) = delete;
   Queued& operator=(const Queued&) = delete;
@@ -54,34 +54,36 @@ struct HostChannel::Queued {
   // The other ranks would take our next call for this one.
   ~Queued() {
     if (ran) return;
-    const std::string call = request->describe(channel->health.members);
-    channel->health.give_up(text("left out ", call, ", after a failure of the work before it"));
+    const std::string call = request->describe(channel->status.members);
+    channel->status.fail_this_rank(
+        text("left out ", call, ", after a failure of the work before it"));
   }
 
   std::shared_ptr<HostChannel> channel;
-  KeptRequest request;
-  Errand errand;
+  OwnedRequest request;
+  PendingCall pending;
   bool ran = false;
 };
 
 HostChannel::HostChannel(std::unique_ptr<Engine> engine, Members members, GroupOptions options)
-    : health(std::move(members), std::move(options)),
+    : status(std::move(members), std::move(options)),
       traits(engine->traits()),
       engine_(std::move(engine)) {
-  health.watch(engine_);
+  status.abort_on_failure(engine_);
 }
 
 Task HostChannel::start(const Request& request, const CallOptions& options,
                         std::shared_ptr<int> sender) {
-  const Errand errand{&request, true, options.timeout, std::move(sender)};
-  return request.is_message() ? start_message(errand, options) : start_collective(errand, options);
+  const PendingCall pending{&request, true, options.timeout, std::move(sender)};
+  return request.is_message() ? start_message(pending, options)
+                              : start_collective(pending, options);
 }
 
 Task HostChannel::announce(const Request& request, const CallOptions& options) {
-  const Errand errand{&request, false, options.timeout};
+  const PendingCall pending{&request, false, options.timeout};
   const CallOptions unordered{.blocking = options.blocking};
-  return request.is_message() ? start_message(errand, unordered)
-                              : start_collective(errand, unordered);
+  return request.is_message() ? start_message(pending, unordered)
+                              : start_collective(pending, unordered);
 }
 
 Task HostChannel::append(Op op, const Order& order) {
@@ -89,107 +91,111 @@ Task HostChannel::append(Op op, const Order& order) {
   return collectives_.submit(std::move(op), order);
 }
 
-Task HostChannel::start_collective(const Errand& errand, const CallOptions& options) {
-  if (inline_caller_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
+Task HostChannel::start_collective(const PendingCall& pending, const CallOptions& options) {
+  if (inline_thread_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
     fail(Kind::invalid, "a signal handler cannot call a collective while another is waiting");
   }
   const std::scoped_lock lock(calling_);
-  health.check();
+  status.check();
   if (!options.blocking || options.order.stream)
-    return enqueue(errand, collectives_, options.order);
-  const CallerMark mark(inline_caller_);
-  await_turn(errand.moves_data ? *errand.request : Request(), collectives_.last(), options.order);
-  run_inline(errand, *engine_);
+    return enqueue(pending, collectives_, options.order);
+  const ThreadMark mark(inline_thread_);
+  await_dependencies(pending.moves_data ? *pending.request : Request(), collectives_.last(),
+                     options.order);
+  run_inline(pending, *engine_);
   return {};
 }
 
-Task HostChannel::start_message(const Errand& errand, const CallOptions& options) {
-  const Request& request = *errand.request;
+Task HostChannel::start_message(const PendingCall& pending, const CallOptions& options) {
+  const Request& request = *pending.request;
   const std::tuple key(request.operation, request.peer,
-                       errand.moves_data ? request.tag : private_tag);
+                       pending.moves_data ? request.tag : private_tag);
   std::unique_lock lock(mutex_);
-  health.check();
+  status.check();
   auto route = std::ranges::find(routes_, key, &Route::key);
   if (route == routes_.end()) {
     route =
-        std::ranges::find_if(routes_, [](const Route& each) { return each.line.last().done(); });
+        std::ranges::find_if(routes_, [](const Route& each) { return each.queue.last().done(); });
     if (route == routes_.end()) route = routes_.emplace(route);
     route->key = key;
   }
-  if (!options.blocking || options.order.stream) return enqueue(errand, route->line, options.order);
-  const Task last = route->line.last();
+  if (!options.blocking || options.order.stream)
+    return enqueue(pending, route->queue, options.order);
+  const Task last = route->queue.last();
   lock.unlock();
-  await_turn(request, last, options.order);
-  run_inline(errand, *engine());
+  await_dependencies(request, last, options.order);
+  run_inline(pending, *engine());
   return {};
 }
 
-Task HostChannel::enqueue(const Errand& errand, Line& line, const Order& order) {
-  line.stream_for(order);  // refuses a wrong stream before the call counts as made
-  const auto queued = std::make_shared<Queued>(shared_from_this(), errand);
-  Op op = errand.moves_data ? errand.request->declaration() : Op();
+Task HostChannel::enqueue(const PendingCall& pending, CallQueue& queue, const Order& order) {
+  queue.stream_for(order);  // refuses a wrong stream before the call counts as made
+  const auto queued = std::make_shared<Queued>(shared_from_this(), pending);
+  Op op = pending.moves_data ? pending.request->declaration() : Op();
   op.run = [this, queued] {
     queued->ran = true;
-    run(queued->errand, *engine());
+    run(queued->pending, *engine());
   };
-  return line.submit(std::move(op), order);
+  return queue.submit(std::move(op), order);
 }
 
-void HostChannel::await_turn(const Request& request, const Task& last, const Order& order) const {
+void HostChannel::await_dependencies(const Request& request, const Task& last,
+                                     const Order& order) const {
   if (scheduler().is_clear() && order.follows.empty()) return;
-  health.settle(last);
+  status.settle(last);
   for (const Task& mark : marks_on(order.follows)) {
-    health.settle(mark);
+    status.settle(mark);
     mark.wait();
   }
   Op access = request.declaration();
   for (auto& [state, shares_failure] : scheduler().conflicts(
            {RangeSet(std::move(access.reads)), RangeSet(std::move(access.writes))})) {
     const Task earlier(std::move(state));
-    health.settle(earlier);
+    status.settle(earlier);
     if (shares_failure) earlier.wait();
   }
 }
 
-void HostChannel::run_inline(const Errand& errand, Engine& engine) {
-  const Request& request = *errand.request;
-  if (!errand.moves_data) return run(errand, engine);
+void HostChannel::run_inline(const PendingCall& pending, Engine& engine) {
+  const Request& request = *pending.request;
+  if (!pending.moves_data) return run(pending, engine);
   if (OperationScope* scope = OperationScope::current(); scope != nullptr && RaceCheck::is_on()) {
     scope->touch(request.declaration());
   }
   const timeline::Span span(name_of(request.operation),
                             timeline::is_on() ? request.declaration().bytes : 0);
-  run(errand, engine);
+  run(pending, engine);
 }
 
-void HostChannel::run(const Errand& errand, Engine& engine) {
-  health.check();
-  const Request& request = *errand.request;
-  Patience patience(health, request, errand.timeout);
+void HostChannel::run(const PendingCall& pending, Engine& engine) {
+  status.check();
+  const Request& request = *pending.request;
+  HostWait wait(status, request, pending.timeout);
   Tensor scratch;
   try {
-    if (!errand.moves_data) {
-      Call call{
-          .peer = request.peer, .claim = request.claim(health.members.rank), .caller = &patience};
-      return request.is_message() ? exchange_envelope(errand, engine, call) : engine.run(call);
+    if (!pending.moves_data) {
+      Call call{.peer = request.peer,
+                .signature = request.signature(status.members.rank),
+                .context = &wait};
+      return request.is_message() ? exchange_header(pending, engine, call) : engine.run(call);
     }
-    Arrangement arranged(request, health.members.rank, traits.takes_pieces);
-    Call& call = arranged.call;
-    call.caller = &patience;
-    if (const std::size_t bytes = arranged.scratch_bytes(); bytes > 0) {
+    PackedCall packed(request, status.members.rank, traits.takes_pieces);
+    Call& call = packed.call;
+    call.context = &wait;
+    if (const std::size_t bytes = packed.scratch_bytes(); bytes > 0) {
       scratch = empty(DType::u8, {static_cast<std::int64_t>(bytes)});
-      arranged.use(static_cast<std::byte*>(scratch.data));
-      copy_now(arranged.packing, false);
+      packed.use(static_cast<std::byte*>(scratch.data));
+      copy_now(packed.packing, false);
     }
-    if (request.is_message()) exchange_envelope(errand, engine, call);
+    if (request.is_message()) exchange_header(pending, engine, call);
     if (!request.is_message() || call.in.bytes + call.out.bytes > 0) engine.run(call);
-    if (!arranged.unpacking.empty()) copy_now(arranged.unpacking, false);
-  } catch (const Disagreement&) {
+    if (!packed.unpacking.empty()) copy_now(packed.unpacking, false);
+  } catch (const CallMismatch&) {
     throw;
   } catch (...) {
-    health.fail(std::current_exception());
+    status.fail(std::current_exception());
     if (!traits.takes_pieces) {
-      abandon(std::make_shared<KeptRequest>(request));
+      abandon(std::make_shared<OwnedRequest>(request));
       abandon(scratch.owner);
     }
     throw;
@@ -197,68 +203,68 @@ void HostChannel::run(const Errand& errand, Engine& engine) {
 }
 
 // Leaves `call` ready for the message itself.
-void HostChannel::exchange_envelope(const Errand& errand, Engine& engine, Call& call) const {
-  const Request& request = *errand.request;
+void HostChannel::exchange_header(const PendingCall& pending, Engine& engine, Call& call) const {
+  const Request& request = *pending.request;
   const bool sends = request.operation == Operation::send;
-  const auto envelope =
-      std::make_shared<Envelope>(call.claim.digest, bytes_of(sends ? request.in : request.out),
-                                 request.tag, request.dtype(), request.device().is_host());
-  const Piece piece{reinterpret_cast<std::byte*>(envelope.get()), sizeof(Envelope)};
-  Call ahead{.operation = request.operation,
-             .peer = call.peer,
-             .tag = envelope_tag(errand.moves_data ? request.tag : private_tag),
-             .caller = call.caller};
-  (sends ? ahead.in : ahead.out) = {{&piece, 1}, piece.bytes};
+  const auto header = std::make_shared<MessageHeader>(
+      call.signature.digest, bytes_of(sends ? request.in : request.out), request.tag,
+      request.dtype(), request.device().is_host());
+  const Piece piece{reinterpret_cast<std::byte*>(header.get()), sizeof(MessageHeader)};
+  Call header_call{.operation = request.operation,
+                   .peer = call.peer,
+                   .tag = header_tag(pending.moves_data ? request.tag : private_tag),
+                   .context = call.context};
+  (sends ? header_call.in : header_call.out) = {{&piece, 1}, piece.bytes};
   try {
-    engine.run(ahead);
+    engine.run(header_call);
   } catch (...) {
-    abandon(envelope);
+    abandon(header);
     throw;
   }
-  call.peer = ahead.peer;
-  call.tag = ahead.tag + 1;
-  if (errand.sender) *errand.sender = ahead.peer;
-  if (envelope->digest == call.claim.digest) return;
+  call.peer = header_call.peer;
+  call.tag = header_call.tag + 1;
+  if (pending.sender) *pending.sender = header_call.peer;
+  if (header->digest == call.signature.digest) return;
 
-  const Members& members = health.members;
-  const auto mismatch = std::make_exception_ptr(members.blame(
-      {&call.peer, 1}, text("sent ", envelope->bytes / size_of(envelope->dtype), " elements of ",
-                            name_of(envelope->dtype), envelope->on_host ? "" : " from a device",
-                            " with tag ", envelope->tag, ", but ", members.name(members.rank),
-                            " called ", call.caller->describe())));
-  health.unobserved->add(mismatch);  // the task of a receive on the host is not tracked
+  const Members& members = status.members;
+  const auto mismatch = std::make_exception_ptr(members.rank_error(
+      {&call.peer, 1},
+      text("sent ", header->bytes / size_of(header->dtype), " elements of ", name_of(header->dtype),
+           header->on_host ? "" : " from a device", " with tag ", header->tag, ", but ",
+           members.name(members.rank), " called ", call.context->describe())));
+  status.unobserved->add(mismatch);  // the task of a receive on the host is not tracked
   std::rethrow_exception(mismatch);
 }
 
 std::shared_ptr<Engine> HostChannel::engine() {
   const std::scoped_lock lock(mutex_);
-  if (!engine_) health.check();
+  if (!engine_) status.check();
   return engine_;
 }
 
 void HostChannel::check() {
-  health.check();
+  status.check();
   engine()->check();
 }
 
 void HostChannel::close() {
-  if (inline_caller_ == std::this_thread::get_id()) {  // a signal handler, with the engine in use
-    health.give_up("has left the group");
+  if (inline_thread_ == std::this_thread::get_id()) {  // a signal handler, with the engine in use
+    status.fail_this_rank("has left the group");
     return;
   }
   const std::scoped_lock lock(calling_);
   std::vector<Task> pending{collectives_.last()};
   {
     const std::scoped_lock routes_lock(mutex_);
-    for (const Route& route : routes_) pending.push_back(route.line.last());
+    for (const Route& route : routes_) pending.push_back(route.queue.last());
   }
   for (const Task& task : pending) task.settle();
-  health.retire();
+  status.mark_closed();
 
   const std::scoped_lock routes_lock(mutex_);
   engine_ = nullptr;
   routes_.clear();
-  collectives_ = Line();
+  collectives_ = CallQueue();
 }
 
 }  // namespace headrace

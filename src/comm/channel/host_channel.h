@@ -23,7 +23,7 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
 
   HostChannel(std::unique_ptr<Engine> engine, Members members, GroupOptions options);
 
-  Health health;
+  GroupStatus status;
   const Engine::Traits traits;
 
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
@@ -38,7 +38,7 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   void close();
 
  private:
-  struct Errand {
+  struct PendingCall {
     const Request* request;
     bool moves_data;
     std::optional<std::chrono::nanoseconds> timeout;
@@ -49,22 +49,22 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   // Messages of one direction, peer and tag. Each has a thread, so that none holds up another.
   struct Route {
     std::tuple<Operation, int, int> key;
-    Line line{};
+    CallQueue queue{};
   };
 
-  Task start_collective(const Errand& errand, const CallOptions& options);
-  Task start_message(const Errand& errand, const CallOptions& options);
-  Task enqueue(const Errand& errand, Line& line, const Order& order);
-  void await_turn(const Request& request, const Task& last, const Order& order) const;
+  Task start_collective(const PendingCall& pending, const CallOptions& options);
+  Task start_message(const PendingCall& pending, const CallOptions& options);
+  Task enqueue(const PendingCall& pending, CallQueue& queue, const Order& order);
+  void await_dependencies(const Request& request, const Task& last, const Order& order) const;
 
-  void run_inline(const Errand& errand, Engine& engine);
-  void run(const Errand& errand, Engine& engine);
-  void exchange_envelope(const Errand& errand, Engine& engine, Call& call) const;
+  void run_inline(const PendingCall& pending, Engine& engine);
+  void run(const PendingCall& pending, Engine& engine);
+  void exchange_header(const PendingCall& pending, Engine& engine, Call& call) const;
   std::shared_ptr<Engine> engine();
 
   std::mutex calling_;  // held through an inline collective
-  std::atomic<std::thread::id> inline_caller_;
-  Line collectives_;
+  std::atomic<std::thread::id> inline_thread_;
+  CallQueue collectives_;
 
   std::mutex mutex_;
   std::list<Route> routes_;

@@ -37,7 +37,7 @@ struct Runs {
 
 }  // namespace
 
-void Arrangement::Placement::find(std::span<const Tensor> tensors, bool takes_pieces, Side& side) {
+void PackedCall::Placement::find(std::span<const Tensor> tensors, bool takes_pieces, Side& side) {
   const auto add = [&](std::byte* data, std::size_t bytes) {
     if (only.bytes > 0 && only.data + only.bytes == data) {
       only.bytes += bytes;
@@ -67,12 +67,12 @@ void Arrangement::Placement::find(std::span<const Tensor> tensors, bool takes_pi
   }
 }
 
-void Arrangement::Placement::move_to(std::byte* scratch, Side& side) {
+void PackedCall::Placement::move_to(std::byte* scratch, Side& side) {
   only = {scratch, side.bytes};
   side.pieces = {&only, 1};
 }
 
-Arrangement::Arrangement(const Request& request, int rank, bool takes_pieces)
+PackedCall::PackedCall(const Request& request, int rank, bool takes_pieces)
     : call{.operation = request.operation,
            .dtype = request.dtype(),
            .reduction = request.reduction,
@@ -80,7 +80,7 @@ Arrangement::Arrangement(const Request& request, int rank, bool takes_pieces)
            .tag = request.tag,
            .in = {.shares = request.in_shares},
            .out = {.shares = request.out_shares},
-           .claim = request.claim(rank)},
+           .signature = request.signature(rank)},
       request_(request),
       in_place_(request.operation <= Operation::reduce && request.in.data() == request.out.data()) {
   in_.find(request.in, takes_pieces, call.in);
@@ -92,7 +92,7 @@ Arrangement::Arrangement(const Request& request, int rank, bool takes_pieces)
   in_.staged = in_.staged || (!out_.staged && sides_collide(rank));
 }
 
-bool Arrangement::sides_collide(int rank) const {
+bool PackedCall::sides_collide(int rank) const {
   const auto& [in, out] = std::tie(call.in, call.out);
   if (in.bytes == 0 || out.bytes == 0 || call.operation == Operation::all_reduce) return false;
   if (in.pieces.size() == 1 && out.pieces.size() == 1) {
@@ -107,15 +107,15 @@ bool Arrangement::sides_collide(int rank) const {
   return RangeSet(std::move(access.reads)).intersects(writes);
 }
 
-std::size_t Arrangement::staged_input_bytes() const noexcept {
+std::size_t PackedCall::staged_input_bytes() const noexcept {
   return in_.staged ? round_up(call.in.bytes, scratch_alignment) : 0;
 }
 
-std::size_t Arrangement::scratch_bytes() const noexcept {
+std::size_t PackedCall::scratch_bytes() const noexcept {
   return staged_input_bytes() + (out_.staged ? call.out.bytes : 0);
 }
 
-void Arrangement::use(std::byte* scratch) {
+void PackedCall::use(std::byte* scratch) {
   if (in_.staged) {
     in_.move_to(scratch, call.in);
     std::byte* next = scratch;

@@ -11,11 +11,11 @@ namespace headrace {
 
 // A request's memory as an engine takes it. A side that it cannot take where it lies goes through
 // scratch memory: one in short runs, in too many pieces, or in the way of the other.
-class Arrangement {
+class PackedCall {
  public:
-  Arrangement(const Request& request, int rank, bool takes_pieces);
-  Arrangement(const Arrangement&) = delete;
-  Arrangement& operator=(const Arrangement&) = delete;
+  PackedCall(const Request& request, int rank, bool takes_pieces);
+  PackedCall(const PackedCall&) = delete;
+  PackedCall& operator=(const PackedCall&) = delete;
 
   // Unless this is zero, `use` must be given that much, on the request's device.
   [[nodiscard]] std::size_t scratch_bytes() const noexcept;

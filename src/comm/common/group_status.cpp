@@ -18,7 +18,7 @@ bool any_group_has_failed() noexcept { return a_group_has_failed; }
 
 void note_group_failure() noexcept { a_group_has_failed = true; }
 
-void Health::fail(const std::exception_ptr& cause) noexcept {
+void GroupStatus::fail(const std::exception_ptr& cause) noexcept {
   std::vector<std::weak_ptr<Engine>> engines;
   {
     const std::scoped_lock lock(mutex_);
@@ -34,79 +34,80 @@ void Health::fail(const std::exception_ptr& cause) noexcept {
   }
 }
 
-std::exception_ptr Health::give_up(const std::string& charge) {
-  auto cause = std::make_exception_ptr(members.blame({&members.rank, 1}, charge));
+std::exception_ptr GroupStatus::fail_this_rank(const std::string& what) {
+  auto cause = std::make_exception_ptr(members.rank_error({&members.rank, 1}, what));
   fail(cause);
   return cause;
 }
 
-void Health::retire() {
+void GroupStatus::mark_closed() {
   const std::scoped_lock lock(mutex_);
   if (failed_) return;
   cause_ = std::make_exception_ptr(Error(Kind::invalid, "this group is closed"));
   failed_ = true;
 }
 
-void Health::watch(const std::shared_ptr<Engine>& engine) {
+void GroupStatus::abort_on_failure(const std::shared_ptr<Engine>& engine) {
   std::unique_lock lock(mutex_);
   if (!failed_) return engines_.push_back(engine);
   lock.unlock();
   engine->abort(cause_);
 }
 
-std::vector<int> Health::awaited() const {
+std::vector<int> GroupStatus::awaited() const {
   const std::scoped_lock lock(mutex_);
   return awaited_;
 }
 
-void Health::set_awaited(std::vector<int> job_ranks) {
+void GroupStatus::set_awaited(std::vector<int> job_ranks) {
   const std::scoped_lock lock(mutex_);
   awaited_ = std::move(job_ranks);
 }
 
-void Health::settle(const Task& task) const {
+void GroupStatus::settle(const Task& task) const {
   while (!task.settle_for(std::chrono::milliseconds(50))) {
     if (options.interrupt && !is_our_thread()) options.interrupt();
   }
 }
 
-Patience::~Patience() {
-  if (has_waited_) health_.set_awaited({});
+HostWait::~HostWait() {
+  if (has_waited_) status_.set_awaited({});
 }
 
-std::chrono::nanoseconds Patience::timeout() const {
-  return std::min(timeout_, health_.wait_limit());
+std::chrono::nanoseconds HostWait::timeout() const {
+  return std::min(timeout_, status_.wait_limit());
 }
 
-void Patience::keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) {
+void HostWait::keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) {
   check(waited, absent);
   notify(waited, absent);
 }
 
-void Patience::notify(std::chrono::nanoseconds waited, std::span<const int> absent,
+void HostWait::notify(std::chrono::nanoseconds waited, std::span<const int> absent,
                       std::string_view explanation) {
   if (notice_.is_due(waited)) {
-    notice_.print(health_.members, absent, describe(), timeout(), explanation);
+    notice_.print(status_.members, absent, describe(), timeout(), explanation);
   }
 }
 
-void Patience::check(std::chrono::nanoseconds waited, std::span<const int> absent) {
-  const Members& members = health_.members;
+void HostWait::check(std::chrono::nanoseconds waited, std::span<const int> absent) {
+  const Members& members = status_.members;
   if (waited >= timeout()) {
-    throw Overdue(members.blame(absent, text("did not come to ", describe(),
-                                             " before the timeout of ", in_seconds(timeout()))));
+    throw CollectiveTimeout(members.rank_error(
+        absent,
+        text("did not come to ", describe(), " before the timeout of ", in_seconds(timeout()))));
   }
-  health_.check();
+  status_.check();
   if (!absent.empty()) {
     has_waited_ = true;
-    health_.set_awaited(members.in_job(absent));
+    status_.set_awaited(members.in_job(absent));
   }
-  if (!health_.options.interrupt || is_our_thread()) return;
+  if (!status_.options.interrupt || is_our_thread()) return;
   try {
-    health_.options.interrupt();
+    status_.options.interrupt();
   } catch (...) {
     // What the program threw is for this call alone.
-    health_.give_up("was interrupted in " + describe());
+    status_.fail_this_rank("was interrupted in " + describe());
     throw;
   }
 }

@@ -22,9 +22,10 @@ bool any_group_has_failed() noexcept;
 void note_group_failure() noexcept;
 
 // Whether a group can still be used, and how long its calls may wait. Thread-safe.
-class Health {
+class GroupStatus {
  public:
-  Health(Members who, GroupOptions given) : members(std::move(who)), options(std::move(given)) {}
+  GroupStatus(Members who, GroupOptions given)
+      : members(std::move(who)), options(std::move(given)) {}
 
   const Members members;
   const GroupOptions options;
@@ -38,7 +39,7 @@ class Health {
   // The first cause stays, and aborts every engine that is watched.
   void fail(const std::exception_ptr& cause) noexcept;
   // Fails with an error that blames this rank, and gives that.
-  std::exception_ptr give_up(const std::string& charge);
+  std::exception_ptr fail_this_rank(const std::string& what);
   // For work whose failure would leave the other ranks waiting in a call.
   template <typename Work>
   void or_fail(const Work& work) {
@@ -50,8 +51,8 @@ class Health {
     }
   }
   // Later calls are refused, and the engines are not aborted.
-  void retire();
-  void watch(const std::shared_ptr<Engine>& engine);
+  void mark_closed();
+  void abort_on_failure(const std::shared_ptr<Engine>& engine);
 
   // No wait may outlast this from now on.
   void limit_waits(std::chrono::nanoseconds limit) noexcept { limit_ = limit; }
@@ -74,14 +75,14 @@ class Health {
 };
 
 // Decides how long an engine goes on waiting in one call.
-class Patience final : public Caller {
+class HostWait final : public CallContext {
  public:
-  Patience(Health& health, const Request& request,
+  HostWait(GroupStatus& status, const Request& request,
            std::optional<std::chrono::nanoseconds> timeout) noexcept
-      : health_(health), request_(request), timeout_(timeout.value_or(health.options.timeout)) {}
-  Patience(const Patience&) = delete;
-  Patience& operator=(const Patience&) = delete;
-  ~Patience();
+      : status_(status), request_(request), timeout_(timeout.value_or(status.options.timeout)) {}
+  HostWait(const HostWait&) = delete;
+  HostWait& operator=(const HostWait&) = delete;
+  ~HostWait();
 
   void keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) override;
   // The two halves of that. The first throws if the wait has to end, and the second prints a notice
@@ -90,10 +91,10 @@ class Patience final : public Caller {
   void notify(std::chrono::nanoseconds waited, std::span<const int> absent,
               std::string_view explanation = {});
   [[nodiscard]] std::chrono::nanoseconds timeout() const override;
-  [[nodiscard]] std::string describe() const override { return request_.describe(health_.members); }
+  [[nodiscard]] std::string describe() const override { return request_.describe(status_.members); }
 
  private:
-  Health& health_;
+  GroupStatus& status_;
   const Request& request_;
   std::chrono::nanoseconds timeout_;
   bool has_waited_ = false;

@@ -23,29 +23,30 @@ std::vector<int> Members::in_job(std::span<const int> ranks) const {
 std::string Members::name(std::span<const int> ranks) const {
   if (ranks.empty()) return "another rank";
   const std::vector<int> numbers = in_job(ranks.first(std::min(ranks.size(), most_ranks_named)));
-  std::string words = text(ranks.size() == 1 ? "rank " : "ranks ", numbers.front());
+  std::string result = text(ranks.size() == 1 ? "rank " : "ranks ", numbers.front());
   for (std::size_t i = 1; i < numbers.size(); ++i) {
-    words += text(i + 1 == ranks.size() ? " and " : ", ", numbers[i]);
+    result += text(i + 1 == ranks.size() ? " and " : ", ", numbers[i]);
   }
-  if (ranks.size() > numbers.size()) words += text(" and ", ranks.size() - numbers.size(), " more");
-  return words;
+  if (ranks.size() > numbers.size())
+    result += text(" and ", ranks.size() - numbers.size(), " more");
+  return result;
 }
 
-RankError Members::blame(std::span<const int> ranks, const std::string& charge) const {
-  return {text(name(ranks), " ", charge), in_job(ranks)};
+RankError Members::rank_error(std::span<const int> ranks, const std::string& what) const {
+  return {text(name(ranks), " ", what), in_job(ranks)};
 }
 
-RankError Members::report(const std::exception_ptr& cause) const {
+RankError Members::error_for_peers(const std::exception_ptr& cause) const {
   try {
     std::rethrow_exception(cause);
   } catch (const RankError& error) {
     return {text(error.what(), ", as ", name(rank), " reports"), error.ranks()};
   } catch (const std::exception& error) {
-    return blame({&rank, 1}, text("failed: ", error.what()));
+    return rank_error({&rank, 1}, text("failed: ", error.what()));
   }
 }
 
-Disagreement Disagreement::among(const Members& members, std::span<const std::string> calls) {
+CallMismatch CallMismatch::among(const Members& members, std::span<const std::string> calls) {
   std::map<std::string_view, std::vector<int>> by_call;
   std::vector<std::string_view> in_order;
   std::vector<int> others;

@@ -19,24 +19,24 @@ struct Members {
   [[nodiscard]] std::string name(std::span<const int> ranks) const;
   [[nodiscard]] std::string name(int one) const { return name({&one, 1}); }
   // An error whose message is their name and then `charge`.
-  [[nodiscard]] RankError blame(std::span<const int> ranks, const std::string& charge) const;
+  [[nodiscard]] RankError rank_error(std::span<const int> ranks, const std::string& what) const;
   // This rank's failure, as the others are to hear of it.
-  [[nodiscard]] RankError report(const std::exception_ptr& cause) const;
+  [[nodiscard]] RankError error_for_peers(const std::exception_ptr& cause) const;
   [[nodiscard]] std::vector<int> in_job(std::span<const int> ranks) const;
 };
 
 // Every rank has found that they made different calls, and nothing was written.
-class Disagreement : public RankError {
+class CallMismatch : public RankError {
  public:
   using RankError::RankError;
   // `calls` has each rank's, in words.
-  static Disagreement among(const Members& members, std::span<const std::string> calls);
+  static CallMismatch among(const Members& members, std::span<const std::string> calls);
 };
 
 // The time of a wait is up.
-class Overdue : public RankError {
+class CollectiveTimeout : public RankError {
  public:
-  explicit Overdue(const RankError& error) : RankError(error) {}
+  explicit CollectiveTimeout(const RankError& error) : RankError(error) {}
 };
 
 }  // namespace headrace

@@ -12,7 +12,7 @@
 namespace headrace {
 
 // One group's corner of a rendezvous.
-struct Board {
+struct PrefixStore {
   std::shared_ptr<Rendezvous> rendezvous;
   std::vector<int> ranks;  // the group's, as the rendezvous numbers them
   std::string prefix;

@@ -17,7 +17,7 @@ std::uint64_t share_digest(std::size_t from, std::size_t to, std::size_t bytes) 
   return Digest().add(from, to, bytes, 0).value();
 }
 
-bool has_meaning(Reduction reduction, DType dtype) {
+bool is_defined_for(Reduction reduction, DType dtype) {
   using enum DType;
   if (dtype == f8_e8m0 || dtype == f4x2) return false;
   if (reduction >= Reduction::bit_and) return dtype <= i64;
@@ -28,13 +28,13 @@ bool has_meaning(Reduction reduction, DType dtype) {
 
 template <typename Item, typename Show>
 std::string listed(std::span<const Item> items, const Show& show) {
-  std::string words;
+  std::string result;
   for (const Item& item : items.first(std::min(items.size(), most_items_shown))) {
-    words += text(words.empty() ? "" : ", ", show(item));
+    result += text(result.empty() ? "" : ", ", show(item));
   }
   if (items.size() > most_items_shown)
-    words += text(" and ", items.size() - most_items_shown, " more");
-  return words;
+    result += text(" and ", items.size() - most_items_shown, " more");
+  return result;
 }
 
 }  // namespace
@@ -78,14 +78,14 @@ void Request::validate() const {
       }
     }
   }
-  if (is_reduction() && !has_meaning(reduction, type)) {
+  if (is_reduction() && !is_defined_for(reduction, type)) {
     fail(Kind::invalid, name_of(type), " has no ", name_of(reduction));
   }
   if (is_disjoint) return;
   if (out.size() > 1 || (!out.empty() && !out.front().is_row_major())) refuse_overlap(out, {});
 }
 
-Claim Request::claim(int rank) const noexcept {
+CallSignature Request::signature(int rank) const noexcept {
   Digest digest;
   digest.add(dtype(), device().is_host(), tag);
   if (is_message()) return {digest.add(bytes_of(shaped())).value()};
@@ -110,28 +110,29 @@ Claim Request::claim(int rank) const noexcept {
 
 std::string Request::describe(const Members& members) const {
   using enum Operation;
-  std::string words(name_of(operation));
-  if (is_reduction()) words += text("(", name_of(reduction), ")");
+  std::string result(name_of(operation));
+  if (is_reduction()) result += text("(", name_of(reduction), ")");
   if (operation == reduce || operation == gather || operation == send) {
-    words += " to " + members.name(peer);
+    result += " to " + members.name(peer);
   } else if (operation == broadcast || operation == scatter || operation == receive) {
-    words += " from " + (peer == any_rank ? "any rank" : members.name(peer));
+    result += " from " + (peer == any_rank ? "any rank" : members.name(peer));
   }
-  if (tag != 0) words += is_message() ? text(" with tag ", tag) : text(" as gradient bucket ", tag);
+  if (tag != 0)
+    result += is_message() ? text(" with tag ", tag) : text(" as gradient bucket ", tag);
 
   const std::size_t element = size_of(dtype());
   if (!in_shares.empty()) {
     const auto count = [=](std::size_t bytes) { return bytes / element; };
-    words += text(" of ", name_of(dtype()), ", sending [", listed(in_shares, count),
-                  "] elements and expecting [", listed(out_shares, count), "]");
+    result += text(" of ", name_of(dtype()), ", sending [", listed(in_shares, count),
+                   "] elements and expecting [", listed(out_shares, count), "]");
   } else if (!shaped().empty()) {
-    words += " of " + listed(shaped(), [](const Tensor& each) {
-               return headrace::describe(each.dtype, each.shape);
-             });
+    result += " of " + listed(shaped(), [](const Tensor& each) {
+                return headrace::describe(each.dtype, each.shape);
+              });
     if (shaped().size() > most_items_shown)
-      words += text(", ", bytes_of(shaped()) / element, " elements in all");
+      result += text(", ", bytes_of(shaped()) / element, " elements in all");
   }
-  return device().is_host() ? words : text(words, " on ", device().backend().name);
+  return device().is_host() ? result : text(result, " on ", device().backend().name);
 }
 
 Op Request::declaration() const {
@@ -142,7 +143,7 @@ Op Request::declaration() const {
           .bytes = std::max(bytes_of(in), bytes_of(out))};
 }
 
-KeptRequest::KeptRequest(const Request& request, Keep keep)
+OwnedRequest::OwnedRequest(const Request& request, Keep keep)
     : out_(request.out.begin(), request.out.end()),
       in_shares_(request.in_shares.begin(), request.in_shares.end()),
       out_shares_(request.out_shares.begin(), request.out_shares.end()),

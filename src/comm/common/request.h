@@ -45,7 +45,7 @@ struct Request {
   // Throws unless the tensors fit each other and the reduction. Sizes are the caller's to check.
   void validate() const;
 
-  [[nodiscard]] Claim claim(int rank) const noexcept;
+  [[nodiscard]] CallSignature signature(int rank) const noexcept;
   // Such as "all_reduce(sum) of F32[2, 3]".
   [[nodiscard]] std::string describe(const Members& members) const;
   // An op that reads and writes what this does.
@@ -60,14 +60,14 @@ struct Request {
 };
 
 // A request that keeps its tensors alive.
-class KeptRequest {
+class OwnedRequest {
  public:
   // With `shapes` it does not after all, and is good only for claims and words.
   enum class Keep : std::uint8_t { memory, shapes };
 
-  explicit KeptRequest(const Request& request, Keep keep = Keep::memory);
-  KeptRequest(const KeptRequest&) = delete;
-  KeptRequest& operator=(const KeptRequest&) = delete;
+  explicit OwnedRequest(const Request& request, Keep keep = Keep::memory);
+  OwnedRequest(const OwnedRequest&) = delete;
+  OwnedRequest& operator=(const OwnedRequest&) = delete;
 
   const Request& operator*() const noexcept { return request_; }
   const Request* operator->() const noexcept { return &request_; }

@@ -25,12 +25,12 @@ std::size_t clipped(std::size_t total, std::size_t offset, std::size_t most) {
 
 }  // namespace
 
-Collectives::Collectives(const Company& company)
-    : company_(company),
-      segment_(company.segment()),
+Collectives::Collectives(const ShmPeers& peers)
+    : peers_(peers),
+      segment_(peers.segment()),
       rank_(segment_.rank),
       ranks_(segment_.ranks),
-      part_bytes_(segment_.payload_bytes / index(ranks_) / apart * apart),
+      part_bytes_(segment_.payload_bytes / index(ranks_) / cache_line_pair * cache_line_pair),
       sources_(index(ranks_)) {}
 
 void Collectives::run(const Call& call) {
@@ -50,76 +50,77 @@ void Collectives::run(const Call& call) {
     case Operation::all_gather:
       return all_gather(call);
     case Operation::barrier:
-      return meet(call);
+      return synchronize(call);
     default:
       return exchange(call);
   }
 }
 
-void Collectives::meet(const Call& call) {
+void Collectives::synchronize(const Call& call) {
   Slot& own = next();
-  own.claim = call.claim;
+  own.signature = call.signature;
   own.round.store(++round_, std::memory_order_release);
 
-  const auto has_come = [this](int rank) {
-    return shown(rank).round.load(std::memory_order_acquire) == round_;
+  const auto has_arrived = [this](int rank) {
+    return current(rank).round.load(std::memory_order_acquire) == round_;
   };
   int first_missing = 0;
-  const auto all_have_come = [&] {
-    while (first_missing < ranks_ && (first_missing == rank_ || has_come(first_missing)))
+  const auto all_have_arrived = [&] {
+    while (first_missing < ranks_ && (first_missing == rank_ || has_arrived(first_missing)))
       ++first_missing;
     return first_missing == ranks_;
   };
   const auto missing = [&] {
-    Company::Awaited awaited;
+    ShmPeers::Awaited awaited;
     for (int rank = first_missing; rank < ranks_; ++rank) {
-      if (!has_come(rank)) awaited.ranks.push_back(rank);
+      if (!has_arrived(rank)) awaited.ranks.push_back(rank);
     }
     return awaited;
   };
-  Bell& bell = segment_.control().bell;
-  company_.await(bell, *call.caller, all_have_come, missing);
-  bell.ring();  // only the last to come can end anyone's sleep, and it does not wait
-  if (!std::exchange(compared_, true)) compare_claims(call);
+  FutexEvent& event = segment_.control().collective_event;
+  peers_.await(event, *call.context, all_have_arrived, missing);
+  event.notify();  // only the last to come can end anyone's sleep, and it does not wait
+  if (!std::exchange(compared_, true)) compare_signatures(call);
 }
 
-void Collectives::compare_claims(const Call& call) {
+void Collectives::compare_signatures(const Call& call) {
   bool agreed = true;
-  std::uint64_t balance = call.claim.balance;
+  std::uint64_t balance = call.signature.balance;
   for (int rank = 0; rank < ranks_; ++rank) {
     if (rank == rank_) continue;
-    agreed = agreed && shown(rank).claim.digest == call.claim.digest;
-    balance += shown(rank).claim.balance;
+    agreed = agreed && current(rank).signature.digest == call.signature.digest;
+    balance += current(rank).signature.balance;
   }
   if (agreed && balance == 0) return;
 
   // Every rank has seen the same, so all come to one more round.
-  auto* words = reinterpret_cast<char*>(next().payload());
-  words[call.caller->describe().copy(words, description_bytes - 1)] = '\0';
-  meet(call);
+  auto* description = reinterpret_cast<char*>(next().payload());
+  description[call.context->describe().copy(description, description_bytes - 1)] = '\0';
+  synchronize(call);
   std::vector<std::string> calls;
   calls.reserve(index(ranks_));
   for (int rank = 0; rank < ranks_; ++rank)
-    calls.emplace_back(reinterpret_cast<char*>(shown(rank).payload()));
-  throw Disagreement::among(company_.members(), calls);
+    calls.emplace_back(reinterpret_cast<char*>(current(rank).payload()));
+  throw CallMismatch::among(peers_.members(), calls);
 }
 
 // Always in the order of the ranks, so the bits depend neither on who reduces, nor on where.
 void Collectives::combine(const Call& call, std::size_t offset, std::size_t bytes, std::size_t at,
-                          std::size_t shown_bytes, std::byte* to, std::byte* echo) {
-  for_each_run(
-      call.in, offset, bytes, [&](const std::byte* own, std::size_t done, std::size_t run) {
-        for (int rank = 0; rank < ranks_; ++rank) {
-          sources_[index(rank)] =
-              rank == rank_ ? own : shown(rank).payload(shown_bytes) + at + done;
-        }
-        kernels_.reduce({call.dtype, call.reduction, to + done, sources_.data(), sources_.size(),
-                         run, sources_.size(), echo == nullptr ? nullptr : echo + done});
-      });
+                          std::size_t payload_bytes, std::byte* to, std::byte* second_copy) {
+  for_each_run(call.in, offset, bytes,
+               [&](const std::byte* own, std::size_t done, std::size_t run) {
+                 for (int rank = 0; rank < ranks_; ++rank) {
+                   sources_[index(rank)] =
+                       rank == rank_ ? own : current(rank).payload(payload_bytes) + at + done;
+                 }
+                 kernels_.reduce({call.dtype, call.reduction, to + done, sources_.data(),
+                                  sources_.size(), run, sources_.size(),
+                                  second_copy == nullptr ? nullptr : second_copy + done});
+               });
 }
 
-void Collectives::keep_own(const Call& call, std::size_t in_offset, std::size_t out_offset,
-                           std::size_t bytes) const {
+void Collectives::copy_own_part(const Call& call, std::size_t in_offset, std::size_t out_offset,
+                                std::size_t bytes) const {
   for_each_run(call.in, in_offset, bytes,
                [&](const std::byte* own, std::size_t done, std::size_t run) {
                  write(call.out, out_offset + done, run, own, bypass_cache_);
@@ -129,7 +130,7 @@ void Collectives::keep_own(const Call& call, std::size_t in_offset, std::size_t 
 void Collectives::reduce_at_once(const Call& call) {
   const std::size_t total = call.in.bytes;
   read(call.in, 0, total, next().payload(total));
-  meet(call);
+  synchronize(call);
   for_each_run(call.out, 0, call.out.bytes, [&](std::byte* out, std::size_t done, std::size_t run) {
     combine(call, done, run, done, total, out);
   });
@@ -141,7 +142,7 @@ void Collectives::reduce_at_once(const Call& call) {
 void Collectives::reduce_in_parts(const Call& call) {
   const std::size_t total = call.in.bytes;
   const std::size_t part =
-      std::min(part_bytes_, round_up((total + index(ranks_) - 1) / index(ranks_), apart));
+      std::min(part_bytes_, round_up((total + index(ranks_) - 1) / index(ranks_), cache_line_pair));
   const std::size_t chunk = part * index(ranks_);
   const std::size_t own = index(rank_) * part;
   for (std::size_t begin = 0;; begin += chunk) {
@@ -150,7 +151,7 @@ void Collectives::reduce_in_parts(const Call& call) {
       if (at != own) collect_and_fill(call, earlier, begin + at, part, next().payload() + at);
     }
     if (begin >= total + chunk) return;
-    meet(call);
+    synchronize(call);
     reduce_own_part(call, begin + own, clipped(total, begin + own, part), own);
   }
 }
@@ -175,7 +176,7 @@ void Collectives::collect_and_fill(const Call& call, std::size_t out_offset, std
 
 void Collectives::reduce_own_part(const Call& call, std::size_t offset, std::size_t bytes,
                                   std::size_t at) {
-  const auto place = [&](int ahead) { return shown((rank_ + ahead) % ranks_).payload() + at; };
+  const auto place = [&](int ahead) { return current((rank_ + ahead) % ranks_).payload() + at; };
   std::byte* result = place(1);
   const std::size_t kept = clipped(call.out.bytes, offset, bytes);
   if (kept != bytes || bypass_cache_) {
@@ -199,7 +200,7 @@ void Collectives::reduce_scatter(const Call& call) {
       read(call.in, (index(rank) * each) + begin, bytes,
            next().payload() + (index(rank) * part_bytes_));
     }
-    meet(call);
+    synchronize(call);
     for_each_run(call.out, begin, bytes, [&](std::byte* out, std::size_t done, std::size_t run) {
       combine(call, (index(rank_) * each) + begin + done, run, (index(rank_) * part_bytes_) + done,
               SIZE_MAX, out);
@@ -214,9 +215,9 @@ void Collectives::broadcast(const Call& call) {
   do {
     const std::size_t bytes = clipped(total, begin, segment_.payload_bytes / 2);
     if (call.peer == rank_) read(call.in, begin, bytes, next().payload(total));
-    meet(call);
+    synchronize(call);
     if (call.peer != rank_)
-      write(call.out, begin, bytes, shown(call.peer).payload(total), bypass_cache_);
+      write(call.out, begin, bytes, current(call.peer).payload(total), bypass_cache_);
     begin += bytes;
   } while (begin < total);
 }
@@ -227,11 +228,11 @@ void Collectives::all_gather(const Call& call) {
   do {
     const std::size_t bytes = clipped(each, begin, segment_.payload_bytes / 2);
     read(call.in, begin, bytes, next().payload(each));
-    meet(call);
-    keep_own(call, begin, (index(rank_) * each) + begin, bytes);
+    synchronize(call);
+    copy_own_part(call, begin, (index(rank_) * each) + begin, bytes);
     for (int rank = 0; rank < ranks_; ++rank) {
       if (rank == rank_) continue;
-      write(call.out, (index(rank) * each) + begin, bytes, shown(rank).payload(each),
+      write(call.out, (index(rank) * each) + begin, bytes, current(rank).payload(each),
             bypass_cache_);
     }
     begin += bytes;
@@ -259,12 +260,12 @@ void Collectives::exchange(const Call& call) {
       }
     });
     next().longest_share = longest;
-    meet(call);
+    synchronize(call);
     each_share(call.out, begin, [&](int rank, std::size_t offset, std::size_t bytes) {
-      if (rank == rank_) return keep_own(call, own_offset, offset, bytes);
-      write(call.out, offset, bytes, shown(rank).payload() + (index(rank_) * part_bytes_),
+      if (rank == rank_) return copy_own_part(call, own_offset, offset, bytes);
+      write(call.out, offset, bytes, current(rank).payload() + (index(rank_) * part_bytes_),
             bypass_cache_);
-      longest = std::max(longest, shown(rank).longest_share);
+      longest = std::max(longest, current(rank).longest_share);
     });
     begin += part_bytes_;
   } while (begin < longest);

@@ -14,7 +14,7 @@ namespace headrace::shm {
 // two slots are enough, and it fills the next while they still read this one. Not thread-safe.
 class Collectives {
  public:
-  explicit Collectives(const Company& company);
+  explicit Collectives(const ShmPeers& peers);
 
   void run(const Call& call);
 
@@ -31,20 +31,20 @@ class Collectives {
 
   // This rank's slot for the coming round, and anyone's for the round that has just met.
   [[nodiscard]] Slot& next() const noexcept { return segment_.slot(rank_, round_ + 1); }
-  [[nodiscard]] Slot& shown(int rank) const noexcept { return segment_.slot(rank, round_); }
+  [[nodiscard]] Slot& current(int rank) const noexcept { return segment_.slot(rank, round_); }
 
   // The first meeting of a call also compares claims, and throws if they differ.
-  void meet(const Call& call);
-  void compare_claims(const Call& call);
+  void synchronize(const Call& call);
+  void compare_signatures(const Call& call);
 
   // Reduces our input from `offset` on with what each other rank shows `at`, into `to` and any
   // `echo`.
   void combine(const Call& call, std::size_t offset, std::size_t bytes, std::size_t at,
-               std::size_t shown_bytes, std::byte* to, std::byte* echo = nullptr);
-  void keep_own(const Call& call, std::size_t in_offset, std::size_t out_offset,
-                std::size_t bytes) const;
+               std::size_t payload_bytes, std::byte* to, std::byte* second_copy = nullptr);
+  void copy_own_part(const Call& call, std::size_t in_offset, std::size_t out_offset,
+                     std::size_t bytes) const;
 
-  const Company& company_;
+  const ShmPeers& peers_;
   const Segment& segment_;
   const simd::Kernels& kernels_ = simd::kernels();
   const int rank_;

@@ -9,10 +9,10 @@
 namespace headrace::shm {
 namespace {
 
-class SharedMemory final : public Engine {
+class ShmEngine final : public Engine {
  public:
-  SharedMemory(std::unique_ptr<Segment> segment, Members members)
-      : company_(std::move(segment), std::move(members)) {}
+  ShmEngine(std::unique_ptr<Segment> segment, Members members)
+      : peers_(std::move(segment), std::move(members)) {}
 
   [[nodiscard]] Traits traits() const noexcept override {
     return {.name = "shared memory", .takes_pieces = true};
@@ -20,29 +20,29 @@ class SharedMemory final : public Engine {
   [[nodiscard]] bool reduces(DType, Reduction) const noexcept override { return true; }
 
   void run(Call& call) override {
-    company_.check_verdict();
-    if (call.operation == Operation::send) return mail_.send(call);
-    if (call.operation == Operation::receive) return mail_.receive(call);
+    peers_.throw_if_aborted();
+    if (call.operation == Operation::send) return p2p_.send(call);
+    if (call.operation == Operation::receive) return p2p_.receive(call);
     collectives_.run(call);
   }
 
-  void check() override { company_.check_all(); }
+  void check() override { peers_.check_all(); }
 
   void abort(const std::exception_ptr& cause) noexcept override {
     attempt(
-        [&] { company_.give_verdict(cause); });  // without one, the others run into their timeout
+        [&] { peers_.publish_abort(cause); });  // without one, the others run into their timeout
   }
 
  private:
-  Company company_;
-  Collectives collectives_{company_};
-  Mail mail_{company_};
+  ShmPeers peers_;
+  Collectives collectives_{peers_};
+  ShmP2p p2p_{peers_};
 };
 
 }  // namespace
 
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Segment> segment, Members members) {
-  return std::make_unique<SharedMemory>(std::move(segment), std::move(members));
+  return std::make_unique<ShmEngine>(std::move(segment), std::move(members));
 }
 
 }  // namespace headrace::shm

@@ -10,14 +10,14 @@
 
 namespace headrace::shm {
 
-void Bell::sleep(std::chrono::nanoseconds longest) {
+void FutexEvent::sleep(std::chrono::nanoseconds longest) {
   const auto seconds = duration_cast<std::chrono::seconds>(longest);
   const timespec timeout{seconds.count(), (longest - seconds).count()};
   const long result = syscall(SYS_futex, &armed_, FUTEX_WAIT, 1, &timeout);
   if (errno != EAGAIN && errno != EINTR && errno != ETIMEDOUT) checked(result, "sleep on a futex");
 }
 
-void Bell::wake_all() {
+void FutexEvent::wake_all() {
   if (armed_.exchange(0) != 0)
     checked(syscall(SYS_futex, &armed_, FUTEX_WAKE, INT_MAX), "wake a futex");
 }

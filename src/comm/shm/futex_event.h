@@ -8,13 +8,13 @@ namespace headrace::shm {
 
 // Wakes sleepers in any process, and costs no system call when there are none. A sleeper arms it,
 // looks once more for what it awaits, and sleeps; whoever brings that about rings afterwards.
-class Bell {
+class FutexEvent {
  public:
   void arm() noexcept { armed_.exchange(1); }
   // May return early.
   void sleep(std::chrono::nanoseconds longest);
 
-  void ring() {
+  void notify() {
     full_fence();
     if (armed_.load(std::memory_order_relaxed) != 0) wake_all();
   }

@@ -38,15 +38,15 @@ bool is_same_user(const Descriptor& connection) {
 }
 
 // One byte, with room for a descriptor beside it.
-struct Parcel {
-  Parcel() {
+struct FdMessage {
+  FdMessage() {
     message.msg_iov = &content;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
     message.msg_controllen = control.size();
   }
-  Parcel(const Parcel&) = delete;
-  Parcel& operator=(const Parcel&) = delete;
+  FdMessage(const FdMessage&) = delete;
+  FdMessage& operator=(const FdMessage&) = delete;
 
   char byte = 0;
   iovec content{&byte, 1};
@@ -63,35 +63,35 @@ std::string random_name() {
   return name;
 }
 
-Offer::Offer(const std::string& name, const Descriptor& segment)
+FdServer::FdServer(const std::string& name, const Descriptor& segment)
     : socket_(new_socket()), segment_(segment.number()) {
   const Address address(name);
   checked(bind(socket_.number(), address.get(), address.size), "name a socket");
   checked(listen(socket_.number(), SOMAXCONN), "listen on a socket");
 }
 
-void Offer::serve() const {
+void FdServer::serve() const {
   for (;;) {
-    const Descriptor applicant(
+    const Descriptor client(
         accept4(socket_.number(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (applicant.number() < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;
-    checked(applicant.number(), "accept a rank's connection");
-    if (!is_same_user(applicant)) continue;
-    Parcel parcel;
-    cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message);
+    if (client.number() < 0 && (errno == EAGAIN || errno == ECONNABORTED)) return;
+    checked(client.number(), "accept a rank's connection");
+    if (!is_same_user(client)) continue;
+    FdMessage fd_message;
+    cmsghdr* rights = CMSG_FIRSTHDR(&fd_message.message);
     rights->cmsg_len = CMSG_LEN(sizeof segment_);
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(rights), &segment_, sizeof segment_);
     // An applicant that gets nothing says so in its answer.
-    std::ignore = sendmsg(applicant.number(), &parcel.message, MSG_NOSIGNAL);
+    std::ignore = sendmsg(client.number(), &fd_message.message, MSG_NOSIGNAL);
   }
 }
 
-Application::Application(std::string name)
+FdClient::FdClient(std::string name)
     : name_(std::move(name)), socket_(new_socket()), connected_(try_to_connect()) {}
 
-bool Application::try_to_connect() const {
+bool FdClient::try_to_connect() const {
   const Address address(name_);
   const int result = connect(socket_.number(), address.get(), address.size);
   if (result < 0 && errno == EAGAIN) return false;  // its queue is full
@@ -100,14 +100,14 @@ bool Application::try_to_connect() const {
   return true;
 }
 
-std::optional<Descriptor> Application::collect() {
+std::optional<Descriptor> FdClient::receive() {
   connected_ = connected_ || try_to_connect();
   if (!connected_) return std::nullopt;
-  Parcel parcel;
-  const ssize_t result = recvmsg(socket_.number(), &parcel.message, MSG_CMSG_CLOEXEC);
+  FdMessage fd_message;
+  const ssize_t result = recvmsg(socket_.number(), &fd_message.message, MSG_CMSG_CLOEXEC);
   if (result < 0 && errno == EAGAIN) return std::nullopt;
   checked(result, "receive the segment");
-  const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message);
+  const cmsghdr* rights = CMSG_FIRSTHDR(&fd_message.message);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS)
     fail(Kind::memory, "the segment was not handed over");
   int number = -1;

@@ -12,9 +12,9 @@ namespace headrace::shm {
 // 32 random hexadecimal digits.
 std::string random_name();
 
-class Offer {
+class FdServer {
  public:
-  Offer(const std::string& name, const Descriptor& segment);
+  FdServer(const std::string& name, const Descriptor& segment);
   // Hands the segment to all who have applied.
   void serve() const;
 
@@ -23,12 +23,12 @@ class Offer {
   int segment_;
 };
 
-class Application {
+class FdClient {
  public:
   // Throws if nobody here offers anything by that name.
-  explicit Application(std::string name);
+  explicit FdClient(std::string name);
   // Nothing until it has been served.
-  std::optional<Descriptor> collect();
+  std::optional<Descriptor> receive();
 
  private:
   [[nodiscard]] bool try_to_connect() const;

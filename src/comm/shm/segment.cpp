@@ -22,7 +22,7 @@ std::size_t payload_bytes_for(std::size_t ranks) {
   constexpr std::size_t all_slots = 16 << 20;
   const std::size_t usual =
       std::min<std::size_t>(512 << 10, std::bit_floor(all_slots / (2 * ranks)));
-  return std::max({usual, ranks * apart, std::size_t{4096}});
+  return std::max({usual, ranks * cache_line_pair, std::size_t{4096}});
 }
 
 std::size_t ring_bytes_for(std::size_t ranks) {
@@ -56,9 +56,9 @@ Segment::Segment(Descriptor descriptor, int own_rank, int count)
       payload_bytes(payload_bytes_for(index(count))),
       ring_bytes(ring_bytes_for(index(count))),
       descriptor_(std::move(descriptor)),
-      slots_(sizeof(Control) + (index(count) * sizeof(Seat))),
-      pipes_(slots_ + (2 * index(count) * (sizeof(Slot) + payload_bytes))),
-      bytes_(pipes_ + (index(count) * index(count) * (sizeof(Pipe) + ring_bytes))) {}
+      slots_(sizeof(Control) + (index(count) * sizeof(RankState))),
+      ring_buffers_(slots_ + (2 * index(count) * (sizeof(Slot) + payload_bytes))),
+      bytes_(ring_buffers_ + (index(count) * index(count) * (sizeof(RingBuffer) + ring_bytes))) {}
 
 Segment::~Segment() {
   if (memory_ != nullptr)
@@ -78,7 +78,7 @@ std::unique_ptr<Segment> Segment::create(const std::string& name, int ranks) {
   Control& control = segment->control();
   name.copy(control.name.data(), control.name.size());
   control.layout = layout_version;
-  segment->take_seat();
+  segment->register_rank();
   return segment;
 }
 
@@ -92,7 +92,7 @@ std::unique_ptr<Segment> Segment::join(Descriptor descriptor, const std::string&
       name != std::string_view(segment->control().name.data(), segment->control().name.size())) {
     fail(Kind::memory, "the segment is for another number of ranks, or of another release");
   }
-  segment->take_seat();
+  segment->register_rank();
   return segment;
 }
 
@@ -104,18 +104,19 @@ void Segment::map() {
   checked(madvise(memory, bytes_, MADV_DONTFORK), "keep shared memory from forked children");
 }
 
-void Segment::take_seat() {
+void Segment::register_rank() {
   const flock lock = lock_of(rank);
   checked(fcntl(descriptor_.number(), F_SETLK, &lock),
           "take a seat, which another process of this rank may have");
-  seat(rank).process = per_process<Identity>().token;
+  rank_state(rank).process = per_process<Identity>().token;
 }
 
 bool Segment::has_died(int other) const {
-  if (seat(other).process == seat(rank).process) return false;  // its lock would not show
+  if (rank_state(other).process == rank_state(rank).process)
+    return false;  // its lock would not show
   flock lock = lock_of(other);
   checked(fcntl(descriptor_.number(), F_GETLK, &lock), "look for a rank");
-  return lock.l_type == F_UNLCK && !seat(other).left;
+  return lock.l_type == F_UNLCK && !rank_state(other).left;
 }
 
 }  // namespace headrace::shm

@@ -15,14 +15,14 @@
 namespace headrace::shm {
 
 // Processors fetch cache lines in pairs.
-inline constexpr std::size_t apart = 128;
+inline constexpr std::size_t cache_line_pair = 128;
 
 // Why the group has failed, in the words of the first rank to know.
-struct Verdict {
-  enum State : std::uint8_t { none, being_written, given };
+struct AbortRecord {
+  enum State : std::uint8_t { none, being_written, published };
 
   std::atomic<State> state;
-  std::uint32_t blamed;
+  std::uint32_t rank_count;
   std::array<std::int32_t, 64> ranks;
   std::array<char, 1024> message;
 };
@@ -30,23 +30,23 @@ struct Verdict {
 struct Control {
   std::array<char, 32> name;
   std::uint64_t layout;
-  alignas(apart) Bell bell;  // of collectives
-  Verdict verdict;
+  alignas(cache_line_pair) FutexEvent collective_event;  // of collectives
+  AbortRecord abort_record;
 };
 
-struct alignas(apart) Seat {
+struct alignas(cache_line_pair) RankState {
   std::uint64_t process;
   std::atomic<bool> left;
-  Bell doorbell;  // of messages
+  FutexEvent message_event;  // of messages
 };
 
 // What a rank shows the others in one round. The smallest payloads arrive in the same pair of cache
 // lines as the news of them; the others follow it.
-struct alignas(apart) Slot {
+struct alignas(cache_line_pair) Slot {
   std::atomic<std::uint64_t> round;
-  Claim claim;
+  CallSignature signature;
   std::uint64_t longest_share;
-  alignas(32) std::array<std::byte, apart - 32> small;
+  alignas(32) std::array<std::byte, cache_line_pair - 32> small;
 
   [[nodiscard]] std::byte* payload(std::size_t bytes = SIZE_MAX) noexcept {
     return bytes <= small.size() ? small.data() : reinterpret_cast<std::byte*>(this + 1);
@@ -54,11 +54,11 @@ struct alignas(apart) Slot {
 };
 
 // Bytes on their way from one rank to another. The ring itself follows.
-struct Pipe {
-  alignas(apart) std::atomic<std::uint64_t> written;
-  alignas(apart) std::atomic<std::uint64_t> read;
+struct RingBuffer {
+  alignas(cache_line_pair) std::atomic<std::uint64_t> written;
+  alignas(cache_line_pair) std::atomic<std::uint64_t> read;
 
-  [[nodiscard]] std::byte* ring() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
+  [[nodiscard]] std::byte* data() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
 class Segment {
@@ -79,16 +79,16 @@ class Segment {
 
   [[nodiscard]] const Descriptor& descriptor() const noexcept { return descriptor_; }
   [[nodiscard]] Control& control() const noexcept { return at<Control>(0); }
-  [[nodiscard]] Seat& seat(int of) const noexcept {
-    return at<Seat>(sizeof(Control) + (index(of) * sizeof(Seat)));
+  [[nodiscard]] RankState& rank_state(int of) const noexcept {
+    return at<RankState>(sizeof(Control) + (index(of) * sizeof(RankState)));
   }
   // Rounds take turns between two slots.
   [[nodiscard]] Slot& slot(int of, std::uint64_t round) const noexcept {
     return at<Slot>(slots_ + (((2 * index(of)) + (round % 2)) * (sizeof(Slot) + payload_bytes)));
   }
-  [[nodiscard]] Pipe& pipe(int from, int to) const noexcept {
-    return at<Pipe>(pipes_ +
-                    (((index(from) * index(ranks)) + index(to)) * (sizeof(Pipe) + ring_bytes)));
+  [[nodiscard]] RingBuffer& ring_buffer(int from, int to) const noexcept {
+    return at<RingBuffer>(ring_buffers_ + (((index(from) * index(ranks)) + index(to)) *
+                                           (sizeof(RingBuffer) + ring_bytes)));
   }
 
   // Whether a rank's process has ended without leaving the group.
@@ -97,7 +97,7 @@ class Segment {
  private:
   Segment(Descriptor descriptor, int own_rank, int count);
   void map();
-  void take_seat();
+  void register_rank();
 
   static std::size_t index(int number) noexcept { return static_cast<std::size_t>(number); }
   template <typename T>
@@ -107,7 +107,7 @@ class Segment {
 
   Descriptor descriptor_;
   std::size_t slots_;
-  std::size_t pipes_;
+  std::size_t ring_buffers_;
   std::size_t bytes_;
   std::byte* memory_ = nullptr;
 };

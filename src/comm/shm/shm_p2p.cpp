@@ -8,14 +8,14 @@
 namespace headrace::shm {
 namespace {
 
-struct Label {
+struct FrameHeader {
   std::int64_t tag = 0;
   std::uint64_t bytes = 0;
 };
 
 // A side of one piece.
-struct Lone {
-  Lone(void* data, std::size_t bytes) : piece{static_cast<std::byte*>(data), bytes} {}
+struct SingleBuffer {
+  SingleBuffer(void* data, std::size_t bytes) : piece{static_cast<std::byte*>(data), bytes} {}
   [[nodiscard]] Side side() const { return {{&piece, 1}, piece.bytes}; }
   Piece piece;
 };
@@ -28,132 +28,134 @@ std::size_t stride(std::uint64_t position, std::size_t ring_bytes) {
 }  // namespace
 
 // Gives an end back, to whichever of our threads is waiting for it.
-class Mail::Turn {
+class ShmP2p::EndpointGuard {
  public:
-  Turn(std::atomic<bool>& taken, Bell& doorbell) noexcept : taken_(taken), doorbell_(doorbell) {}
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() {
+  EndpointGuard(std::atomic<bool>& taken, FutexEvent& message_event) noexcept
+      : taken_(taken), message_event_(message_event) {}
+  EndpointGuard(const EndpointGuard&) = delete;
+  EndpointGuard& operator=(const EndpointGuard&) = delete;
+  ~EndpointGuard() {
     taken_ = false;
-    attempt([this] { doorbell_.ring(); });  // sleepers wake soon in any case
+    attempt([this] { message_event_.notify(); });  // sleepers wake soon in any case
   }
 
  private:
   std::atomic<bool>& taken_;
-  Bell& doorbell_;
+  FutexEvent& message_event_;
 };
 
-Mail::Mail(const Company& company)
-    : company_(company),
-      segment_(company.segment()),
-      ends_(static_cast<std::size_t>(segment_.ranks)) {}
+ShmP2p::ShmP2p(const ShmPeers& peers)
+    : peers_(peers),
+      segment_(peers.segment()),
+      endpoints_(static_cast<std::size_t>(segment_.ranks)) {}
 
-void Mail::send(const Call& call) {
-  std::atomic<bool>& sending = ends(call.peer).sending;
-  company_.await(
-      doorbell(segment_.rank), *call.caller, [&] { return !sending.exchange(true); },
-      [&] { return Company::Awaited{{call.peer}}; });
-  const Turn turn(sending, doorbell(segment_.rank));
-  Label label{call.tag, call.in.bytes};
-  push(call.peer, Lone(&label, sizeof label).side(), *call.caller);
-  push(call.peer, call.in, *call.caller);
+void ShmP2p::send(const Call& call) {
+  std::atomic<bool>& sending = endpoints(call.peer).sending;
+  peers_.await(
+      message_event(segment_.rank), *call.context, [&] { return !sending.exchange(true); },
+      [&] { return ShmPeers::Awaited{{call.peer}}; });
+  const EndpointGuard guard(sending, message_event(segment_.rank));
+  FrameHeader header{call.tag, call.in.bytes};
+  push(call.peer, SingleBuffer(&header, sizeof header).side(), *call.context);
+  push(call.peer, call.in, *call.context);
 }
 
-void Mail::receive(Call& call) {
-  Company::Awaited senders{.any_will_do = true};
+void ShmP2p::receive(Call& call) {
+  ShmPeers::Awaited senders{.any_will_do = true};
   for (int rank = 0; rank < segment_.ranks; ++rank) {
     if (rank == call.peer || (call.peer == any_rank && rank != segment_.rank))
       senders.ranks.push_back(rank);
   }
   // For each sender, how many early messages there had been when we last looked among them.
-  std::vector<std::uint64_t> seen(ends_.size());
-  const auto has_come_from = [&](int from) {
-    Ends& end = ends(from);
+  std::vector<std::uint64_t> seen(endpoints_.size());
+  const auto try_receive_from = [&](int from) {
+    Endpoints& end = endpoints(from);
     std::uint64_t& looked = seen[static_cast<std::size_t>(from)];
-    if ((end.early_arrivals == looked && !has_bytes(from)) || end.receiving.exchange(true))
+    if ((end.unexpected_count == looked && !has_bytes(from)) || end.receiving.exchange(true))
       return false;
-    const Turn turn(end.receiving, doorbell(segment_.rank));
+    const EndpointGuard guard(end.receiving, message_event(segment_.rank));
     const bool found = collect(from, call);
-    looked = end.early_arrivals;
+    looked = end.unexpected_count;
     if (found) call.peer = from;
     return found;
   };
-  company_.await(
-      doorbell(segment_.rank), *call.caller,
-      [&] { return std::ranges::any_of(senders.ranks, has_come_from); },
+  peers_.await(
+      message_event(segment_.rank), *call.context,
+      [&] { return std::ranges::any_of(senders.ranks, try_receive_from); },
       [&] {
         // What a rank sent before it went is still being taken in, by another of our threads.
-        const auto is_busy = [&](int from) { return ends(from).receiving.load(); };
+        const auto is_busy = [&](int from) { return endpoints(from).receiving.load(); };
         senders.still_arriving = std::ranges::any_of(senders.ranks, is_busy);
         return senders;
       });
 }
 
-bool Mail::has_bytes(int from) const {
-  const Pipe& pipe = segment_.pipe(from, segment_.rank);
-  return pipe.written.load(std::memory_order_acquire) != pipe.read.load(std::memory_order_relaxed);
+bool ShmP2p::has_bytes(int from) const {
+  const RingBuffer& ring_buffer = segment_.ring_buffer(from, segment_.rank);
+  return ring_buffer.written.load(std::memory_order_acquire) !=
+         ring_buffer.read.load(std::memory_order_relaxed);
 }
 
-bool Mail::collect(int from, const Call& call) {
+bool ShmP2p::collect(int from, const Call& call) {
   const auto check_size = [&](std::size_t bytes) {
     if (bytes == call.out.bytes) return;
-    throw company_.members().blame({&from, 1},
-                                   text("sent ", bytes, " bytes to ", call.caller->describe()));
+    throw peers_.members().rank_error({&from, 1},
+                                      text("sent ", bytes, " bytes to ", call.context->describe()));
   };
-  Ends& end = ends(from);
-  if (const auto oldest = end.early.lower_bound(call.tag);
-      oldest != end.early.end() && oldest->first == call.tag) {
+  Endpoints& end = endpoints(from);
+  if (const auto oldest = end.unexpected.lower_bound(call.tag);
+      oldest != end.unexpected.end() && oldest->first == call.tag) {
     check_size(oldest->second.size());
     write(call.out, 0, call.out.bytes, oldest->second.data());
-    end.early.erase(oldest);
+    end.unexpected.erase(oldest);
     return true;
   }
   while (has_bytes(from)) {
-    Label label;
-    pull(from, Lone(&label, sizeof label).side(), *call.caller);
-    if (label.tag == call.tag) {
-      check_size(label.bytes);
-      pull(from, call.out, *call.caller);
+    FrameHeader header;
+    pull(from, SingleBuffer(&header, sizeof header).side(), *call.context);
+    if (header.tag == call.tag) {
+      check_size(header.bytes);
+      pull(from, call.out, *call.context);
       return true;
     }
-    std::vector<std::byte> content(label.bytes);
-    pull(from, Lone(content.data(), content.size()).side(), *call.caller);
-    end.early.emplace(label.tag, std::move(content));
-    ++end.early_arrivals;
+    std::vector<std::byte> content(header.bytes);
+    pull(from, SingleBuffer(content.data(), content.size()).side(), *call.context);
+    end.unexpected.emplace(header.tag, std::move(content));
+    ++end.unexpected_count;
   }
   return false;
 }
 
-void Mail::push(int to, const Side& side, Caller& caller) {
-  Pipe& pipe = segment_.pipe(segment_.rank, to);
+void ShmP2p::push(int to, const Side& side, CallContext& context) {
+  RingBuffer& ring_buffer = segment_.ring_buffer(segment_.rank, to);
   const std::size_t ring = segment_.ring_bytes;
-  std::uint64_t position = pipe.written.load(std::memory_order_relaxed);
+  std::uint64_t position = ring_buffer.written.load(std::memory_order_relaxed);
   for (std::size_t done = 0; done < side.bytes;) {
     const std::size_t bytes = std::min(side.bytes - done, stride(position, ring));
-    company_.await(
-        doorbell(segment_.rank), caller,
-        [&] { return position + bytes <= pipe.read.load(std::memory_order_acquire) + ring; },
-        [&] { return Company::Awaited{{to}}; });
-    read(side, done, bytes, pipe.ring() + (position % ring));
-    pipe.written.store(position += bytes, std::memory_order_release);
-    doorbell(to).ring();
+    peers_.await(
+        message_event(segment_.rank), context,
+        [&] { return position + bytes <= ring_buffer.read.load(std::memory_order_acquire) + ring; },
+        [&] { return ShmPeers::Awaited{{to}}; });
+    read(side, done, bytes, ring_buffer.data() + (position % ring));
+    ring_buffer.written.store(position += bytes, std::memory_order_release);
+    message_event(to).notify();
     done += bytes;
   }
 }
 
-void Mail::pull(int from, const Side& side, Caller& caller) {
-  Pipe& pipe = segment_.pipe(from, segment_.rank);
+void ShmP2p::pull(int from, const Side& side, CallContext& context) {
+  RingBuffer& ring_buffer = segment_.ring_buffer(from, segment_.rank);
   const std::size_t ring = segment_.ring_bytes;
-  std::uint64_t position = pipe.read.load(std::memory_order_relaxed);
+  std::uint64_t position = ring_buffer.read.load(std::memory_order_relaxed);
   for (std::size_t done = 0; done < side.bytes;) {
     const std::size_t bytes = std::min(side.bytes - done, stride(position, ring));
-    company_.await(
-        doorbell(segment_.rank), caller,
-        [&] { return position + bytes <= pipe.written.load(std::memory_order_acquire); },
-        [&] { return Company::Awaited{{from}}; });
-    write(side, done, bytes, pipe.ring() + (position % ring));
-    pipe.read.store(position += bytes, std::memory_order_release);
-    doorbell(from).ring();
+    peers_.await(
+        message_event(segment_.rank), context,
+        [&] { return position + bytes <= ring_buffer.written.load(std::memory_order_acquire); },
+        [&] { return ShmPeers::Awaited{{from}}; });
+    write(side, done, bytes, ring_buffer.data() + (position % ring));
+    ring_buffer.read.store(position += bytes, std::memory_order_release);
+    message_event(from).notify();
     done += bytes;
   }
 }

@@ -6,36 +6,39 @@
 
 namespace headrace::shm {
 
-Company::~Company() {
-  segment_->seat(members_.rank).left = true;
-  attempt([this] { ring_every_bell(); });  // sleepers wake soon in any case
+ShmPeers::~ShmPeers() {
+  segment_->rank_state(members_.rank).left = true;
+  attempt([this] { notify_all(); });  // sleepers wake soon in any case
 }
 
-void Company::ring_every_bell() const {
-  segment_->control().bell.ring();
-  for (int rank = 0; rank < members_.size(); ++rank) segment_->seat(rank).doorbell.ring();
+void ShmPeers::notify_all() const {
+  segment_->control().collective_event.notify();
+  for (int rank = 0; rank < members_.size(); ++rank)
+    segment_->rank_state(rank).message_event.notify();
 }
 
-void Company::give_verdict(const std::exception_ptr& cause) const {
-  const RankError error = members_.report(cause);
-  Verdict& verdict = segment_->control().verdict;
-  if (auto none = Verdict::none;
-      !verdict.state.compare_exchange_strong(none, Verdict::being_written))
+void ShmPeers::publish_abort(const std::exception_ptr& cause) const {
+  const RankError error = members_.error_for_peers(cause);
+  AbortRecord& abort_record = segment_->control().abort_record;
+  if (auto none = AbortRecord::none;
+      !abort_record.state.compare_exchange_strong(none, AbortRecord::being_written))
     return;
-  verdict.blamed = static_cast<std::uint32_t>(std::min(error.ranks().size(), verdict.ranks.size()));
-  std::copy_n(error.ranks().begin(), verdict.blamed, verdict.ranks.begin());
-  std::string_view(error.what()).copy(verdict.message.data(), verdict.message.size() - 1);
-  verdict.state = Verdict::given;
-  ring_every_bell();
+  abort_record.rank_count =
+      static_cast<std::uint32_t>(std::min(error.ranks().size(), abort_record.ranks.size()));
+  std::copy_n(error.ranks().begin(), abort_record.rank_count, abort_record.ranks.begin());
+  std::string_view(error.what()).copy(abort_record.message.data(), abort_record.message.size() - 1);
+  abort_record.state = AbortRecord::published;
+  notify_all();
 }
 
-void Company::throw_verdict() const {
-  const Verdict& verdict = segment_->control().verdict;
-  throw RankError(verdict.message.data(),
-                  {verdict.ranks.begin(), verdict.ranks.begin() + verdict.blamed});
+void ShmPeers::throw_abort() const {
+  const AbortRecord& abort_record = segment_->control().abort_record;
+  throw RankError(
+      abort_record.message.data(),
+      {abort_record.ranks.begin(), abort_record.ranks.begin() + abort_record.rank_count});
 }
 
-std::vector<int> Company::dead() const {
+std::vector<int> ShmPeers::dead() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < members_.size(); ++rank) {
     if (segment_->has_died(rank)) ranks.push_back(rank);
@@ -43,29 +46,31 @@ std::vector<int> Company::dead() const {
   return ranks;
 }
 
-void Company::check_all() const {
+void ShmPeers::check_all() const {
   const std::vector<int> ranks = dead();
-  check_verdict();
-  if (!ranks.empty()) throw members_.blame(ranks, "died");
+  throw_if_aborted();
+  if (!ranks.empty()) throw members_.rank_error(ranks, "died");
 }
 
-std::exception_ptr Company::trouble_with(const Awaited& awaited, bool is_collective,
-                                         const Caller& caller) const {
+std::exception_ptr ShmPeers::find_failure(const Awaited& awaited, bool is_collective,
+                                          const CallContext& context) const {
   return attempt([&] {
     std::vector<int> died = is_collective ? dead() : std::vector<int>();
     std::vector<int> left;
     for (const int rank : awaited.ranks) {
-      if (segment_->seat(rank).left) {
+      if (segment_->rank_state(rank).left) {
         left.push_back(rank);
       } else if (!is_collective && segment_->has_died(rank)) {
         died.push_back(rank);
       }
     }
-    check_verdict();  // after those: a rank that goes because of a failure has told us of it
+    throw_if_aborted();  // after those: a rank that goes because of a failure has told us of it
     if (awaited.still_arriving) return;
     if (awaited.any_will_do && died.size() + left.size() < awaited.ranks.size()) return;
-    if (!died.empty()) throw members_.blame(died, "died before the end of " + caller.describe());
-    if (!left.empty()) throw members_.blame(left, "left the group before " + caller.describe());
+    if (!died.empty())
+      throw members_.rank_error(died, "died before the end of " + context.describe());
+    if (!left.empty())
+      throw members_.rank_error(left, "left the group before " + context.describe());
   });
 }
 

@@ -12,25 +12,26 @@
 namespace headrace::shm {
 
 // The ranks of one segment: how to wait for them, and what has become of them. Thread-safe.
-class Company {
+class ShmPeers {
  public:
-  Company(std::unique_ptr<Segment> segment, Members members)
+  ShmPeers(std::unique_ptr<Segment> segment, Members members)
       : segment_(std::move(segment)), members_(std::move(members)) {}
-  Company(const Company&) = delete;
-  Company& operator=(const Company&) = delete;
+  ShmPeers(const ShmPeers&) = delete;
+  ShmPeers& operator=(const ShmPeers&) = delete;
   // Leaves.
-  ~Company();
+  ~ShmPeers();
 
   [[nodiscard]] const Segment& segment() const noexcept { return *segment_; }
   [[nodiscard]] const Members& members() const noexcept { return members_; }
 
-  void check_verdict() const {
-    if (segment_->control().verdict.state.load(std::memory_order_acquire) == Verdict::given)
-      throw_verdict();
+  void throw_if_aborted() const {
+    if (segment_->control().abort_record.state.load(std::memory_order_acquire) ==
+        AbortRecord::published)
+      throw_abort();
   }
   // Also throws if any rank has died.
   void check_all() const;
-  void give_verdict(const std::exception_ptr& cause) const;
+  void publish_abort(const std::exception_ptr& cause) const;
 
   // The ranks that a wait is for.
   struct Awaited {
@@ -41,8 +42,9 @@ class Company {
 
   // Blocks until `ready()`: it spins, then yields, so that more ranks than cores work, and then
   // sleeps on `bell`. In a collective, the death of any rank ends the wait.
-  template <typename Ready, typename Whom>
-  void await(Bell& bell, Caller& caller, const Ready& ready, const Whom& whom) const {
+  template <typename Ready, typename FindAwaited>
+  void await(FutexEvent& event, CallContext& context, const Ready& ready,
+             const FindAwaited& find_awaited) const {
     for (int spin = 0; spin < spins; ++spin, relax()) {
       if (ready()) return;
     }
@@ -50,16 +52,17 @@ class Company {
     for (; Clock::now() - start < yielding_time; std::this_thread::yield()) {
       if (ready()) return;
     }
-    for (auto nap = first_nap;; nap = longest_nap) {
-      bell.arm();
+    for (auto sleep_time = first_sleep;; sleep_time = longest_sleep) {
+      event.arm();
       if (ready()) return;
-      bell.sleep(nap);
+      event.sleep(sleep_time);
       if (ready()) return;
-      const Awaited awaited = whom();
-      const auto trouble = trouble_with(awaited, &bell == &segment_->control().bell, caller);
+      const Awaited awaited = find_awaited();
+      const auto failure =
+          find_failure(awaited, &event == &segment_->control().collective_event, context);
       if (ready()) return;  // a rank may have done its part and gone, since we last looked
-      if (trouble) std::rethrow_exception(trouble);
-      caller.keep_waiting(Clock::now() - start, awaited.ranks);
+      if (failure) std::rethrow_exception(failure);
+      context.keep_waiting(Clock::now() - start, awaited.ranks);
     }
   }
 
@@ -69,8 +72,8 @@ class Company {
   static constexpr int spins = 64;
   // Longer than it takes to wake a rank, or two would take turns at falling asleep.
   static constexpr std::chrono::microseconds yielding_time{200};
-  static constexpr std::chrono::milliseconds first_nap{2};
-  static constexpr std::chrono::milliseconds longest_nap{25};
+  static constexpr std::chrono::milliseconds first_sleep{2};
+  static constexpr std::chrono::milliseconds longest_sleep{25};
 
   static void relax() noexcept {
 #ifdef __x86_64__
@@ -78,11 +81,11 @@ class Company {
 #endif
   }
 
-  [[noreturn]] void throw_verdict() const;
-  [[nodiscard]] std::exception_ptr trouble_with(const Awaited& awaited, bool is_collective,
-                                                const Caller& caller) const;
+  [[noreturn]] void throw_abort() const;
+  [[nodiscard]] std::exception_ptr find_failure(const Awaited& awaited, bool is_collective,
+                                                const CallContext& context) const;
   [[nodiscard]] std::vector<int> dead() const;
-  void ring_every_bell() const;
+  void notify_all() const;
 
   std::unique_ptr<Segment> segment_;
   Members members_;

@@ -6,13 +6,13 @@
 namespace headrace {
 namespace {
 
-struct Spelling {
+struct DTypeMapping {
   DType dtype;
-  hr_element element;  // of each half, if it is complex
-  hr_element twin;     // whose sums and products have the same bits
+  hr_element element;     // of each half, if it is complex
+  hr_element other_sign;  // whose sums and products have the same bits
 };
 
-constexpr Spelling spellings[] = {
+constexpr DTypeMapping dtype_mappings[] = {
     {DType::boolean, HR_U8, HR_I8}, {DType::u8, HR_U8, HR_I8},       {DType::i8, HR_I8, HR_U8},
     {DType::u32, HR_U32, HR_I32},   {DType::i32, HR_I32, HR_U32},    {DType::u64, HR_U64, HR_I64},
     {DType::i64, HR_I64, HR_U64},   {DType::bf16, HR_BF16, HR_BF16}, {DType::f16, HR_F16, HR_F16},
@@ -20,7 +20,7 @@ constexpr Spelling spellings[] = {
     {DType::f64, HR_F64, HR_F64},   {DType::c128, HR_F64, HR_F64},
 };
 
-bool has_two_halves(DType dtype) { return dtype >= DType::c32 && dtype <= DType::c128; }
+bool is_complex_dtype(DType dtype) { return dtype >= DType::c32 && dtype <= DType::c128; }
 
 std::optional<hr_operator> operator_for(DType dtype, Reduction reduction) {
   using enum Reduction;
@@ -32,7 +32,7 @@ std::optional<hr_operator> operator_for(DType dtype, Reduction reduction) {
   if (reduction == sum) return HR_SUM;
   // A sum of integers would wrap before it was divided.
   if (reduction == average && dtype > DType::i64) return HR_AVERAGE;
-  if (has_two_halves(dtype)) return std::nullopt;
+  if (is_complex_dtype(dtype)) return std::nullopt;
   if (reduction == product) return HR_PRODUCT;
   if (reduction == min) return HR_MIN;
   if (reduction == max) return HR_MAX;
@@ -48,22 +48,22 @@ bool can_scale_a_sum(hr_element element, int ranks) {
 
 }  // namespace
 
-std::optional<Recipe> recipe_for(const hr_collectives& table, DType dtype, Reduction reduction,
-                                 int ranks) noexcept {
-  const auto* spelling = std::ranges::find(spellings, dtype, &Spelling::dtype);
+std::optional<ReductionSpec> reduction_spec_for(const hr_collectives& table, DType dtype,
+                                                Reduction reduction, int ranks) noexcept {
+  const auto* mapping = std::ranges::find(dtype_mappings, dtype, &DTypeMapping::dtype);
   const auto op = operator_for(dtype, reduction);
-  if (table.reduces == nullptr || spelling == std::end(spellings) || !op) return std::nullopt;
+  if (table.reduces == nullptr || mapping == std::end(dtype_mappings) || !op) return std::nullopt;
   const auto has = [&](hr_element as, hr_operator how) { return table.reduces(as, how) != 0; };
-  const hr_element element = spelling->element;
-  const std::size_t width = size_of(dtype) / (has_two_halves(dtype) ? 2 : 1);
+  const hr_element element = mapping->element;
+  const std::size_t width = size_of(dtype) / (is_complex_dtype(dtype) ? 2 : 1);
 
-  if (has(element, *op)) return Recipe{element, *op, width};
-  if ((op == HR_SUM || op == HR_PRODUCT) && has(spelling->twin, *op)) {
-    return Recipe{spelling->twin, *op, width};
+  if (has(element, *op)) return ReductionSpec{element, *op, width};
+  if ((op == HR_SUM || op == HR_PRODUCT) && has(mapping->other_sign, *op)) {
+    return ReductionSpec{mapping->other_sign, *op, width};
   }
   if (op == HR_AVERAGE && can_scale_a_sum(element, ranks) && has(element, HR_SUM) &&
       has(element, HR_PRODUCT)) {
-    return Recipe{element, HR_SUM, width, ranks > 1};
+    return ReductionSpec{element, HR_SUM, width, ranks > 1};
   }
   return std::nullopt;
 }

@@ -10,7 +10,7 @@
 
 namespace headrace {
 
-struct Recipe {
+struct ReductionSpec {
   hr_element element;
   hr_operator op;
   std::size_t width;         // of an element
@@ -18,7 +18,7 @@ struct Recipe {
 };
 
 // Nothing if only the host can do it as Reduction describes it.
-std::optional<Recipe> recipe_for(const hr_collectives& table, DType dtype, Reduction reduction,
-                                 int ranks) noexcept;
+std::optional<ReductionSpec> reduction_spec_for(const hr_collectives& table, DType dtype,
+                                                Reduction reduction, int ranks) noexcept;
 
 }  // namespace headrace

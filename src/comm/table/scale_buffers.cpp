@@ -29,24 +29,24 @@ Tensor seed_of(hr_element element, double value, Device device) {
 
 }  // namespace
 
-const void* Factors::reciprocal(const TableCommunicator& on, hr_stream stream, hr_element element,
-                                int divisor, std::size_t bytes) {
+const void* ScaleBuffers::reciprocal(const TableCommunicator& communicator, hr_stream stream,
+                                     hr_element element, int divisor, std::size_t bytes) {
   Filled& filled = filled_[{element, divisor}];
   if (filled.bytes >= bytes) return filled.data;
 
-  const Device device = on.device;
-  const std::size_t room = std::bit_ceil(std::max(bytes, seed_bytes));
+  const Device device = communicator.device;
+  const std::size_t capacity = std::bit_ceil(std::max(bytes, seed_bytes));
   const Tensor seed = seed_of(element, 1.0 / divisor, device);
-  const Tensor buffer = empty(DType::u8, {static_cast<std::int64_t>(room)}, device);
-  on.keep(seed);
-  on.keep(buffer);
+  const Tensor buffer = empty(DType::u8, {static_cast<std::int64_t>(capacity)}, device);
+  communicator.keep(seed);
+  communicator.keep(buffer);
   auto* data = static_cast<std::byte*>(buffer.data);
   const auto copy = device.backend().copy;
   device.check(copy(device.index(), stream, HR_FROM_HOST, data, seed.data, seed_bytes));
-  for (std::size_t done = seed_bytes; done < room; done *= 2) {
+  for (std::size_t done = seed_bytes; done < capacity; done *= 2) {
     device.check(copy(device.index(), stream, HR_WITHIN_DEVICE, data + done, data, done));
   }
-  filled = {data, room};
+  filled = {data, capacity};
   return data;
 }
 

@@ -10,11 +10,11 @@ namespace headrace {
 
 // Device memory that is full of one number. With no kernels of our own, a sum is divided by taking
 // its product with such buffers on the other ranks.
-class Factors {
+class ScaleBuffers {
  public:
   // At least `bytes` of 1 / divisor, as BF16, F32 or F64, for work that follows `stream`.
-  const void* reciprocal(const TableCommunicator& on, hr_stream stream, hr_element element,
-                         int divisor, std::size_t bytes);
+  const void* reciprocal(const TableCommunicator& communicator, hr_stream stream,
+                         hr_element element, int divisor, std::size_t bytes);
 
  private:
   struct Filled {

@@ -18,19 +18,20 @@ void check_call(const hr_collectives& table, Device device, hr_status status) {
 }
 
 std::shared_ptr<TableCommunicator> TableCommunicator::open(const hr_collectives& table,
-                                                           Device device, const std::string& ticket,
-                                                           int rank, int size, Caller& caller) {
-  constexpr std::chrono::milliseconds asking_interval{10};
+                                                           Device device,
+                                                           const std::string& unique_id, int rank,
+                                                           int size, CallContext& context) {
+  constexpr std::chrono::milliseconds check_interval{10};
   auto self = std::make_shared<TableCommunicator>(table, device, rank, size);
   const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
   auto opened = outcome->get_future();
   // The call cannot be interrupted. If it is given up on, its thread is the last holder.
-  start_thread("hr-connect", [self, ticket, outcome] {
+  start_thread("hr-connect", [self, unique_id, outcome] {
     outcome->set_value(attempt([&] {
       hr_communicator handle = nullptr;
-      check_call(
-          self->table, self->device,
-          self->table.open(self->device.index(), ticket.data(), self->rank, self->size, &handle));
+      check_call(self->table, self->device,
+                 self->table.open(self->device.index(), unique_id.data(), self->rank, self->size,
+                                  &handle));
       const std::scoped_lock lock(self->held_->mutex);
       self->held_->handle = handle;
       self->held_->is_open = true;
@@ -39,13 +40,13 @@ std::shared_ptr<TableCommunicator> TableCommunicator::open(const hr_collectives&
 
   try {
     const auto start = std::chrono::steady_clock::now();
-    while (opened.wait_for(asking_interval) != std::future_status::ready) {
-      caller.keep_waiting(std::chrono::steady_clock::now() - start);
+    while (opened.wait_for(check_interval) != std::future_status::ready) {
+      context.keep_waiting(std::chrono::steady_clock::now() - start);
     }
     if (const auto failure = opened.get()) std::rethrow_exception(failure);
-    drain_releases_at_exit();
+    drain_destructions_at_exit();
   } catch (...) {
-    self->give_up(std::current_exception());
+    self->mark_aborted(std::current_exception());
     throw;
   }
   return self;
@@ -66,11 +67,11 @@ void TableCommunicator::check() const {
 }
 
 void TableCommunicator::abort(const std::exception_ptr& cause) noexcept {
-  give_up(cause);
+  mark_aborted(cause);
   release();
 }
 
-void TableCommunicator::give_up(const std::exception_ptr& cause) noexcept {
+void TableCommunicator::mark_aborted(const std::exception_ptr& cause) noexcept {
   cause_ = cause;
   aborted_ = true;
 }
@@ -80,7 +81,7 @@ void TableCommunicator::throw_if_aborted() const {
 }
 
 void TableCommunicator::release() const noexcept {
-  release_in_background([held = held_, close = aborted_ ? nullptr : table.close,
+  destroy_in_background([held = held_, close = aborted_ ? nullptr : table.close,
                          abort = table.abort, index = device.index()] {
     const std::scoped_lock lock(held->mutex);
     if (!std::exchange(held->is_open, false)) return;

@@ -22,8 +22,8 @@ class TableCommunicator {
  public:
   // Blocks until all ranks have come, asking `caller` meanwhile.
   static std::shared_ptr<TableCommunicator> open(const hr_collectives& table, Device device,
-                                                 const std::string& ticket, int rank, int size,
-                                                 Caller& caller);
+                                                 const std::string& unique_id, int rank, int size,
+                                                 CallContext& context);
 
   TableCommunicator(const hr_collectives& of, Device on, int as, int among)
       : table(of), device(on), rank(as), size(among) {}
@@ -56,7 +56,7 @@ class TableCommunicator {
     std::vector<Tensor> kept;
   };
 
-  void give_up(const std::exception_ptr& cause) noexcept;
+  void mark_aborted(const std::exception_ptr& cause) noexcept;
   void throw_if_aborted() const;
   void release() const noexcept;
 

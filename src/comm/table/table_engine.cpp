@@ -18,16 +18,16 @@ constexpr int every_rank = -1;
 class TableEngine final : public Engine {
  public:
   explicit TableEngine(std::shared_ptr<TableCommunicator> communicator)
-      : on_(std::move(communicator)), table_(on_->table) {}
+      : communicator_(std::move(communicator)), table_(communicator_->table) {}
 
   [[nodiscard]] Traits traits() const noexcept override {
     return {.name = table_.name, .can_be_captured = false};
   }
   [[nodiscard]] bool reduces(DType dtype, Reduction reduction) const noexcept override {
-    return recipe_for(table_, dtype, reduction, on_->size).has_value();
+    return reduction_spec_for(table_, dtype, reduction, communicator_->size).has_value();
   }
-  void check() override { on_->check(); }
-  void abort(const std::exception_ptr& cause) noexcept override { on_->abort(cause); }
+  void check() override { communicator_->check(); }
+  void abort(const std::exception_ptr& cause) noexcept override { communicator_->abort(cause); }
 
   void run(Call& call) override {
     switch (call.operation) {
@@ -55,61 +55,63 @@ class TableEngine final : public Engine {
   }
 
  private:
-  [[nodiscard]] Recipe recipe_of(const Call& call) const {
-    return recipe_for(table_, call.dtype, call.reduction, on_->size).value();
+  [[nodiscard]] ReductionSpec spec_of(const Call& call) const {
+    return reduction_spec_for(table_, call.dtype, call.reduction, communicator_->size).value();
   }
 
   void reduce_to(int root, hr_stream stream, hr_reduction reduction) const {
-    if (root == every_rank) return on_->call(table_.all_reduce, stream, &reduction);
-    if (root != on_->rank) reduction.dst = nullptr;
-    on_->call(table_.reduce, stream, &reduction, root);
+    if (root == every_rank) return communicator_->call(table_.all_reduce, stream, &reduction);
+    if (root != communicator_->rank) reduction.dst = nullptr;
+    communicator_->call(table_.reduce, stream, &reduction, root);
   }
 
   void reduce(const Call& call, int root) {
-    const Recipe recipe = recipe_of(call);
-    reduce_to(
-        root, call.stream,
-        {call.out.data(), call.in.data(), call.in.bytes / recipe.width, recipe.element, recipe.op});
-    if (recipe.then_scales) scale(root, call.stream, recipe, call.out.data(), call.in.bytes);
+    const ReductionSpec spec = spec_of(call);
+    reduce_to(root, call.stream,
+              {call.out.data(), call.in.data(), call.in.bytes / spec.width, spec.element, spec.op});
+    if (spec.then_scales) scale(root, call.stream, spec, call.out.data(), call.in.bytes);
   }
 
   void reduce_scatter(const Call& call) {
-    const Recipe recipe = recipe_of(call);
+    const ReductionSpec spec = spec_of(call);
     const std::size_t bytes = call.out.bytes;
-    hr_reduction parts{call.out.data(), call.in.data(), bytes / recipe.width, recipe.element,
-                       recipe.op};
-    if (table_.reduce_scatter != nullptr) on_->call(table_.reduce_scatter, call.stream, &parts);
-    for (int root = 0; root < on_->size; ++root) {
+    hr_reduction parts{call.out.data(), call.in.data(), bytes / spec.width, spec.element, spec.op};
+    if (table_.reduce_scatter != nullptr)
+      communicator_->call(table_.reduce_scatter, call.stream, &parts);
+    for (int root = 0; root < communicator_->size; ++root) {
       parts.src = call.in.data() + (static_cast<std::size_t>(root) * bytes);
       if (table_.reduce_scatter == nullptr) reduce_to(root, call.stream, parts);
-      if (recipe.then_scales) scale(root, call.stream, recipe, call.out.data(), bytes);
+      if (spec.then_scales) scale(root, call.stream, spec, call.out.data(), bytes);
     }
   }
 
   // Divides the root's sum by the number of ranks, as a product to which one rank brings the sum,
   // the next the reciprocal, and the others ones. It is rounded once, in whatever order.
-  void scale(int root, hr_stream stream, const Recipe& recipe, std::byte* sum, std::size_t bytes) {
+  void scale(int root, hr_stream stream, const ReductionSpec& spec, std::byte* sum,
+             std::size_t bytes) {
     const int holder = std::max(root, 0);
-    const int divisor = on_->rank == (holder + 1) % on_->size ? on_->size : 1;
-    const bool gets_result = root == every_rank || root == on_->rank;
+    const int divisor =
+        communicator_->rank == (holder + 1) % communicator_->size ? communicator_->size : 1;
+    const bool gets_result = root == every_rank || root == communicator_->rank;
     for (std::size_t done = 0; done < bytes; done += scaled_at_once_bytes) {
       const std::size_t now = std::min(bytes - done, scaled_at_once_bytes);
       std::byte* part = gets_result ? sum + done : nullptr;
-      const void* brought = on_->rank == holder
-                                ? part
-                                : factors_.reciprocal(*on_, stream, recipe.element, divisor, now);
-      reduce_to(root, stream, {part, brought, now / recipe.width, recipe.element, HR_PRODUCT});
+      const void* operand =
+          communicator_->rank == holder
+              ? part
+              : scale_buffers_.reciprocal(*communicator_, stream, spec.element, divisor, now);
+      reduce_to(root, stream, {part, operand, now / spec.width, spec.element, HR_PRODUCT});
     }
   }
 
   void broadcast(const Call& call) const {
-    const bool is_root = call.peer == on_->rank;
+    const bool is_root = call.peer == communicator_->rank;
     const Side& side = is_root ? call.in : call.out;
     if (table_.broadcast != nullptr) {
-      return on_->call(table_.broadcast, call.stream, side.data(), side.bytes, call.peer);
+      return communicator_->call(table_.broadcast, call.stream, side.data(), side.bytes, call.peer);
     }
     std::vector<hr_message> messages;
-    for (int peer = 0; peer < on_->size; ++peer) {
+    for (int peer = 0; peer < communicator_->size; ++peer) {
       if (is_root != (peer == call.peer)) {
         messages.push_back({side.data(), side.bytes, peer, is_root ? 1 : 0});
       }
@@ -120,10 +122,11 @@ class TableEngine final : public Engine {
   void all_gather(const Call& call) const {
     const std::size_t bytes = call.in.bytes;
     if (table_.all_gather != nullptr) {
-      return on_->call(table_.all_gather, call.stream, call.out.data(), call.in.data(), bytes);
+      return communicator_->call(table_.all_gather, call.stream, call.out.data(), call.in.data(),
+                                 bytes);
     }
     std::vector<hr_message> messages;
-    for (int peer = 0; peer < on_->size; ++peer) {
+    for (int peer = 0; peer < communicator_->size; ++peer) {
       messages.push_back({call.in.data(), bytes, peer, 1});
       messages.push_back(
           {call.out.data() + (static_cast<std::size_t>(peer) * bytes), bytes, peer, 0});
@@ -147,21 +150,21 @@ class TableEngine final : public Engine {
   // What a rank sends to itself, which comes before its receipt, is a copy.
   void exchange(hr_stream stream, std::vector<hr_message> messages) const {
     const auto own = std::ranges::stable_partition(
-        messages, [this](const hr_message& each) { return each.peer != on_->rank; });
+        messages, [this](const hr_message& each) { return each.peer != communicator_->rank; });
     if (own.size() == 2 && own[0].data != own[1].data) {
-      const Device device = on_->device;
+      const Device device = communicator_->device;
       // Ranks that disagree are told so, but may have come this far.
       const std::size_t bytes = std::min(own[0].bytes, own[1].bytes);
       device.check(device.backend().copy(device.index(), stream, HR_WITHIN_DEVICE, own[1].data,
                                          own[0].data, bytes));
     }
     const std::size_t count = messages.size() - own.size();
-    if (count > 0) on_->call(table_.exchange, stream, messages.data(), count);
+    if (count > 0) communicator_->call(table_.exchange, stream, messages.data(), count);
   }
 
-  std::shared_ptr<TableCommunicator> on_;
+  std::shared_ptr<TableCommunicator> communicator_;
   const hr_collectives& table_;
-  Factors factors_;
+  ScaleBuffers scale_buffers_;
 };
 
 }  // namespace

@@ -15,22 +15,22 @@
 namespace headrace {
 namespace {
 
-class TableFabric final : public Fabric {
+class TableEngineFactory final : public EngineFactory {
  public:
-  explicit TableFabric(const hr_collectives& table) : table_(table) {}
+  explicit TableEngineFactory(const hr_collectives& table) : table_(table) {}
 
-  std::string ticket(Device device) override {
-    std::string ticket(HR_TICKET_BYTES, '\0');
-    check_call(table_, device, table_.ticket(device.index(), ticket.data()));
-    return ticket;
+  std::string unique_id(Device device) override {
+    std::string unique_id(HR_TICKET_BYTES, '\0');
+    check_call(table_, device, table_.ticket(device.index(), unique_id.data()));
+    return unique_id;
   }
 
-  std::unique_ptr<Engine> open(Device device, const std::string& ticket, int rank, int size,
-                               Caller& caller) override {
-    if (ticket.size() != HR_TICKET_BYTES) {
+  std::unique_ptr<Engine> open(Device device, const std::string& unique_id, int rank, int size,
+                               CallContext& context) override {
+    if (unique_id.size() != HR_TICKET_BYTES) {
       fail(Kind::invalid, "this ticket is not one of ", table_.name, "'s");
     }
-    return table_engine(TableCommunicator::open(table_, device, ticket, rank, size, caller));
+    return table_engine(TableCommunicator::open(table_, device, unique_id, rank, size, context));
   }
 
  private:
@@ -61,14 +61,15 @@ hr_collectives checked_copy(const hr_collectives& given) {
 }
 
 // Adds to `refusals` why a plug-in that may have been meant cannot be used.
-std::shared_ptr<Fabric> loaded_fabric(std::string_view backend, std::string& refusals) {
+std::shared_ptr<EngineFactory> loaded_engine_factory(std::string_view backend,
+                                                     std::string& refusals) {
   for (const Plugin& plugin : plugins()) {
     auto* entry = plugin.entry<const hr_collectives*()>("headrace_collectives");
     if (entry == nullptr) continue;
     try {
       const hr_collectives* table = entry();
       if (table == nullptr) fail(Kind::invalid, "its headrace_collectives gave no table");
-      if (checked_copy(*table).backend == backend) return table_fabric(*table);
+      if (checked_copy(*table).backend == backend) return table_engine_factory(*table);
     } catch (const Error& error) {
       refusals += text("; the plug-in ", plugin.path.native(), " is refused: ", error.what());
     }
@@ -93,20 +94,20 @@ std::vector<std::filesystem::path> plugin_folders() {
 
 }  // namespace
 
-std::shared_ptr<Fabric> table_fabric(const hr_collectives& table) {
-  return std::make_shared<TableFabric>(checked_copy(table));
+std::shared_ptr<EngineFactory> table_engine_factory(const hr_collectives& table) {
+  return std::make_shared<TableEngineFactory>(checked_copy(table));
 }
 
-std::shared_ptr<Fabric> plugged_fabric(Device device) {
+std::shared_ptr<EngineFactory> plugin_engine_factory(Device device) {
   const std::string_view backend = device.backend().name;
   const std::string file = text("libheadrace_", backend, "_collectives.so");
   std::string refusals;
-  if (auto fabric = loaded_fabric(backend, refusals)) return fabric;
+  if (auto factory = loaded_engine_factory(backend, refusals)) return factory;
   for (const auto& folder : plugin_folders()) {
     if (std::error_code unknown; !std::filesystem::exists(folder / file, unknown)) continue;
     load_plugin(folder / file);
     refusals.clear();
-    if (auto fabric = loaded_fabric(backend, refusals)) return fabric;
+    if (auto factory = loaded_engine_factory(backend, refusals)) return factory;
   }
   fail(Kind::device, "there is no collective library for ", device.name(), ": no plug-in in ",
        "HEADRACE_PLUGINS has one, nor does a ", file, " beside headrace", refusals,

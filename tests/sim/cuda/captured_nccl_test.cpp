@@ -14,7 +14,7 @@ namespace {
 
 using Ints = std::vector<std::int32_t>;
 
-struct Patient final : Caller {
+struct EndlessWait final : CallContext {
   void keep_waiting(std::chrono::nanoseconds /*waited*/, std::span<const int> /*absent*/) override {
   }
   [[nodiscard]] std::chrono::nanoseconds timeout() const override { return std::chrono::hours(1); }
@@ -23,15 +23,16 @@ struct Patient final : Caller {
 
 // One of two, with a graph that sums its tensor with the other's.
 struct Rank {
-  Rank(int rank, const std::string& ticket)
-      : device("cuda", rank), engine(nccl_fabric()->open(device, ticket, rank, 2, caller)) {
+  Rank(int rank, const std::string& unique_id)
+      : device("cuda", rank),
+        engine(nccl_engine_factory()->open(device, unique_id, rank, 2, context)) {
     const Piece whole{static_cast<std::byte*>(tensor.data), tensor.bytes()};
     const Side side{{&whole, 1}, whole.bytes};
     Call call{.operation = Operation::all_reduce,
               .dtype = DType::i32,
               .in = side,
               .out = side,
-              .caller = &caller,
+              .context = &context,
               .stream = stream.handle()};
     hr_sim_begin_capture(rank, stream.handle());
     engine->run(call);
@@ -40,7 +41,7 @@ struct Rank {
 
   void replay() const { EXPECT_TRUE(hr_sim_replay(device.index(), graph, stream.handle())); }
 
-  Patient caller;
+  EndlessWait context;
   Device device;
   Stream stream{device};
   Tensor tensor = vector_of(Ints(3, 1), device);
@@ -51,10 +52,10 @@ struct Rank {
 // Every communicator must be freed in the end.
 void on_two_ranks(const std::function<void(Rank&, Rank&)>& body) {
   on_fresh_driver([&] {
-    const std::string ticket = nccl_fabric()->ticket(gpu());
+    const std::string unique_id = nccl_engine_factory()->unique_id(gpu());
     std::optional<Rank> second;
-    std::jthread joining([&] { second.emplace(1, ticket); });
-    Rank first(0, ticket);
+    std::jthread joining([&] { second.emplace(1, unique_id); });
+    Rank first(0, unique_id);
     joining.join();
     body(first, *second);
     for (Rank* each : {&first, &*second}) {

@@ -35,7 +35,7 @@ TEST(CollectivesTable, OneThatCannotBeUsedIsRefusedWithTheReason) {
     const auto refuses = [](const char* words, void (*spoil)(hr_collectives&)) {
       hr_collectives table = bkcl_table();
       spoil(table);
-      return throws(Kind::invalid, words, [&] { table_fabric(table); });
+      return throws(Kind::invalid, words, [&] { table_engine_factory(table); });
     };
     EXPECT_TRUE(refuses("too old", [](auto& table) { table.abi = 0; }));
     EXPECT_TRUE(refuses("too new", [](auto& table) { ++table.abi; }));
@@ -43,7 +43,7 @@ TEST(CollectivesTable, OneThatCannotBeUsedIsRefusedWithTheReason) {
     EXPECT_TRUE(refuses("lacks `abort`", [](auto& table) { table.abort = nullptr; }));
     EXPECT_TRUE(refuses("lacks `reduce`", [](auto& table) { table.reduce = nullptr; }));
     EXPECT_TRUE(throws(Kind::device, "libheadrace_mock_collectives.so",
-                       [] { plugged_fabric(mock_device()); }));
+                       [] { plugin_engine_factory(mock_device()); }));
   });
 }
 
@@ -66,7 +66,7 @@ TEST(CollectivesTable, WhatItLeavesOutIsBuiltFromTheRest) {
       hr_collectives table = bkcl_table();
       table.all_gather = nullptr;
       table.size = size;
-      register_fabric("xpu", table_fabric(table));
+      register_engine_factory("xpu", table_engine_factory(table));
     });
   }
 }
