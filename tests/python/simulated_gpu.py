@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from headrace.torch import _compat
+
 DRIVER = Path(__file__).parents[2] / "build/dev/tests/sim/cuda/driver/libcuda.so.1"
 
 needs_simulator = pytest.mark.skipif(
@@ -30,8 +32,8 @@ class SimulatedGpu:
         torch.cuda.device_count = lambda: 2
         torch.cuda.current_device = lambda: started[0]
         torch.cuda.get_rng_state_all = lambda: [torch.zeros(16, dtype=torch.uint8)] * 2
-        torch._C._cuda_hasPrimaryContext = started.__contains__
-        torch._C._cuda_getCurrentRawStream = lambda _: 0
+        _compat.has_context = started.__contains__
+        _compat.current_stream_handle = lambda _: 0
 
         context = ctypes.c_void_p()
         self._call("cuInit", 2000, 0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import headrace as hr
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def gpus(monkeypatch):
         for name, function in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, function)
         has_context = (started or [current]).__contains__
-        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", has_context, raising=False)
+        monkeypatch.setattr(_compat, "has_context", has_context)
         monkeypatch.setattr(_memory, "_gpu_name", lambda _: None)  # we have no streams there
         return states
 

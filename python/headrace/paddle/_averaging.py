@@ -13,7 +13,7 @@ from headrace import _native
 from headrace._distributed import _averaging
 from headrace._distributed._group import Group
 from headrace._framework import _frameworks
-from headrace.paddle import _backward, _devices, _memory
+from headrace.paddle import _backward, _compat, _devices, _memory
 
 
 class _Hooks:
@@ -25,7 +25,9 @@ class _Hooks:
         self.index = 0
         frozen, parameter.stop_gradient = parameter.stop_gradient, False  # or it takes no hook
         parameter.register_hook(lambda _: self._call(GradientReducer.before_accumulation))
-        parameter._register_backward_hook(lambda: self._call(GradientReducer.accumulated))
+        _compat.add_post_accumulation_hook(
+            parameter, lambda: self._call(GradientReducer.accumulated)
+        )
         parameter.stop_gradient = frozen
 
     def _call(self, method: Callable[["GradientReducer", int], None]) -> None:
@@ -83,7 +85,7 @@ class GradientReducer(_averaging.GradientReducer):
 
     def _dense_gradient(self, index: int) -> Any:
         parameter = self.parameters[index]
-        gradient = parameter._grad_ivar()
+        gradient = _compat.gradient_of(parameter)
         if gradient is None:
             return None
         if not gradient.is_selected_rows():
@@ -91,16 +93,16 @@ class GradientReducer(_averaging.GradientReducer):
         if not (rows := gradient.rows()):
             return None
         with paddle.no_grad():
-            values, indices = gradient._get_tensor_from_selected_rows(), paddle.to_tensor(rows)
+            values, indices = _compat.selected_rows_values(gradient), paddle.to_tensor(rows)
             return paddle.zeros_like(parameter).index_add_(indices, 0, values)
 
     def _set_gradient(self, index: int, gradient: Tensor | None) -> None:
         parameter = self.parameters[index]
         if gradient is not None:
-            parameter._copy_gradient_from(gradient)
+            _compat.set_gradient(parameter, gradient)
             # After `clear_grad`, the next gradient would replace this one, and not be added to it.
-            parameter._unset_fake_empty()
-        elif parameter._grad_ivar() is not None:
+            _compat.mark_gradient_filled(parameter)
+        elif _compat.gradient_of(parameter) is not None:
             parameter.clear_gradient(False)
 
     def _view(self, index: int) -> Tensor:
@@ -109,8 +111,8 @@ class GradientReducer(_averaging.GradientReducer):
         shape = list(self.parameters[index].shape)
         if 0 in shape:
             return _memory.empty(self.parameters[index], shape)
-        view = self._buckets[number]._slice(offset, offset + math.prod(shape))
-        view.get_tensor()._set_dims(shape)
+        view = _compat.flat_slice(self._buckets[number], offset, offset + math.prod(shape))
+        _compat.set_shape(view.get_tensor(), shape)
         return view
 
     def _add_extras(self, _index: int, total: Any, _notes: int, own: Any) -> Any:

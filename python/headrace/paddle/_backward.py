@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from paddle.base import core
+from headrace.paddle._compat import core
 
 
 class _BackwardState(threading.local):

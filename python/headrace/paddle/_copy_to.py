@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paddle.base import core
-
 from headrace._base._errors import UsageError
 from headrace._distributed import _resharding
 from headrace._framework import _frameworks
 from headrace._runtime._task import Task
 from headrace.paddle import _devices, _distributed, _memory
+from headrace.paddle._compat import core
 from headrace.paddle._distributed import Spec
 
 

@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from headrace import _native
 from headrace._base._errors import DeviceError, UsageError
 from headrace._runtime import _devices
+from headrace.paddle import _compat
+from headrace.paddle._compat import core
 
 HOST = "cpu"
 
@@ -97,13 +98,12 @@ def _borrowed(device: str, handle: int) -> _native.Stream:
 def borrow(stream: Any) -> _native.Stream | None:
     if not isinstance(stream, paddle.device.Stream):
         return None
-    # Each kind of stream has its own name for the handle, and this gives any of them.
-    return _borrowed(device_name(stream.device), stream._as_parameter_.value or 0)
+    return _borrowed(device_name(stream.device), _compat.stream_handle(stream) or 0)
 
 
 def current_stream(device: str) -> _native.Stream:
     stream = paddle.device.current_stream(place_of(device))
-    return _borrowed(device, stream._as_parameter_.value or 0)
+    return _borrowed(device, _compat.stream_handle(stream) or 0)
 
 
 def stream_in_use() -> Any:

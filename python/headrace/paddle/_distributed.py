@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
-from paddle.base import core
 
 from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._state import _sharding
 from headrace._state._sharding import Index, LocalShards, Plain
-from headrace.paddle import _devices, _memory, _rendezvous
+from headrace.paddle import _compat, _devices, _memory, _rendezvous
+from headrace.paddle._compat import core
 
 _REDUCTIONS = {
     dist.ReduceType.kRedSum: "sum",
@@ -74,8 +74,8 @@ def local(tensor: Tensor) -> Tensor:
     """What this rank holds, in the same memory. Outside the mesh, that is empty."""
     if not tensor.is_dist():
         return tensor
-    if tensor._is_initialized():
-        return tensor._local_value()
+    if _compat.is_initialized(tensor):
+        return _compat.local_value(tensor)
     return _memory.new([0], tensor.dtype, _devices.current())
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase as Parameter
 from paddle.nn import Layer
 
 from headrace._state import _models
@@ -12,16 +11,17 @@ from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import unflatten_for_loader
+from headrace.paddle import _compat
+from headrace.paddle._compat import Parameter
 from headrace.paddle._parallel import DataParallel
 from headrace.paddle._tensor_handlers import flatten_elements
 
 _WRAPPERS = (DataParallel, paddle.DataParallel)
-_WRAPPED = "_layers"
 
 
 def _unwrapped(layer: Layer) -> Layer:
     while isinstance(layer, _WRAPPERS):
-        layer = layer._layers
+        layer = getattr(layer, _compat.WRAPPED_LAYER)
     return layer
 
 
@@ -39,11 +39,13 @@ def _live(layer: Layer) -> Any:
 
 
 def _plain_members(layer: Layer, state: dict[str, Any]) -> list[tuple[str, Any]]:
-    if not any(f"{_WRAPPED}." in key for key in state):
+    if not any(f"{_compat.WRAPPED_LAYER}." in key for key in state):
         return list(state.items())
     sublayers = layer.named_sublayers(remove_duplicate=False)
     inner = {
-        (*name.split("."), _WRAPPED) for name, each in sublayers if isinstance(each, _WRAPPERS)
+        (*name.split("."), _compat.WRAPPED_LAYER)
+        for name, each in sublayers
+        if isinstance(each, _WRAPPERS)
     }
 
     def plain(key: str) -> str:

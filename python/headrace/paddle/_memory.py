@@ -6,11 +6,11 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
 from headrace import _native
 from headrace._base._errors import UsageError
-from headrace.paddle import _devices
+from headrace.paddle import _compat, _devices
+from headrace.paddle._compat import core
 
 DTYPES = {
     "BOOL": paddle.bool,
@@ -31,7 +31,7 @@ def unsupported_reason(tensor: Tensor) -> str | None:
         return "distributed" if tensor.is_dist() else "sparse"
     if tensor.dtype not in _NAMES:
         return f"of {tensor.dtype}, which is not supported"
-    if not tensor._is_initialized() and 0 not in tensor.shape:
+    if not _compat.is_initialized(tensor) and 0 not in tensor.shape:
         return "not initialized"
     return None
 
@@ -48,7 +48,9 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
         (t.data_ptr(), _NAMES[t.dtype], tuple(t.shape), tuple(t.strides), _devices.native(device))
         for t, device in zip(tensors, devices, strict=True)
     ]
-    views.extend(rows, False, [_allocation(each) for each in tensors if each._is_initialized()])
+    views.extend(
+        rows, False, [_allocation(each) for each in tensors if _compat.is_initialized(each)]
+    )
     # An XPU's runtime cannot be asked what is pinned.
     if paddle.is_compiled_with_xpu() and any(t.place.is_xpu_pinned_place() for t in tensors):
         views.known_pinned = True
@@ -58,14 +60,14 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
 def _allocation(tensor: Tensor) -> Any:
     """Keeps its memory. `detach` would not: that follows the tensor when it lets go."""
     holder = core.DenseTensor()
-    holder._share_data_with(tensor.get_tensor())
+    _compat.share_memory(holder, tensor.get_tensor())
     return holder
 
 
 def alias(tensor: Tensor) -> Tensor:
     """Another tensor in the same memory, which stays there whatever becomes of the first."""
     other = Tensor()
-    other.get_tensor()._share_data_with(tensor.get_tensor())
+    _compat.share_memory(other.get_tensor(), tensor.get_tensor())
     return other
 
 
@@ -80,13 +82,13 @@ def aliases(_tensors: Sequence[Tensor]) -> list[Tensor]:
 def note_write(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_dense():
-            tensor._bump_inplace_version()
+            _compat.bump_version(tensor)
 
 
 def new(shape: Sequence[int], dtype: Any, device: str, source: str = _devices.HOST) -> Tensor:
     """On the host it is pinned if it is to be filled from a device, the `source`."""
     if device != _devices.HOST or not _devices.has_pinned_memory(source):
-        return paddle._C_ops.empty(list(shape), dtype, _devices.place_of(device))
+        return _compat.empty(list(shape), dtype, _devices.place_of(device))
     reservation = _native.Reservation(math.prod(shape) * core.size_of_dtype(dtype))
     tensor = paddle.empty(list(shape), dtype, device=_devices.place_of(source), pin_memory=True)
     tensor._headrace_reservation = reservation

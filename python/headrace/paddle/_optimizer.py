@@ -16,11 +16,19 @@ from headrace._state._flatten import FlatEntry, join
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import unflatten_for_loader
-from headrace.paddle import _accumulators, _devices, _distributed, _memory, _steps, _tensor_handlers
+from headrace.paddle import (
+    _accumulators,
+    _compat,
+    _devices,
+    _distributed,
+    _memory,
+    _steps,
+    _tensor_handlers,
+)
 from headrace.paddle._accumulators import MASTER, State
 
 # Where LBFGS and LookAhead keep what they have besides accumulators.
-_OTHER_STATE = ("state", "_global_step_var", "inner_optimizer")
+_OTHER_STATE = ("state", _compat.LOOKAHEAD_STEP, "inner_optimizer")
 _SHARDING_STAGES = (dist.ShardingStage1, dist.ShardingStage2, dist.ShardingStage3)
 
 
@@ -42,7 +50,7 @@ def _added_by_subclass(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _has_gradient(parameter: Tensor) -> bool:
-    gradient = parameter._grad_ivar()
+    gradient = _compat.gradient_of(parameter)
     return gradient is not None and not gradient.is_selected_rows()
 
 
@@ -66,7 +74,7 @@ def flatten_optimizer(entry: FlatEntry, wrapped: Optimizer, path: str) -> Node:
             "params": names,
             "param_shapes": [tuple(each.shape) for each in parameters],
             "has_gradient": [keeps_gradients and _has_gradient(each) for each in parameters],
-            "learning_rate": optimizer._learning_rate,
+            "learning_rate": _compat.learning_rate(optimizer),
             "attributes": {k: v for k, v in vars(optimizer).items() if k in _OTHER_STATE},
             "added": _added_by_subclass(optimizer),
             "class": _stock_class(optimizer),
@@ -118,11 +126,8 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         if now == "LBFGS" and not self._check_order(names, numbers):
             return
         self._plan_weights(self.saved.get(_models.WEIGHTS), names, numbers)
-        optimizer._accumulators_holder, pending = {}, optimizer._accumulators_holder
-        try:  # what is pending will be dropped, whether or not it fits
-            live = _accumulators.states_of(optimizer)
-        finally:
-            optimizer._accumulators_holder = pending
+        # The restore drops what `set_state_dict` has left pending, whether or not that fits.
+        live = _accumulators.states_of(optimizer, pending=False)
         saved_states = self.entry.items(self.saved["state"]) or {}
         states = {
             number: self._plan_state(saved_states.get(name), number, live[number], name)
@@ -149,7 +154,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         saved = entry.items(node) or {}
         path = f"{self.path}.state.{name}"
         is_half = parameter.dtype in {paddle.float16, paddle.bfloat16}
-        has_master = is_half and getattr(self.optimizer, "_multi_precision", False)
+        has_master = is_half and getattr(self.optimizer, _compat.MULTI_PRECISION, False)
         if saved and (MASTER in saved) != has_master:
             entry.plan.mismatch(path, f"was saved with multi_precision={not has_master}")
             return live
@@ -173,7 +178,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         self, kind: str, parameter: Tensor, shape: list[int], dtype: Any, device: str
     ) -> Tensor:
         """Makes an accumulator, laid out as the optimizer's first step would lay it out."""
-        stage = getattr(self.optimizer, "_shard_fn", None)
+        stage = getattr(self.optimizer, _compat.SHARDING_STAGE, None)
         if isinstance(stage, _SHARDING_STAGES) and kind != MASTER and parameter.shape[:1] != [1]:
             return stage(kind, parameter, _memory.new(shape, dtype, device))
         return _tensor_handlers.new_like(
@@ -181,7 +186,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         )
 
     def _plan_learning_rate(self) -> None:
-        live = self.optimizer._learning_rate
+        live = _compat.learning_rate(self.optimizer)
         was_scheduled = kind_of(self.saved["learning_rate"]) != "value"
         if was_scheduled != isinstance(live, LRScheduler):
             had = "a scheduler" if was_scheduled else "a fixed learning rate"
@@ -219,11 +224,11 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
 
 def _clear_gradient(parameter: Tensor, to_zeros: bool) -> None:
     """A parameter that the next step does not use is updated if it has zeros, and else is not."""
-    if to_zeros and parameter._grad_ivar() is None:
-        if parameter.stop_gradient or not parameter._is_initialized():
+    if to_zeros and _compat.gradient_of(parameter) is None:
+        if parameter.stop_gradient or not _compat.is_initialized(parameter):
             return
         device = _memory.device_of(_distributed.local(parameter))
         gradient = _tensor_handlers.new_like(parameter, parameter.shape, parameter.dtype, device)
-        parameter._copy_gradient_from(gradient)
-    if parameter._grad_ivar() is not None:
+        _compat.set_gradient(parameter, gradient)
+    if _compat.gradient_of(parameter) is not None:
         parameter.clear_gradient(to_zeros)

@@ -3,7 +3,6 @@ from typing import Any, NoReturn
 
 import paddle
 from paddle import Tensor
-from paddle.amp.auto_cast import amp_global_state
 from paddle.nn import Layer
 
 from headrace._base._checks import whole_number
@@ -15,7 +14,7 @@ from headrace._distributed._averaging import (
     unclaimed,
 )
 from headrace._distributed._group import Group
-from headrace.paddle import _backward, _memory
+from headrace.paddle import _backward, _compat, _memory
 from headrace.paddle._averaging import GradientReducer, reducer_of
 
 _DEEPEST_OUTPUT = 8
@@ -94,7 +93,7 @@ class DataParallel(DataParallelBase, Layer):
     def _prepare_training(self) -> bool:
         """Follows changes to the parameters, and returns whether any of them is trained."""
         trained = [each for _, each in self._shared_parameters() if not each.stop_gradient]
-        if amp_global_state().use_master_grad or any(hasattr(p, "main_grad") for p in trained):
+        if _compat.amp_state().use_master_grad or any(hasattr(p, "main_grad") for p in trained):
             raise UsageError("DataParallel does not support master_grad, nor a main_grad")
         self._follow_the_model(trained)
         return bool(trained)

@@ -8,12 +8,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from paddle.base import core
-
 from headrace import _native
 from headrace._base import _launcher
 from headrace._base._errors import UsageError
 from headrace._base._launcher import LauncherEnv, connection_to
+from headrace.paddle._compat import core
 
 
 def job() -> LauncherEnv | None:

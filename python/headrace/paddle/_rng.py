@@ -1,10 +1,10 @@
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from headrace._state._rng import GlobalRng, states_by_device
 from headrace.paddle import _devices
+from headrace.paddle._compat import core
 
 # A generator's device, seed, offset and engine.
 _State = tuple[int, int, int, bytes]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase as Parameter
 
 from headrace._base._errors import UsageError
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry, TensorMetadata
 from headrace._state._tensor_loader import TensorLoader
 from headrace._state._type_registry import Node, TypeHandler, register_type, subclass_of
-from headrace.paddle import _devices, _distributed, _memory
+from headrace.paddle import _compat, _devices, _distributed, _memory
+from headrace.paddle._compat import Parameter
 
 LOADER = TensorLoader(
     Parameter, _memory.DTYPES, _distributed.local, _distributed.parts_of, _memory.unsupported_reason
@@ -85,7 +85,7 @@ def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
 
 def _as_parameter(tensor: Tensor, trainable: bool) -> Tensor:
     parameter = Parameter(tensor.shape, tensor.dtype, trainable=trainable)
-    parameter._set_impl(tensor)
+    _compat.set_contents(parameter, tensor)
     return parameter
 
 

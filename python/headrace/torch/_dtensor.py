@@ -12,8 +12,9 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._state import _sharding
 from headrace._state._sharding import Index, LocalShards, Plain, local_parts, sharding
+from headrace.torch import _compat
 
-_MODULE = "torch.distributed.tensor._api"
+_MODULE = "torch.distributed.tensor"
 
 
 class _Known(NamedTuple):
@@ -35,7 +36,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def parts_of(dtensor: Any) -> LocalShards:
-    spec = dtensor._spec
+    spec = _compat.spec_of(dtensor)
     known = _specs.get(id(spec))
     if (
         known is None
@@ -43,7 +44,7 @@ def parts_of(dtensor: Any) -> LocalShards:
         or known.placements is not spec.placements
     ):
         known = _learn(spec)
-    if (held := dtensor._local_tensor.shape) != known.local_shape:
+    if (held := _compat.local_tensor(dtensor).shape) != known.local_shape:
         _sharding.check_piece(held, sharding_of(spec), known.parts.shape, dist.get_rank())
     return known.parts
 
@@ -77,9 +78,11 @@ def normalized(placements: Sequence[Any], dimensions: int) -> tuple[Any, ...]:
 
 def unwrapped(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The local pieces and the specs. What is no DTensor is its own piece, and has no spec."""
-    specs = [tensor._spec if is_dtensor(tensor) else None for tensor in tensors]
+    specs = [_compat.spec_of(tensor) if is_dtensor(tensor) else None for tensor in tensors]
     pairs = zip(tensors, specs, strict=True)
-    return [tensor if spec is None else tensor._local_tensor for tensor, spec in pairs], specs
+    return [
+        tensor if spec is None else _compat.local_tensor(tensor) for tensor, spec in pairs
+    ], specs
 
 
 def wrapped(pieces: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
@@ -146,7 +149,7 @@ def _plain(placement: Any, dimensions: int) -> Plain:
     kind = type(placement)
     if kind is kinds.Replicate:
         return None
-    if kind is kinds.Shard or kind is kinds._StridedShard:
+    if kind is kinds.Shard or kind is getattr(kinds, _compat.STRIDED_SHARD):
         factor = int(getattr(placement, "split_factor", 1))
         return _sharding.plain_shard(placement.dim, dimensions, factor)
     if kind is kinds.Partial and placement.reduce_op in _native.Reduction.__members__:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace import _native
 from headrace._base._errors import DeviceError, UsageError
-from headrace.torch import _storage
+from headrace.torch import _compat, _storage
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -45,7 +45,7 @@ def is_wrapper(kind: type[Tensor]) -> bool:
 
 def local(tensor: Any) -> Any:
     """What this rank holds of a DTensor; anything else as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, _compat.LOCAL_TENSOR, tensor)
 
 
 def unsupported_reason(tensor: Tensor) -> str | None:
@@ -129,7 +129,7 @@ def peek(tensors: Sequence[Tensor]) -> _native.Views:
     views = _native.Views()
     rows = [
         (
-            torch._C._data_address(each) + each.storage_offset() * each.itemsize,  # type: ignore[attr-defined]
+            _compat.storage_address(each) + each.storage_offset() * each.itemsize,
             DTYPE_NAMES[each.dtype],
             each.shape,
             each.stride(),
@@ -145,7 +145,7 @@ def extent(tensor: Tensor) -> tuple[Any, ...] | None:
     """Returns a key that a tensor shares with its aliases, or None if the tensor is unsupported."""
     if unsupported_reason(tensor):
         return None
-    storage = tensor.untyped_storage()._cdata
+    storage = _compat.storage_id(tensor.untyped_storage())
     return storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -238,7 +238,7 @@ def _borrowed(index: int, handle: int) -> _native.Stream:
 
 def current_stream(device: str) -> _native.Stream:
     index = int(device.partition(":")[2])
-    return _borrowed(index, torch._C._cuda_getCurrentRawStream(index))
+    return _borrowed(index, _compat.current_stream_handle(index))
 
 
 @functools.cache
@@ -252,7 +252,7 @@ def started_gpus() -> list[int]:
     """Gives the indices of the GPUs that have a context in this process."""
     if not torch.cuda.is_initialized():
         return []
-    return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+    return list(filter(_compat.has_context, range(torch.cuda.device_count())))
 
 
 def uses(device: str) -> bool:
@@ -275,9 +275,7 @@ def _gpu_name(index: int) -> str | None:
 
 def stream_in_use() -> torch.cuda.Stream | None:
     """Asking for that of a device with no context yet would make one, and take its memory."""
-    in_use = torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(
-        torch.cuda.current_device()
-    )
+    in_use = torch.cuda.is_initialized() and _compat.has_context(torch.cuda.current_device())
     return torch.cuda.current_stream() if in_use else None
 
 

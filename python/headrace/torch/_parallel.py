@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.utils._pytree import tree_leaves
 
 from headrace._base._checks import whole_number
 from headrace._base._errors import UsageError
@@ -16,7 +15,7 @@ from headrace._distributed._averaging import (
     unclaimed,
 )
 from headrace._distributed._group import Group
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 from headrace.torch._distributed import _backward, _process_group
 from headrace.torch._distributed._averaging import GradientReducer, reducer_of
 
@@ -93,23 +92,25 @@ class DataParallel(DataParallelBase, Module):
     def _finish_forward(self, outputs: Any) -> None:
         if not torch.is_grad_enabled() or _backward.is_running() or not self._trains:
             return
-        leaves = tree_leaves(outputs)
+        leaves = _compat.tree_leaves(outputs)
         members = [
             vars(each)
             for each in leaves
             if not isinstance(each, Tensor) and hasattr(each, "__dict__")
         ]
-        nodes = (each.grad_fn for each in leaves + tree_leaves(members) if isinstance(each, Tensor))
+        nodes = (
+            each.grad_fn
+            for each in leaves + _compat.tree_leaves(members)
+            if isinstance(each, Tensor)
+        )
         adders = (node.register_prehook for node in nodes if node is not None)
-        self._watch_outputs(adders, _backward.accumulates)
+        self._watch_outputs(adders, _compat.backward_accumulates)
 
 
 def _ignored_names(module: Module) -> set[str]:
     """Gives the names on DDP's list of tensors to ignore, and the other names of those tensors."""
     # DDP spells a parameter of the root with a leading dot when it builds its buckets.
-    listed = {
-        name.removeprefix(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-    }
+    listed = {name.removeprefix(".") for name in getattr(module, _compat.DDP_IGNORED, ())}
     named = [
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),

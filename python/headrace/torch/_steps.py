@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,7 +26,11 @@ def written_by(optimizer: Optimizer) -> Iterator[Any]:
 
 def _storages(values: Iterable[Any]) -> set[int]:
     tensors = (_memory.local(value) for value in values if isinstance(value, torch.Tensor))
-    return {t.untyped_storage()._cdata for t in tensors if not _memory.unsupported_reason(t)}
+    return {
+        _compat.storage_id(t.untyped_storage())
+        for t in tensors
+        if not _memory.unsupported_reason(t)
+    }
 
 
 def _is_capturing() -> bool:
@@ -50,8 +54,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | N
         _hooked.add(optimizer)
         # Ahead of the user's own hooks, which may save.
         handle = optimizer.register_step_post_hook(_after_step)
-        ordered_hooks: Any = optimizer._optimizer_step_post_hooks
-        ordered_hooks.move_to_end(handle.id, last=False)
+        _compat.step_post_hooks(optimizer).move_to_end(handle.id, last=False)
 
     # A closure runs forward and backward, which the snapshot should overlap too.
     if callable(kwargs.get("closure")):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from headrace import _native
 from headrace._base._errors import RankError
-from headrace.torch._distributed._rendezvous import timeout_of
+from headrace.torch._compat import timeout_of
 
 T = TypeVar("T")
 

@@ -14,12 +14,12 @@ from headrace._distributed import _averaging
 from headrace._distributed._averaging import REPEATED, SPARSE
 from headrace._distributed._group import Group
 from headrace._framework import _frameworks
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 from headrace.torch._distributed import _backward, _sparse
 
 
 def reducer_of(parameter: Parameter) -> "GradientReducer | None":
-    hooks = (parameter._backward_hooks or {}).values()
+    hooks = (_compat.gradient_hooks(parameter) or {}).values()
     return next((hook.reducer for hook in hooks if isinstance(hook, _Hook)), None)
 
 

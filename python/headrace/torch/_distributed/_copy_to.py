@@ -13,7 +13,7 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._distributed import _resharding
 from headrace._runtime._task import Task
-from headrace.torch import _dtensor, _memory
+from headrace.torch import _compat, _dtensor, _memory
 from headrace.torch._distributed import _resharder
 
 
@@ -85,12 +85,12 @@ def _moves(given: Any, entries: dict[Any, Any], mesh: Any, placements: Any) -> l
             )
     meshes = _resharding.by_key("mesh", mesh, entries, isinstance(mesh, DeviceMesh))
     layouts = _resharding.by_key("placements", placements, entries, _are_placements(placements))
-    others = {id(tensor._spec.mesh): tensor._spec.mesh for tensor in entries.values()}
+    others = {id(tensor.device_mesh): tensor.device_mesh for tensor in entries.values()}
     enclosing = {key: _enclosing(each, list(others.values())) for key, each in others.items()}
 
     moves = []
     for key, tensor in entries.items():
-        before, to_mesh, layout = tensor._spec, meshes.get(key), layouts.get(key)
+        before, to_mesh, layout = _compat.spec_of(tensor), meshes.get(key), layouts.get(key)
         if not (to_mesh is None or isinstance(to_mesh, DeviceMesh)):
             raise UsageError(f"mesh must be a DeviceMesh, not {to_mesh!r}")
         if not (layout is None or _are_placements(layout)):
@@ -127,11 +127,9 @@ def _enclosing(mesh: Any, others: list[Any]) -> Any:
 
 
 def _result_spec(spec: Any, mesh: Any, placements: Sequence[Any] | None) -> Any:
-    from torch.distributed.tensor._dtensor_spec import TensorMeta
-
     mesh = spec.mesh if mesh is None else mesh
     shape = spec.shape
-    meta = TensorMeta(shape, _row_major_strides(shape), spec.tensor_meta.dtype)
+    meta = type(spec.tensor_meta)(shape, _row_major_strides(shape), spec.tensor_meta.dtype)
     count = len(spec.placements if placements is None else placements)
     if count != mesh.ndim:
         raise UsageError(f"the mesh needs a placement for each axis: {mesh.ndim}, not {count}")
@@ -147,9 +145,9 @@ def _row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _piece(dtensor: Any) -> Tensor:
     """A rank that only receives may have described its sources on the meta device."""
-    local: Tensor = dtensor._local_tensor
+    local: Tensor = _compat.local_tensor(dtensor)
     if local.is_meta and local.numel() == 0:
-        return torch.empty(0, dtype=local.dtype, device=dtensor._spec.mesh.device_type)
+        return torch.empty(0, dtype=local.dtype, device=dtensor.device_mesh.device_type)
     return local
 
 
@@ -160,7 +158,7 @@ def _indexed(device: Any) -> torch.device:
 def _new_piece(move: _Move, piece: Tensor, device: torch.device | None, rank: int) -> Tensor:
     if device is None:
         kind = move.spec.mesh.device_type
-        same = kind == move.dtensor._spec.mesh.device_type
+        same = kind == move.dtensor.device_mesh.device_type
         device = piece.device if same else _indexed(kind)
     shape, dtype = move.result.local_shape(move.spec.shape, rank), move.dtensor.dtype
     if device.type == "cpu" and not piece.is_cpu:

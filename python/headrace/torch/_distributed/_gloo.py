@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
+from headrace.torch import _compat
 from headrace.torch._memory import DTYPES
 
 # Waits briefly, and gives the call's peer once it is done.
@@ -26,9 +26,9 @@ _UNUSED_TAG = 2**31 - 1
 class Gloo:
     name = "Gloo"
 
-    def __init__(self, store: c10d.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._rank, self._size = rank, size
-        self._group: Any = c10d.ProcessGroupGloo(store, rank, size, _after(timeout))
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, _after(timeout))
         self._waiters: set[threading.Thread] = set()
 
     def reduces(self, dtype: str, reduction: str) -> bool:
@@ -61,13 +61,13 @@ class Gloo:
             return self._await_message(work, peer, limit)
 
         if operation == "broadcast":
-            options = _options(c10d.BroadcastOptions, limit, rootRank=peer)
+            options = _options(dist.BroadcastOptions, limit, rootRank=peer)
             return _poll(group.broadcast([given if peer == self._rank else wanted], options))
         if operation == "all_gather":
-            options = _options(c10d.AllgatherOptions, limit)
+            options = _options(_compat.AllgatherOptions, limit)
             return _poll(group.allgather([list(wanted.chunk(self._size))], [given], options))
         if shares[0]:
-            options = _options(c10d.AllToAllOptions, limit)
+            options = _options(dist.AllToAllOptions, limit)
             return _poll(group.alltoall_base(wanted, given, shares[1], shares[0], options))
 
         # Gloo reduces in place on every rank.
@@ -80,10 +80,10 @@ class Gloo:
         if operation == "reduce":
             return _poll(
                 group.reduce(
-                    [total], _options(c10d.ReduceOptions, limit, reduceOp=op, rootRank=peer)
+                    [total], _options(dist.ReduceOptions, limit, reduceOp=op, rootRank=peer)
                 )
             )
-        work = group.allreduce([total], _options(c10d.AllreduceOptions, limit, reduceOp=op))
+        work = group.allreduce([total], _options(dist.AllreduceOptions, limit, reduceOp=op))
         if operation == "all_reduce":
             return _poll(work)
         return _poll(
@@ -118,7 +118,7 @@ class Gloo:
             self._waiters.discard(waiter)
             if failures:
                 raise failures[0]
-            return int(work._source_rank()) if peer < 0 else peer
+            return int(_compat.source_rank_getter(work)()) if peer < 0 else peer
 
         waiter = threading.Thread(target=wait, name="hr-gloo", daemon=True)
         waiter.start()

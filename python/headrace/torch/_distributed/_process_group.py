@@ -19,6 +19,7 @@ from headrace._base import _exit
 from headrace._base._errors import RankError, UsageError
 from headrace._distributed._group import CallOptions, Group
 from headrace._runtime._task import Task
+from headrace.torch import _compat
 from headrace.torch._distributed import _rendezvous, _sparse
 from headrace.torch._distributed._work import Completer, MessageWork, Work
 
@@ -37,8 +38,8 @@ def group_of(process_group: dist.ProcessGroup) -> Group:
         return process_group.group
     if process_group not in _companions:
         _rendezvous.refuse_forked_child()
-        store = dist.distributed_c10d._get_process_group_store(process_group)
-        timeout = _rendezvous.timeout_of(process_group)
+        store = _compat.store_of(process_group)
+        timeout = _compat.timeout_of(process_group)
         place = (store, process_group.rank(), process_group.size())
         ranks = dist.get_process_group_ranks(process_group)
         _companions[process_group] = Group._of(_rendezvous.join(place, timeout, ranks))
@@ -246,7 +247,7 @@ class ProcessGroup(dist.ProcessGroup):
 
         None while PyTorch sets the group up, or it would attach hooks that need a back end in C++.
         """
-        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+        return [torch.device("cpu")] if _compat.is_registered(self) else []
 
     def _get_backend(self, device: Any) -> Any:
         return _DeviceBackend(self) if getattr(device, "type", device) == "cuda" else self

@@ -6,12 +6,13 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from headrace import _native
 from headrace._base import _launcher
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
+from headrace.torch import _compat
 from headrace.torch._distributed._gloo import Gloo
 
 Place = tuple[Store, int, int]  # a store, and this rank among how many
@@ -39,15 +40,6 @@ def join_to_save(timeout: float) -> _native.Group | None:
     return join((PrefixStore("checkpointer", store), rank, size), timeout)
 
 
-def timeout_of(process_group: Any) -> float:
-    """In seconds. One of ours is its own back end."""
-    backend = process_group._get_backend(process_group._device_types[0])
-    if backend is process_group:
-        return float(process_group._timeout)
-    options = getattr(backend, "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
-
-
 def refuse_forked_child() -> None:
     """Raises if `torch.distributed` was initialized before a fork, and so is the parent's."""
     if _frameworks.has_inherited_process_group():
@@ -66,7 +58,7 @@ def refuse_parents_place(store: Store, rank: int, size: int) -> None:
 def _place_in_job(timeout: float) -> Place:
     if dist.is_initialized():
         refuse_forked_child()
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        return _compat.default_store(), dist.get_rank(), dist.get_world_size()
     job = _job()
     connection = _launcher.connection_to(job, TCPStore)
     store = connection.connect(lambda: _open_store(job, timeout), timeout, all_ranks=True)

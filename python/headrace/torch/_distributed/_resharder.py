@@ -4,12 +4,13 @@ import functools
 import weakref
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch.distributed import PrefixStore
 
 from headrace import _native
 from headrace._base import _exit
 from headrace._base._errors import UsageError
 from headrace._distributed._resharding import rendezvous_prefix
+from headrace.torch import _compat
 from headrace.torch._distributed import _rendezvous
 
 _resharders: "weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Resharder]" = (
@@ -23,10 +24,8 @@ def current() -> _native.Resharder:
     if job is None:
         raise UsageError("a copy between ranks needs torch.distributed.init_process_group")
     if job not in _resharders:
-        store = dist.distributed_c10d._get_default_store()
-        form = functools.partial(
-            _form, (store, job.rank(), job.size()), _rendezvous.timeout_of(job)
-        )
+        store = _compat.default_store()
+        form = functools.partial(_form, (store, job.rank(), job.size()), _compat.timeout_of(job))
         _resharders[job] = _native.Resharder(job.rank(), form)
         weakref.finalize(job, _resharders[job].close).atexit = False
     return _resharders[job]

@@ -10,7 +10,7 @@ def all_reduce(group: Group, own: Tensor | None, like: Tensor) -> Tensor:
     if own is not None and own.layout is not torch.sparse_coo:
         raise UsageError(f"a sparse tensor must be of torch.sparse_coo, not of {own.layout}")
     own = None if own is None else own.detach().coalesce()
-    outline = [0, 0] if own is None else [own._nnz(), own.sparse_dim()]
+    outline = [0, 0] if own is None else [len(own.values()), own.sparse_dim()]
     outlines = torch.empty(group.size, 2 + like.dim(), dtype=torch.int64, device="cpu")
     group.all_gather_into_tensor(
         outlines, outlines.new_tensor([*outline, *like.shape]), blocking=True

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from headrace.torch import _compat
 
 T = TypeVar("T")
 
@@ -20,7 +21,6 @@ T = TypeVar("T")
 _FIRST, _RUNS, _OPERATIONS, _NODES = 1 << 62, 1 << 18, 1 << 20, 1 << 24
 
 _operations = itertools.count()
-_next_number = torch._C._autograd._get_sequence_nr
 
 
 class _Results(TorchFunctionMode):
@@ -49,16 +49,16 @@ def numbered(fn: Callable[[], T]) -> Callable[[], T]:
     def call() -> T:
         nonlocal makes_nodes
         first = _FIRST + (next(runs) % _RUNS * _OPERATIONS + operation) * _NODES
-        begin, made = _next_number(), []
+        begin, made = _compat.next_sequence_number(), []
         if makes_nodes:
             with _Results() as results:
                 value = fn()
             made = [each() for each in results.made]
         else:
             value = fn()
-        own = range(begin, _next_number())
+        own = range(begin, _compat.next_sequence_number())
         if makes_nodes := bool(own):
-            _renumber([*made, *tree_leaves(value)], own, first)
+            _renumber([*made, *_compat.tree_leaves(value)], own, first)
         return value
 
     return call
@@ -68,6 +68,6 @@ def _renumber(values: Iterable[Any], own: range, first: int) -> None:
     nodes: list[Any] = [each.grad_fn for each in values if isinstance(each, Tensor)]
     while nodes:
         node = nodes.pop()
-        if node is not None and (number := node._sequence_nr()) in own:
-            node._set_sequence_nr(first + number - own.start)
+        if node is not None and (number := _compat.sequence_number_getter(node)()) in own:
+            _compat.sequence_number_setter(node)(first + number - own.start)
             nodes += [earlier for earlier, _ in node.next_functions]

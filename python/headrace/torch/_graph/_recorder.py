@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace._base._errors import UsageError
-from headrace.torch import _memory, _steps
+from headrace.torch import _compat, _memory, _steps
 from headrace.torch._graph._warmup import Rehearsal
 
 # PyTorch's allocators still point to a graph whose capture was broken.
@@ -112,7 +112,7 @@ class Recorder:
             # PyTorch has given up half-way. Only a capture that ends well frees its generators.
             _broken.append(self._graph)
             with contextlib.suppress(RuntimeError):  # some releases have got this far
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                _compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
             blank = torch.cuda.CUDAGraph()
             for generator in self._generators:
                 blank.register_generator_state(generator)

@@ -11,11 +11,9 @@ from torch import Tensor, optim
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from headrace._base._errors import UsageError
-from headrace.torch import _memory, _steps
+from headrace.torch import _compat, _memory, _steps
 
 # With a state of zeros, their next step is the one that they would take with none.
 _START_FROM_ZERO = (
@@ -24,7 +22,7 @@ _START_FROM_ZERO = (
 )
 
 
-class Rehearsal(TorchDispatchMode):
+class Rehearsal(_compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, declared: Iterable[Tensor] = ()) -> None:
@@ -164,11 +162,11 @@ class Rehearsal(TorchDispatchMode):
 
 
 def _key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(_compat.storage_id(tensor.untyped_storage()))
 
 
 def _tensors(tree: Any) -> Iterator[Tensor]:
-    leaves = tree_leaves(tree)
+    leaves = _compat.tree_leaves(tree)
     return (
         each for each in leaves if isinstance(each, Tensor) and not _memory.unsupported_reason(each)
     )
@@ -176,13 +174,13 @@ def _tensors(tree: Any) -> Iterator[Tensor]:
 
 def _updates(func: Any) -> bool:
     """Whether it changes its first argument in place, from the values that were there."""
-    name = getattr(getattr(func, "_schema", None), "name", "").removeprefix("aten::")
+    name = getattr(getattr(func, _compat.SCHEMA, None), "name", "").removeprefix("aten::")
     overwrites = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"}
     return name.endswith("_") and name not in overwrites
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    arguments = getattr(getattr(func, "_schema", None), "arguments", ())
+    arguments = getattr(getattr(func, _compat.SCHEMA, None), "arguments", ())
     for position, argument in enumerate(arguments):
         # Batch norm's schemas do not say that they update its statistics.
         alias = argument.alias_info

@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from headrace._base._errors import UsageError
 from headrace._state._attributes import held_by
 from headrace._state._restore_plan import RestorePlan
+from headrace.torch import _compat
 
 
 def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) -> None:
@@ -34,9 +35,9 @@ def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) ->
             if settings and _settings(vars(each).get("param_groups")) == settings
         ]
         plan.then(path, lambda: _require_load(candidates, path), last=True)
-    elif "_last_lr" in template:
+    elif _compat.LAST_LR in template:
         # A scheduler's state dict shares its lists with the scheduler, which identifies that.
-        name = "base_lrs" if "base_lrs" in template else "_last_lr"
+        name = "base_lrs" if "base_lrs" in template else _compat.LAST_LR
         for owner in _instances(LRScheduler):
             if vars(owner).get(name) is template[name]:
                 plan.then(path, functools.partial(_load, plan, owner, template), last=True)

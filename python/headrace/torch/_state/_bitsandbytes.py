@@ -10,7 +10,8 @@ def load_quantization(layer: Module, prefix: str, state: dict[str, Any]) -> None
 
     It does nothing for other layers. `prefix` starts the layer's keys in the state dict.
     """
-    weight: Any = dict(layer._parameters.items()).get("weight")  # a scripted layer's is no dict
+    own = Module.named_parameters(layer, recurse=False, remove_duplicate=False)
+    weight: Any = dict(own).get("weight")
     kind = type(weight).__name__
     if kind == "Int8Params":
         # The scales were filled in place. The loader fails on them after a forward pass.

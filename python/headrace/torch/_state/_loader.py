@@ -12,6 +12,7 @@ from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import Node
 from headrace._state._unflatten import state_dict_node, unflatten_for_loader
+from headrace.torch import _compat
 
 _GENERATORS = "headrace_generators"
 
@@ -28,7 +29,7 @@ def _generators_of(loader: Any) -> list[torch.Generator | None]:
 
 
 def flatten_loader(entry: FlatEntry, loader: Any, path: str) -> Node:
-    started = loader._iterator is not None
+    started = _compat.loader_iterator(loader) is not None
     state = dict(loader.state_dict() if started else loader.next_iter_state or {})
     state[_GENERATORS] = [each and each.get_state() for each in _generators_of(loader)]
     return entry.flatten(state, path)
@@ -45,19 +46,19 @@ def _load(loader: Any, state: dict[str, Any]) -> None:
     for generator, saved in zip(_generators_of(loader), state.pop(_GENERATORS, []), strict=False):
         if generator is not None and saved is not None:
             generator.set_state(saved)
-    vars(loader).pop("_get_iterator", None)  # from an earlier restore
+    vars(loader).pop(_compat.MAKE_ITERATOR, None)  # from an earlier restore
     loader.next_iter_state = None
     loader.load_state_dict(state)
     if state:
         # Not now: the program may still have to tell its sampler the epoch.
-        loader._get_iterator = lambda: _resume_without_drawing(loader)
+        vars(loader)[_compat.MAKE_ITERATOR] = lambda: _resume_without_drawing(loader)
 
 
 def _resume_without_drawing(loader: Any) -> Any:
-    del loader._get_iterator
+    delattr(loader, _compat.MAKE_ITERATOR)
     generators = [torch.default_generator, *filter(None, [loader.generator])]
     states = [generator.get_state() for generator in generators]
-    iterator = loader._get_iterator()
+    iterator = getattr(loader, _compat.MAKE_ITERATOR)()
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(state)
     return iterator

@@ -12,18 +12,17 @@ from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import unflatten_for_loader
+from headrace.torch import _compat
 from headrace.torch._parallel import DataParallel
 from headrace.torch._state import _wrapper_aliases
 from headrace.torch._state._module_loading import load_module
 from headrace.torch._state._tensor_handlers import flatten_elements
 
-# Attributes that only wrappers have. Data-parallel ones use "module", which any module may.
-_WRAPPER_ATTRIBUTES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _DATA_PARALLEL = (DataParallel, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-_STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", "_save_to_state_dict")
+_STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", _compat.SAVE_METHOD)
 # The norm layers' own loaders only upgrade old files.
 _PLAIN_LOADERS = {
-    kind._load_from_state_dict for kind in (Module, torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)
+    _compat.load_method(kind) for kind in (Module, torch.nn.BatchNorm1d, torch.nn.InstanceNorm1d)
 }
 
 
@@ -42,7 +41,9 @@ def _plain_names(module: Module, keys: list[str]) -> list[str]:
 
 
 def _without_wrappers(name: str) -> tuple[str, ...]:
-    return tuple(part for part in name.split(".") if part and part not in _WRAPPER_ATTRIBUTES)
+    return tuple(
+        part for part in name.split(".") if part and part not in _compat.WRAPPER_ATTRIBUTES
+    )
 
 
 def _state_of(module: Module) -> dict[str, Any]:
@@ -56,11 +57,9 @@ def _state_of(module: Module) -> dict[str, Any]:
 def _loads_its_own_way(module: Module) -> bool:
     kind = type(module)
     return bool(
-        module._load_state_dict_pre_hooks
-        or module._load_state_dict_post_hooks
-        or module._state_dict_hooks
-        or module._state_dict_pre_hooks
-        or kind._load_from_state_dict not in _PLAIN_LOADERS
+        _compat.load_pre_hooks(module)
+        or any(_compat.other_state_hooks(module))
+        or _compat.load_method(kind) not in _PLAIN_LOADERS
         or any(getattr(kind, name) is not getattr(Module, name) for name in _STATE_METHODS)
         or not vars(module).keys().isdisjoint(_STATE_METHODS)
     )
@@ -104,7 +103,7 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
         )
 
     loaded: Any = collections.OrderedDict()
-    loaded._metadata = getattr(live, "_metadata", None)
+    setattr(loaded, _compat.STATE_METADATA, getattr(live, _compat.STATE_METADATA, None))
     pairs = _models.pair_members(entry, saved, members, path, Parameter, "torch")
     for position, item, where in pairs:
         key, value = keys[position], members[position][1]
@@ -114,7 +113,7 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
         stored = entry.stored(item) if id(value) in resizable else None
         takes_any_form = (
             not isinstance(value, Tensor)
-            or key.endswith("_extra_state")
+            or key.endswith(_compat.EXTRA_STATE_SUFFIX)
             or torch.nn.parameter.is_lazy(value)
             or (stored is not None and stored.shape != list(value.shape))
         )

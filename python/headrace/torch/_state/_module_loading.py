@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from headrace._base._errors import MismatchError
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 from headrace.torch._state import _bitsandbytes
 
 
@@ -22,10 +22,8 @@ def load_module(module: Module, state: Any) -> None:
         for name, layer in module.named_modules(remove_duplicate=False):
             _bitsandbytes.load_quantization(layer, name and f"{name}.", state)
         for layer in module.modules():
-            hooks = (
-                getattr(each, "hook", each) for each in layer._load_state_dict_pre_hooks.values()
-            )
-            if any(map(_is_custom, (layer._load_from_state_dict, *hooks))):
+            hooks = (getattr(each, "hook", each) for each in _compat.load_pre_hooks(layer).values())
+            if any(map(_is_custom, (_compat.load_method(layer), *hooks))):
                 stack.enter_context(_loading_copies(layer))
         given = copy.copy(state)
         if _is_custom(module.load_state_dict):
@@ -52,19 +50,19 @@ def _is_custom(function: Any) -> bool:
 @contextlib.contextmanager
 def _loading_copies(layer: Module) -> Iterator[None]:
     """Copies one layer's tensors at a time, as its turn comes, to bound the memory."""
-    load, own = layer._load_from_state_dict, vars(layer).get("_load_from_state_dict")
+    load, own = _compat.load_method(layer), vars(layer).get(_compat.LOAD_METHOD)
 
     def load_copies(state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         _detach_from_module(state, prefix)
         load(state, prefix, *args, **kwargs)
 
-    vars(layer)["_load_from_state_dict"] = load_copies
+    vars(layer)[_compat.LOAD_METHOD] = load_copies
     try:
         yield
     finally:
-        del vars(layer)["_load_from_state_dict"]
+        del vars(layer)[_compat.LOAD_METHOD]
         if own is not None:
-            vars(layer)["_load_from_state_dict"] = own
+            vars(layer)[_compat.LOAD_METHOD] = own
 
 
 def _detach_from_module(state: dict[str, Any], prefix: str) -> None:

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from headrace._state._attributes import held_by
+from headrace.torch import _compat
 
-_HOOKS = "_optimizer_load_state_dict_pre_hooks"
 _LONG_GROUP = 1000
 
 
@@ -28,7 +27,8 @@ def loading(owner: Any) -> Iterator[None]:
     by_hooks = {
         id(hooks): each
         for each in held_by(owner)
-        if isinstance(each, Optimizer) and (hooks := vars(each).get(_HOOKS)) is not None
+        if isinstance(each, Optimizer)
+        and (hooks := vars(each).get(_compat.OPTIMIZER_LOAD_HOOKS)) is not None
     }
     with contextlib.ExitStack() as stack:
         for each in by_hooks.values():
@@ -76,9 +76,11 @@ def _beside(parameter: Tensor, values: dict[Any, Any]) -> dict[Any, Any]:
     """Moves state to its parameter's device, except host tensors beside state on a device."""
     if parameter.is_cpu and not torch.cuda.is_initialized():
         return dict(values)
-    has_device = any(isinstance(each, Tensor) and not each.is_cpu for each in tree_leaves(values))
+    has_device = any(
+        isinstance(each, Tensor) and not each.is_cpu for each in _compat.tree_leaves(values)
+    )
 
     def move(tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu and has_device else tensor.to(parameter.device)
 
-    return dict(tree_map_only(Tensor, move, values))
+    return dict(_compat.tree_map_only(Tensor, move, values))

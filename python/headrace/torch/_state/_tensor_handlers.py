@@ -20,7 +20,7 @@ from headrace._state._type_registry import (
     tagged,
 )
 from headrace._state._unflatten import restore_generator
-from headrace.torch import _dtensor, _memory
+from headrace.torch import _compat, _dtensor, _memory
 from headrace.torch._state._strides import strides_for
 
 LOADER = TensorLoader(
@@ -42,7 +42,8 @@ def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
         if _dtensor.is_dtensor(tensor):
             return _flatten_shards(entry, tensor, path)
         if tensor.layout is torch.sparse_coo:
-            parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
+            indices, values = _compat.sparse_indices(tensor), _compat.sparse_values(tensor)
+            parts = indices, values, tensor.shape, tensor.is_coalesced()
             return {"sparse": entry.flatten_all(parts, path)}
         if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
             tensor = tensor.resolve_conj().resolve_neg()

@@ -5,14 +5,13 @@ copied at the call.
 """
 
 import sys
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from headrace._state._flatten import FlatState
+from headrace.torch import _compat
 
 
 def note_users(module: Module, state: FlatState) -> None:
@@ -22,29 +21,11 @@ def note_users(module: Module, state: FlatState) -> None:
     for each in module.modules():
         if isinstance(each, DistributedDataParallel):
             # Its reducer has each in a list and in a bucket, and later in the order of rebuilding.
-            holders = 3 if each._has_rebuilt_buckets else 2
-            state.known_holders.update(dict.fromkeys(map(id, each._module_parameters), holders))
+            holders = 3 if _compat.ddp_has_rebuilt_buckets(each) else 2
+            ids = map(id, _compat.ddp_parameters(each))
+            state.known_holders.update(dict.fromkeys(ids, holders))
         elif fsdp and isinstance(each, fsdp.FSDPModule):
-            for shard in _shards_of(each):
-                local, flat = shard.sharded_param._local_tensor, shard._sharded_param_data
+            for local, views in _compat.fsdp_shards(each):
                 storage = local.untyped_storage()
-                views = (
-                    view
-                    for view in (local._base, flat, flat._base)
-                    if view is not None and view is not local
-                )
-                state.known_views[id(local)] = len(
-                    {id(view) for view in views if view.untyped_storage() is storage}
-                )
-
-
-def _shards_of(module: Any) -> Iterator[Any]:
-    state = module._get_fsdp_state()
-    for group in getattr(state, "_fsdp_param_groups", None) or [
-        getattr(state, "_fsdp_param_group", None)
-    ]:
-        yield from (
-            each
-            for each in getattr(group, "fsdp_params", ())
-            if hasattr(each, "_sharded_param_data")
-        )
+                sharing = {id(view) for view in views if view.untyped_storage() is storage}
+                state.known_views[id(local)] = len(sharing - {id(local)})

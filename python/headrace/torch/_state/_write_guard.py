@@ -10,9 +10,10 @@ import functools
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from headrace import _native
-from headrace.torch import _storage
+from headrace.torch import _compat, _storage
 
 # Below this, copying at the call takes less time than guarding.
 SMALLEST_BYTES = 64 << 10
@@ -36,20 +37,20 @@ def _may_be_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> bool:
     return (
         not storage.resizable()
         or not tensor.nbytes <= storage.nbytes() <= (2 if views else 1) * tensor.nbytes  # or padded
-        or torch._C._storage_Use_Count(storage._cdata) != 2 + views
+        or _compat.storage_use_count(_compat.storage_id(storage)) != 2 + views
         or _has_unknown_holder(tensor, holders)
     )
 
 
 def _has_unknown_holder(tensor: Tensor, holders: int) -> bool:
-    if tensor._use_count() == 1:
+    if _compat.tensor_use_count(tensor) == 1:
         return False
     if not (tensor.requires_grad and tensor.is_leaf) or torch.is_inference_mode_enabled():
         return True
     # The last loss keeps the node that accumulates this gradient, and that node keeps the tensor.
     # Make sure that the node exists, so that it is known to be one of the holders.
     _node = torch.autograd.graph.get_gradient_edge(tensor)
-    return bool(tensor._use_count() != 2 + holders)
+    return bool(_compat.tensor_use_count(tensor) != 2 + holders)
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def _sees_writes(offsets: _native.StorageOffsets) -> bool:
 
 
 def _sees_aliases() -> bool:
-    exports = (Tensor.numpy, Tensor.detach, np.from_dlpack, torch._C._to_dlpack)
+    exports = (Tensor.numpy, Tensor.detach, np.from_dlpack, to_dlpack)
     for export in exports:
         tensor = torch.zeros(16)
         _alias = export(tensor)

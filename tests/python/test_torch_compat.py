@@ -1,0 +1,241 @@
+"""Checks that PyTorch's private names still behave as `headrace.torch._compat` assumes."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from private_names import private_names_outside, untested_names
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh, placement_types
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from headrace._base._private_names import find_private
+from headrace.torch import _compat
+from headrace.torch._distributed._process_group import ProcessGroup
+from headrace.torch._distributed._work import Work
+
+
+def test_no_other_file_uses_a_private_name():
+    found = private_names_outside(_compat)
+    del found["_storage.py"]  # This probe checks its own result.
+    ours = {"_native", "_of", "_prepare_forward", "_finish_forward", "_mod"}
+    assert {file: names - ours for file, names in found.items() if names - ours} == {}
+
+
+def test_every_name_has_a_test():
+    assert untested_names(_compat, __file__) == set()
+
+
+def test_a_missing_function_raises_only_when_it_is_called():
+    function = find_private(torch, "_C._absent")
+    with pytest.raises(AttributeError, match=r"needs torch\._C\._absent"):
+        function()
+
+
+@pytest.mark.parametrize(
+    ("ours", "base", "method"),
+    [
+        (ProcessGroup, dist.ProcessGroup, "_allgather_base"),
+        (ProcessGroup, dist.ProcessGroup, "_reduce_scatter_base"),
+        (ProcessGroup, dist.ProcessGroup, "_start_coalescing"),
+        (ProcessGroup, dist.ProcessGroup, "_end_coalescing"),
+        (ProcessGroup, dist.ProcessGroup, "_device_types"),
+        (ProcessGroup, dist.ProcessGroup, "_get_backend"),
+        (Work, dist.Work, "_source_rank"),
+    ],
+)
+def test_overridden_methods_exist(ours, base, method):
+    assert method in vars(ours)
+    assert hasattr(base, method)
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "parameters"),
+    [
+        (_compat.current_stream_handle, "_cuda_getCurrentRawStream", ["device"]),
+        (_compat.has_context, "_cuda_hasPrimaryContext", ["device"]),
+        (_compat.end_allocating_to_pool, "_cuda_endAllocateToPool", ["device", "mempool_id"]),
+    ],
+)
+def test_cuda_signatures(function, name, parameters):
+    stubs = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    signature = re.search(rf"def {name}\((.*?)\) ->", stubs, re.DOTALL)[1]
+    assert re.findall(r"(\w+):", signature) == parameters
+    assert not torch.backends.cuda.is_built() or function is getattr(torch._C, name)
+
+
+def test_trees():
+    assert _compat.tree_leaves({"a": [1, ("b",)]}) == [1, "b"]
+    assert _compat.tree_map_only(int, str, {"a": [1, None]}) == {"a": ["1", None]}
+
+
+def test_storages():
+    tensor = torch.zeros(4)
+    storage = tensor.untyped_storage()
+    key = _compat.storage_id(storage)
+    assert (_compat.storage_use_count(key), _compat.tensor_use_count(tensor)) == (2, 1)
+    view = tensor[1:]
+    assert (_compat.storage_use_count(key), _compat.tensor_use_count(tensor)) == (3, 2)
+    assert _compat.storage_id(view.untyped_storage()) == key
+    assert _compat.storage_address(view) == tensor.data_ptr()
+
+
+def test_uncoalesced_sparse_tensors():
+    tensor = torch.sparse_coo_tensor([[1, 1]], [2, 3], [4], check_invariants=True)
+    assert _compat.sparse_indices(tensor).tolist() == [[1, 1]]
+    assert _compat.sparse_values(tensor).tolist() == [2, 3]
+
+
+def test_dispatch_modes_and_schemas():
+    schemas = []
+
+    class Mode(_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
+            schemas.append(getattr(func, _compat.SCHEMA))
+            return func(*args, **kwargs or {})
+
+    tensor = torch.zeros(1)
+    with Mode():
+        tensor.neg_()
+    assert [(s.name, s.arguments[0].alias_info.is_write) for s in schemas] == [("aten::neg_", True)]
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_the_running_backward_pass(accumulates):
+    leaf, seen = torch.ones((), requires_grad=True), []
+    loss = leaf * 2
+
+    def hook(_):
+        seen.append(_compat.backward_pass_id() != -1)
+        seen.append(_compat.running_node() is loss.grad_fn)
+        _compat.queue_backward_callback(lambda: seen.append("end"))
+        seen.append(_compat.backward_accumulates())
+
+    loss.register_hook(hook)
+    assert list(_compat.gradient_hooks(loss).values()) == [hook]
+    loss.backward() if accumulates else torch.autograd.grad(loss, leaf)
+    assert seen == [True, True, accumulates, "end"]
+    assert _compat.backward_pass_id() == -1
+
+
+def test_sequence_numbers_order_the_backward_pass():
+    leaf, order = torch.ones((), requires_grad=True), []
+    number = _compat.next_sequence_number()
+    first, second = leaf * 2, leaf * 3
+    assert _compat.sequence_number_getter(first.grad_fn)() == number
+    _compat.sequence_number_setter(first.grad_fn)(number + 100)
+    first.register_hook(lambda _: order.append("first"))
+    second.register_hook(lambda _: order.append("second"))
+    (first + second).backward()
+    assert order == ["first", "second"]
+
+
+def test_wrapper_attributes():
+    wrappers = [
+        torch.compile(nn.Linear(1, 1), backend="eager"),
+        checkpoint_wrapper(nn.Linear(1, 1)),
+    ]
+    names = {name for each in wrappers for name, _ in each.named_children()}
+    fsdp_names = set(FullyShardedDataParallel.module.fget.__code__.co_names)
+    assert names | (fsdp_names & {"_fsdp_wrapped_module"}) == _compat.WRAPPER_ATTRIBUTES
+
+
+def test_module_state_methods():
+    class Layer(nn.Module):
+        def get_extra_state(self):
+            return 1
+
+    layer, calls = Layer(), []
+    state = layer.state_dict()
+    assert list(state) == [_compat.EXTRA_STATE_SUFFIX]
+    assert getattr(state, _compat.STATE_METADATA) == {"": {"version": 1}}
+    setattr(layer, _compat.SAVE_METHOD, lambda *_: calls.append("save"))
+    setattr(layer, _compat.LOAD_METHOD, lambda _state, prefix, *_: calls.append(f"load{prefix}"))
+    layer.load_state_dict(layer.state_dict())
+    assert calls == ["save", "load"]
+    assert _compat.load_method(nn.Linear) is _compat.load_method(nn.Module)
+
+
+@pytest.mark.parametrize(
+    "kind", ["load_state_dict_pre", "load_state_dict_post", "state_dict_pre", "state_dict_post"]
+)
+def test_module_state_hooks(kind):
+    layer = nn.Module()
+    getattr(layer, f"register_{kind}_hook")(lambda *_: None)
+    counts = len(_compat.load_pre_hooks(layer)), sum(map(len, _compat.other_state_hooks(layer)))
+    assert counts == ((1, 0) if kind == "load_state_dict_pre" else (0, 1))
+
+
+def test_optimizers_and_schedulers():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.5)
+    optimizer.register_step_post_hook(print)
+    optimizer.register_load_state_dict_pre_hook(repr)
+    assert _compat.step_post_hooks(optimizer).popitem(last=False)[1] is print
+    assert list(vars(optimizer)[_compat.OPTIMIZER_LOAD_HOOKS].values()) == [repr]
+    assert torch.optim.lr_scheduler.StepLR(optimizer, 1).state_dict()[_compat.LAST_LR] == [0.5]
+
+
+def test_stateful_loaders():
+    loader = StatefulDataLoader(range(4))
+    assert _compat.loader_iterator(loader) is None
+    iterator = getattr(loader, _compat.MAKE_ITERATOR)()
+    setattr(loader, _compat.MAKE_ITERATOR, lambda: iterator)
+    assert iter(loader) is iterator is _compat.loader_iterator(loader)
+
+
+@pytest.fixture
+def world():
+    timeout = timedelta(seconds=77)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_process_groups(world):
+    assert _compat.is_registered(world)
+    assert not _compat.is_registered(dist.ProcessGroup(0, 1))
+    assert _compat.timeout_of(world) == 77
+    _compat.store_of(world).set("key", "value")
+    assert _compat.default_store().get("key") == b"value"
+    out = torch.zeros(1)
+    work = world.allgather([[out]], [torch.ones(1)], _compat.AllgatherOptions())
+    work.wait()
+    assert out.item() == 1
+    assert callable(_compat.source_rank_getter(work))
+
+
+@pytest.mark.usefixtures("world")
+def test_ddp():
+    layer = nn.Linear(1, 1)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert list(getattr(layer, _compat.DDP_IGNORED)) == ["bias"]
+    ddp = nn.parallel.DistributedDataParallel(layer)
+    assert list(map(id, _compat.ddp_parameters(ddp))) == [id(layer.weight)]
+    assert not _compat.ddp_has_rebuilt_buckets(ddp)
+    for _ in range(2):
+        ddp(torch.ones(1)).backward()
+    assert _compat.ddp_has_rebuilt_buckets(ddp)
+
+
+@pytest.mark.usefixtures("world")
+def test_dtensors_and_fsdp():
+    mesh = init_device_mesh("cpu", (1,))
+    layer = fully_shard(nn.Linear(2, 3, bias=False), mesh=mesh)
+    [(local, views)] = _compat.fsdp_shards(layer)
+    assert (
+        local is _compat.local_tensor(layer.weight) is getattr(layer.weight, _compat.LOCAL_TENSOR)
+    )
+    assert {view.data_ptr() for view in views} == {local.data_ptr()}
+
+    spec = _compat.spec_of(layer.weight)
+    assert (spec.mesh, spec.placements, spec.shape) == (mesh, (Shard(0),), (3, 2))
+    assert spec.tensor_meta == type(spec.tensor_meta)(spec.shape, (2, 1), torch.float32)
+    rebuilt = type(spec)(mesh, spec.placements, tensor_meta=spec.tensor_meta)
+    assert torch.equal(DTensor(local, rebuilt, requires_grad=False).full_tensor(), local)
+    strided = getattr(placement_types, _compat.STRIDED_SHARD)(1, split_factor=2)
+    assert (strided.dim, strided.split_factor) == (1, 2)
