@@ -96,15 +96,15 @@ class Ours(Saver):
         self.job.trainer._save_checkpoint(self.job.trainer.model, None)
 
     def durable(self) -> bool:
-        writer = self.job.trainer._writer
-        return writer is None or bool(writer.ready())
+        checkpointer = self.job.trainer._checkpointer
+        return checkpointer is None or bool(checkpointer.ready())
 
     def idle(self) -> bool:
         return self.durable()
 
     def finish(self) -> None:
-        if writer := self.job.trainer._writer:
-            writer.wait()
+        if checkpointer := self.job.trainer._checkpointer:
+            checkpointer.wait()
         super().finish()
 
 

@@ -74,7 +74,7 @@ nb::list error_rows(CheckpointSource& self, const nb::callable& advance) {
 }  // namespace
 
 void bind_inspection(nb::module_& module) {
-  nb::class_<StepMetadata>(module, "Summary")
+  nb::class_<StepMetadata>(module, "StepMetadata")
       .def_ro("nan", &StepMetadata::nan)
       .def_ro("version", &StepMetadata::version)
       .def_ro("step", &StepMetadata::step)

@@ -10,9 +10,9 @@ import headrace as hr
 from headrace.cli import _weights
 
 
-@pytest.mark.parametrize("slab_bytes", [8, 48, 1 << 20])
-def test_export_joins_shards(cli, out, monkeypatch, slab_bytes):
-    monkeypatch.setattr(_weights, "SLAB_BYTES", slab_bytes)
+@pytest.mark.parametrize("chunk_bytes", [8, 48, 1 << 20])
+def test_export_joins_shards(cli, out, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(_weights, "CHUNK_BYTES", chunk_bytes)
     facts = cli("export", SHARDED, out, "--rank", 1, "--max-shard-size", 70, "--json")
     assert "model-00003-of-00003.safetensors" in facts["files"]
     assert_same(exported(out), hr.Checkpointer(SHARDED).load(rank=1)["model"])
@@ -58,7 +58,7 @@ def test_a_cast_rounds_as_pytorch_does(cli, run, out, dtype):
 
 
 def test_export_of_a_huge_row_takes_bounded_memory(cli, run, out, monkeypatch):
-    monkeypatch.setattr(_weights, "SLAB_BYTES", CHUNK)
+    monkeypatch.setattr(_weights, "CHUNK_BYTES", CHUNK)
     row = torch.randn(1, 4 * CHUNK)
     save(run, 1, state={"model": {"row": row}})
     tracemalloc.start()

@@ -147,7 +147,7 @@ def test_the_failure_of_that_save_is_printed(terminated_in_a_save):
 def test_the_hugging_face_trainer_finishes_its_save(terminated_in_a_save, run):
     terminated_in_a_save("""
         from transformers_jobs import At, make
-        callbacks = [At(3, lambda: trainer._writer.wait()), At(4, stall), At(5, terminate)]
+        callbacks = [At(3, lambda: trainer._checkpointer.wait()), At(4, stall), At(5, terminate)]
         trainer = make(RUN, save_steps=2, callbacks=callbacks)
         trainer.train()
     """)

@@ -287,7 +287,7 @@ def ddp_job(rank, size, folder):
 
 def killed_job(_rank, _size, folder):
     def die():
-        trainer._writer.wait()
+        trainer._checkpointer.wait()
         os.kill(os.getpid(), signal.SIGKILL)
 
     trainer = make(folder / "run", callbacks=[At(5, die)], save_total_limit=1)

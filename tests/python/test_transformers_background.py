@@ -26,13 +26,13 @@ def test_saving_when_ready_trains_on_and_keeps_the_older_meanwhile(script, stall
         from transformers_jobs import At, make, steps_in
 
         def stall():
-            trainer._writer.wait()
+            trainer._checkpointer.wait()
             open(os.environ["STALL"], "w").close()
 
         def release():
             print("meanwhile", steps_in(Path(RUN)))
             os.remove(os.environ["STALL"])
-            trainer._writer.wait()
+            trainer._checkpointer.wait()
 
         trainer = make(RUN, callbacks=[At(2, stall), At(6, release)], max_steps=6,
             options={"save_when_ready": True}, save_strategy="no", save_total_limit=1)

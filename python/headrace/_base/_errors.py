@@ -73,7 +73,7 @@ def warn_caller(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def failure_in(operation: str, error: Exception, is_captured: bool) -> OperationError:
+def operation_error(operation: str, error: Exception, is_captured: bool) -> OperationError:
     try:
         kind: type = type(error)
         failure = _also_operation_error(kind)(*error.args)

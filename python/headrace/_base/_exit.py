@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 from headrace import _native
 
-_first: list[Callable[[], None]] = []
+_before_draining: list[Callable[[], None]] = []
 
 
 def before_draining(function: Callable[[], None]) -> None:
-    _first.append(function)
+    _before_draining.append(function)
 
 
 @atexit.register
@@ -22,18 +22,18 @@ def _drain() -> None:
 
     The C++ library then fails the process, after every other handler, if a task failed unobserved.
     """
-    for function in _first:
+    for function in _before_draining:
         function()
     _native.drain_at_exit()
 
 
-def _cover_child(_module: object = None) -> None:
+def _check_at_child_exit(_module: object = None) -> None:
     """Adds the same check to a `multiprocessing` child, which leaves by `os._exit`."""
     multiprocessing.util.Finalize(None, _finish_or_fail, exitpriority=-sys.maxsize)
 
 
 def _finish_or_fail() -> None:
-    for function in _first:
+    for function in _before_draining:
         function()
     # A child that is ending with an exception has yet to print it, and fails in any case.
     error = sys.exception()
@@ -44,6 +44,6 @@ def _finish_or_fail() -> None:
         os._exit(1)
 
 
-multiprocessing.util.register_after_fork(_native, _cover_child)
+multiprocessing.util.register_after_fork(_native, _check_at_child_exit)
 if multiprocessing.parent_process():
-    _cover_child()
+    _check_at_child_exit()

@@ -24,7 +24,7 @@ TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _PADDLE_VARIABLES = ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS")
 
 _ANCESTOR_CHECK_SECONDS = 0.1
-_LONGEST_NAP_SECONDS = 0.05
+_LONGEST_SLEEP_SECONDS = 0.05
 # A rank has this long to take its port back from a child, which leaves once it sees the claim.
 _PORT_RELEASE_SECONDS = 3.0
 # A process whose ancestor is another rank, as under Lightning, is deeper than the rest until that
@@ -170,7 +170,7 @@ class Connection(Generic[S]):
                 )
             if is_due:
                 notice.print(job.rank, job.size, absent, "the job's rendezvous", timeout, reason)
-            time.sleep(min(waited / 8 + 0.001, _LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 8 + 0.001, _LONGEST_SLEEP_SECONDS))
 
     def _have_all_come(self, store: S, depth: int, counted: list[int]) -> bool:
         if depth not in counted:

@@ -26,7 +26,7 @@ Signals = Iterable[int | str] | int | str
 _builtin_signal: Any = sys.modules["_signal"]
 _set_handler = _builtin_signal.signal
 
-_armed: weakref.WeakSet["Listener"] = weakref.WeakSet()
+_armed: weakref.WeakSet["SignalListener"] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_armed.clear)
 
 
@@ -54,7 +54,7 @@ def armed_signals() -> set[int]:
     return {number for listener in _armed for number in listener.signals}
 
 
-class Listener:
+class SignalListener:
     """While it is armed, what a Python handler of its signals raises is kept for `close`."""
 
     def __init__(self, signals: list[int]) -> None:

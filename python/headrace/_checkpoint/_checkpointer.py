@@ -116,7 +116,7 @@ class Checkpointer:
             stop_signals,
             self._FORMAT,
         )
-        self._listener = _preemption.Listener(stop_signals)
+        self._listener = _preemption.SignalListener(stop_signals)
         if stop_signals:
             self._listener.arm()
         _watch_steps()

@@ -20,12 +20,12 @@ def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: in
     values = list(_values_in(state, _DEPTH))
     for adapter in _frameworks.training():
         if optimizers := [value for value in values if isinstance(value, adapter.optimizer_type)]:
-            estimate = _Estimate(adapter, optimizers, ranks)
+            estimate = _StateSizeEstimate(adapter, optimizers, ranks)
             estimate.reserve(saver, values)
             adapter.steps.after_each[saver] = estimate.after_step
 
 
-class _Estimate:
+class _StateSizeEstimate:
     """The size of a state. It keeps none of the state alive."""
 
     def __init__(self, adapter: TrainingFramework, optimizers: list[Any], ranks: int) -> None:

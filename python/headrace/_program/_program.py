@@ -8,7 +8,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from headrace import _native
 from headrace._base._checks import printable, whole_number
-from headrace._base._errors import UsageError, failure_in
+from headrace._base._errors import UsageError, operation_error
 from headrace._framework import _frameworks
 from headrace._program import _rng_ordering
 from headrace._program._access_set import AccessSet, AddressGuard
@@ -102,7 +102,7 @@ class Program:
         declaration = _native.Declaration(
             read.views(writable=False),
             written.views(writable=True),
-            self._operations.takes(read, written),
+            self._operations.dependencies(read, written),
             [*uses, *written.implied],
             [*read.implied, *([_rng_ordering.DEFAULTS] if is_watched else [])],
             *self._placement(stream, priority),
@@ -110,24 +110,24 @@ class Program:
         )
         # Weakly, since the collector cannot see through C++, and `fn` may refer to this program.
         self._native.add(functools.partial(_call, weakref.ref(operation)), declaration)
-        self._operations = self._operations.adding(operation, read, written)
+        self._operations = self._operations.appended(operation, read, written)
         return operation
 
     def copy(self, dst: Any, src: Any, **where: Unpack[OperationOptions]) -> Operation[Any]:
         """Adds `hr.copy`. This and the next two declare their tensors, and run with no Python."""
-        return self._move(self._native.copy, "copy", dst, src, where)
+        return self._add_copy(self._native.copy, "copy", dst, src, where)
 
     def concat(
         self, tensors: Sequence[Any], axis: int = 0, *, out: Any, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
         axis = whole_number("axis", axis, **_INT32)
-        return self._move(self._native.concat, "concat", out, list(tensors), where, axis)
+        return self._add_copy(self._native.concat, "concat", out, list(tensors), where, axis)
 
     def split(
         self, t: Any, outs: Sequence[Any], axis: int = 0, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
         axis = whole_number("axis", axis, **_INT32)
-        return self._move(self._native.split, "split", list(outs), t, where, axis)
+        return self._add_copy(self._native.split, "split", list(outs), t, where, axis)
 
     def run(self) -> Task[None]:
         """Starts the operations. On a device, the framework's current stream follows them."""
@@ -162,7 +162,7 @@ class Program:
     def __repr__(self) -> str:
         return f"<headrace.Program of {self._operations.count} operations on {self._device}>"
 
-    def _move(
+    def _add_copy(
         self,
         add: Callable[..., int],
         kind: str,
@@ -180,7 +180,7 @@ class Program:
         empty = _native.Views()
         more = _native.Declaration(empty, empty, [], [], [], *placement, operation.name)
         add(written.views(writable=True), read.views(writable=False), more, *axis)
-        self._operations = self._operations.adding(operation, read, written)
+        self._operations = self._operations.appended(operation, read, written)
         return operation
 
     def _name(self, given: str | None, default: str | None) -> str:
@@ -191,7 +191,7 @@ class Program:
     def _placement(self, stream: Any, priority: int) -> tuple[_native.Stream | None, int]:
         native = None if stream is None else native_stream(stream)
         if native and self._device != "cpu":
-            _lend(native)
+            _keep_forever(native)
         return native, whole_number("priority", priority, **_INT32)
 
 
@@ -231,12 +231,12 @@ class _OperationList:
         # For each value: the last operation to write it, and those that have read it since.
         self._users: dict[int, list[int]] = {}
 
-    def takes(self, read: AccessSet, written: AccessSet) -> list[int]:
+    def dependencies(self, read: AccessSet, written: AccessSet) -> list[int]:
         """The operations that one with these declarations follows for their values."""
         writers = {self._users[value][0] for value in read.after}
         return sorted(writers.union(*(self._users[value] for value in written.after)))
 
-    def adding(
+    def appended(
         self, operation: Operation[Any], read: AccessSet, written: AccessSet
     ) -> "_OperationList":
         self.indices[operation] = self.count
@@ -271,7 +271,7 @@ class _OperationList:
         )
 
     @functools.cached_property
-    def _moved_into(self) -> list[Any]:
+    def _copy_destinations(self) -> list[Any]:
         """What our own copies write, behind the framework's back."""
         entries = self._entries[: self.count]
         return [t for op, _, written in entries if op._perform is None for t in written.tensors]
@@ -294,7 +294,7 @@ class _OperationList:
 
     def start(self, begin: Callable[[list[_native.Stream], object], _native.Task]) -> Task[None]:
         self.check()
-        _frameworks.note_write(self._moved_into)
+        _frameworks.note_write(self._copy_destinations)
         follows = self.follows()
         for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []
         native = begin(follows + for_pinned, self)
@@ -304,7 +304,7 @@ class _OperationList:
 
 
 @functools.cache
-def _lend(stream: _native.Stream) -> None:
+def _keep_forever(stream: _native.Stream) -> None:
     """Keeps it for good: a framework's allocator goes on using every stream that it has seen."""
 
 
@@ -316,4 +316,4 @@ def _call(reference: "weakref.ref[Operation[Any]]", stream: int, is_captured: bo
     try:
         operation._result = (operation._perform(stream),)
     except Exception as error:
-        raise failure_in(operation.name, error, is_captured) from error
+        raise operation_error(operation.name, error, is_captured) from error

@@ -21,8 +21,8 @@ class NotFoundError(Error):
 
 
 @dataclass
-class Outcome:
-    facts: dict[str, Any]  # for --json
+class CommandResult:
+    report: dict[str, Any]  # for --json
     lines: Iterable[str]  # for people
     status: Status = Status.OK
     warnings: list[str] = field(default_factory=list)

@@ -12,11 +12,11 @@ from headrace._native import sync
 from headrace.cli._command_result import message_of
 
 
-def check_vacant(target: Path) -> None:
+def check_unused(target: Path) -> None:
     if not os.path.lexists(target):
         return
     if not target.is_dir() or any(target.iterdir()):
-        raise _taken(target)
+        raise _already_exists(target)
     if target.samefile(".") or target.resolve().is_mount():
         raise UsageError(f"{target} cannot be replaced; name a new folder in it")
 
@@ -47,9 +47,9 @@ def _move(folder: Path, final: Path) -> None:
         folder.rename(final)  # the system lets this replace only an empty folder
     except OSError as error:
         if error.errno in {errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR}:
-            raise _taken(final) from None
+            raise _already_exists(final) from None
         raise
 
 
-def _taken(target: Path) -> UsageError:
+def _already_exists(target: Path) -> UsageError:
     return UsageError(f"{target} exists and is not an empty folder; export overwrites nothing")

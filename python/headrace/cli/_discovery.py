@@ -11,7 +11,7 @@ from typing import Any
 from headrace import _native
 from headrace._base._errors import DamageError, Error, StorageError, UsageError
 from headrace._checkpoint._step_folder import is_checkpoint
-from headrace.cli._command_result import NotFoundError, Outcome, message_of
+from headrace.cli._command_result import CommandResult, NotFoundError, message_of
 from headrace.cli._foreign_formats import is_stock, notes_on_stock
 
 _DEPTH = 2
@@ -20,17 +20,17 @@ ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
-class Found:
+class CheckpointInfo:
     folder: Path
     # Or else why its manifest cannot be read.
-    summary: _native.Summary | Error
+    summary: _native.StepMetadata | Error
     links: tuple[Path, ...] = ()
     abandoned: bool = False
     # It is only the remains of a step: an empty or half-copied folder, or a link to nowhere.
     incomplete: bool = False
 
     @classmethod
-    def at(cls, folder: Path, links: tuple[Path, ...] = ()) -> "Found":
+    def at(cls, folder: Path, links: tuple[Path, ...] = ()) -> "CheckpointInfo":
         try:
             return cls(folder, _native.summary_of(folder), links)
         except Error as error:
@@ -50,10 +50,10 @@ class Found:
         """Whether it has been deleted or replaced since it was found."""
         if self.incomplete:
             return not os.path.lexists(self.folder)
-        return Found.at(self.folder).order != self.order or not is_checkpoint(self.folder)
+        return CheckpointInfo.at(self.folder).order != self.order or not is_checkpoint(self.folder)
 
 
-def facts_of(summary: _native.Summary) -> dict[str, Any]:
+def metadata_report(summary: _native.StepMetadata) -> dict[str, Any]:
     # JSON has no NaN or infinity, so those go as the manifest spells them.
     metrics = {k: v if math.isfinite(v) else str(v) for k, v in summary.metrics.items()}
     return {
@@ -64,33 +64,33 @@ def facts_of(summary: _native.Summary) -> dict[str, Any]:
     }
 
 
-def find(path: Path, step: int | None, warnings: list[str]) -> list[Found]:
+def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointInfo]:
     """At least one. Those of each directory are together, oldest commit first."""
     if path.name == "manifest.json" and path.is_file():
         path = path.parent
     if not path.is_dir():
-        raise _absence(path)
+        raise _not_found(path)
 
     for _ in range(ATTEMPTS):
         search = _Search()
-        folders = _without_repeats(path, list(search.below(path, _DEPTH)))
-        seen = [Found.at(folder, links) for folder, links in folders.items()]
+        folders = _merge_links(path, list(search.below(path, _DEPTH)))
+        seen = [CheckpointInfo.at(folder, links) for folder, links in folders.items()]
         found = [each for each in seen if each.step is not None or not each.is_gone()]
         # The successor of one that went may have come too late to be listed.
-        if len(found) == len(seen) and not search.was_disturbed:
+        if len(found) == len(seen) and not search.saw_deletion:
             break
-    if not found and search.refusals:
-        raise StorageError(search.refusals[0])
-    warnings += search.refusals
+    if not found and search.errors:
+        raise StorageError(search.errors[0])
+    warnings += search.errors
     found += _incomplete_beside(found, path)
     if not found:
-        raise _absence(path)
+        raise _not_found(path)
     found.sort(key=lambda each: (each.folder.parent, each.order, each.folder.name))
-    found = list(_with_history(found))
+    found = list(_mark_abandoned(found))
     return found if step is None else _of_step(found, step, path)
 
 
-def notes_beside(found: list[Found], path: Path) -> list[str]:
+def notes_beside(found: list[CheckpointInfo], path: Path) -> list[str]:
     """Of what else the runs below `path` hold."""
     runs = _runs_of(found, path)
     # The command opens a step under any name, but `restore` would pass over it.
@@ -104,18 +104,18 @@ def notes_beside(found: list[Found], path: Path) -> list[str]:
     return notes_on_stock(runs) + renamed
 
 
-def _runs_of(found: list[Found], path: Path) -> list[Path]:
+def _runs_of(found: list[CheckpointInfo], path: Path) -> list[Path]:
     return sorted({each.folder.parent for each in found if path in each.folder.parents})
 
 
-def _incomplete_beside(found: list[Found], path: Path) -> list[Found]:
+def _incomplete_beside(found: list[CheckpointInfo], path: Path) -> list[CheckpointInfo]:
     """The remains of steps, which `restore` reports too."""
     known = {each.folder for each in found}
     remains = []
     for run in _runs_of(found, path) if found else [path]:
         highest = max((each.step or 0 for each in found if each.folder.parent == run), default=-1)
         remains += [
-            Found(folder, DamageError(problem), incomplete=True)
+            CheckpointInfo(folder, DamageError(problem), incomplete=True)
             for kind, folder, step, problem in _native.unlisted(run)
             if folder not in known
             and (kind == "incomplete" or (kind == "leftover" and (step or 0) > highest))
@@ -123,7 +123,7 @@ def _incomplete_beside(found: list[Found], path: Path) -> list[Found]:
     return remains
 
 
-def _with_history(found: list[Found]) -> Iterator[Found]:
+def _mark_abandoned(found: list[CheckpointInfo]) -> Iterator[CheckpointInfo]:
     for run, group in itertools.groupby(found, lambda each: each.folder.parent):
         members = list(group)
         whole = {
@@ -133,7 +133,7 @@ def _with_history(found: list[Found]) -> Iterator[Found]:
         yield from (replace(each, abandoned=each.folder in abandoned) for each in members)
 
 
-def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> Outcome:
+def on_newest(path: Path, step: int | None, work: Callable[[Path], CommandResult]) -> CommandResult:
     """Runs `work` on one checkpoint's folder, and on the next if a writer takes that away."""
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
@@ -147,24 +147,24 @@ def on_newest(path: Path, step: int | None, work: Callable[[Path], Outcome]) -> 
         if step is None:
             warnings += notes_beside(found, path)
         try:
-            outcome = work(chosen.folder)
+            result = work(chosen.folder)
         except DamageError:
             if chosen.is_gone():
                 continue
             raise
-        outcome.warnings[:0] = warnings
-        return outcome
-    raise overtaken(path)
+        result.warnings[:0] = warnings
+        return result
+    raise deleted_too_fast(path)
 
 
-def overtaken(path: Path) -> Error:
+def deleted_too_fast(path: Path) -> Error:
     return Error(f"a job deletes the checkpoints in {path} faster than they can be read")
 
 
 class _Search:
     def __init__(self) -> None:
-        self.refusals: list[str] = []
-        self.was_disturbed = False
+        self.errors: list[str] = []
+        self.saw_deletion = False
 
     def below(self, folder: Path, depth: int) -> Iterator[Path]:
         if _native.has_our_manifest(folder):
@@ -175,16 +175,16 @@ class _Search:
             deeper = [each for child in children for each in self.below(child, depth - 1)]
             if not deeper and is_checkpoint(folder):
                 deeper = [folder]
-            self.was_disturbed |= not folder.exists()
+            self.saw_deletion |= not folder.exists()
         except FileNotFoundError:
-            self.was_disturbed = True
+            self.saw_deletion = True
         except OSError as error:
-            self.refusals.append(message_of(error))
+            self.errors.append(message_of(error))
         else:
             yield from deeper
 
 
-def _absence(path: Path) -> NotFoundError:
+def _not_found(path: Path) -> NotFoundError:
     if notes := notes_on_stock([path]):
         return NotFoundError(notes[0])
     if is_stock(path):
@@ -210,7 +210,7 @@ def _subfolders(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names - passed_over) if not name.startswith(".")]
 
 
-def _without_repeats(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
+def _merge_links(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
     """Where links give a folder several names, its own is the key, and the links are the value."""
     real_root = root.resolve()
     by_target: dict[Path, list[Path]] = {}
@@ -222,7 +222,7 @@ def _without_repeats(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, 
     return {own: tuple(filter(Path.is_symlink, others)) for own, *others in by_target.values()}
 
 
-def _of_step(found: list[Found], step: int, path: Path) -> list[Found]:
+def _of_step(found: list[CheckpointInfo], step: int, path: Path) -> list[CheckpointInfo]:
     # Only its name can tell the step of one whose manifest is lost.
     chosen = [
         each
@@ -234,7 +234,7 @@ def _of_step(found: list[Found], step: int, path: Path) -> list[Found]:
     return chosen
 
 
-def _without_abandoned(found: list[Found], path: Path) -> list[Found]:
+def _without_abandoned(found: list[CheckpointInfo], path: Path) -> list[CheckpointInfo]:
     if live := [each for each in found if not each.abandoned]:
         return live
     raise NotFoundError(
@@ -242,7 +242,7 @@ def _without_abandoned(found: list[Found], path: Path) -> list[Found]:
     )
 
 
-def _newest(found: list[Found], path: Path, warnings: list[str]) -> Found:
+def _newest(found: list[CheckpointInfo], path: Path, warnings: list[str]) -> CheckpointInfo:
     runs = sorted({str(each.folder.parent) for each in found})
     if len(runs) > 1:
         raise UsageError(f"{path} has checkpoints in several folders; name one: {', '.join(runs)}")

@@ -13,7 +13,7 @@ from headrace import _native
 from headrace._base._errors import Error, UsageError
 from headrace._runtime import _devices
 from headrace.cli import _arguments
-from headrace.cli._command_result import Outcome, Status, message_of
+from headrace.cli._command_result import CommandResult, Status, message_of
 from headrace.cli._storage_probe import seconds_per_save
 from headrace.cli._terminal import size_text, table
 
@@ -32,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_size(parser, "--sample", "256MB", "the most to write in one timed save")
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     directory = _nearest_folder(arguments.directory)
     torch = _torch()  # first, since it brings its own NCCL
     devices = _devices.devices()
     storage = _storage(directory, arguments.size, arguments.sample)
-    facts = {
+    report = {
         "python": platform.python_version(),
         "torch": torch,
         "devices": devices,
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if storage.get("checkpoints_that_fit", 2) < 2:
         warnings.append("there is no room for two checkpoints, and even keep=1 needs that")
     status = Status.FAILED if "problem" in storage else Status.OK
-    return Outcome(facts, table(_rows(facts)), status, warnings)
+    return CommandResult(report, table(_rows(report)), status, warnings)
 
 
 def _nearest_folder(path: Path) -> Path:
@@ -88,8 +88,8 @@ def _collectives(devices: dict[str, int | str], torch: dict[str, Any]) -> dict[s
     for backend, count in devices.items():
         if backend != "cpu":
             is_there = isinstance(count, int)
-            verdict = _opens(backend) if is_there else f"there is no {backend} device"
-            found[_LIBRARIES.get(backend, backend)] = verdict
+            availability = _opens(backend) if is_there else f"there is no {backend} device"
+            found[_LIBRARIES.get(backend, backend)] = availability
     return found
 
 
@@ -103,14 +103,14 @@ def _opens(backend: str) -> bool | str:
 
 def _storage(directory: Path, size: int, sample: int) -> dict[str, Any]:
     free = shutil.disk_usage(directory).free
-    facts = {"path": str(directory), "free_bytes": free, "checkpoint_bytes": size}
+    report = {"path": str(directory), "free_bytes": free, "checkpoint_bytes": size}
     # Two samples are there at once, and a job that is running here needs room too.
     sample = max(1, min(sample, size, free // 8))
     try:
         speed = sample / seconds_per_save(directory, sample)
     except OSError as error:
-        return facts | {"problem": f"cannot save here: {error.strerror or error}"}
-    return facts | {
+        return report | {"problem": f"cannot save here: {error.strerror or error}"}
+    return report | {
         "sample_bytes": sample,
         "bytes_per_second": round(speed),
         "seconds_per_checkpoint": size / speed,
@@ -118,9 +118,9 @@ def _storage(directory: Path, size: int, sample: int) -> dict[str, Any]:
     }
 
 
-def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    torch, storage = facts["torch"], facts["storage"]
-    yield "Python", facts["python"]
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    torch, storage = report["torch"], report["storage"]
+    yield "Python", report["python"]
     yield "PyTorch", torch.get("problem") or torch["version"]
     if "guard" in torch:
         fallback = "does not work on this PyTorch, so saves copy host tensors at the call"
@@ -128,11 +128,11 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         danger = "unsafe on this PyTorch, so wait for a task before you resize its tensors"
         yield "  early resize", "safe" if torch["holds_memory"] else danger
     yield "Devices", ""
-    for backend, count in facts["devices"].items():
+    for backend, count in report["devices"].items():
         yield f"  {backend}", str(count) if isinstance(count, int) else f"none: {count}"
     yield "Collectives", ""
-    for library, verdict in facts["collectives"].items():
-        yield f"  {library}", "found" if verdict is True else f"no: {verdict}"
+    for library, availability in report["collectives"].items():
+        yield f"  {library}", "found" if availability is True else f"no: {availability}"
     yield "Storage", storage["path"]
     yield "  free", size_text(storage["free_bytes"])
     if "problem" in storage:

@@ -10,7 +10,7 @@ from headrace.cli._command_result import NotFoundError
 
 
 @dataclass(frozen=True)
-class TensorFacts:
+class TensorMetadata:
     dtype: str
     shape: list[int]
     bytes: int
@@ -20,16 +20,16 @@ class TensorFacts:
 
 
 @dataclass(frozen=True)
-class EntryFacts:
+class EntryMetadata:
     rank: int
     per_rank: bool
     tree: Node
-    tensors: dict[str, TensorFacts]
+    tensors: dict[str, TensorMetadata]
 
 
 def entries_of(
     source: _native.CheckpointSource, only: str | None, rank: int | None
-) -> dict[str, EntryFacts]:
+) -> dict[str, EntryMetadata]:
     """Returns the entries as `rank` saved them, or else each as its first rank did."""
     ranks = source.summary.ranks
     if rank is not None and rank >= ranks:
@@ -46,7 +46,7 @@ def entries_of(
     return entries
 
 
-def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> EntryFacts | None:
+def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> EntryMetadata | None:
     stored = source.entry(name, rank)
     if stored is None:
         return None
@@ -55,8 +55,8 @@ def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> Ent
     tensors = {}
     for key, tensor_id, dtype, shape, size, parts, differed in rows:
         first = first_names.setdefault(tensor_id, key)
-        tensors[key] = TensorFacts(
+        tensors[key] = TensorMetadata(
             dtype, shape, size, parts, differed, None if first == key else first
         )
     default = {"dict": [node for key in tensors for node in (key, {"tensor": key})]}
-    return EntryFacts(saved_by, per_rank, json.loads(tree) if tree else default, tensors)
+    return EntryMetadata(saved_by, per_rank, json.loads(tree) if tree else default, tensors)

@@ -9,15 +9,15 @@ from typing import Any
 from headrace import _native
 from headrace._base._errors import DamageError, UsageError
 from headrace.cli import _arguments, _destination, _fidelity, _weights
-from headrace.cli._command_result import NotFoundError, Outcome
+from headrace.cli._command_result import CommandResult, NotFoundError
 from headrace.cli._discovery import on_newest
-from headrace.cli._entries import EntryFacts, entries_of
+from headrace.cli._entries import EntryMetadata, entries_of
 from headrace.cli._pretrained import ties_again
 from headrace.cli._sidecar_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     adapters_in,
-    copy_companions,
+    copy_sidecar_files,
     model_config,
     record_dtype,
 )
@@ -40,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_size(parser, "--max-shard-size", "5GB", "of one file, unless a tensor is larger")
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
-    _destination.check_vacant(arguments.output)
+def run(arguments: argparse.Namespace) -> CommandResult:
+    _destination.check_unused(arguments.output)
     return on_newest(arguments.path, arguments.step, lambda source: _export(source, arguments))
 
 
-def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
+def _export(source: Path, arguments: argparse.Namespace) -> CommandResult:
     opened, checkpoint = _native.CheckpointSource(source), _native.Checkpoint(source)
     if _native.summary_of(source).sequence != opened.summary.sequence:
         raise DamageError(f"{source} was replaced while it was being opened")
@@ -60,13 +60,13 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
     if entry.per_rank and arguments.rank is None:
         warnings.append(f"{name!r} differed between ranks, and this is rank {entry.rank}'s")
     with _destination.building(arguments.output) as folder:
-        warnings += copy_companions(opened, source, folder, with_adapters=False)
+        warnings += copy_sidecar_files(opened, source, folder, with_adapters=False)
         config = model_config(folder)
         warnings += _fidelity.check_layout(entry.tree, stored, config)
-        weights, dtype, doubts = _fidelity.choose_dtypes(
+        weights, dtype, dtype_warnings = _fidelity.choose_dtypes(
             [*stored.values()], config, arguments.dtype
         )
-        warnings += doubts
+        warnings += dtype_warnings
         if dtype:
             record_dtype(folder, dtype)
         weights, tied = _without_tied(weights, {} if arguments.untie else config)
@@ -83,48 +83,48 @@ def _export(source: Path, arguments: argparse.Namespace) -> Outcome:
         files = _files_in(folder)
 
     size = sum(each.bytes for each in weights)
-    facts = {"entry": name, "files": files, "tensors": len(weights), "bytes": size, "tied": tied}
-    return _outcome(source, checkpoint.step, arguments.output, facts, warnings)
+    report = {"entry": name, "files": files, "tensors": len(weights), "bytes": size, "tied": tied}
+    return _result(source, checkpoint.step, arguments.output, report, warnings)
 
 
 def _export_adapters(
     opened: _native.CheckpointSource, source: Path, arguments: argparse.Namespace
-) -> Outcome:
+) -> CommandResult:
     """Only PEFT knows the names under which it reads them, so its own files go as they are."""
     if arguments.dtype or arguments.prefix:
         raise UsageError(f"{source} holds PEFT's adapters, which take no --dtype or --prefix")
     with _destination.building(arguments.output) as folder:
-        warnings = copy_companions(opened, source, folder, with_adapters=True)
+        warnings = copy_sidecar_files(opened, source, folder, with_adapters=True)
         files = _files_in(folder)
         size = sum(each.stat().st_size for each in folder.rglob(ADAPTER_WEIGHTS))
-    facts: dict[str, Any] = {
+    report: dict[str, Any] = {
         "entry": None,
         "files": files,
         "tensors": None,
         "bytes": size,
         "tied": {},
     }
-    return _outcome(source, opened.summary.step, arguments.output, facts, warnings)
+    return _result(source, opened.summary.step, arguments.output, report, warnings)
 
 
 def _files_in(folder: Path) -> list[str]:
     return sorted(str(each.relative_to(folder)) for each in folder.rglob("*") if each.is_file())
 
 
-def _outcome(
-    source: Path, step: int, output: Path, facts: dict[str, Any], warnings: list[str]
-) -> Outcome:
-    what = "the adapters" if facts["entry"] is None else repr(facts["entry"])
-    lines = [f"{output}: {what} of step {step}, {size_text(facts['bytes'])}"]
-    lines += [f"  {each}" for each in facts["files"]]
-    lines += [f"left out {key}, which is tied to {first}" for key, first in facts["tied"].items()]
-    places = {"path": str(source), "step": step, "output": str(output)}
-    return Outcome(places | facts, lines, warnings=warnings)
+def _result(
+    source: Path, step: int, output: Path, report: dict[str, Any], warnings: list[str]
+) -> CommandResult:
+    what = "the adapters" if report["entry"] is None else repr(report["entry"])
+    lines = [f"{output}: {what} of step {step}, {size_text(report['bytes'])}"]
+    lines += [f"  {each}" for each in report["files"]]
+    lines += [f"left out {key}, which is tied to {first}" for key, first in report["tied"].items()]
+    paths = {"path": str(source), "step": step, "output": str(output)}
+    return CommandResult(paths | report, lines, warnings=warnings)
 
 
 def _chosen_entry(
     opened: _native.CheckpointSource, name: str | None, rank: int | None
-) -> tuple[str, EntryFacts]:
+) -> tuple[str, EntryMetadata]:
     entries = {k: v for k, v in entries_of(opened, name, rank).items() if v.tensors}
     if not entries:
         raise NotFoundError(f"{'the checkpoint' if name is None else repr(name)} has no tensors")
@@ -135,7 +135,7 @@ def _chosen_entry(
 
 
 def _weights_of(
-    checkpoint: _native.Checkpoint, name: str, entry: EntryFacts, prefix: str
+    checkpoint: _native.Checkpoint, name: str, entry: EntryMetadata, prefix: str
 ) -> dict[str, Weight]:
     """Gives them by their stored names, in their stored dtypes."""
     stored = checkpoint.entry(name, entry.rank, False)
@@ -192,7 +192,7 @@ def _write(
         for name, weights in shards.items():
             overflowed += _weights.write(checkpoint, weights, folder / name, bar.update)
     if not is_adapter:
-        places = {each.key: name for name, weights in shards.items() for each in weights}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+        weight_map = {each.key: name for name, weights in shards.items() for each in weights}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
     return overflowed

@@ -8,8 +8,15 @@ from typing import Any
 
 from headrace._base._errors import Error
 from headrace.cli import _arguments
-from headrace.cli._command_result import Outcome, message_of, state_after, worst_of
-from headrace.cli._discovery import ATTEMPTS, Found, facts_of, find, notes_beside, overtaken
+from headrace.cli._command_result import CommandResult, message_of, state_after, worst_of
+from headrace.cli._discovery import (
+    ATTEMPTS,
+    CheckpointInfo,
+    deleted_too_fast,
+    find,
+    metadata_report,
+    notes_beside,
+)
 from headrace.cli._terminal import metrics_text, size_text, table
 
 
@@ -19,22 +26,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
         found = find(arguments.path, None, warnings)
-        if listed := [facts for each in found if (facts := _describe(each))]:
+        if listed := [report for each in found if (report := _describe(each))]:
             break
     else:
-        raise overtaken(arguments.path)
+        raise deleted_too_fast(arguments.path)
     warnings += [each["problem"] for each in listed if "problem" in each]
     warnings += notes_beside(found, arguments.path)
     lines = table(map(_row, listed), ["step", "size", "ranks", "saved", "folder", "metrics"])
     status = worst_of(each["state"] for each in listed)
-    return Outcome({"checkpoints": listed}, lines, status, warnings)
+    return CommandResult({"checkpoints": listed}, lines, status, warnings)
 
 
-def _describe(found: Found) -> dict[str, Any] | None:
+def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
     """None if it has just been deleted."""
     place = {"path": str(found.folder), "links": [str(each) for each in found.links]}
     if isinstance(found.summary, Error):
@@ -47,7 +54,7 @@ def _describe(found: Found) -> dict[str, Any] | None:
     return {
         **place,
         "state": "committed",
-        **facts_of(found.summary),
+        **metadata_report(found.summary),
         "abandoned": found.abandoned,
         "nan": found.summary.nan or None,
         "bytes": size,
@@ -59,21 +66,21 @@ def _bytes_in(folder: Path) -> int:
     return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
 
 
-def _row(facts: dict[str, Any]) -> list[object]:
-    folder = facts["path"]
-    if links := [os.path.relpath(each, Path(folder).parent) for each in facts["links"]]:
+def _row(report: dict[str, Any]) -> list[object]:
+    folder = report["path"]
+    if links := [os.path.relpath(each, Path(folder).parent) for each in report["links"]]:
         folder += f" ({', '.join(links)})"
-    if "problem" in facts:
-        return [facts["state"], "", "", "", folder, ""]
-    if facts["abandoned"]:
+    if "problem" in report:
+        return [report["state"], "", "", "", folder, ""]
+    if report["abandoned"]:
         folder += " [abandoned]"
-    if facts["nan"]:
-        folder += f" [NaN in {facts['nan']}]"
+    if report["nan"]:
+        folder += f" [NaN in {report['nan']}]"
     return [
-        facts["step"],
-        size_text(facts["bytes"]),
-        facts["ranks"],
-        f"{datetime.fromisoformat(facts['saved']):%Y-%m-%d %H:%M}",
+        report["step"],
+        size_text(report["bytes"]),
+        report["ranks"],
+        f"{datetime.fromisoformat(report['saved']):%Y-%m-%d %H:%M}",
         folder,
-        metrics_text(facts["metrics"]),
+        metrics_text(report["metrics"]),
     ]

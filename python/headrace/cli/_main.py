@@ -1,4 +1,4 @@
-"""Parses the command line, runs one command, and prints its outcome."""
+"""Parses the command line, runs one command, and prints its result."""
 
 import argparse
 import contextlib
@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from headrace._base._errors import Error, UsageError
 from headrace.cli import _doctor, _export, _ls, _show, _verify
-from headrace.cli._command_result import Outcome, Status, message_of, status_of
-from headrace.cli._terminal import inert
+from headrace.cli._command_result import CommandResult, Status, message_of, status_of
+from headrace.cli._terminal import escaped
 
 _COMMANDS = {"ls": _ls, "show": _show, "verify": _verify, "export": _export, "doctor": _doctor}
 _EXIT_CODES = """exit codes:
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _SIGNALLED + signal.SIGPIPE
-        _complain(f"cannot print: {message_of(error)}")
+        _print_error(f"cannot print: {message_of(error)}")
         return Status.FAILED
     except SystemExit as stop:  # after --help, or a signal
         return int(stop.code or 0)
@@ -57,22 +57,22 @@ def _run(words: list[str]) -> int:
     as_json = "--json" in words  # for an error in the other words
     try:
         arguments = _parser().parse_args(words)
-        outcome: Outcome = _COMMANDS[arguments.command].run(arguments)
+        result: CommandResult = _COMMANDS[arguments.command].run(arguments)
     except (Error, OSError, MemoryError) as error:
-        _complain(message_of(error))
+        _print_error(message_of(error))
         if as_json:
             print(json.dumps({"error": message_of(error)}))
         return status_of(error)
 
     if as_json:
-        print(json.dumps(outcome.facts | {"warnings": outcome.warnings}))
+        print(json.dumps(result.report | {"warnings": result.warnings}))
     else:
-        for line in outcome.lines:
-            print(inert(line.rstrip(" ")))
+        for line in result.lines:
+            print(escaped(line.rstrip(" ")))
     sys.stdout.flush()
-    for warning in outcome.warnings:
-        _complain(f"warning: {warning}")
-    return outcome.status
+    for warning in result.warnings:
+        _print_error(f"warning: {warning}")
+    return result.status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,8 +91,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _complain(message: str) -> None:
-    print(f"headrace: {inert(message)}", file=sys.stderr)
+def _print_error(message: str) -> None:
+    print(f"headrace: {escaped(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

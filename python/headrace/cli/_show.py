@@ -7,11 +7,11 @@ from typing import Any
 
 from headrace import _native
 from headrace.cli import _arguments
-from headrace.cli._command_result import Outcome
-from headrace.cli._discovery import facts_of, on_newest
-from headrace.cli._entries import EntryFacts, entries_of
+from headrace.cli._command_result import CommandResult
+from headrace.cli._discovery import metadata_report, on_newest
+from headrace.cli._entries import EntryMetadata, entries_of
 from headrace.cli._terminal import metrics_text, size_text, table
-from headrace.cli._tree_view import outline
+from headrace.cli._tree_view import tree_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--depth", type=_arguments.count, help="levels to show below each entry")
 
 
-def run(arguments: argparse.Namespace) -> Outcome:
+def run(arguments: argparse.Namespace) -> CommandResult:
     return on_newest(arguments.path, arguments.step, lambda folder: _show(folder, arguments))
 
 
-def _show(folder: Path, arguments: argparse.Namespace) -> Outcome:
+def _show(folder: Path, arguments: argparse.Namespace) -> CommandResult:
     source = _native.CheckpointSource(folder)
     entries = entries_of(source, arguments.entry, arguments.rank)
-    facts = {
+    report = {
         "path": str(folder),
-        **facts_of(source.summary),
+        **metadata_report(source.summary),
         "files": [
             {"name": name, "bytes": size, "attached": is_attached}
             for name, size, is_attached in source.files()
@@ -40,21 +40,23 @@ def _show(folder: Path, arguments: argparse.Namespace) -> Outcome:
             for name, entry in entries.items()
         },
     }
-    return Outcome(facts, _lines(facts, entries, arguments.depth))
+    return CommandResult(report, _lines(report, entries, arguments.depth))
 
 
 def _lines(
-    facts: dict[str, Any], entries: dict[str, EntryFacts], depth: int | None
+    report: dict[str, Any], entries: dict[str, EntryMetadata], depth: int | None
 ) -> Iterator[str]:
-    files = facts["files"]
+    files = report["files"]
     heading = {
-        "folder": facts["path"],
-        "step": facts["step"],
-        "ranks": facts["ranks"],
+        "folder": report["path"],
+        "step": report["step"],
+        "ranks": report["ranks"],
         "size": size_text(sum(each["bytes"] for each in files)),
-        "metrics": metrics_text(facts["metrics"]),
+        "metrics": metrics_text(report["metrics"]),
         "attached": ", ".join(each["name"] for each in files if each["attached"]),
     }
     yield from table(row for row in heading.items() if row[1] != "")
     yield ""
-    yield from table(row for name, entry in entries.items() for row in outline(name, entry, depth))
+    yield from table(
+        row for name, entry in entries.items() for row in tree_rows(name, entry, depth)
+    )

@@ -22,7 +22,7 @@ def adapters_in(opened: _native.CheckpointSource, source: Path) -> bool:
     return is_attached or any(source.glob(f"*/{ADAPTER_WEIGHTS}"))
 
 
-def copy_companions(
+def copy_sidecar_files(
     opened: _native.CheckpointSource, source: Path, folder: Path, *, with_adapters: bool
 ) -> list[str]:
     """Gives a warning of those that the manifest does not list, and so could not be checked."""

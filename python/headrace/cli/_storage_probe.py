@@ -29,4 +29,4 @@ def seconds_per_save(directory: Path, size: int) -> float:
             checkpointer.wait()
             times.append(time.perf_counter() - start)
             bar.update(size)
-    return statistics.median(times[1:])  # the first also faults in its staging memory
+    return statistics.median(times[1:])  # the first also errors in its staging memory

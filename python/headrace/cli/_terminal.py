@@ -9,7 +9,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 
-def inert(text: str) -> str:
+def escaped(text: str) -> str:
     """With escapes for what a terminal would obey or hide: a checkpoint may hold any name."""
     if text.isprintable():
         return text
@@ -17,7 +17,7 @@ def inert(text: str) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> list[str]:
-    cells = [[inert(str(cell)) for cell in row] for row in rows]
+    cells = [[escaped(str(cell)) for cell in row] for row in rows]
     if not cells:
         return []
     text = tabulate(cells, headers, "plain", disable_numparse=True, preserve_whitespace=True)
@@ -35,7 +35,7 @@ def metrics_text(metrics: Mapping[str, float | str]) -> str:
 def progress(description: str, total_bytes: int) -> "tqdm[NoReturn]":
     """Shown only on a terminal, and only once the work has proved long."""
     return tqdm(
-        desc=inert(description),
+        desc=escaped(description),
         total=total_bytes,
         unit="B",
         unit_scale=True,

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace._state import _values
 from headrace._state._type_registry import MAPPING_TYPES, Node
-from headrace.cli._entries import EntryFacts, TensorFacts
+from headrace.cli._entries import EntryMetadata, TensorMetadata
 from headrace.cli._terminal import size_text
 
 Row = tuple[str, str, str, str]
@@ -17,10 +17,10 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _LONGEST_VALUE
 
 
-def outline(name: str, entry: EntryFacts, depth: int | None) -> Iterator[Row]:
+def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Row]:
     def rows(label: str, node: Node, level: int) -> Iterator[Row]:
         label = "  " * level + label
-        kind, children = _opened(node)
+        kind, children = _kind_and_children(node)
         if tensor := _tensor_at(node, entry):
             yield label, f"{tensor.dtype}{tensor.shape}", size_text(tensor.bytes), _layout(tensor)
         elif not children or _is_flat(node):
@@ -42,12 +42,12 @@ def outline(name: str, entry: EntryFacts, depth: int | None) -> Iterator[Row]:
     yield from below
 
 
-def _tensor_at(node: Node, entry: EntryFacts) -> TensorFacts | None:
+def _tensor_at(node: Node, entry: EntryMetadata) -> TensorMetadata | None:
     name = node.get("tensor", node.get("array")) if isinstance(node, dict) else None
     return entry.tensors.get(name) if isinstance(name, str) else None
 
 
-def _layout(tensor: TensorFacts) -> str:
+def _layout(tensor: TensorMetadata) -> str:
     notes = [f"axis {axis} in {n} shards" for axis, n in enumerate(tensor.parts) if n > 1]
     if tensor.per_rank:
         notes.append("differs by rank")
@@ -56,7 +56,7 @@ def _layout(tensor: TensorFacts) -> str:
     return ", ".join(notes)
 
 
-def _opened(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
+def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     """A node's kind, and its children by label if it is a container. C++ may save any JSON."""
     if isinstance(node, list):
         return "list", _numbered(node)
@@ -75,14 +75,14 @@ def _numbered(items: list[Node]) -> list[tuple[str, Node]]:
 
 def _is_flat(node: Node) -> bool:
     """Whether one line will do: it has no tensor and no keys."""
-    kind, children = _opened(node)
+    kind, children = _kind_and_children(node)
     if children is None:
         return not (isinstance(node, dict) and node.keys() & {"tensor", "array"})
     return kind not in MAPPING_TYPES and all(_is_flat(each) for _, each in children)
 
 
 def _text(node: Node) -> str:
-    kind, children = _opened(node)
+    kind, children = _kind_and_children(node)
     if children is None:
         return _leaf_text(node)
     items = ", ".join(_text(each) for _, each in children[:_LONGEST_VALUE])

@@ -1,4 +1,4 @@
-"""Writes stored tensors to a safetensors file, a bounded slab at a time."""
+"""Writes stored tensors to a safetensors file, a bounded chunk at a time."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from headrace import _native
 
 Item = TypeVar("Item")
 
-SLAB_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
 CASTS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 FLOATS: dict[str, np.dtype[Any]] = {
     "F64": np.dtype(np.float64),
@@ -50,7 +50,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class _Slab:
+class _ExportChunk:
     """A box that is contiguous in the row-major whole."""
 
     weight: Weight
@@ -86,48 +86,50 @@ def write(
 ) -> list[str]:
     """Gives the keys of those in which the cast made a finite value infinite."""
     weights = sorted(weights, key=lambda each: -each.width)  # so that each is aligned
-    slabs = itertools.chain.from_iterable(map(_slabs, weights))
+    chunks = itertools.chain.from_iterable(map(_chunks, weights))
     overflowed = []
     with path.open("xb") as file:
         file.write(_header(weights))
-        for batch in in_groups(slabs, lambda each: each.stored_bytes, SLAB_BYTES):
-            for slab, stored in zip(batch, _read(checkpoint, batch), strict=True):
-                data, has_overflowed = _cast(stored, slab.weight)
+        for group in in_groups(chunks, lambda each: each.stored_bytes, CHUNK_BYTES):
+            for chunk, stored in zip(group, _read(checkpoint, group), strict=True):
+                data, has_overflowed = _cast(stored, chunk.weight)
                 if has_overflowed:
-                    overflowed.append(slab.weight.key)
+                    overflowed.append(chunk.weight.key)
                 advance(file.write(data.data))
     return list(dict.fromkeys(overflowed))
 
 
 def _header(weights: list[Weight]) -> bytes:
-    likes = _views((0, each.dtype, each.shape) for each in weights)
-    return _native.export_header([each.key for each in weights], likes)
+    views = _views((0, each.dtype, each.shape) for each in weights)
+    return _native.export_header([each.key for each in weights], views)
 
 
-def _slabs(weight: Weight) -> Iterator[_Slab]:
+def _chunks(weight: Weight) -> Iterator[_ExportChunk]:
     shape = weight.shape
     if weight.bytes == 0:
         return
     if not shape:
-        yield _Slab(weight, (), ())
+        yield _ExportChunk(weight, (), ())
         return
-    most = SLAB_BYTES // max(weight.width, weight.stored_width)
+    most = CHUNK_BYTES // max(weight.width, weight.stored_width)
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
     inner = shape[axis + 1 :]
     rows = most // math.prod(inner)
     for outer in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], rows):
             extent = min(rows, shape[axis] - start)
-            yield _Slab(weight, (*outer, start, *[0] * len(inner)), (*[1] * axis, extent, *inner))
+            yield _ExportChunk(
+                weight, (*outer, start, *[0] * len(inner)), (*[1] * axis, extent, *inner)
+            )
 
 
-def _read(checkpoint: _native.Checkpoint, slabs: list[_Slab]) -> list[NDArray[np.uint8]]:
-    buffers = [np.empty(each.stored_bytes, np.uint8) for each in slabs]
+def _read(checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]) -> list[NDArray[np.uint8]]:
+    buffers = [np.empty(each.stored_bytes, np.uint8) for each in chunks]
     views = _views(
-        (buffer.ctypes.data, slab.weight.stored_dtype, slab.shape)
-        for buffer, slab in zip(buffers, slabs, strict=True)
+        (buffer.ctypes.data, chunk.weight.stored_dtype, chunk.shape)
+        for buffer, chunk in zip(buffers, chunks, strict=True)
     )
-    checkpoint.read([(each.weight.id, each.weight.shape, each.origin) for each in slabs], views)
+    checkpoint.read([(each.weight.id, each.weight.shape, each.origin) for each in chunks], views)
     return buffers
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from headrace._base._errors import UsageError
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace.lightning import _links
+from headrace.lightning._checkpoint_io import HeadraceCheckpointIO, install
+from headrace.lightning._checkpointer_pool import SaveRequest
 from headrace.lightning._package import VARIABLE, pl
-from headrace.lightning._plugin import Plugin, install
 from headrace.lightning._state import check_hyper_parameters
-from headrace.lightning._writer import Change
 
 
 # A checkpoint files a callback's state under its class's name, so this has to be Lightning's.
@@ -34,7 +34,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     ) -> None:
         super().__init__(*args, **kwargs)
         self._options: dict[str, Any] = {"memory_budget": memory_budget, "snapshot": snapshot}
-        self._change: Change | None = None
+        self._request: SaveRequest | None = None
         self._last_saved_with: object = None  # the metrics of the latest top-k save
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -51,7 +51,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
                 f"{self.dirpath} is not on a mounted file system; use Lightning's ModelCheckpoint"
             )
         Checkpointer(self._run, **self._options)  # checks them, and touches nothing
-        plugin.writer.options[self._run] = self._options
+        plugin.pool.options[self._run] = self._options
         if stage == "fit":
             _refuse_uploads(trainer)
 
@@ -70,10 +70,10 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         )
         if trainer.is_global_zero and (self.save_top_k != 0 or self.save_last):
             state = {"model": pl_module, "optimizers": trainer.optimizers}
-            install(trainer).writer.reserve_staging(self._run, state)
+            install(trainer).pool.reserve_staging(self._run, state)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any, **kwargs: Any) -> None:
-        install(trainer).writer.poll()
+        install(trainer).pool.poll()
         super().on_train_batch_end(trainer, *args, **kwargs)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -82,9 +82,9 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         wait(trainer)
 
     def file_exists(self, filepath: str | Path, trainer: pl.Trainer) -> bool:
-        if self._change and _links.absolute(filepath) in self._change.names:
+        if self._request and _links.absolute(filepath) in self._request.names:
             return True
-        install(trainer).writer.wait()
+        install(trainer).pool.wait()
         return super().file_exists(filepath, trainer)
 
     def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
@@ -96,9 +96,9 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     def _save_topk_checkpoint(
         self, trainer: pl.Trainer, monitor_candidates: dict[str, Tensor]
     ) -> None:
-        with self._one_save(trainer) as change:
+        with self._one_save(trainer) as request:
             super()._save_topk_checkpoint(trainer, monitor_candidates)
-            if change.names:
+            if request.names:
                 # Lightning asks for "last" next, and a second save would wait for the first.
                 self._save_last_checkpoint(trainer, monitor_candidates)
                 self._last_saved_with = monitor_candidates
@@ -112,21 +112,21 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
                 super()._save_last_checkpoint(trainer, monitor_candidates)
 
     def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
-        with self._one_save(trainer) as change:
-            change.names.append(_links.absolute(filepath))
+        with self._one_save(trainer) as request:
+            request.names.append(_links.absolute(filepath))
         self._last_global_step_saved = trainer.global_step
         self._last_checkpoint_saved = filepath
 
     def _link_checkpoint(self, trainer: pl.Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
         existing, name = _links.absolute(filepath), _links.absolute(linkpath)
-        if self._change and existing in self._change.names:
-            self._change.names.append(name)
+        if self._request and existing in self._request.names:
+            self._request.names.append(name)
         elif trainer.is_global_zero:
-            install(trainer).writer.link(name, existing)
+            install(trainer).pool.link(name, existing)
 
     def _remove_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
-        if self._change and self._change.names:
-            self._change.obsolete.append(_links.absolute(filepath))
+        if self._request and self._request.names:
+            self._request.obsolete.append(_links.absolute(filepath))
         else:
             super()._remove_checkpoint(trainer, filepath)
 
@@ -135,35 +135,35 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         return Path(str(self.dirpath)).expanduser().resolve()
 
     @contextlib.contextmanager
-    def _one_save(self, trainer: pl.Trainer) -> Iterator[Change]:
+    def _one_save(self, trainer: pl.Trainer) -> Iterator[SaveRequest]:
         """Gathers the names that are saved and removed inside it, and then saves once."""
-        if self._change:
-            yield self._change
+        if self._request:
+            yield self._request
             return
-        change = self._change = Change(self._run)
+        request = self._request = SaveRequest(self._run)
         try:
-            yield change
+            yield request
         finally:
-            self._change = None
-        if not change.names:
+            self._request = None
+        if not request.names:
             return
         if self.monitor and self.monitor in trainer.callback_metrics:
-            change.metrics[self.monitor] = trainer.callback_metrics[self.monitor]
+            request.metrics[self.monitor] = trainer.callback_metrics[self.monitor]
         # By the commit, this callback may have moved on to the next checkpoint.
         as_of_now = copy.copy(self)
         as_of_now.best_k_models = dict(self.best_k_models)
-        change.announce = functools.partial(_tell_loggers, trainer, as_of_now)
-        trainer.save_checkpoint(change.names[0], self.save_weights_only, storage_options=change)
+        request.on_commit = functools.partial(_notify_loggers, trainer, as_of_now)
+        trainer.save_checkpoint(request.names[0], self.save_weights_only, storage_options=request)
 
 
 def wait(trainer: pl.Trainer) -> None:
     """Blocks until every checkpoint so far is there under its name. Every rank calls it."""
-    if isinstance(plugin := trainer.strategy.checkpoint_io, Plugin):
-        plugin.writer.wait()
+    if isinstance(plugin := trainer.strategy.checkpoint_io, HeadraceCheckpointIO):
+        plugin.pool.wait()
         trainer.strategy.barrier()
 
 
-def _tell_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
+def _notify_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
     for logger in trainer.loggers:
         logger.after_save_checkpoint(callback)
 

@@ -9,7 +9,7 @@ from headrace import _native
 from headrace._checkpoint._checkpointer import Checkpointer, SaveFiles
 from headrace.transformers._folders import FORMAT
 from headrace.transformers._ranks import from_each_rank
-from headrace.transformers._resume_blockers import signposts
+from headrace.transformers._resume_blockers import resume_blockers
 
 
 class TrainerCheckpointer(Checkpointer):
@@ -53,7 +53,7 @@ class TrainerCheckpointer(Checkpointer):
             # A manifest has no names for files in subfolders.
             unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
             if "optimizer" in state:
-                unlisted |= signposts()  # which the user may delete
+                unlisted |= resume_blockers()  # which the user may delete
             return SaveFiles(files, unlisted, self._step_of(best))
 
         self._save(step, state, metrics, gather)

@@ -47,7 +47,7 @@ def resumable_in(run: Path) -> list[Path]:
     return [each.folder for each in resumable]
 
 
-class Saved:
+class SavedCheckpoint:
     """One of our checkpoints, under any name."""
 
     def __init__(self, folder: Path) -> None:

@@ -13,15 +13,15 @@ _ADVICE = (
 )
 
 
-class _Refusal:
+class _ResumeBlocker:
     def __reduce__(self) -> Any:
         # One of the few calls that the safe loader makes, and its error quotes the argument.
         return torch.device, (_ADVICE,)
 
 
 @functools.cache
-def signposts() -> dict[str, bytes]:
+def resume_blockers() -> dict[str, bytes]:
     """The stock code reads neither unless it finds both."""
     content = io.BytesIO()
-    torch.save(_Refusal(), content)
+    torch.save(_ResumeBlocker(), content)
     return dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), content.getvalue())

@@ -12,27 +12,29 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 from headrace.transformers._support import bare_model, has_adapters
 
 
-class Files:
+class SidecarFiles:
     """The configuration, tokenizer, arguments and Trainer state; and adapters, which are small."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._description: dict[str, bytes] = {}
-        self._described: list[Any] | None = None
+        self._cached_files: dict[str, bytes] = {}
+        self._cached_for: list[Any] | None = None
 
     def gather(self, scratch: Path) -> dict[str, bytes]:
         trainer = self._trainer
         if has_adapters(bare_model(trainer)):
             trainer._save(str(scratch))
-        elif self._outline() != self._described:  # a tokenizer takes longer than the rest of a save
+        elif (
+            self._cache_key() != self._cached_for
+        ):  # a tokenizer takes longer than the rest of a save
             trainer._save(str(scratch), state_dict={})
             (scratch / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-            self._description, self._described = _contents(scratch), self._outline()
+            self._cached_files, self._cached_for = _contents(scratch), self._cache_key()
         self._note_callbacks()
         trainer.state.save_to_json(str(scratch / TRAINER_STATE_NAME))
-        return self._description | _contents(scratch)
+        return self._cached_files | _contents(scratch)
 
-    def _outline(self) -> list[Any]:
+    def _cache_key(self) -> list[Any]:
         """Changes when the description has to be written again."""
         trainer = self._trainer
         model, processor = bare_model(trainer), trainer.processing_class

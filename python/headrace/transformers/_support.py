@@ -40,7 +40,7 @@ def foreign_engine(trainer: Any) -> str | None:
     return None
 
 
-def obstacle(trainer: Any, ours: type) -> str | None:
+def unsupported_reason(trainer: Any, ours: type) -> str | None:
     """Why the stock code has to write this Trainer's checkpoints, if it has to."""
     args, model = trainer.args, bare_model(trainer)
     if engine := foreign_engine(trainer):
@@ -67,7 +67,7 @@ def obstacle(trainer: Any, ours: type) -> str | None:
     return None
 
 
-def reader(trainer: Any, ours: Any) -> str | None:
+def checkpoint_reader(trainer: Any, ours: Any) -> str | None:
     """What expects each checkpoint to be there as soon as it is saved, if anything does."""
     if type(trainer)._save_checkpoint is not ours._save_checkpoint:
         return f"{type(trainer).__name__}._save_checkpoint"

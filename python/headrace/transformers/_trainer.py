@@ -18,15 +18,15 @@ from headrace.torch._state._rng import Rng
 from headrace.transformers import _support
 from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._folders import (
-    Saved,
+    SavedCheckpoint,
     folder_of,
     is_finished,
     recover_set_aside,
     resumable_in,
 )
-from headrace.transformers._position import Position
+from headrace.transformers._loader_replay_state import LoaderReplayState
 from headrace.transformers._ranks import from_each_rank
-from headrace.transformers._sidecar_files import Files
+from headrace.transformers._sidecar_files import SidecarFiles
 from headrace.transformers._state import metrics_of, training_state_of, weights_of
 
 
@@ -56,17 +56,17 @@ class Trainer(transformers.Trainer):
             "snapshot": snapshot,
         }
         Checkpointer(".", **self._saving_options)  # which judges them now, not at the first save
-        self._writer: TrainerCheckpointer | None = None
+        self._checkpointer: TrainerCheckpointer | None = None
         self._training = False
-        self._forget_run()
+        self._reset_run_state()
         super().__init__(*args, **kwargs)
         if save_when_ready and (self.args.save_total_limit or 0) < 1:
             raise UsageError("save_when_ready would fill the disk without a save_total_limit")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As the stock one. When it returns or raises, the last checkpoint is in place."""
-        if self._save_when_ready and (obstacle := _support.obstacle(self, Trainer)):
-            raise UsageError(f"save_when_ready does not work with {obstacle}")
+        if self._save_when_ready and (reason := _support.unsupported_reason(self, Trainer)):
+            raise UsageError(f"save_when_ready does not work with {reason}")
         *older, newest = self._candidates(resume_from_checkpoint)
         if newest and is_checkpoint(Path(newest)) and (engine := _support.foreign_engine(self)):
             raise UsageError(
@@ -75,10 +75,10 @@ class Trainer(transformers.Trainer):
         self._training = True
         try:
             while True:
-                self._forget_run()
+                self._reset_run_state()
                 try:
                     if newest:
-                        self._writer_for(self.args.output_dir).continue_from(Path(newest))
+                        self._checkpointer_for(self.args.output_dir).continue_from(Path(newest))
                     return super().train(newest, *args, **kwargs)
                 except DamageError as error:
                     if self._has_begun or not older:
@@ -89,23 +89,23 @@ class Trainer(transformers.Trainer):
                         self.neftune_hook_handle.remove()
         finally:
             self._training = False
-            self._close_writer()
+            self._close_checkpointer()
 
-    def _forget_run(self) -> None:
-        self._files = Files(self)
-        self._position = Position()
+    def _reset_run_state(self) -> None:
+        self._files = SidecarFiles(self)
+        self._replay = LoaderReplayState()
         self._has_begun = False
         self._has_reserved = False
         self._saved_step: int | None = None
         self._resumed_rng: dict[str, Any] | None = None
         self._unlogged: dict[str, Any] = {}
 
-    def _writer_for(self, run: str | None) -> TrainerCheckpointer:
+    def _checkpointer_for(self, run: str | None) -> TrainerCheckpointer:
         folder = Path(run or "").absolute()
-        if self._writer is None or self._writer.run != folder:
-            self._close_writer()
-            self._writer = TrainerCheckpointer(folder, self.args, self._saving_options)
-        return self._writer
+        if self._checkpointer is None or self._checkpointer.run != folder:
+            self._close_checkpointer()
+            self._checkpointer = TrainerCheckpointer(folder, self.args, self._saving_options)
+        return self._checkpointer
 
     def _candidates(self, wanted: Any) -> list[str | None]:
         """The checkpoints that a run may start from, the first choice last."""
@@ -132,12 +132,12 @@ class Trainer(transformers.Trainer):
     # Saving
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._position.reach(self.state.global_step)
+        self._replay.reach(self.state.global_step)
         if not self._has_reserved:
             self._has_reserved = True
             self._reserve_staging()
         if self._save_when_ready and self._saved_step != self.state.global_step:
-            ready = self._writer is None or self._writer.ready()
+            ready = self._checkpointer is None or self._checkpointer.ready()
             self.control.should_save |= ready or self.control.should_training_stop
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
@@ -147,53 +147,55 @@ class Trainer(transformers.Trainer):
         saves = self._save_when_ready or args.save_strategy != "no"
         if not saves or args.save_only_model or self.hp_search_backend is not None:
             return
-        if not _support.obstacle(self, Trainer):
+        if not _support.unsupported_reason(self, Trainer):
             state = weights_of(self, self.model_wrapped) | training_state_of(self)
-            _staging.reserve_for(state, self._writer_for(args.output_dir)._native, args.world_size)
+            _staging.reserve_for(
+                state, self._checkpointer_for(args.output_dir)._native, args.world_size
+            )
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if obstacle := _support.obstacle(self, Trainer):
-            self._close_writer()
-            warnings.warn(f"with {obstacle}, the stock code writes the checkpoints", stacklevel=1)
+        if reason := _support.unsupported_reason(self, Trainer):
+            self._close_checkpointer()
+            warnings.warn(f"with {reason}, the stock code writes the checkpoints", stacklevel=1)
             return super()._save_checkpoint(model, trial)
         try:
-            writer = self._start_save(trial)
-            if reader := _support.reader(self, Trainer):
+            checkpointer = self._start_save(trial)
+            if reader := _support.checkpoint_reader(self, Trainer):
                 warnings.warn(f"training waits for each checkpoint, for {reader}", stacklevel=1)
             # After SIGTERM, the caller takes the checkpoint to be whole once this returns.
             if reader or self.control.should_training_stop or not self._training:
-                writer.wait()
+                checkpointer.wait()
             if reader and self.args.push_to_hub:
-                self._push_from_checkpoint(str(folder_of(writer.run, self.state.global_step)))
+                self._push_from_checkpoint(str(folder_of(checkpointer.run, self.state.global_step)))
         finally:
             if not self._training:
-                self._close_writer()
+                self._close_checkpointer()
 
     def _start_save(self, trial: Any) -> TrainerCheckpointer:
         args, step = self.args, self.state.global_step
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
         run = Path(self._get_output_dir(trial))
-        writer = self._writer_for(str(run))
+        checkpointer = self._checkpointer_for(str(run))
         if best_step := self.state.best_global_step:
-            writer.wait()
+            checkpointer.wait()
             if best_step == step or folder_of(run, best_step).is_dir():
                 self.state.best_model_checkpoint = str(folder_of(run, best_step))
 
         state = weights_of(self, self.model_wrapped)
         if not args.save_only_model:
-            state |= training_state_of(self) | {"position": self._position}
+            state |= training_state_of(self) | {"position": self._replay}
             if self._has_begun:
                 state["unlogged"] = {"loss": self._tr_loss, "since": self._globalstep_last_logged}
         best = self.state.best_model_checkpoint
         protected = Path(best).absolute() if best else None
-        writer.save_step(step, state, metrics_of(self), self._files.gather, protected)
+        checkpointer.save_step(step, state, metrics_of(self), self._files.gather, protected)
         self._saved_step = step
-        return writer
+        return checkpointer
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self._writer:
-            self._writer.wait()
+        if self._checkpointer:
+            self._checkpointer.wait()
         if not self.args.load_best_model_at_end:
             self._drop_all_but_best()
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -201,18 +203,18 @@ class Trainer(transformers.Trainer):
     def _drop_all_but_best(self) -> None:
         """The stock code is about to, but file by file."""
         best = self.state.best_model_checkpoint
-        if self._writer and best and self.args.save_total_limit == 1:
-            self._writer.keep_only(Path(best))
+        if self._checkpointer and best and self.args.save_total_limit == 1:
+            self._checkpointer.keep_only(Path(best))
 
-    def _close_writer(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer:
-            writer.close()
+    def _close_checkpointer(self) -> None:
+        checkpointer, self._checkpointer = self._checkpointer, None
+        if checkpointer:
+            checkpointer.close()
 
     # Resuming
 
     def _load_weights(self, folder: str, model: Any, load_as_stock: Callable[[], None]) -> None:
-        saved = Saved.found_in(folder)
+        saved = SavedCheckpoint.found_in(folder)
         if saved is None:
             return load_as_stock()
         if not weights_of(self, model).keys() <= saved.entries:
@@ -230,8 +232,8 @@ class Trainer(transformers.Trainer):
         self._load_weights(resume_from_checkpoint, self.model if model is None else model, stock)
 
     def _load_best_model(self) -> None:
-        if self._writer:
-            self._writer.wait()
+        if self._checkpointer:
+            self._checkpointer.wait()
         best = str(self.state.best_model_checkpoint)
         self._load_weights(best, self.model, super()._load_best_model)
         self._drop_all_but_best()
@@ -247,7 +249,7 @@ class Trainer(transformers.Trainer):
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)  # type: ignore[no-untyped-call]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        saved = Saved.found_in(checkpoint)
+        saved = SavedCheckpoint.found_in(checkpoint)
         if saved is None:
             return super()._load_optimizer_and_scheduler(checkpoint)
         if "optimizer" not in saved.entries:
@@ -256,7 +258,7 @@ class Trainer(transformers.Trainer):
         # The model is there again to name the optimizer's parameters.
         state = weights_of(self, self.model) | training_state_of(self)
         if saved.ranks == self.args.world_size:
-            state |= {"position": self._position, "unlogged": self._unlogged}
+            state |= {"position": self._replay, "unlogged": self._unlogged}
         state = {name: each for name, each in state.items() if name in saved.entries}
         saved.restore(state, together=self.args.world_size > 1)
         self._unlogged = state.get("unlogged", {})
@@ -271,14 +273,14 @@ class Trainer(transformers.Trainer):
             self._total_loss_scalar -= unlogged["loss"].item()
             self._globalstep_last_logged = unlogged["since"]
             self._unlogged = {}
-        if self._resumed_rng and not self._position.has_ended_epoch:
+        if self._resumed_rng and not self._replay.has_ended_epoch:
             call = inspect.signature(transformers.Trainer._run_epoch).bind(self, *args, **kwargs)
             if self._end_saved_epoch(call.arguments):
                 return None
         try:
             return super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
-            self._position.end_epoch()
+            self._replay.end_epoch()
 
     def _end_saved_epoch(self, epoch: dict[str, Any]) -> bool:
         """Logs, evaluates and saves by epoch, if the save came just before that was due.
@@ -289,8 +291,8 @@ class Trainer(transformers.Trainer):
         step = self.state.global_step
         if step % epoch["num_update_steps_per_epoch"]:
             return False
-        self._take_up_rng()
-        self._position.reach(step)
+        self._apply_resumed_rng()
+        self._replay.reach(step)
         self._saved_step = step
         transformers.DefaultFlowCallback().on_epoch_end(self.args, self.state, self.control)
         self._maybe_log_save_evaluate(
@@ -305,20 +307,20 @@ class Trainer(transformers.Trainer):
         return self.control.should_training_stop
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return super().get_resumed_dataloader(dataloader, self._position.plan_replay(num_batches))
+        return super().get_resumed_dataloader(dataloader, self._replay.plan_replay(num_batches))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        if self._position.replay(epoch_iterator):
-            self._take_up_rng()
-        return super().get_batch_samples(self._position.watch(epoch_iterator), *args, **kwargs)
+        if self._replay.replay(epoch_iterator):
+            self._apply_resumed_rng()
+        return super().get_batch_samples(self._replay.watch(epoch_iterator), *args, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint is not None and is_checkpoint(Path(checkpoint)):
-            self._take_up_rng()
+            self._apply_resumed_rng()
         else:
             super()._load_rng_state(checkpoint)
 
-    def _take_up_rng(self) -> None:
+    def _apply_resumed_rng(self) -> None:
         """Once only: the stock code asks after it has fetched the first step's batches."""
         state, self._resumed_rng = self._resumed_rng, None
         if state:

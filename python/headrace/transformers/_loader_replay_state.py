@@ -16,7 +16,7 @@ import torch
 _REPLAYED = 2
 
 
-class Position:
+class LoaderReplayState:
     def __init__(self) -> None:
         self._at_first_fetch: Any = None
         self._at_last_fetch: Any = None

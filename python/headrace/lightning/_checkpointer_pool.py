@@ -18,25 +18,25 @@ _log = logging.getLogger("headrace")
 
 
 @dataclass
-class Change:
+class SaveRequest:
     """One checkpoint, the names that it takes, and those that it makes obsolete."""
 
     run: Path
     names: list[Path] = field(default_factory=list)
     obsolete: list[Path] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
-    announce: Callable[[], None] = lambda: None  # on the training thread, after the commit
+    on_commit: Callable[[], None] = lambda: None  # on the training thread, after the commit
 
 
-class Writer:
-    """Has one change in flight at a time."""
+class CheckpointerPool:
+    """Has one request in flight at a time."""
 
     def __init__(self, remove_other: Callable[[Path], None]) -> None:
         # The checkpointer's options, for each run that is worth keeping staging memory for.
         self.options: dict[Path, dict[str, Any]] = {}
         self._remove_other = remove_other  # for a name that is not a link of ours
         self._open: dict[Path, Checkpointer] = {}
-        self._in_flight: tuple[Future[None], Change] | None = None
+        self._in_flight: tuple[Future[None], SaveRequest] | None = None
         # By run, the checkpoint that a checkpointer continues if it has to be opened again.
         self._latest: dict[Path, Path] = {}
 
@@ -50,21 +50,21 @@ class Writer:
     def reserve_staging(self, run: Path, state: dict[str, Any]) -> None:
         _staging.reserve_for(state, self._checkpointer(run)._native, ranks=1)
 
-    def save(self, change: Change, step: int, state: dict[str, Any]) -> None:
+    def save(self, request: SaveRequest, step: int, state: dict[str, Any]) -> None:
         self.wait()
-        for run in self._open.keys() - self.options.keys() - {change.run}:
+        for run in self._open.keys() - self.options.keys() - {request.run}:
             self._open.pop(run).close()
-        checkpointer = self._checkpointer(change.run)
+        checkpointer = self._checkpointer(request.run)
         # Other names may lead to an earlier save of this step, so that is never replaced.
         free = next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))
         files = SaveFiles(
-            _links.names_file(change.run, change.names),
-            aliases=change.names,
-            removed_aliases=change.obsolete,
+            _links.names_file(request.run, request.names),
+            aliases=request.names,
+            removed_aliases=request.obsolete,
         )
-        checkpointer._save(free, state, change.metrics, lambda: files)
+        checkpointer._save(free, state, request.metrics, lambda: files)
         thread = ThreadPoolExecutor(1, "headrace-links")
-        self._in_flight = thread.submit(self._watch, checkpointer, free, change), change
+        self._in_flight = thread.submit(self._await_commit, checkpointer, free, request), request
         thread.shutdown(wait=False)
 
     def link(self, name: Path, existing: Path) -> None:
@@ -86,11 +86,11 @@ class Writer:
 
     def wait(self) -> None:
         if self._in_flight:
-            future, change = self._in_flight
-            future.exception()  # after Ctrl-C here, the change is still in flight
+            future, request = self._in_flight
+            future.exception()  # after Ctrl-C here, the request is still in flight
             self._in_flight = None
             future.result()
-            change.announce()
+            request.on_commit()
 
     def close(self) -> None:
         try:
@@ -120,12 +120,12 @@ class Writer:
         is_in_a_run = behind.name.startswith("step-") and behind.parent in name.parents
         return behind.parent if is_in_a_run else name.parent
 
-    def _watch(self, checkpointer: Checkpointer, step: int, change: Change) -> None:
+    def _await_commit(self, checkpointer: Checkpointer, step: int, request: SaveRequest) -> None:
         try:
             checkpointer.wait()
         except Exception as error:
             # If another exception is ending the job, it may never come to `wait`.
-            _log.error("saving %s failed: %s", change.names[0], error)
+            _log.error("saving %s failed: %s", request.names[0], error)
             raise
-        if change.run in self._latest:
-            self._latest[change.run] = checkpointer.path(step)
+        if request.run in self._latest:
+            self._latest[request.run] = checkpointer.path(step)

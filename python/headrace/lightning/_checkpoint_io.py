@@ -6,26 +6,26 @@ from typing import Any
 from headrace._base import _signals
 from headrace._base._errors import UsageError
 from headrace.lightning import _links
+from headrace.lightning._checkpointer_pool import CheckpointerPool, SaveRequest
 from headrace.lightning._loading import load_with_folder
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_state
-from headrace.lightning._writer import Change, Writer
 
 # Lightning's own short-lived files. The launcher's is read by a process that has no plug-in.
 _SCRATCH = (".temp.ckpt", ".lr_find_", ".scale_batch_size_")
 
 
-class Plugin(pl.plugins.CheckpointIO):
+class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
     def __init__(self, trainer: pl.Trainer) -> None:
         self.in_background = False  # for trainer.save_checkpoint
         self._trainer = trainer
         self._stock = pl.plugins.TorchCheckpointIO()
-        self.writer = Writer(self._stock.remove_checkpoint)
+        self.pool = CheckpointerPool(self._stock.remove_checkpoint)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
-        if isinstance(storage_options, Change):
+        if isinstance(storage_options, SaveRequest):
             self._save(checkpoint, storage_options)
         elif storage_options is not None:
             raise UsageError(f"headrace takes no storage_options, and got {storage_options!r}")
@@ -33,9 +33,9 @@ class Plugin(pl.plugins.CheckpointIO):
             self._stock.save_checkpoint(checkpoint, path)
         else:
             name = _links.absolute(path)
-            self._save(checkpoint, Change(name.parent, [name]))
+            self._save(checkpoint, SaveRequest(name.parent, [name]))
             if not self.in_background:
-                self.writer.close()
+                self.pool.close()
 
     def load_checkpoint(
         self,
@@ -43,33 +43,33 @@ class Plugin(pl.plugins.CheckpointIO):
         map_location: Any = None,  # noqa: ARG002 (a Trainer never passes it)
         weights_only: bool | None = None,
     ) -> dict[str, Any]:
-        self.writer.wait()
+        self.pool.wait()
         checkpoint, source = load_with_folder(path, weights_only)
         if source and self._trainer.state.fn == "fit":
-            self.writer.resume(source)
+            self.pool.resume(source)
         return checkpoint
 
     def remove_checkpoint(self, path: str | Path) -> None:
-        self.writer.wait()
+        self.pool.wait()
         if _links.is_remote(path):
             self._stock.remove_checkpoint(path)
             return
-        self.writer.remove(_links.absolute(path))
+        self.pool.remove(_links.absolute(path))
         if not self.in_background:
-            self.writer.close()
+            self.pool.close()
 
     def teardown(self) -> None:
         self.in_background = False
-        self.writer.end_run()
+        self.pool.end_run()
 
-    def _save(self, checkpoint: dict[str, Any], change: Change) -> None:
+    def _save(self, checkpoint: dict[str, Any], request: SaveRequest) -> None:
         trainer = self._trainer
-        change.metrics |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
+        request.metrics |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
         with as_state(checkpoint, trainer) as state:
-            self.writer.save(change, trainer.global_step, state)
+            self.pool.save(request, trainer.global_step, state)
 
 
-def install(trainer: pl.Trainer) -> Plugin:
+def install(trainer: pl.Trainer) -> HeadraceCheckpointIO:
     strategy = trainer.strategy
     for method in ("save_checkpoint", "load_checkpoint", "remove_checkpoint"):
         if getattr(type(strategy), method) is not getattr(pl.strategies.Strategy, method):
@@ -78,8 +78,8 @@ def install(trainer: pl.Trainer) -> Plugin:
                 "over; use Lightning's ModelCheckpoint with it"
             )
     if type(strategy.checkpoint_io) is pl.plugins.TorchCheckpointIO:
-        strategy.checkpoint_io = Plugin(trainer)
-    if not isinstance(strategy.checkpoint_io, Plugin):
+        strategy.checkpoint_io = HeadraceCheckpointIO(trainer)
+    if not isinstance(strategy.checkpoint_io, HeadraceCheckpointIO):
         raise UsageError(
             f"headrace would replace the plug-in {type(strategy.checkpoint_io).__name__}; "
             "give the Trainer only one of the two"
