@@ -1,8 +1,9 @@
 """Checkpoints for Lightning's Trainer."""
 
 from headrace.lightning._callback import ModelCheckpoint, wait
-from headrace.lightning._loading import extend_load_from_checkpoint, load, load_from_checkpoint
+from headrace.lightning._compat import wrap_pl_load
+from headrace.lightning._loading import load, load_file_or_folder, load_from_checkpoint
 
-extend_load_from_checkpoint()
+wrap_pl_load(load_file_or_folder)
 
 __all__ = ["ModelCheckpoint", "load", "load_from_checkpoint", "wait"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace._base._errors import UsageError
 from headrace._checkpoint._checkpointer import Checkpointer
-from headrace.lightning import _links
+from headrace.lightning import _compat, _links
 from headrace.lightning._checkpoint_io import HeadraceCheckpointIO, install
 from headrace.lightning._checkpointer_pool import SaveRequest
 from headrace.lightning._package import VARIABLE, pl
@@ -114,8 +114,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     def _save_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
         with self._one_save(trainer) as request:
             request.names.append(_links.absolute(filepath))
-        self._last_global_step_saved = trainer.global_step
-        self._last_checkpoint_saved = filepath
+        _compat.record_save(self, trainer.global_step, filepath)
 
     def _link_checkpoint(self, trainer: pl.Trainer, filepath: str, linkpath: str) -> None:  # type: ignore[override]
         existing, name = _links.absolute(filepath), _links.absolute(linkpath)
@@ -170,7 +169,7 @@ def _notify_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
 
 def _refuse_uploads(trainer: pl.Trainer) -> None:
     for logger in trainer.loggers:
-        if getattr(logger, "_log_model", False):
+        if _compat.uploads_checkpoints(logger):
             raise UsageError(
                 f"{type(logger).__name__} uploads only single files, and would skip every "
                 "checkpoint; turn off log_model, or use Lightning's ModelCheckpoint"

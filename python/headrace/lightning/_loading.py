@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -46,21 +47,17 @@ def load_from_checkpoint(
     return cast(Loadable, kind.load_from_checkpoint(os.fspath(path), **arguments))
 
 
-def extend_load_from_checkpoint() -> None:
-    """Lightning's goes past every plug-in, to a function that fails on any folder."""
-    saving: Any = pl.core.saving
-    load_file = saving.pl_load
-
-    def load_file_or_folder(path: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(path, str | os.PathLike) and _is_folder(path):
-            # So that map_location works as ever. This pickle is our own, and can be trusted.
-            content = io.BytesIO()
-            torch.save(load(path), content)
-            content.seek(0)
-            return load_file(content, *args, **options | {"weights_only": False})
-        return load_file(path, *args, **options)
-
-    saving.pl_load = load_file_or_folder
+def load_file_or_folder(
+    load_file: Callable[..., Any], path: Any, *args: Any, **options: Any
+) -> Any:
+    """Reads for Lightning's `load_from_checkpoint`, whose own `load_file` fails on a folder."""
+    if isinstance(path, str | os.PathLike) and _is_folder(path):
+        # Going through `load_file` applies `map_location`. We made this pickle, so it is safe.
+        content = io.BytesIO()
+        torch.save(load(path), content)
+        content.seek(0)
+        return load_file(content, *args, **options | {"weights_only": False})
+    return load_file(path, *args, **options)
 
 
 def _is_folder(path: str | os.PathLike[str]) -> bool:

@@ -9,7 +9,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from headrace.transformers._support import bare_model, has_adapters
+from headrace.transformers._compat import bare_model, save_model
+from headrace.transformers._support import has_adapters
 
 
 class SidecarFiles:
@@ -23,11 +24,11 @@ class SidecarFiles:
     def gather(self, scratch: Path) -> dict[str, bytes]:
         trainer = self._trainer
         if has_adapters(bare_model(trainer)):
-            trainer._save(str(scratch))
+            save_model(trainer, scratch)
         elif (
             self._cache_key() != self._cached_for
         ):  # a tokenizer takes longer than the rest of a save
-            trainer._save(str(scratch), state_dict={})
+            save_model(trainer, scratch, state_dict={})
             (scratch / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
             self._cached_files, self._cached_for = _contents(scratch), self._cache_key()
         self._note_callbacks()

@@ -5,7 +5,8 @@ from typing import Any
 from accelerate.optimizer import AcceleratedOptimizer
 
 from headrace.torch._state._rng import Rng
-from headrace.transformers._support import bare_model, has_adapters
+from headrace.transformers._compat import bare_model
+from headrace.transformers._support import has_adapters
 
 
 def weights_of(trainer: Any, model: Any) -> dict[str, Any]:

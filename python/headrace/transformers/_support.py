@@ -1,7 +1,6 @@
 """What about a Trainer's set-up decides how its checkpoints can be written."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import transformers
@@ -9,22 +8,10 @@ from accelerate.utils import DistributedType
 from transformers.trainer_utils import HubStrategy
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
+from headrace._framework import _frameworks
+from headrace.transformers import _compat
+
 _PLAIN_JOBS = {DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU}
-# What one of these overrides would add to a checkpoint, we would leave out.
-_SAVING_METHODS = (
-    "save_model",
-    "_save",
-    "_save_optimizer_and_scheduler",
-    "_save_scaler",
-    "_save_rng_state",
-    "_save_checkpoint",
-)
-# Whether these loggers read a checkpoint in on_save.
-_UPLOADS: dict[str, Callable[[Any], Any]] = {
-    "WandbCallback": lambda callback: callback._log_model == "checkpoint",
-    "MLflowCallback": lambda callback: getattr(callback, "_log_artifacts", True),
-    "TrackioCallback": lambda _: False,
-}
 
 
 def foreign_engine(trainer: Any) -> str | None:
@@ -35,14 +22,14 @@ def foreign_engine(trainer: Any) -> str | None:
         return "SageMaker's model parallelism"
     if (device := trainer.args.device.type) not in {"cpu", "cuda"}:
         return f"a device of type {device}"
-    if any(hasattr(each, "_local_tensor") for each in trainer.model.parameters()):
+    if _frameworks.distributed(list(trainer.model.parameters())):
         return "a model that is sharded"
     return None
 
 
 def unsupported_reason(trainer: Any, ours: type) -> str | None:
     """Why the stock code has to write this Trainer's checkpoints, if it has to."""
-    args, model = trainer.args, bare_model(trainer)
+    args, model = trainer.args, _compat.bare_model(trainer)
     if engine := foreign_engine(trainer):
         return engine
     if args.world_size > 1:
@@ -60,7 +47,7 @@ def unsupported_reason(trainer: Any, ours: type) -> str | None:
             return f"{type(model).__name__}'s own save_pretrained"
     kinds = type(trainer).__mro__
     for position, kind in enumerate(kinds[: kinds.index(transformers.Trainer)]):
-        for name in _SAVING_METHODS:
+        for name in _compat.SAVING_METHODS:
             leads_to_ours = name == "_save_checkpoint" and position <= kinds.index(ours)
             if name in vars(kind) and not leads_to_ours:
                 return f"{kind.__name__}'s own {name}"
@@ -81,15 +68,9 @@ def _reads_checkpoints(callback: Any) -> bool:
     if hasattr(callback, "reads_checkpoints"):
         return bool(callback.reads_checkpoints)
     kind = type(callback)
-    if kind.__module__.startswith("transformers.") and kind.__name__ in _UPLOADS:
-        return bool(_UPLOADS[kind.__name__](callback))
+    if kind.__module__.startswith("transformers.") and kind.__name__ in _compat.UPLOADS:
+        return bool(_compat.UPLOADS[kind.__name__](callback))
     return getattr(callback.on_save, "__func__", None) is not transformers.TrainerCallback.on_save
-
-
-def bare_model(trainer: Any) -> Any:
-    """Accelerate's own unwrapping would also change the model, if that is compiled."""
-    model = trainer.model
-    return getattr(model, "_orig_mod", model)
 
 
 def is_peft_model(model: Any) -> bool:
@@ -99,4 +80,4 @@ def is_peft_model(model: Any) -> bool:
 
 
 def has_adapters(model: Any) -> bool:
-    return bool(is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False))
+    return is_peft_model(model) or _compat.has_loaded_adapters(model)

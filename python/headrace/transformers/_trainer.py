@@ -1,7 +1,6 @@
 """Where the Trainer's saving and resuming are handed to us."""
 
 import functools
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from headrace._checkpoint import _staging
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint
 from headrace.torch._state._rng import Rng
-from headrace.transformers import _support
+from headrace.transformers import _compat, _support
 from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._folders import (
     SavedCheckpoint,
@@ -166,7 +165,7 @@ class Trainer(transformers.Trainer):
             if reader or self.control.should_training_stop or not self._training:
                 checkpointer.wait()
             if reader and self.args.push_to_hub:
-                self._push_from_checkpoint(str(folder_of(checkpointer.run, self.state.global_step)))
+                _compat.push_to_hub(self, folder_of(checkpointer.run, self.state.global_step))
         finally:
             if not self._training:
                 self._close_checkpointer()
@@ -175,7 +174,7 @@ class Trainer(transformers.Trainer):
         args, step = self.args, self.state.global_step
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        run = Path(self._get_output_dir(trial))
+        run = _compat.run_folder(self, trial)
         checkpointer = self._checkpointer_for(str(run))
         if best_step := self.state.best_global_step:
             checkpointer.wait()
@@ -186,7 +185,7 @@ class Trainer(transformers.Trainer):
         if not args.save_only_model:
             state |= training_state_of(self) | {"position": self._replay}
             if self._has_begun:
-                state["unlogged"] = {"loss": self._tr_loss, "since": self._globalstep_last_logged}
+                state["unlogged"] = _compat.unlogged_loss(self)
         best = self.state.best_model_checkpoint
         protected = Path(best).absolute() if best else None
         checkpointer.save_step(step, state, metrics_of(self), self._files.gather, protected)
@@ -267,15 +266,12 @@ class Trainer(transformers.Trainer):
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> Any:
         self._has_begun = True
-        if unlogged := self._unlogged:
-            # The next logged loss is a mean over steps on both sides of the break.
-            self._tr_loss += unlogged["loss"].to(self._tr_loss.device)
-            self._total_loss_scalar -= unlogged["loss"].item()
-            self._globalstep_last_logged = unlogged["since"]
+        if self._unlogged:
+            _compat.add_unlogged_loss(self, self._unlogged)
             self._unlogged = {}
         if self._resumed_rng and not self._replay.has_ended_epoch:
-            call = inspect.signature(transformers.Trainer._run_epoch).bind(self, *args, **kwargs)
-            if self._end_saved_epoch(call.arguments):
+            epoch = _compat.epoch_arguments(self, *args, **kwargs)
+            if self._end_saved_epoch(epoch):
                 return None
         try:
             return super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -295,15 +291,7 @@ class Trainer(transformers.Trainer):
         self._replay.reach(step)
         self._saved_step = step
         transformers.DefaultFlowCallback().on_epoch_end(self.args, self.state, self.control)
-        self._maybe_log_save_evaluate(
-            self._tr_loss,
-            None,
-            epoch["model"],
-            epoch["trial"],
-            epoch["epoch"] - 1,
-            epoch["ignore_keys_for_eval"],
-            epoch["start_time"],
-        )
+        _compat.log_save_evaluate_last_epoch(self, epoch)
         return self.control.should_training_stop
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
