@@ -13,7 +13,7 @@ from branching import Training
 from support import assert_same
 
 import headrace as hr
-from headrace.torch._graph._warmup import Rehearsal
+from headrace.torch._graph._warmup import WarmupMode
 
 
 def trained_plainly(count=20):
@@ -279,35 +279,35 @@ def test_operations_are_on_the_timeline_by_stream(tmp_path):
     assert len({tracks["left"], tracks["right"], tracks["program"]}) == 3
 
 
-def test_a_rehearsal_puts_back_all_that_it_wrote_and_starts_the_optimizer():
+def test_a_warmup_puts_back_all_that_it_wrote_and_starts_the_optimizer():
     expected = trained_plainly(3)
     training = Training("cpu")
     training.x.normal_(generator=torch.Generator())
-    rehearsal = Rehearsal()
+    warmup = WarmupMode()
     with torch.random.fork_rng([]):
-        rehearsal.perform(training.plain_step)
-    assert rehearsal.uses(training.x)
-    assert not rehearsal.accumulating
+        warmup.perform(training.plain_step)
+    assert warmup.uses(training.x)
+    assert not warmup.accumulating
     assert all(each.grad is None for each in training.model.parameters())
     assert_same(training.train(training.plain_step, 3), expected)
 
 
-def test_a_rehearsal_refuses_an_optimizer_whose_first_step_is_special():
+def test_a_warmup_refuses_an_optimizer_whose_first_step_is_special():
     training = Training("cpu")
     training.optim = torch.optim.NAdam(training.model.parameters())
     with pytest.raises(hr.UsageError, match=r"NAdam.*run the program once"):
-        Rehearsal().perform(training.plain_step)
+        WarmupMode().perform(training.plain_step)
     assert not training.optim.state
     training.plain_step()
-    Rehearsal().perform(training.plain_step)
+    WarmupMode().perform(training.plain_step)
     assert all(each["step"] == 1 for each in training.optim.state.values())
 
 
-def test_a_rehearsal_keeps_gradients_and_refuses_state_that_runs_hand_on():
+def test_a_warmup_keeps_gradients_and_refuses_state_that_runs_hand_on():
     training = Training("cpu")
     training.plain_step()
     gradient = training.model.head.weight.grad
-    Rehearsal(training.model.parameters()).perform(training.plain_step)
+    WarmupMode(training.model.parameters()).perform(training.plain_step)
     assert training.model.head.weight.grad is gradient
 
     kept = {"sum": torch.zeros(3)}
@@ -315,7 +315,7 @@ def test_a_rehearsal_keeps_gradients_and_refuses_state_that_runs_hand_on():
     def lazily(name):
         return kept[name] if name in kept else kept.setdefault(name, torch.ones(4))
 
-    Rehearsal().perform(lambda: lazily("table") * 2)
+    WarmupMode().perform(lambda: lazily("table") * 2)
     for step in (lambda: lazily("count").add_(1), lambda: kept.update(sum=kept["sum"] + 1)):
         with pytest.raises(hr.UsageError, match="carried into the next"):
-            Rehearsal().perform(step)
+            WarmupMode().perform(step)

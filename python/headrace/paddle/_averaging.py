@@ -75,7 +75,7 @@ class GradientReducer(_averaging.GradientReducer):
         super().retire()
 
     def _finish_after_backward(self) -> None:
-        _backward.at_its_end(self.finish_all)
+        _backward.call_at_end(self.finish_all)
 
     def _backward_is_running(self) -> bool:
         return _backward.is_running()

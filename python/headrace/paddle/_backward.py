@@ -19,16 +19,16 @@ class _BackwardState(threading.local):
         self.failure: BaseException | None = None
 
 
-_pass = _BackwardState()
+_state = _BackwardState()
 
 
 def is_running() -> bool:
     """Not in `paddle.grad`, which fills no parameter's gradient."""
-    return _pass.depth > 0
+    return _state.depth > 0
 
 
-def at_its_end(callback: Callable[[], None]) -> None:
-    _pass.callbacks.append(callback)
+def call_at_end(callback: Callable[[], None]) -> None:
+    _state.callbacks.append(callback)
 
 
 def in_hook(work: Callable[..., None], *arguments: Any) -> None:
@@ -36,7 +36,7 @@ def in_hook(work: Callable[..., None], *arguments: Any) -> None:
     try:
         work(*arguments)
     except BaseException as error:
-        _pass.failure = error
+        _state.failure = error
         raise
 
 
@@ -46,20 +46,20 @@ def watch() -> None:
 
     @functools.wraps(run_backward)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        is_outermost = _pass.depth == 0
+        is_outermost = _state.depth == 0
         if is_outermost:
-            _pass.callbacks, _pass.failure = [], None
-        _pass.depth += 1
+            _state.callbacks, _state.failure = [], None
+        _state.depth += 1
         try:
             result = run_backward(*args, **kwargs)
         except Exception:
-            if _pass.failure is None:
+            if _state.failure is None:
                 raise
-            raise _pass.failure from None
+            raise _state.failure from None
         finally:
-            _pass.depth -= 1
-        while is_outermost and _pass.callbacks:
-            _pass.callbacks.pop(0)()
+            _state.depth -= 1
+        while is_outermost and _state.callbacks:
+            _state.callbacks.pop(0)()
         return result
 
     core.eager.run_backward = watched

@@ -57,4 +57,4 @@ def _result_spec(spec: Spec, mesh: Any, placements: Any) -> Spec:
         raise UsageError(f"mesh must be a ProcessMesh, not {mesh!r}")
     if not (placements is None or _are_placements(placements)):
         raise UsageError(f"placements must be a sequence of placements, not {placements!r}")
-    return spec.but(mesh, placements)
+    return spec.replace(mesh, placements)

@@ -38,7 +38,7 @@ class Spec(NamedTuple):
     mesh: Mesh
     placements: tuple[Plain, ...]
 
-    def but(self, mesh: Any = None, placements: Sequence[Any] | None = None) -> "Spec":
+    def replace(self, mesh: Any = None, placements: Sequence[Any] | None = None) -> "Spec":
         """With a `ProcessMesh`, or Paddle's placements, for its own."""
         plain = self.placements if placements is None else _plain_all(placements, self.shape)
         spec = Spec(self.shape, self.mesh if mesh is None else _plain_mesh(mesh), plain)

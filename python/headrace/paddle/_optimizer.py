@@ -137,7 +137,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         gradients = {number: had[name] for name, number in numbers.items()}
         plan.then(path, lambda: self._load(states, gradients))
         self._plan_learning_rate()
-        self._plan_the_rest()
+        self._plan_other_state()
 
     def _shape_of(self, parameter: Tensor) -> tuple[int, ...]:
         return tuple(parameter.shape)
@@ -159,14 +159,14 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
             entry.plan.mismatch(path, f"was saved with multi_precision={not has_master}")
             return live
         was_on_device = any("device" in each for each in saved.values())
-        home = _memory.device_of(_distributed.local(parameter))
+        parameter_device = _memory.device_of(_distributed.local(parameter))
 
         state = {}
         for kind, each in saved.items():
             stored, where = entry.stored(each), join(path, kind)
             assert stored is not None
             # What was on the host beside state on a device, such as a power of beta, stays there.
-            device = _devices.HOST if was_on_device and "device" not in each else home
+            device = _devices.HOST if was_on_device and "device" not in each else parameter_device
             dtype, tensor = _tensor_handlers.dtype_of(stored, where), live.get(kind)
             if tensor is None or (tensor.dtype, list(tensor.shape)) != (dtype, stored.shape):
                 tensor = self._new_tensor(kind, parameter, stored.shape, dtype, device)
@@ -197,7 +197,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
             rate = self._unflatten("learning_rate")
             self.entry.plan.then(self.path, lambda: self.optimizer.set_lr(rate))
 
-    def _plan_the_rest(self) -> None:
+    def _plan_other_state(self) -> None:
         entry, optimizer = self.entry, self.optimizer
         attributes = {}
         for key, node in (entry.items(self.saved["attributes"]) or {}).items():

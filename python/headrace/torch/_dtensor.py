@@ -17,8 +17,8 @@ from headrace.torch import _compat
 _MODULE = "torch.distributed.tensor"
 
 
-class _Known(NamedTuple):
-    watcher: object
+class _CachedLayout(NamedTuple):
+    evictor: object
     # A spec's fields can be assigned to.
     meta: object
     placements: object
@@ -27,7 +27,7 @@ class _Known(NamedTuple):
 
 
 # By identity, since comparing two specs or meshes takes longer than all the rest.
-_specs: dict[int, _Known] = {}
+_specs: dict[int, _CachedLayout] = {}
 _meshes: dict[int, tuple[object, _native.Mesh]] = {}
 
 
@@ -37,16 +37,16 @@ def is_dtensor(tensor: object) -> bool:
 
 def parts_of(dtensor: Any) -> LocalShards:
     spec = _compat.spec_of(dtensor)
-    known = _specs.get(id(spec))
+    cached = _specs.get(id(spec))
     if (
-        known is None
-        or known.meta is not spec.tensor_meta
-        or known.placements is not spec.placements
+        cached is None
+        or cached.meta is not spec.tensor_meta
+        or cached.placements is not spec.placements
     ):
-        known = _learn(spec)
-    if (held := _compat.local_tensor(dtensor).shape) != known.local_shape:
-        _sharding.check_piece(held, sharding_of(spec), known.parts.shape, dist.get_rank())
-    return known.parts
+        cached = _cache_layout(spec)
+    if (held := _compat.local_tensor(dtensor).shape) != cached.local_shape:
+        _sharding.check_piece(held, sharding_of(spec), cached.parts.shape, dist.get_rank())
+    return cached.parts
 
 
 def sharding_of(spec: Any, within: Any = None) -> _native.Sharding:
@@ -59,7 +59,7 @@ def sharding_of(spec: Any, within: Any = None) -> _native.Sharding:
     axes = [names.index(name) for name in spec.mesh.mesh_dim_names]
     by_axis = dict(zip(axes, plain, strict=True))
     if order is not None:
-        order = _then_the_rest([axes[axis] for axis in order], len(names))
+        order = _with_remaining_axes([axes[axis] for axis in order], len(names))
     return sharding(_mesh_of(within), tuple(map(by_axis.get, range(len(names)))), order)
 
 
@@ -109,15 +109,17 @@ def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:
             )
 
 
-def _learn(spec: Any) -> _Known:
+def _cache_layout(spec: Any) -> _CachedLayout:
     _sharding.refuse_terms(spec.placements)
     local_shape, parts = local_parts(sharding_of(spec), tuple(spec.shape), dist.get_rank())
-    known = _Known(_watch(spec, _specs), spec.tensor_meta, spec.placements, local_shape, parts)
-    _specs[id(spec)] = known
-    return known
+    cached = _CachedLayout(
+        _evict_with(spec, _specs), spec.tensor_meta, spec.placements, local_shape, parts
+    )
+    _specs[id(spec)] = cached
+    return cached
 
 
-def _watch(key: object, cache: dict[int, Any]) -> object:
+def _evict_with(key: object, cache: dict[int, Any]) -> object:
     """While the result lives, the entry of `key` goes when `key` does."""
     return weakref.ref(key, functools.partial(cache.pop, id(key)))
 
@@ -126,7 +128,7 @@ def _mesh_of(mesh: Any) -> _native.Mesh:
     if id(mesh) not in _meshes:
         ranks = mesh.mesh
         native = _native.Mesh(ranks.shape, ranks.flatten().tolist())
-        _meshes[id(mesh)] = _watch(mesh, _meshes), native
+        _meshes[id(mesh)] = _evict_with(mesh, _meshes), native
     return _meshes[id(mesh)][1]
 
 
@@ -135,10 +137,10 @@ def _order_of(spec: Any) -> Index | None:
     if getattr(spec, "use_strided_shard_as_shard_order", True):
         return None
     listed = [axis for entry in spec.shard_order or () for axis in entry.mesh_dims]
-    return _then_the_rest(listed, len(spec.placements))
+    return _with_remaining_axes(listed, len(spec.placements))
 
 
-def _then_the_rest(axes: list[int], count: int) -> Index:
+def _with_remaining_axes(axes: list[int], count: int) -> Index:
     return (*axes, *(axis for axis in range(count) if axis not in axes))
 
 

@@ -189,7 +189,7 @@ def empty_like(
             dtype = dtypes.pop()
             flat = make_pinned(size, torch.empty, size // dtype.itemsize, dtype=dtype)
             packed = views.packed(flat.data_ptr(), _native_device(flat.device), flat)
-            return functools.partial(_carve, flat, list(map(_shape, tensors))), packed
+            return functools.partial(_split_packed, flat, list(map(_shape, tensors))), packed
 
     if pinned:
         outs = [make_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
@@ -208,7 +208,7 @@ def make_pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: An
     return tensor
 
 
-def _carve(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+def _split_packed(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
     """Autograd takes the pieces for tensors of their own, which also makes them cheaper."""
     first = shapes[0]
     if first and shapes.count(first) == len(shapes):

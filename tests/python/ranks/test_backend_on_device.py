@@ -47,7 +47,7 @@ class Toy:
         _memory.current_stream = lambda _: _memory.borrow(self.current)
         torch.cuda.current_stream = lambda _=None: self.current
         torch.cuda.stream = self.stream
-        _work._relay_stream = lambda _: 9
+        _work._future_stream = lambda _: 9
         _work.Future = lambda **_: types.SimpleNamespace(set_result=lambda _: None)
 
     def describe(self, tensors, views, _writable):

@@ -10,7 +10,7 @@ def is_running() -> bool:
     return bool(_compat.backward_pass_id() != -1)
 
 
-def at_its_end(callback: Callable[[], None]) -> None:
+def call_at_end(callback: Callable[[], None]) -> None:
     """Calls back when the outermost pass ends. Re-entrant checkpointing runs others within it."""
 
     def ended() -> None:
@@ -23,7 +23,7 @@ def at_its_end(callback: Callable[[], None]) -> None:
         def resume(_: Any) -> None:
             for handle in handles:
                 handle.remove()
-            at_its_end(callback)
+            call_at_end(callback)
 
         handles = [node.register_prehook(resume) for node in dict.fromkeys(later)]
 

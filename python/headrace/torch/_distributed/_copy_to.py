@@ -17,7 +17,7 @@ from headrace.torch import _compat, _dtensor, _memory
 from headrace.torch._distributed import _resharder
 
 
-class _Move(NamedTuple):
+class _ReshardItem(NamedTuple):
     name: str
     dtensor: Any
     spec: Any  # of the result
@@ -43,16 +43,16 @@ def copy_to(
     if mesh is None and placements is None:
         return _resharding.on_this_rank(list(entries.values()), form, device, stream, "device")
 
-    moves = _moves(dtensor, entries, mesh, placements)
-    if not moves:
+    items = _reshard_items(dtensor, entries, mesh, placements)
+    if not items:
         return Task(_native.Task(), lambda: form([]))
     resharder, rank = _resharder.current(), dist.get_rank()
     chosen = None if device is None else _indexed(device)
-    pieces = [_piece(move.dtensor) for move in moves]
-    results = [_new_piece(*pair, chosen, rank) for pair in zip(moves, pieces, strict=True)]
-    rows = [(move.name, move.spec.shape, move.source, move.result) for move in moves]
+    pieces = [_piece(item.dtensor) for item in items]
+    results = [_new_piece(*pair, chosen, rank) for pair in zip(items, pieces, strict=True)]
+    rows = [(item.name, item.spec.shape, item.source, item.result) for item in items]
     # The task must not refer to the sources, or they would live as long as it does.
-    specs = [move.spec for move in moves]
+    specs = [item.spec for item in items]
     return _resharding.start(
         resharder, results, pieces, rows, stream, lambda: form(_dtensor.wrapped(results, specs))
     )
@@ -62,17 +62,19 @@ def describe_copy(dtensor: Any, mesh: Any = None, placements: Any = None) -> str
     """What this rank would do in `copy_to`, in words. It needs no other rank."""
     return "\n".join(
         _native.describe_plan(
-            _memory.DTYPE_NAMES[move.dtensor.dtype],
-            move.spec.shape,
-            move.source,
-            move.result,
+            _memory.DTYPE_NAMES[item.dtensor.dtype],
+            item.spec.shape,
+            item.source,
+            item.result,
             dist.get_rank(),
         )
-        for move in _moves(dtensor, _resharding.entries_of(dtensor)[0], mesh, placements)
+        for item in _reshard_items(dtensor, _resharding.entries_of(dtensor)[0], mesh, placements)
     )
 
 
-def _moves(given: Any, entries: dict[Any, Any], mesh: Any, placements: Any) -> list[_Move]:
+def _reshard_items(
+    given: Any, entries: dict[Any, Any], mesh: Any, placements: Any
+) -> list[_ReshardItem]:
     from torch.distributed.device_mesh import DeviceMesh
 
     named = isinstance(given, Mapping)
@@ -88,7 +90,7 @@ def _moves(given: Any, entries: dict[Any, Any], mesh: Any, placements: Any) -> l
     others = {id(tensor.device_mesh): tensor.device_mesh for tensor in entries.values()}
     enclosing = {key: _enclosing(each, list(others.values())) for key, each in others.items()}
 
-    moves = []
+    items = []
     for key, tensor in entries.items():
         before, to_mesh, layout = _compat.spec_of(tensor), meshes.get(key), layouts.get(key)
         if not (to_mesh is None or isinstance(to_mesh, DeviceMesh)):
@@ -96,11 +98,11 @@ def _moves(given: Any, entries: dict[Any, Any], mesh: Any, placements: Any) -> l
         if not (layout is None or _are_placements(layout)):
             raise UsageError(f"placements must be a sequence of placements, not {layout!r}")
         after = _result_spec(before, to_mesh, layout)
-        leaves = after.mesh is not before.mesh and after.mesh != before.mesh
-        source = _dtensor.sharding_of(before, enclosing[id(before.mesh)] if leaves else None)
+        changes_mesh = after.mesh is not before.mesh and after.mesh != before.mesh
+        source = _dtensor.sharding_of(before, enclosing[id(before.mesh)] if changes_mesh else None)
         name = repr(key) if named else ""
-        moves.append(_Move(name, tensor, after, source, _dtensor.sharding_of(after)))
-    return moves
+        items.append(_ReshardItem(name, tensor, after, source, _dtensor.sharding_of(after)))
+    return items
 
 
 def _are_placements(value: Any) -> bool:
@@ -155,12 +157,12 @@ def _indexed(device: Any) -> torch.device:
     return torch.device(_memory.torch_name(_memory.device_name(device)))
 
 
-def _new_piece(move: _Move, piece: Tensor, device: torch.device | None, rank: int) -> Tensor:
+def _new_piece(item: _ReshardItem, piece: Tensor, device: torch.device | None, rank: int) -> Tensor:
     if device is None:
-        kind = move.spec.mesh.device_type
-        same = kind == move.dtensor.device_mesh.device_type
+        kind = item.spec.mesh.device_type
+        same = kind == item.dtensor.device_mesh.device_type
         device = piece.device if same else _indexed(kind)
-    shape, dtype = move.result.local_shape(move.spec.shape, rank), move.dtensor.dtype
+    shape, dtype = item.result.local_shape(item.spec.shape, rank), item.dtensor.dtype
     if device.type == "cpu" and not piece.is_cpu:
         return _memory.make_pinned(
             math.prod(shape) * dtype.itemsize, torch.empty, shape, dtype=dtype

@@ -19,7 +19,7 @@ from headrace.torch._memory import DTYPES
 # Waits briefly, and gives the call's peer once it is done.
 Poll = Callable[[], int | None]
 
-_BRIEFLY = timedelta(milliseconds=40)
+_POLL_INTERVAL = timedelta(milliseconds=40)
 _UNUSED_TAG = 2**31 - 1
 
 
@@ -28,7 +28,7 @@ class Gloo:
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self._rank, self._size = rank, size
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, _after(timeout))
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, _gloo_timeout(timeout))
         self._waiters: set[threading.Thread] = set()
 
     def reduces(self, dtype: str, reduction: str) -> bool:
@@ -50,7 +50,7 @@ class Gloo:
         shares: tuple[list[int], list[int]],
         timeout: float,
     ) -> Poll:
-        group, limit = self._group, _after(timeout)
+        group, limit = self._group, _gloo_timeout(timeout)
         given, wanted = _tensor_of(source), _tensor_of(target)
         if operation == "send":
             return self._await_message(group.send([given], peer, tag), peer, limit)
@@ -113,7 +113,7 @@ class Gloo:
             ended.set()
 
         def poll() -> int | None:
-            if not ended.wait(_BRIEFLY.total_seconds()):
+            if not ended.wait(_POLL_INTERVAL.total_seconds()):
                 return None
             self._waiters.discard(waiter)
             if failures:
@@ -126,7 +126,7 @@ class Gloo:
         return poll
 
 
-def _after(timeout: float) -> timedelta:
+def _gloo_timeout(timeout: float) -> timedelta:
     """Our own timeout has to come first, since it finds out who is to blame."""
     return timedelta(seconds=min(timeout, 1e6) + 10)
 
@@ -147,7 +147,7 @@ def _options(kind: type, timeout: timedelta, **fields: Any) -> Any:
 def _poll(work: Any, finish: Callable[[], object] | None = None) -> Poll:
     def poll() -> int | None:
         with contextlib.suppress(RuntimeError):  # either it is not done, or the next wait says why
-            work.wait(_BRIEFLY)
+            work.wait(_POLL_INTERVAL)
         if not work.is_completed():
             return None
         work.wait()

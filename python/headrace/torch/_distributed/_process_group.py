@@ -21,7 +21,7 @@ from headrace._distributed._group import CallOptions, Group
 from headrace._runtime._task import Task
 from headrace.torch import _compat
 from headrace.torch._distributed import _rendezvous, _sparse
-from headrace.torch._distributed._work import Completer, MessageWork, Work
+from headrace.torch._distributed._work import FutureCompleter, MessageWork, Work
 
 Tensors = list[Tensor]
 
@@ -29,25 +29,25 @@ _OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items(
 _UNSET = timedelta(milliseconds=-1)
 
 _open: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
-_companions: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
+_our_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
 
 
 def group_of(process_group: dist.ProcessGroup) -> Group:
     """Ours with the same ranks. For one of another back end, they form it at the first call."""
     if isinstance(process_group, ProcessGroup):
         return process_group.group
-    if process_group not in _companions:
+    if process_group not in _our_groups:
         _rendezvous.refuse_forked_child()
         store = _compat.store_of(process_group)
         timeout = _compat.timeout_of(process_group)
-        place = (store, process_group.rank(), process_group.size())
+        membership = (store, process_group.rank(), process_group.size())
         ranks = dist.get_process_group_ranks(process_group)
-        _companions[process_group] = Group._of(_rendezvous.join(place, timeout, ranks))
-    return _companions[process_group]
+        _our_groups[process_group] = Group._of(_rendezvous.join(membership, timeout, ranks))
+    return _our_groups[process_group]
 
 
 @dataclass
-class _Batch:
+class _CoalescedCalls:
     """What a coalescing manager has seen. Its collectives have started; its messages have not."""
 
     sends: list[tuple[Tensor, int, int]] = field(default_factory=list)
@@ -75,7 +75,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, options: Any) -> None:
         rank, size = options.group_rank, options.group_size
-        _rendezvous.refuse_parents_place(options.store, rank, size)
+        _rendezvous.refuse_parents_rank(options.store, rank, size)
         super().__init__(rank, size)
         self._store = options.store
         self._timeout: float = options.timeout.total_seconds()
@@ -84,8 +84,8 @@ class ProcessGroup(dist.ProcessGroup):
                 (self._store, rank, size), self._timeout, options.global_ranks_in_group
             )
         )
-        self._completer = Completer()
-        self._batch: _Batch | None = None
+        self._completer = FutureCompleter()
+        self._coalesced: _CoalescedCalls | None = None
         self._name = self._description = ""
         _open.add(self)
 
@@ -93,23 +93,29 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)
-        op = _scaled(tensors, opts if op is None else op)
+        op = _prescale(tensors, opts if op is None else op)
         if len(tensors) == 1 and tensors[0].layout is not torch.strided:
             return self._all_reduce_sparse(tensors[0], op)
-        return self._work(self.group.all_reduce(tensors, op, **self._how(opts, tensors)), tensors)
+        return self._work(
+            self.group.all_reduce(tensors, op, **self._options(opts, tensors)), tensors
+        )
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         tensors, root = _listed(tensors), opts.rootRank
-        given = tensors if root == self.rank() else _scratch(tensors, opts)
-        task = self.group.reduce(given, root, _scaled(given, opts), **self._how(opts, tensors))
+        given = tensors if root == self.rank() else _copied_if_scaled(tensors, opts)
+        task = self.group.reduce(
+            given, root, _prescale(given, opts), **self._options(opts, tensors)
+        )
         return self._work(task, tensors)
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:
         tensors = _listed(tensors)
         root = opts if isinstance(opts, int) else getattr(opts, "rootRank", root)
-        return self._work(self.group.broadcast(tensors, root, **self._how(opts, tensors)), tensors)
+        return self._work(
+            self.group.broadcast(tensors, root, **self._options(opts, tensors)), tensors
+        )
 
     def allgather(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
         if isinstance(tensors, Tensor):
@@ -119,13 +125,13 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather_coalesced(self, outs: Any, tensors: Tensors, opts: Any = None) -> Work:
         by_rank = [tensor for of_rank in outs for tensor in of_rank]
         return self._work(
-            self.group.all_gather(by_rank, tensors, **self._how(opts, tensors)), by_rank
+            self.group.all_gather(by_rank, tensors, **self._options(opts, tensors)), by_rank
         )
 
     def all_gather_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
         outs = _listed(outs)
         return self._work(
-            self.group.all_gather_into_tensor(outs, tensors, **self._how(opts, outs)), outs
+            self.group.all_gather_into_tensor(outs, tensors, **self._options(opts, outs)), outs
         )
 
     _allgather_base = all_gather_single
@@ -136,9 +142,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self.reduce_scatter_single(outs, by_rank, opts)
 
     def reduce_scatter_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
-        outs, tensors = _listed(outs), _scratch(_listed(tensors), opts)
+        outs, tensors = _listed(outs), _copied_if_scaled(_listed(tensors), opts)
         task = self.group.reduce_scatter_tensor(
-            outs, tensors, _scaled(tensors, opts), **self._how(opts, outs)
+            outs, tensors, _prescale(tensors, opts), **self._options(opts, outs)
         )
         return self._work(task, outs)
 
@@ -148,7 +154,7 @@ class ProcessGroup(dist.ProcessGroup):
     def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any) -> Work:
         gathered = outs[0] if outs else []
         return self._work(
-            self.group.gather(tensors, gathered, opts.rootRank, **self._how(opts, tensors)),
+            self.group.gather(tensors, gathered, opts.rootRank, **self._options(opts, tensors)),
             gathered,
         )
 
@@ -160,49 +166,51 @@ class ProcessGroup(dist.ProcessGroup):
     def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any) -> Work:
         scattered = tensors[0] if tensors else []
         return self._work(
-            self.group.scatter(outs, scattered, opts.rootRank, **self._how(opts, outs)), outs
+            self.group.scatter(outs, scattered, opts.rootRank, **self._options(opts, outs)), outs
         )
 
     def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        return self._work(self.group.all_to_all(outs, tensors, **self._how(opts, outs)), outs)
+        return self._work(self.group.all_to_all(outs, tensors, **self._options(opts, outs)), outs)
 
     def all_to_all_single(
         self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
     ) -> Work:
-        task = self.group.all_to_all_single(out, tensor, out_sizes, sizes, **self._how(opts, [out]))
+        task = self.group.all_to_all_single(
+            out, tensor, out_sizes, sizes, **self._options(opts, [out])
+        )
         return self._work(task, [out])
 
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
-        if self._batch is None:
+        if self._coalesced is None:
             return self._message(self.group.send, tensors, peer, tag)
-        self._batch.sends += [(tensor, peer, tag) for tensor in tensors]
+        self._coalesced.sends += [(tensor, peer, tag) for tensor in tensors]
         return None
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
-        if self._batch is None:
+        if self._coalesced is None:
             return self._message(self.group.recv, tensors, peer, tag)
-        self._batch.recvs += [(tensor, peer, tag) for tensor in tensors]
+        self._coalesced.recvs += [(tensor, peer, tag) for tensor in tensors]
         return None
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self._message(self.group.recv, tensors, None, tag)
 
     def _start_coalescing(self, _device: Any) -> None:
-        self._batch = _Batch()
+        self._coalesced = _CoalescedCalls()
 
     def _end_coalescing(self, _device: Any) -> Work:
-        batch, self._batch = self._batch or _Batch(), None
-        messages = [tensor for tensor, _, _ in batch.sends + batch.recvs]
+        calls, self._coalesced = self._coalesced or _CoalescedCalls(), None
+        messages = [tensor for tensor, _, _ in calls.sends + calls.recvs]
         if messages:
-            task = self.group.batch_send_recv(batch.sends, batch.recvs, timeout=self._timeout)
-            batch.tasks.append(task)
+            task = self.group.batch_send_recv(calls.sends, calls.recvs, timeout=self._timeout)
+            calls.tasks.append(task)
         on_device = [tensor for tensor in messages if tensor.is_cuda]
-        return Work(batch.tasks, batch.tensors + messages, self.group, self._completer, on_device)
+        return Work(calls.tasks, calls.tensors + messages, self.group, self._completer, on_device)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._work(self.group.barrier(timeout=self._how(opts, [])["timeout"]), [])
+        return self._work(self.group.barrier(timeout=self._options(opts, [])["timeout"]), [])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -217,13 +225,13 @@ class ProcessGroup(dist.ProcessGroup):
             self.group.barrier(timeout=seconds if rank == 0 else 2 * seconds)
         except RankError as error:
             absent = ", ".join(map(str, error.ranks if wait_all_ranks else error.ranks[:1]))
-            words = f"Rank{'s' if wait_all_ranks else ''} {absent} failed to pass monitoredBarrier"
+            text = f"Rank{'s' if wait_all_ranks else ''} {absent} failed to pass monitoredBarrier"
             if rank != 0:
-                words = (
+                text = (
                     f"Rank {rank} successfully reached monitoredBarrier, but received errors while "
                     "waiting for send/recv from rank 0"
                 )
-            raise RankError(f"{words}: {error}", error.ranks) from None
+            raise RankError(f"{text}: {error}", error.ranks) from None
 
     # What PyTorch asks of a group
 
@@ -267,22 +275,22 @@ class ProcessGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    def _how(self, opts: Any, tensors: Tensors) -> CallOptions:
+    def _options(self, opts: Any, tensors: Tensors) -> CallOptions:
         timeout = getattr(opts, "timeout", _UNSET)
-        how: CallOptions = {
+        given: CallOptions = {
             "timeout": self._timeout if timeout == _UNSET else timeout.total_seconds()
         }
         if not getattr(opts, "asyncOp", True):
             if tensors and tensors[0].is_cuda:
-                how["stream"] = torch.cuda.current_stream(tensors[0].device)
+                given["stream"] = torch.cuda.current_stream(tensors[0].device)
             else:
-                how["blocking"] = True
-        return how
+                given["blocking"] = True
+        return given
 
     def _work(self, task: Task[Any], tensors: Tensors) -> Work:
-        if self._batch is not None:
-            self._batch.tasks.append(task)
-            self._batch.tensors += tensors
+        if self._coalesced is not None:
+            self._coalesced.tasks.append(task)
+            self._coalesced.tensors += tensors
         return Work((task,), tensors, self.group, self._completer)
 
     def _message(
@@ -315,12 +323,12 @@ def _op_name(opts: Any) -> str:
     return "SUM" if op is None else _OP_NAMES[getattr(op, "op", op)]
 
 
-def _scratch(tensors: Tensors, opts: Any) -> Tensors:
-    """Inputs that `_scaled` may write to."""
+def _copied_if_scaled(tensors: Tensors, opts: Any) -> Tensors:
+    """Inputs that `_prescale` may write to."""
     return [each.clone() for each in tensors] if _op_name(opts) == "PREMUL_SUM" else tensors
 
 
-def _scaled(tensors: Tensors, opts: Any) -> str:
+def _prescale(tensors: Tensors, opts: Any) -> str:
     """The reduction, once the tensors have been multiplied by any factor that it has."""
     name = _op_name(opts)
     if name != "PREMUL_SUM":

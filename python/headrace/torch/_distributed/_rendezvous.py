@@ -15,14 +15,16 @@ from headrace._framework import _frameworks
 from headrace.torch import _compat
 from headrace.torch._distributed._gloo import Gloo
 
-Place = tuple[Store, int, int]  # a store, and this rank among how many
+Membership = tuple[Store, int, int]  # a store, and this rank among how many
 
-_PLACE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 
 
-def join(place: Place | None, timeout: float, job_ranks: Sequence[int] = ()) -> _native.Group:
+def join(
+    membership: Membership | None, timeout: float, job_ranks: Sequence[int] = ()
+) -> _native.Group:
     """By default, with all ranks of the job."""
-    store, rank, size = place or _place_in_job(timeout)
+    store, rank, size = membership or _job_membership(timeout)
     if not isinstance(store, Store):
         raise UsageError(f"store must be a torch.distributed.Store, not {store!r}")
     return _native.Group(_Rendezvous(store, rank, timeout), rank, size, timeout, job_ranks)
@@ -35,7 +37,7 @@ def join_to_save(timeout: float) -> _native.Group | None:
         is_alone = not (_launcher.declares_ranks(paddle=False) and _launcher.torchrun_env())
     if is_alone:
         return None
-    store, rank, size = _place_in_job(timeout)
+    store, rank, size = _job_membership(timeout)
     # Apart, or it could be taken for another group that the other ranks are forming.
     return join((PrefixStore("checkpointer", store), rank, size), timeout)
 
@@ -46,16 +48,16 @@ def refuse_forked_child() -> None:
         raise _launcher.NotARankError
 
 
-def refuse_parents_place(store: Store, rank: int, size: int) -> None:
+def refuse_parents_rank(store: Store, rank: int, size: int) -> None:
     """Raises if a child of a rank has come to the launcher's store with its parent's rank."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    place = (rank, size, getattr(store, "port", None))
-    if [str(each) for each in place] == [os.environ.get(name) for name in _PLACE_VARIABLES]:
+    membership = (rank, size, getattr(store, "port", None))
+    if [str(each) for each in membership] == [os.environ.get(name) for name in _RANK_VARIABLES]:
         _launcher.refuse_child()
 
 
-def _place_in_job(timeout: float) -> Place:
+def _job_membership(timeout: float) -> Membership:
     if dist.is_initialized():
         refuse_forked_child()
         return _compat.default_store(), dist.get_rank(), dist.get_world_size()

@@ -31,11 +31,11 @@ def current() -> _native.Resharder:
     return _resharders[job]
 
 
-def _form(job: _rendezvous.Place, timeout: float, ranks: list[int]) -> _native.Group:
+def _form(job: _rendezvous.Membership, timeout: float, ranks: list[int]) -> _native.Group:
     _rendezvous.refuse_forked_child()
     store, rank, size = job
-    place = PrefixStore(rendezvous_prefix(ranks, size), store), ranks.index(rank), len(ranks)
-    return _rendezvous.join(place, timeout, ranks)
+    membership = PrefixStore(rendezvous_prefix(ranks, size), store), ranks.index(rank), len(ranks)
+    return _rendezvous.join(membership, timeout, ranks)
 
 
 @_exit.before_draining

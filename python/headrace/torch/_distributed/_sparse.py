@@ -10,13 +10,11 @@ def all_reduce(group: Group, own: Tensor | None, like: Tensor) -> Tensor:
     if own is not None and own.layout is not torch.sparse_coo:
         raise UsageError(f"a sparse tensor must be of torch.sparse_coo, not of {own.layout}")
     own = None if own is None else own.detach().coalesce()
-    outline = [0, 0] if own is None else [len(own.values()), own.sparse_dim()]
-    outlines = torch.empty(group.size, 2 + like.dim(), dtype=torch.int64, device="cpu")
-    group.all_gather_into_tensor(
-        outlines, outlines.new_tensor([*outline, *like.shape]), blocking=True
-    )
+    header = [0, 0] if own is None else [len(own.values()), own.sparse_dim()]
+    headers = torch.empty(group.size, 2 + like.dim(), dtype=torch.int64, device="cpu")
+    group.all_gather_into_tensor(headers, headers.new_tensor([*header, *like.shape]), blocking=True)
 
-    rows = outlines.tolist()
+    rows = headers.tolist()
     counts = [row[0] for row in rows]
     axes = max(rows, key=lambda row: (row[0] > 0, row[1]))[1]
     for rank, (count, its_axes, *shape) in enumerate(rows):
@@ -30,7 +28,7 @@ def all_reduce(group: Group, own: Tensor | None, like: Tensor) -> Tensor:
     values = torch.empty(sum(counts), *like.shape[axes:], dtype=like.dtype, device=like.device)
     parts = (
         (own.indices().t(), own.values())
-        if own is not None and outline[0]
+        if own is not None and header[0]
         else (indices[:0], values[:0])
     )
     for whole, part in zip((indices, values), parts, strict=True):

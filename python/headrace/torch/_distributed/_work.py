@@ -18,7 +18,7 @@ from headrace._distributed._group import Group
 from headrace._runtime._task import Task
 
 
-class Completer:
+class FutureCompleter:
     """Completes futures on a thread, in order, since DDP waits on a future alone."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Completer:
         if self._thread is None:
             self._thread = _started(self._serve)
 
-    def add_aside(self, job: Callable[[], None]) -> None:
+    def add_unordered(self, job: Callable[[], None]) -> None:
         """For a message, which may take any time, and must hold up nothing."""
         self._others = [*filter(threading.Thread.is_alive, self._others), _started(job)]
 
@@ -68,7 +68,7 @@ class Work(dist.Work):
         tasks: Sequence[Task[Any]],
         tensors: list[Tensor],
         group: Group,
-        completer: Completer,
+        completer: FutureCompleter,
         messages: Sequence[Tensor] = (),
     ) -> None:
         super().__init__()
@@ -140,10 +140,10 @@ class Work(dist.Work):
         """Complete at once: whoever waits on it is ordered after the stream that completed it."""
         future: Future[list[Tensor]] = Future(devices=[device])
         # The relay is named, since waiting on the current stream would let the memory be reused.
-        relay = _relay_stream(device)
+        stream = _future_stream(device)
         for task in self._tasks:
-            task.wait_on(relay)
-        with torch.cuda.stream(relay):
+            task.wait_on(stream)
+        with torch.cuda.stream(stream):
             future.set_result(self._tensors)
         return future
 
@@ -182,7 +182,7 @@ class MessageWork(Work):
         return super().wait(timeout or timedelta(seconds=self.timeout_seconds))
 
     def _complete_later(self, complete: Callable[[], None]) -> None:
-        self._completer.add_aside(complete)
+        self._completer.add_unordered(complete)
 
 
 class _WorkTimeoutError(WaitTimeoutError, RuntimeError):
@@ -190,5 +190,5 @@ class _WorkTimeoutError(WaitTimeoutError, RuntimeError):
 
 
 @functools.cache
-def _relay_stream(device: torch.device) -> torch.cuda.Stream:
+def _future_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -23,7 +23,7 @@ _FIRST, _RUNS, _OPERATIONS, _NODES = 1 << 62, 1 << 18, 1 << 20, 1 << 24
 _operations = itertools.count()
 
 
-class _Results(TorchFunctionMode):
+class _OutputTracker(TorchFunctionMode):
     """Sees the tensors that a function makes, wherever it goes on to put them."""
 
     def __init__(self) -> None:
@@ -51,9 +51,9 @@ def numbered(fn: Callable[[], T]) -> Callable[[], T]:
         first = _FIRST + (next(runs) % _RUNS * _OPERATIONS + operation) * _NODES
         begin, made = _compat.next_sequence_number(), []
         if makes_nodes:
-            with _Results() as results:
+            with _OutputTracker() as tracker:
                 value = fn()
-            made = [each() for each in results.made]
+            made = [each() for each in tracker.made]
         else:
             value = fn()
         own = range(begin, _compat.next_sequence_number())

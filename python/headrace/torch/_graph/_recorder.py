@@ -11,10 +11,10 @@ from torch import Tensor
 
 from headrace._base._errors import UsageError
 from headrace.torch import _compat, _memory, _steps
-from headrace.torch._graph._warmup import Rehearsal
+from headrace.torch._graph._warmup import WarmupMode
 
 # PyTorch's allocators still point to a graph whose capture was broken.
-_broken: list[torch.cuda.CUDAGraph] = []
+_failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class Recorder:
@@ -29,7 +29,7 @@ class Recorder:
             if isinstance(each, torch.Generator) and each.device.type == "cuda"
         ]
         self._graph = torch.cuda.CUDAGraph()
-        self._rehearsal = Rehearsal(self._declared.values())
+        self._warmup = WarmupMode(self._declared.values())
         # Each gradient that the graph reads, and each as it leaves it.
         self._gradients_in: list[tuple[Tensor, Tensor]] = []
         self._gradients_out: list[tuple[Tensor, Tensor | None]] = []
@@ -39,27 +39,27 @@ class Recorder:
 
     def rehearse(self, run: Callable[[], None]) -> None:
         _steps.fence()
-        self._rehearsal.perform(run)
+        self._warmup.perform(run)
 
     def record(self, stream: int, issue: Callable[[], None]) -> None:
-        rehearsal = self._rehearsal
+        warmup = self._warmup
         try:
-            for leaf in rehearsal.accumulating:
+            for leaf in warmup.accumulating:
                 if leaf.grad is None:
                     leaf.grad = torch.empty_like(leaf)
-            before = {leaf: leaf.grad for leaf in rehearsal.gradients}
+            before = {leaf: leaf.grad for leaf in warmup.gradients}
             torch.cuda.synchronize(_memory.torch_name(self._device))
             with torch.cuda.stream(_memory.stream_at(self._device, stream)):
                 self._capture(issue)
                 torch.cuda.current_stream().synchronize()  # the generators' set-up
             self._note_gradients(before)
         except BaseException:
-            rehearsal.forget_new_state()
+            warmup.forget_new_state()
             raise
         finally:
-            rehearsal.restore_gradients()
+            warmup.restore_gradients()
         # The program checks those that it declares.
-        undeclared = (each for each in rehearsal.used.values() if id(each) not in self._declared)
+        undeclared = (each for each in warmup.used.values() if id(each) not in self._declared)
         self._used = [each for each in undeclared if each.is_cuda or each.is_pinned()]
         self._places = _memory.places(self._used)
         self._states = self._optimizer_states()
@@ -80,7 +80,7 @@ class Recorder:
 
     def launch(self, _stream: int) -> None:
         """It is the current one."""
-        if self._rehearsal.optimizers:
+        if self._warmup.optimizers:
             _steps.fence()
         for leaf, gradient in self._gradients_in:
             if leaf.grad is None:
@@ -96,35 +96,33 @@ class Recorder:
         for generator in self._generators:
             self._graph.register_generator_state(generator)
         pool = torch.cuda.graph_pool_handle()
-        with _undisturbed():
+        with _capture_conditions():
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 issue()
             except BaseException:
-                self._abandon(pool)
+                self._abort_capture(pool)
                 raise
             self._graph.capture_end()
 
-    def _abandon(self, pool: Any) -> None:
+    def _abort_capture(self, pool: Any) -> None:
         try:
             self._graph.capture_end()
         except RuntimeError:
             # PyTorch has given up half-way. Only a capture that ends well frees its generators.
-            _broken.append(self._graph)
+            _failed_graphs.append(self._graph)
             with contextlib.suppress(RuntimeError):  # some releases have got this far
                 _compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
-            blank = torch.cuda.CUDAGraph()
+            empty_graph = torch.cuda.CUDAGraph()
             for generator in self._generators:
-                blank.register_generator_state(generator)
-            blank.capture_begin(capture_error_mode="thread_local")
-            blank.capture_end()
+                empty_graph.register_generator_state(generator)
+            empty_graph.capture_begin(capture_error_mode="thread_local")
+            empty_graph.capture_end()
 
     def _note_gradients(self, before: dict[Tensor, Tensor | None]) -> None:
-        accumulating = set(self._rehearsal.accumulating)
+        accumulating = set(self._warmup.accumulating)
         for leaf, gradient in before.items():
-            is_read = gradient is not None and (
-                leaf in accumulating or self._rehearsal.uses(gradient)
-            )
+            is_read = gradient is not None and (leaf in accumulating or self._warmup.uses(gradient))
             if is_read and gradient is not None:
                 self._gradients_in.append((leaf, gradient))
             if is_read or leaf.grad is not gradient:
@@ -133,14 +131,14 @@ class Recorder:
     def _optimizer_states(self) -> list[Any]:
         return [
             value
-            for optimizer in self._rehearsal.optimizers
+            for optimizer in self._warmup.optimizers
             for state in optimizer.state.values()
             for value in state.values()
         ]
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def _capture_conditions() -> Iterator[None]:
     """A wait for the device raises before it can break the capture, and no old graph is freed."""
     collects, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():

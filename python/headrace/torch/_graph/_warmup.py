@@ -22,7 +22,7 @@ _START_FROM_ZERO = (
 )
 
 
-class Rehearsal(_compat.TorchDispatchMode):
+class WarmupMode(_compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, declared: Iterable[Tensor] = ()) -> None:
@@ -59,7 +59,9 @@ class Rehearsal(_compat.TorchDispatchMode):
             self.accumulating = [
                 leaf
                 for leaf, gradient in after_one.items()
-                if gradient is not None and leaf.grad is gradient and self._is_ours(leaf, gradient)
+                if gradient is not None
+                and leaf.grad is gradient
+                and self._is_used_by_program(leaf, gradient)
             ]
             self._zero_new_state()
         except BaseException:
@@ -67,7 +69,7 @@ class Rehearsal(_compat.TorchDispatchMode):
             raise
         finally:
             hook.remove()
-            self._put_back()
+            self._restore_backups()
 
     def uses(self, tensor: Tensor) -> bool:
         return not _memory.unsupported_reason(tensor) and _key(tensor) in self.used
@@ -114,9 +116,9 @@ class Rehearsal(_compat.TorchDispatchMode):
     def _refuse_carried_state(self, gradients: Iterable[Tensor | None]) -> None:
         """A graph would go on reading the memory that such a tensor had at the capture."""
         states = [list(optimizer.state.values()) for optimizer in self.optimizers]
-        looked_after = set(map(_key, _tensors([states, list(gradients)])))
+        managed = set(map(_key, _tensors([states, list(gradients)])))
         for key, (shape, is_updated) in self._carried.items():
-            if key not in looked_after and (is_updated or self._made[key].expired()):
+            if key not in managed and (is_updated or self._made[key].expired()):
                 raise UsageError(
                     f"a tensor of shape {list(shape)} is made in one run and carried into the "
                     "next, which a graph cannot do; make it before the capture, and update it in "
@@ -135,7 +137,7 @@ class Rehearsal(_compat.TorchDispatchMode):
         if optimizer not in self.optimizers:
             self.optimizers[optimizer] = {each for each, state in optimizer.state.items() if state}
 
-    def _is_ours(self, leaf: Tensor, gradient: Tensor) -> bool:
+    def _is_used_by_program(self, leaf: Tensor, gradient: Tensor) -> bool:
         return gradient is not self.gradients[leaf] or self.uses(gradient)
 
     def _new_state(self) -> Iterator[tuple[Optimizer, Tensor]]:
@@ -154,7 +156,7 @@ class Rehearsal(_compat.TorchDispatchMode):
             for tensor in _tensors(optimizer.state[parameter]):
                 tensor.detach().zero_()
 
-    def _put_back(self) -> None:
+    def _restore_backups(self) -> None:
         for whole, kept in self._backups.values():
             whole.copy_(kept)
         self._backups.clear()

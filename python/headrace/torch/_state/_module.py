@@ -54,7 +54,7 @@ def _state_of(module: Module) -> dict[str, Any]:
         return module.state_dict()
 
 
-def _loads_its_own_way(module: Module) -> bool:
+def _has_custom_loading(module: Module) -> bool:
     kind = type(module)
     return bool(
         _compat.load_pre_hooks(module)
@@ -91,7 +91,7 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
     live = _state_of(module)
     keys = list(live)
     members = list(zip(_plain_names(module, keys), live.values(), strict=True))
-    custom = [each for each in module.modules() if _loads_its_own_way(each)]
+    custom = [each for each in module.modules() if _has_custom_loading(each)]
     resizable = {id(buffer) for each in custom for buffer in each.buffers(recurse=False)}
     # What a layer adds to its state dict, such as packed quantization settings, may vary in size.
     if custom:

@@ -201,13 +201,13 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
             else {index}
             for index, packed in enumerate(live)
         ]
-        takers = collections.Counter(source for each in sources for source in each)
+        uses = collections.Counter(source for each in sources for source in each)
         for index, (packed, each) in enumerate(zip(live, sources, strict=True)):
             where = f"{self.path}.param_groups.{index}"
             remedy = "give the optimizer the groups that it was saved with"
             if len(each) > 1:
                 plan.mismatch(where, f"has parameters that were in different groups; {remedy}")
-            elif each and takers[source := min(each)] > 1:
+            elif each and uses[source := min(each)] > 1:
                 plan.mismatch(where, f"has only a part of the saved group {source}; {remedy}")
             elif each:
                 packed.update(
@@ -306,11 +306,11 @@ def _tensor_of(
         and shape != like.shape
         and (sharded or len(shape) == like.ndim)
     ):
-        return _sharded_where_it_can_be(shape, dtype, like)
+        return _sharded_on_shared_axes(shape, dtype, like)
     return _memory.trainable_empty(shape, dtype, device, like)
 
 
-def _sharded_where_it_can_be(shape: torch.Size, dtype: torch.dtype, like: Any) -> Any:
+def _sharded_on_shared_axes(shape: torch.Size, dtype: torch.dtype, like: Any) -> Any:
     """For state such as Adafactor's, which has only some axes of its parameter."""
     from torch.distributed.tensor import Replicate, empty
 

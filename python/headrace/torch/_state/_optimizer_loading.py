@@ -54,7 +54,7 @@ def _withhold(
         del vars(optimizer)["__setstate__"]
         for parameter, values in withheld.items():
             converted = attributes["state"][parameter]
-            attributes["state"][parameter] = _beside(parameter, values) | converted
+            attributes["state"][parameter] = _on_device_of(parameter, values) | converted
         optimizer.__setstate__(attributes)
 
     vars(optimizer)["__setstate__"] = set_state
@@ -72,7 +72,7 @@ def _with_range(group: dict[str, Any]) -> dict[str, Any]:
     return group
 
 
-def _beside(parameter: Tensor, values: dict[Any, Any]) -> dict[Any, Any]:
+def _on_device_of(parameter: Tensor, values: dict[Any, Any]) -> dict[Any, Any]:
     """Moves state to its parameter's device, except host tensors beside state on a device."""
     if parameter.is_cpu and not torch.cuda.is_initialized():
         return dict(values)

@@ -76,7 +76,7 @@ def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any
     return LOADER.fill_tensor(entry, node, tensor, path)
 
 
-def _home_of(entry: SavedEntry, device_type: str) -> str:
+def _device_for(entry: SavedEntry, device_type: str) -> str:
     """Returns the device for a new tensor: the current one of its saved type, or else the host."""
     usable = device_type == "cuda" and entry.plan.in_place and torch.cuda.is_available()
     return "cuda" if usable else "cpu"
@@ -101,7 +101,7 @@ def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
             )
             entry.plan.made[key] = Parameter(elements, requires_grad=node["parameter"])
         else:
-            device = _home_of(entry, node.get("device", "cpu"))
+            device = _device_for(entry, node.get("device", "cpu"))
             like = entry.plan.sharding_templates.get(path)
             like = like if isinstance(like, Tensor) and _dtensor.is_dtensor(like) else None
             if like is None and "sharded" in node:
