@@ -1,4 +1,4 @@
-"""What is particular to PaddlePaddle."""
+"""The parts of headrace's public interface that are specific to PaddlePaddle."""
 
 from headrace.paddle._copy_to import copy_to
 from headrace.paddle._parallel import DataParallel

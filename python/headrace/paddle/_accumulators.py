@@ -1,6 +1,6 @@
-"""An optimizer's tensors by their parameter.
+"""Reads and replaces an optimizer's state tensors, which Paddle calls accumulators, by parameter.
 
-Paddle files them under names that it generates, which depend on what the process has built before.
+Paddle keeps them under generated names, which depend on what the process has built before.
 """
 
 import re
@@ -17,18 +17,19 @@ from headrace.paddle import _compat
 
 MASTER = "master_weight"
 
-State = dict[str, Tensor]  # of one parameter: "moment1" and the like, and `MASTER`
+State = dict[str, Tensor]  # One parameter's state has keys such as "moment1" and `MASTER`.
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """`shard_optimizer` keeps all state in the optimizer that it wraps."""
+    """Returns the optimizer that holds the state, which `shard_optimizer` may have wrapped."""
     return vars(optimizer).get(_compat.WRAPPED_OPTIMIZER, optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     groups = _compat.parameter_groups(optimizer) or []
     listed = (p for each in groups for p in (each["params"] if isinstance(each, dict) else [each]))
-    return list({id(each): each for each in listed}.values())  # a tied one may be there twice
+    # A tied parameter may be listed twice.
+    return list({id(each): each for each in listed}.values())
 
 
 def written_by(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -39,12 +40,14 @@ def written_by(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def states_of(optimizer: Optimizer, *, pending: bool = True) -> list[State]:
-    """In the order of its parameters."""
+    """Returns each parameter's state, in the order of `parameters_of`."""
     states: list[State] = []
     by_owner: dict[str, State] = {}
     for parameter in parameters_of(optimizer):
         if parameter.name in by_owner:
-            raise UsageError(f"two of its parameters have the name {parameter.name}")
+            raise UsageError(
+                f"two of its parameters have the name {parameter.name}; give each its own name"
+            )
         state = by_owner[parameter.name] = {}
         if (master := _compat.master_weights(optimizer).get(parameter.name)) is not None:
             state[MASTER] = master
@@ -61,7 +64,7 @@ def states_of(optimizer: Optimizer, *, pending: bool = True) -> list[State]:
 
 
 def _add_pending(optimizer: Optimizer, by_owner: dict[str, State]) -> None:
-    """What `set_state_dict` has left for a later step to take up, as "owner_kind_number"."""
+    """Adds the tensors that `set_state_dict` has left for a later step, as "owner_kind_number"."""
     for key, value in getattr(optimizer, _compat.PENDING_STATE).items():
         stem = re.sub(r"_\d+$", "", key)
         cuts = (match.start() for match in reversed(list(re.finditer("_", stem))))
@@ -70,11 +73,14 @@ def _add_pending(optimizer: Optimizer, by_owner: dict[str, State]) -> None:
             if kind not in state:
                 state[kind] = value if isinstance(value, Tensor) else paddle.to_tensor(value)
         elif isinstance(value, Tensor) and not _compat.accumulators(optimizer):
-            raise UsageError(f"set_state_dict gave it {key}, which is of none of its parameters")
+            raise UsageError(
+                f"set_state_dict gave it {key}, which belongs to none of its parameters; "
+                "load a state dict that was saved with the same parameter names"
+            )
 
 
 def install(optimizer: Optimizer, parameter: Tensor, state: State) -> None:
-    """Replaces a parameter's state. The next step makes only what is missing."""
+    """Replaces a parameter's state. The next step creates only what is missing."""
     old_master = _compat.master_weights(optimizer).pop(parameter.name, parameter)
     old = {id(old_master)}
     for by_name in _compat.accumulators(optimizer).values():
@@ -88,19 +94,20 @@ def install(optimizer: Optimizer, parameter: Tensor, state: State) -> None:
         _compat.master_weights(optimizer)[parameter.name] = owner
     for kind, tensor in state.items():
         if kind != MASTER:
-            if id(tensor) not in old:  # as a step would name it, for Paddle's own `state_dict`
+            if id(tensor) not in old:
+                # Paddle's own `state_dict` needs the name that a step would give.
                 tensor.name = unique_name.generate(f"{owner.name}_{kind}")
             _compat.accumulators(optimizer)[kind][owner.name] = tensor
 
 
 def forget_derived(optimizer: Optimizer) -> None:
-    """Has the next step look its tensors up again."""
+    """Clears the optimizer's caches, so that the next step looks its tensors up again."""
     setattr(optimizer, _compat.PENDING_STATE, {})
     accumulators = _compat.accumulators(optimizer)
     for kind in [kind for kind, by_name in accumulators.items() if not by_name]:
         del accumulators[kind]
     optimizer.need_refuse()
-    # The lists of `use_multi_tensor`, by dtype and group.
+    # `use_multi_tensor` keeps lists of tensors by dtype and group.
     tables: list[Any] = [each for each in vars(optimizer).values() if isinstance(each, dict)]
     for table in tables:
         for key in ("FP32_DenseTensor", "FP16_DenseTensor"):

@@ -63,7 +63,7 @@ class PaddleFramework(TrainingFramework):
         return job.rank if job and job.size > 1 else None
 
     def snapshot_buffer(self, _device: str, _wanted: int) -> None:
-        """Takes none, since Paddle's allocator may not wait for a recorded stream."""
+        """Returns None, since Paddle's allocator may not wait for a recorded stream."""
 
     def tensor_sizes(self, value: Any) -> dict[int, tuple[str, int]]:
         held = [value]
@@ -81,7 +81,10 @@ class PaddleFramework(TrainingFramework):
     def fence(
         self, state: StateTensors, _views: _native.Views, saver: _native.Checkpointer, _room: float
     ) -> set[int]:
-        """Paddle cannot tell a guard of a write, so host tensors are copied at the call."""
+        """Fences the device tensors that only an optimizer's step writes, and returns their ids.
+
+        Paddle has no write guards, so host tensors are copied at the call.
+        """
         tensors = [tensor for tensor in state.tensors() if isinstance(tensor, Tensor)]
         _steps.STEPS.refuse_unfinished(tensors)
         optimized = (

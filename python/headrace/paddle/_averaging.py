@@ -1,4 +1,4 @@
-"""Paddle's hooks and gradients, for `headrace._distributed._averaging`."""
+"""Connects Paddle's gradient hooks to the reducer in `headrace._distributed._averaging`."""
 
 import functools
 import math
@@ -17,13 +17,14 @@ from headrace.paddle import _backward, _compat, _devices, _memory
 
 
 class _Hooks:
-    """Those of one parameter. Paddle cannot remove them, so they pass from reducer to reducer."""
+    """The hooks of one parameter. Paddle cannot remove them, so each new reducer reuses them."""
 
     def __init__(self, parameter: Tensor) -> None:
-        # Weakly, since the collector cannot see a cycle through a hook.
+        # The reference is weak, since the collector cannot see a cycle through a hook.
         self.reducer: Callable[[], GradientReducer | None] = lambda: None
         self.index = 0
-        frozen, parameter.stop_gradient = parameter.stop_gradient, False  # or it takes no hook
+        # A frozen parameter accepts no hook.
+        frozen, parameter.stop_gradient = parameter.stop_gradient, False
         parameter.register_hook(lambda _: self._call(GradientReducer.before_accumulation))
         _compat.add_post_accumulation_hook(
             parameter, lambda: self._call(GradientReducer.accumulated)
@@ -35,7 +36,7 @@ class _Hooks:
             _backward.in_hook(method, reducer, self.index)
 
 
-_hooks: dict[int, _Hooks] = {}  # by the id of their parameter
+_hooks: dict[int, _Hooks] = {}  # The keys are the ids of the parameters.
 
 
 def _hooks_of(parameter: Tensor) -> _Hooks:
@@ -65,7 +66,7 @@ class GradientReducer(_averaging.GradientReducer):
             hooks.reducer, hooks.index = weakref.ref(self), index
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy of the layer that keeps this alive is a plain layer."""
+        """Pickles as an empty list, so that a copy of the wrapped layer is a plain layer."""
         return list, ()
 
     def retire(self) -> None:
@@ -106,7 +107,7 @@ class GradientReducer(_averaging.GradientReducer):
             parameter.clear_gradient(False)
 
     def _view(self, index: int) -> Tensor:
-        """A new one each time, since dropping a gradient empties the tensor that it was."""
+        """Returns a new view each time, since dropping a gradient empties its tensor."""
         number, offset, _ = self._native.place(index)
         shape = list(self.parameters[index].shape)
         if 0 in shape:

@@ -1,7 +1,7 @@
-"""Finds the end of a backward pass.
+"""Finds the end of a backward pass, by wrapping the function that every `backward` calls.
 
-Paddle's own final hooks also run at the end of the passes that `recompute` nests in it, and garble
-exceptions. So the one function through which every `backward` goes is wrapped.
+Paddle's own final hooks do not serve. They also run at the end of the passes that `recompute`
+nests, and they garble exceptions.
 """
 
 import functools
@@ -23,7 +23,7 @@ _state = _BackwardState()
 
 
 def is_running() -> bool:
-    """Not in `paddle.grad`, which fills no parameter's gradient."""
+    """Whether `backward` is running. `paddle.grad` does not count, since it fills no gradients."""
     return _state.depth > 0
 
 
@@ -32,7 +32,7 @@ def call_at_end(callback: Callable[[], None]) -> None:
 
 
 def in_hook(work: Callable[..., None], *arguments: Any) -> None:
-    """Calls `work`, whose failure then comes out of `backward` as it is."""
+    """Calls `work`, and makes `backward` raise any exception from it unchanged."""
     try:
         work(*arguments)
     except BaseException as error:

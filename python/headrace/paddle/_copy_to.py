@@ -1,4 +1,4 @@
-"""Copies of distributed tensors to another device, mesh or layout."""
+"""Copies distributed tensors to another device, mesh or layout."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,11 +15,12 @@ from headrace.paddle._distributed import Spec
 def copy_to(
     tensor: Any, mesh: Any = None, placements: Any = None, device: Any = None, *, stream: Any = None
 ) -> Task[Any]:
-    """Copies a distributed tensor, or a dict or list of them. What is left out stays as it is.
+    """Copies a distributed tensor, or a dict or list of them, to another mesh, layout or device.
 
-    With a mesh or placements, every rank of either mesh calls it. For a batch, each of the two may
-    be a dict or list with the batch's keys. The result is outside autograd. Wait for the task
-    before writing to a source.
+    An argument that is left out keeps the source's value. With a mesh or placements, every rank of
+    either mesh must make the call. For a dict or list, `mesh` and `placements` may each be a dict
+    or list with the same keys. The result is outside autograd. Wait for the task before writing to
+    a source.
     """
     entries, form = _resharding.entries_of(tensor)
     if not entries or (mesh is None and placements is None):

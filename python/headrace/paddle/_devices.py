@@ -1,4 +1,4 @@
-"""Paddle's places and streams, as the runtime's devices and streams."""
+"""Translates between Paddle's places and streams and the runtime's devices and streams."""
 
 import functools
 from typing import Any
@@ -19,7 +19,7 @@ def _gpu() -> str:
 
 
 def name_of(place: Any) -> str:
-    """Of a tensor's place. Pinned memory is the host's."""
+    """Returns our name for a tensor's place. Pinned memory counts as the host."""
     if place.is_cpu_place() or place.is_cuda_pinned_place() or place.is_xpu_pinned_place():
         return HOST
     if place.is_gpu_place():
@@ -28,7 +28,7 @@ def name_of(place: Any) -> str:
         return f"xpu:{place.xpu_device_id()}"
     if place.is_custom_place():
         return f"{place.custom_device_type()}:{place.custom_device_id()}"
-    raise UsageError(f"{place} is not supported")
+    raise UsageError(f"{place} is not supported; use a CPU, GPU, XPU or custom place")
 
 
 native = functools.cache(_devices.native)
@@ -37,7 +37,7 @@ native = functools.cache(_devices.native)
 def place_of(name: str) -> Any:
     if name == HOST:
         return core.CPUPlace()
-    if not uses(name):  # the constructor of a place that is not there may end the process
+    if not uses(name):  # Constructing a place that does not exist may end the process.
         raise UsageError(f"this build of Paddle has no device {name}")
     kind, _, index = name.partition(":")
     if kind in core.get_all_custom_device_type():
@@ -71,7 +71,10 @@ def current() -> str:
 
 
 def device_name(device: Any) -> str:
-    """Of a place, or a name in Paddle's words or ours. A bare kind takes the current index."""
+    """Returns our name for a place, or for a device name in Paddle's spelling or ours.
+
+    A name with no index, such as "gpu", takes the current device's index.
+    """
     if isinstance(device, str):
         kind, _, index = device.partition(":")
         if kind != HOST and not index:
@@ -82,7 +85,9 @@ def device_name(device: Any) -> str:
     try:
         place.set_place(device)
     except TypeError as error:
-        raise UsageError(f"{device!r} is not a device") from error
+        raise UsageError(
+            f"{device!r} is not a device; pass a Paddle place, or a name such as 'gpu:0'"
+        ) from error
     return native(name_of(place)).name
 
 
@@ -111,12 +116,12 @@ def stream_in_use() -> Any:
 
 
 def devices_in_use() -> list[str]:
-    """Gives the current device, since Paddle does not say which others it has started."""
+    """Returns only the current device, since Paddle does not say which others it has started."""
     if not _has_pinned_places():
         return []
     try:
         device = current()
-    except DeviceError:  # our back end cannot open it
+    except DeviceError:  # Our back end cannot open the device.
         return []
     return [device] if has_pinned_memory(device) else []
 

@@ -1,4 +1,4 @@
-"""The layouts of Paddle's distributed tensors, as the runtime sees them."""
+"""Translates the layouts of Paddle's distributed tensors into the runtime's shardings."""
 
 import functools
 from collections.abc import Sequence
@@ -32,14 +32,14 @@ class Mesh(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """In plain values: the mesh that a tensor gives points into it, and dies with it."""
+    """A layout in plain values. Paddle's mesh object is unsafe to keep: it dies with its tensor."""
 
     shape: Index
     mesh: Mesh
     placements: tuple[Plain, ...]
 
     def replace(self, mesh: Any = None, placements: Sequence[Any] | None = None) -> "Spec":
-        """With a `ProcessMesh`, or Paddle's placements, for its own."""
+        """Returns this spec with another `ProcessMesh`, other Paddle placements, or both."""
         plain = self.placements if placements is None else _plain_all(placements, self.shape)
         spec = Spec(self.shape, self.mesh if mesh is None else _plain_mesh(mesh), plain)
         if len(plain) != (axes := len(spec.mesh.shape)):
@@ -60,7 +60,7 @@ def spec_of(tensor: Tensor) -> Spec:
 
 
 def rank() -> int:
-    """As Paddle has it, since that decides which pieces its tensors hold."""
+    """Returns the rank according to Paddle, since that decides which pieces its tensors hold."""
     own, job = int(dist.get_rank()), _rendezvous.job()
     if job and job.rank != own:
         raise UsageError(
@@ -71,7 +71,7 @@ def rank() -> int:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank holds, in the same memory. Outside the mesh, that is empty."""
+    """Returns this rank's piece, without a copy. On a rank outside the mesh, it is empty."""
     if not tensor.is_dist():
         return tensor
     if _compat.is_initialized(tensor):
@@ -91,7 +91,7 @@ def new_piece(spec: Spec, dtype: Any, device: str, source: str = _devices.HOST) 
 
 
 def whole(piece: Tensor, spec: Spec) -> Tensor:
-    """Unlike `dtensor_from_local`, it does not take the pieces to be of one size."""
+    """Makes a distributed tensor. Unlike `dtensor_from_local`, it allows unequal pieces."""
     return paddle.Tensor(
         piece,
         dims=list(spec.shape),
@@ -134,7 +134,10 @@ def _plain_all(placements: Sequence[Any], shape: Index) -> tuple[Plain, ...]:
     plain = tuple(_plain(each, len(shape)) for each in placements)
     dimensions = [each[0] for each in plain if isinstance(each, tuple)]
     if len(set(dimensions)) != len(dimensions):
-        raise UsageError(f"{list(placements)} cut a dimension twice, which is not supported")
+        raise UsageError(
+            f"{list(placements)} cut a dimension twice, which is not supported; "
+            "shard each dimension along at most one axis of the mesh"
+        )
     return plain
 
 
@@ -151,4 +154,7 @@ def _plain(placement: Any, dimensions: int) -> Plain:
         return _sharding.plain_shard(placement.get_dim(), dimensions)
     if placement.is_partial() and placement.reduce_type() in _REDUCTIONS:
         return _REDUCTIONS[placement.reduce_type()]
-    raise UsageError(f"the placement {placement!r} is not supported")
+    raise UsageError(
+        f"the placement {placement!r} is not supported; "
+        "use Replicate, Partial, or Shard with no split factor"
+    )

@@ -1,4 +1,4 @@
-"""Layers in a tree, under their structural names, which do not depend on what wraps them."""
+"""The type handler for layers. Saved names leave out data-parallel wrappers."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def _has_own_state_dict(layer: Layer) -> bool:
 
 
 def _state_of(layer: Layer) -> dict[str, Any]:
-    """The live tensors. The hook of `amp.decorate(save_dtype=...)` would give cast copies."""
+    """Returns the live tensors, and not the cast copies of `amp.decorate(save_dtype=...)`."""
     return dict(layer.state_dict() if _has_own_state_dict(layer) else _live(layer))
 
 
@@ -73,7 +73,8 @@ def fill_layer(entry: SavedEntry, node: Node, wrapped: Layer, path: str) -> Laye
     for position, item, where in pairs:
         value = members[position][1]
         is_tensor = isinstance(value, Tensor)
-        # On another number of ranks, buffers are rank 0's. Batch statistics are parameters here.
+        # On another number of ranks, every rank gets rank 0's buffers and batch statistics. Paddle
+        # keeps the latter as frozen parameters.
         if is_tensor and value.stop_gradient:
             entry.allow_rank_difference(item)
         if is_tensor:

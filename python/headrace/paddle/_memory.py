@@ -1,4 +1,4 @@
-"""Paddle's tensors and allocator, as the runtime sees them."""
+"""Describes Paddle's tensors to the runtime, and allocates them. It implements `Tensors`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,10 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def unsupported_reason(tensor: Tensor) -> str | None:
-    """Why a tensor's elements cannot be read or written in place, as what the tensor is."""
+    """Says why a tensor's elements cannot be accessed in place, or returns None if they can.
+
+    The reason completes the sentence "the tensor is ...".
+    """
     if not tensor.is_dense():
         return "distributed" if tensor.is_dist() else "sparse"
     if tensor.dtype not in _NAMES:
@@ -58,14 +61,14 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
 
 
 def _allocation(tensor: Tensor) -> Any:
-    """Keeps its memory. `detach` would not: that follows the tensor when it lets go."""
+    """Returns an owner of the memory. A detached tensor would lose it with the original."""
     holder = core.DenseTensor()
     _compat.share_memory(holder, tensor.get_tensor())
     return holder
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """Another tensor in the same memory, which stays there whatever becomes of the first."""
+    """Returns a tensor that shares this one's memory, and keeps it if the original lets it go."""
     other = Tensor()
     _compat.share_memory(other.get_tensor(), tensor.get_tensor())
     return other
@@ -86,7 +89,7 @@ def note_write(tensors: Sequence[Tensor]) -> None:
 
 
 def new(shape: Sequence[int], dtype: Any, device: str, source: str = _devices.HOST) -> Tensor:
-    """On the host it is pinned if it is to be filled from a device, the `source`."""
+    """Allocates a tensor. A host tensor is pinned if the device `source` is going to fill it."""
     if device != _devices.HOST or not _devices.has_pinned_memory(source):
         return _compat.empty(list(shape), dtype, _devices.place_of(device))
     reservation = _native.Reservation(math.prod(shape) * core.size_of_dtype(dtype))

@@ -1,4 +1,4 @@
-"""Optimizers in a tree. Their state follows each parameter's structural name."""
+"""The type handler for optimizers. State follows its parameter's structural name."""
 
 import os
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ from headrace.paddle import (
 )
 from headrace.paddle._accumulators import MASTER, State
 
-# Where LBFGS and LookAhead keep what they have besides accumulators.
+# LBFGS and LookAhead keep state in these attributes, besides their accumulators.
 _OTHER_STATE = ("state", _compat.LOOKAHEAD_STEP, "inner_optimizer")
 _SHARDING_STAGES = (dist.ShardingStage1, dist.ShardingStage2, dist.ShardingStage3)
 
@@ -37,7 +37,7 @@ def _is_stock(kind: type) -> bool:
 
 
 def _stock_class(optimizer: Optimizer) -> str | None:
-    """Returns the nearest of Paddle's own algorithms that it derives from."""
+    """Returns the name of the nearest of Paddle's own algorithms among the optimizer's bases."""
     stock = filter(_is_stock, type(optimizer).__mro__)
     return next((kind.__name__ for kind in stock if kind is not Optimizer), None)
 
@@ -57,7 +57,10 @@ def _has_gradient(parameter: Tensor) -> bool:
 def flatten_optimizer(entry: FlatEntry, wrapped: Optimizer, path: str) -> Node:
     optimizer, flat = _accumulators.unwrapped(wrapped), entry.state
     if paddle.is_compiled_with_xpu() and os.environ.get("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112
-        raise entry.refusal(path, "the scaled moments of xpu_adamw_moment_dtype are not supported")
+        raise entry.refusal(
+            path,
+            "the scaled moments of xpu_adamw_moment_dtype are not supported; unset that variable",
+        )
     try:
         states = _accumulators.states_of(optimizer)
     except UsageError as error:
@@ -99,7 +102,7 @@ def fill_optimizer(entry: SavedEntry, node: Node, wrapped: Optimizer, path: str)
     if saved is None or not {"state", "params", "has_gradient"} <= saved.keys():
         entry.plan.mismatch(path, "is a Paddle optimizer, but was not saved as one")
     else:
-        # Which of them a rank has used is no reason to refuse another number of ranks.
+        # Ranks may have used different parameters, which must not prevent a change in their number.
         entry.allow_rank_difference(saved["has_gradient"])
         entry.plan.postponed.append(
             lambda: _PaddleOptimizerLoader(entry, wrapped, saved, path).plan()
@@ -108,6 +111,8 @@ def fill_optimizer(entry: SavedEntry, node: Node, wrapped: Optimizer, path: str)
 
 
 class _PaddleOptimizerLoader(_models.OptimizerLoader):
+    """Plans the restore of one optimizer, by matching its parameters with the saved ones."""
+
     def __init__(
         self, entry: SavedEntry, wrapped: Optimizer, saved: dict[str, Node], path: str
     ) -> None:
@@ -156,7 +161,9 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         is_half = parameter.dtype in {paddle.float16, paddle.bfloat16}
         has_master = is_half and getattr(self.optimizer, _compat.MULTI_PRECISION, False)
         if saved and (MASTER in saved) != has_master:
-            entry.plan.mismatch(path, f"was saved with multi_precision={not has_master}")
+            entry.plan.mismatch(
+                path, f"was saved with multi_precision={not has_master}; use the same setting"
+            )
             return live
         was_on_device = any("device" in each for each in saved.values())
         parameter_device = _memory.device_of(_distributed.local(parameter))
@@ -165,7 +172,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         for kind, each in saved.items():
             stored, where = entry.stored(each), join(path, kind)
             assert stored is not None
-            # What was on the host beside state on a device, such as a power of beta, stays there.
+            # A host tensor beside device state, such as a power of beta, stays on the host.
             device = _devices.HOST if was_on_device and "device" not in each else parameter_device
             dtype, tensor = _tensor_handlers.dtype_of(stored, where), live.get(kind)
             if tensor is None or (tensor.dtype, list(tensor.shape)) != (dtype, stored.shape):
@@ -190,7 +197,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
         was_scheduled = kind_of(self.saved["learning_rate"]) != "value"
         if was_scheduled != isinstance(live, LRScheduler):
             had = "a scheduler" if was_scheduled else "a fixed learning rate"
-            self.entry.plan.mismatch(self.path, f"was saved with {had}, and has none")
+            self.entry.plan.mismatch(self.path, f"was saved with {had}, and has none; give it one")
         elif was_scheduled:
             self._unflatten("learning_rate", live)
         else:
@@ -223,7 +230,11 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
 
 
 def _clear_gradient(parameter: Tensor, to_zeros: bool) -> None:
-    """A parameter that the next step does not use is updated if it has zeros, and else is not."""
+    """Sets the gradient to zeros or to None, as it was at the save.
+
+    The next step updates an unused parameter if its gradient is zeros, and skips it if that is
+    None.
+    """
     if to_zeros and _compat.gradient_of(parameter) is None:
         if parameter.stop_gradient or not _compat.is_initialized(parameter):
             return

@@ -1,3 +1,5 @@
+"""The data-parallel wrapper for Paddle. Pickles record this module's path, so it must not move."""
+
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -21,16 +23,16 @@ _DEEPEST_OUTPUT = 8
 
 
 class DataParallel(DataParallelBase, Layer):
-    """Averages a model's gradients over the ranks, while backward goes on.
+    """Averages a model's gradients over the ranks, during the backward pass.
 
-    Every rank wraps its copy, which takes rank 0's parameters and buffers, and runs the same number
-    of backward passes. Which parameters a pass uses is free to vary by rank and by step.
-    Parameters with a true `no_sync` attribute stay each rank's own.
+    Every rank wraps its own copy of the model, which receives rank 0's parameters and buffers. All
+    ranks must run the same number of backward passes, but may use different parameters in each.
+    Parameters with a true `no_sync` attribute are neither broadcast nor averaged.
 
     Args:
-        layers: Stays at hand as `._layers`, as in `paddle.DataParallel`.
-        group: A `Group`. By default, the whole job.
-        bucket_bytes: How much is averaged at a time.
+        layers: The model, available as `._layers`, as in `paddle.DataParallel`.
+        group: A `Group`. The default is all ranks.
+        bucket_bytes: The size of the buckets in which gradients are averaged.
     """
 
     def __init__(
@@ -84,7 +86,10 @@ class DataParallel(DataParallelBase, Layer):
 
     def _new_reducer(self, parameters: dict[str, Any]) -> GradientReducer:
         if strided := [name for name, each in parameters.items() if not each.is_contiguous()]:
-            raise UsageError(f"cannot average {strided[0]!r}, which is not contiguous")
+            raise UsageError(
+                f"cannot average {strided[0]!r}, which is not contiguous; "
+                "replace the parameter with a contiguous copy"
+            )
         reducer = GradientReducer(self.group, unclaimed(parameters, reducer_of), self._bucket_bytes)
         # The averaging goes on for as long as the model does, even if this wrapper is dropped.
         vars(self._layers)["_headrace_reducer"] = reducer
@@ -94,7 +99,10 @@ class DataParallel(DataParallelBase, Layer):
         """Follows changes to the parameters, and returns whether any of them is trained."""
         trained = [each for _, each in self._shared_parameters() if not each.stop_gradient]
         if _compat.amp_state().use_master_grad or any(hasattr(p, "main_grad") for p in trained):
-            raise UsageError("DataParallel does not support master_grad, nor a main_grad")
+            raise UsageError(
+                "DataParallel does not support master_grad, nor a main_grad; "
+                "turn that off, or use paddle.DataParallel"
+            )
         self._follow_the_model(trained)
         return bool(trained)
 
@@ -117,7 +125,10 @@ def _replicable(layers: Layer) -> list[tuple[str, Tensor]]:
     parameters, buffers = _shared(layers.named_parameters()), _shared(layers.named_buffers())
     for name, parameter in parameters:
         if reason := _memory.unsupported_reason(parameter):
-            raise UsageError(f"cannot replicate {name!r}, which is {reason}")
+            raise UsageError(
+                f"cannot replicate {name!r}, which is {reason}; "
+                "DataParallel needs dense, initialized parameters"
+            )
     return parameters + [
         (name, each) for name, each in buffers if not _memory.unsupported_reason(each)
     ]

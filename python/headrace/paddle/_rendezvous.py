@@ -1,7 +1,7 @@
-"""Forms groups through a store of Paddle's kind, under its own launcher or torchrun's variables.
+"""Forms groups through a Paddle TCP store, under Paddle's launcher or torchrun's variables.
 
-The store is our own. Paddle's global one ends the process if a rank is late, and its one connection
-cannot be shared with another thread.
+We open our own store. Paddle's global one ends the process if a rank is late, and its single
+connection cannot be shared with another thread.
 """
 
 import threading
@@ -16,7 +16,7 @@ from headrace.paddle._compat import core
 
 
 def job() -> LauncherEnv | None:
-    """Returns None if no launcher has started this process."""
+    """Returns the launcher's settings, or None if no launcher has started this process."""
     found = _launcher.paddle_env() or _launcher.torchrun_env()
     if found and found.server is None:  # torchrun serves a store of PyTorch's kind on that port.
         return found._replace(server=0, port=found.port + 1)
@@ -30,7 +30,9 @@ def required_job() -> LauncherEnv:
             f"or set {', '.join(_launcher.TORCHRUN_VARIABLES)}"
         )
     if not 0 <= found.rank < found.size:
-        raise UsageError(f"there is no rank {found.rank} in a job of {found.size}")
+        raise UsageError(
+            f"there is no rank {found.rank} in a job of {found.size}; check the environment"
+        )
     return found
 
 
@@ -44,7 +46,7 @@ def join_to_save(timeout: float) -> _native.Group | None:
 
 
 def join_among(ranks: Sequence[int] | None, prefix: str, timeout: float) -> _native.Group:
-    """By default with all ranks of the job. Groups that may form at once need their own prefix."""
+    """Forms a group of `ranks`, or of the whole job. Concurrent groups need different prefixes."""
     found = required_job()
     members = list(range(found.size) if ranks is None else ranks)
     store = store_of(found, timeout, all_ranks=ranks is None)
@@ -63,7 +65,7 @@ class _Store:
     def __init__(self, job: LauncherEnv) -> None:
         self._lock = threading.Lock()
         try:
-            # With no workers to count, it waits for nobody.
+            # With a worker count of zero, the store does not wait for other ranks.
             self._store = core.TCPStore(job.host, job.port, job.rank == job.server, 0)
         except (OSError, ValueError, RuntimeError) as error:
             raise UsageError(f"cannot open a store at {job.host}:{job.port}: {error}") from error
@@ -72,7 +74,7 @@ class _Store:
         with self._lock:
             try:
                 return getattr(self._store, method)(*arguments)
-            except (OSError, ValueError) as error:  # the runtime expects a RuntimeError
+            except (OSError, ValueError) as error:  # The runtime expects a RuntimeError.
                 raise RuntimeError("the rank that serves the job's store has gone") from error
 
     def add(self, key: str, amount: int, /) -> int:
@@ -80,7 +82,7 @@ class _Store:
 
 
 class _Rendezvous:
-    """See `Rendezvous` in rendezvous.h."""
+    """Implements `Rendezvous` in rendezvous.h."""
 
     def __init__(self, store: _Store, prefix: str) -> None:
         self._store = store
@@ -97,7 +99,7 @@ class _Rendezvous:
         return str(self._store.call("get", f"{self._prefix}/{key}").decode())
 
     def network(self, _ranks: list[int], _name: str) -> Any:
-        """Paddle's Gloo has no way to end a call, so a dead rank would hang the others."""
+        """Always raises. Paddle's Gloo cannot abort a call, so a dead rank would hang the job."""
         raise RuntimeError(
             "these ranks cannot share memory, and between machines a group needs PyTorch's Gloo: "
             'install torch, and call torch.distributed.init_process_group("gloo") first'

@@ -1,4 +1,4 @@
-"""The job's resharder, whose groups need only their own ranks."""
+"""Keeps the job's resharder. Each of its groups forms without the other ranks."""
 
 import functools
 
@@ -22,7 +22,8 @@ def _of(job: LauncherEnv) -> _native.Resharder:
             ranks, _resharding.rendezvous_prefix(ranks, job.size), _TIMEOUT
         )
 
-    _rendezvous.store_of(job, _TIMEOUT)  # this rank may have to serve it for groups of others
+    # This rank may have to serve the store for groups that it is not in.
+    _rendezvous.store_of(job, _TIMEOUT)
     resharder = _native.Resharder(job.rank, form)
     _exit.before_draining(resharder.close)
     return resharder

@@ -1,3 +1,5 @@
+"""Saves and restores Paddle's global random generators."""
+
 from typing import Any
 
 import paddle
@@ -6,7 +8,7 @@ from headrace._state._rng import GlobalRng, states_by_device
 from headrace.paddle import _devices
 from headrace.paddle._compat import core
 
-# A generator's device, seed, offset and engine.
+# A generator's state is its device, seed, offset and engine.
 _State = tuple[int, int, int, bytes]
 
 
@@ -35,7 +37,7 @@ class Rng(GlobalRng):
         return list(state["paddle"][3])
 
     def _seed(self, seed: int) -> None:
-        paddle.seed(seed >> 1)  # some of its operators take a seed as signed
+        paddle.seed(seed >> 1)  # Some of Paddle's operators take the seed as signed.
 
 
 def _own_device() -> int:
@@ -43,7 +45,7 @@ def _own_device() -> int:
 
 
 def _device_states() -> list[Any]:
-    """Of all devices of the current one's kind."""
+    """Returns the generator states of all devices of the current device's kind."""
     return [] if _devices.current() == _devices.HOST else list(paddle.get_rng_state())
 
 

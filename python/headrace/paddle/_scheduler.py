@@ -1,4 +1,4 @@
-"""Learning-rate schedulers. The one with warm restarts leaves its cycle out of its state dict."""
+"""The type handler for learning-rate schedulers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +14,8 @@ _CYCLES = "headrace_cycles"
 
 
 class _SchedulerState:
+    """Adds the cycle of `CosineAnnealingWarmRestarts`, which Paddle omits, to a state dict."""
+
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = scheduler
 
@@ -28,7 +30,7 @@ class _SchedulerState:
             each.T_cur, each.T_i = cycle
 
     def _restarting(self) -> Iterator[Any]:
-        """A warm-up holds the scheduler that follows it."""
+        """Yields the schedulers with restarts, including those that a warm-up scheduler holds."""
         scheduler = self._scheduler
         while isinstance(scheduler, LRScheduler):
             if isinstance(scheduler, CosineAnnealingWarmRestarts):

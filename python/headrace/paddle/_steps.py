@@ -13,7 +13,7 @@ from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 from headrace._runtime._trace import Span
 from headrace.paddle import _accumulators, _devices, _distributed, _memory
 
-# The ids of optimizers whose `step` is running, so that its calls to a base class do not count.
+# These ids are of optimizers in `step`, so that calls to a base class do not count again.
 _running: set[int] = set()
 _dropping_gradients: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -44,7 +44,7 @@ def steps_as_spans() -> Iterator[None]:
 
 
 def drops_gradients(optimizer: Optimizer) -> bool:
-    """Whether its last `clear_grad` left none, where the default leaves zeros."""
+    """Whether the optimizer's last `clear_grad` removed the gradients, and did not zero them."""
     return optimizer in _dropping_gradients
 
 

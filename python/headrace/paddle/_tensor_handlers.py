@@ -53,7 +53,7 @@ def whole_of(stored: Tensor) -> Tensor:
 
 def dtype_of(stored: TensorMetadata, path: str) -> Any:
     if stored.dtype not in _memory.DTYPES:
-        raise UsageError(f"{path} is {stored.dtype}, which Paddle lacks")
+        raise UsageError(f"{path} is {stored.dtype}, which Paddle lacks; read it with PyTorch")
     return _memory.DTYPES[stored.dtype]
 
 

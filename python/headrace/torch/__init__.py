@@ -1,4 +1,4 @@
-"""What is particular to PyTorch."""
+"""The parts of headrace's public interface that are specific to PyTorch."""
 
 import _headrace_entry
 from headrace.torch._distributed._copy_to import copy_to, describe_copy
@@ -7,4 +7,5 @@ from headrace.torch._state._rng import Rng
 
 __all__ = ["DataParallel", "Rng", "copy_to", "describe_copy"]
 
-_headrace_entry.register()  # PyTorch has, unless it was told to load no extensions
+# PyTorch has done this already, unless it was told to load no extensions.
+_headrace_entry.register()

@@ -1,4 +1,8 @@
-"""The layouts of PyTorch's DTensors, as the runtime sees them."""
+"""Translates the layouts of PyTorch's DTensors into the runtime's shardings.
+
+A DTensor's spec holds its global shape, mesh and placements. Its piece is the part that this rank
+holds.
+"""
 
 import functools
 import sys
@@ -19,14 +23,14 @@ _MODULE = "torch.distributed.tensor"
 
 class _CachedLayout(NamedTuple):
     evictor: object
-    # A spec's fields can be assigned to.
+    # These two show whether the spec has been modified since it was cached.
     meta: object
     placements: object
     local_shape: Index
     parts: LocalShards
 
 
-# By identity, since comparing two specs or meshes takes longer than all the rest.
+# The caches are keyed by id, since comparing two specs or meshes takes longer than all the rest.
 _specs: dict[int, _CachedLayout] = {}
 _meshes: dict[int, tuple[object, _native.Mesh]] = {}
 
@@ -36,6 +40,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def parts_of(dtensor: Any) -> LocalShards:
+    """Returns where this rank's piece lies in the whole tensor, and checks the piece's shape."""
     spec = _compat.spec_of(dtensor)
     cached = _specs.get(id(spec))
     if (
@@ -50,7 +55,11 @@ def parts_of(dtensor: Any) -> LocalShards:
 
 
 def sharding_of(spec: Any, within: Any = None) -> _native.Sharding:
-    """`within` is a mesh that the spec's is a slice of, along whose other axes are replicas."""
+    """Translates a spec into a sharding.
+
+    If the spec's mesh is a slice of the mesh `within`, the sharding is over that larger mesh, and
+    the tensor is replicated along its other axes.
+    """
     plain = [_plain(placement, len(spec.shape)) for placement in spec.placements]
     order = _order_of(spec)
     if within is None:
@@ -64,7 +73,7 @@ def sharding_of(spec: Any, within: Any = None) -> _native.Sharding:
 
 
 def normalized(placements: Sequence[Any], dimensions: int) -> tuple[Any, ...]:
-    """With no dimension counted from the end, as a spec needs them."""
+    """Returns the placements with negative dimensions made positive, as a spec needs them."""
 
     def normal(placement: Any) -> Any:
         plain = _plain(placement, dimensions)
@@ -77,7 +86,7 @@ def normalized(placements: Sequence[Any], dimensions: int) -> tuple[Any, ...]:
 
 
 def unwrapped(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The local pieces and the specs. What is no DTensor is its own piece, and has no spec."""
+    """Returns the local pieces and the specs. A plain tensor is its own piece, with no spec."""
     specs = [_compat.spec_of(tensor) if is_dtensor(tensor) else None for tensor in tensors]
     pairs = zip(tensors, specs, strict=True)
     return [
@@ -86,14 +95,17 @@ def unwrapped(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def wrapped(pieces: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
-    """The reverse. Unlike `from_local`, it leaves a piece on its device, whatever the mesh's."""
+    """Reverses `unwrapped`. Unlike `from_local`, it does not move a piece to the mesh's device."""
     make = sys.modules[_MODULE].DTensor
     pairs = zip(pieces, specs, strict=True)
     return [each if spec is None else make(each, spec, requires_grad=False) for each, spec in pairs]
 
 
 def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:
-    """Pieces of different layouts may have one shape, so a copy between them would go unnoticed."""
+    """Raises if the specs of destinations differ from those of their sources.
+
+    Pieces of different layouts may have the same shape, so the copy itself would not notice.
+    """
     for index, (out, spec) in enumerate(zip(outs, specs, strict=False)):
         if out is None or spec is None or out is spec:
             continue
@@ -120,7 +132,7 @@ def _cache_layout(spec: Any) -> _CachedLayout:
 
 
 def _evict_with(key: object, cache: dict[int, Any]) -> object:
-    """While the result lives, the entry of `key` goes when `key` does."""
+    """Returns a weak reference that, while it lives, removes the entry of `key` when `key` dies."""
     return weakref.ref(key, functools.partial(cache.pop, id(key)))
 
 
@@ -133,7 +145,7 @@ def _mesh_of(mesh: Any) -> _native.Mesh:
 
 
 def _order_of(spec: Any) -> Index | None:
-    """That in which the mesh's axes cut, or None if split factors give it."""
+    """Returns the order in which the mesh's axes split the tensor, or None if split factors do."""
     if getattr(spec, "use_strided_shard_as_shard_order", True):
         return None
     listed = [axis for entry in spec.shard_order or () for axis in entry.mesh_dims]
@@ -145,7 +157,7 @@ def _with_remaining_axes(axes: list[int], count: int) -> Index:
 
 
 def _plain(placement: Any, dimensions: int) -> Plain:
-    """By the exact class, since what a subclass holds may mean anything."""
+    """Translates a placement. It refuses subclasses, whose meaning is unknown."""
     from torch.distributed.tensor import placement_types as kinds
 
     kind = type(placement)
@@ -156,4 +168,6 @@ def _plain(placement: Any, dimensions: int) -> Plain:
         return _sharding.plain_shard(placement.dim, dimensions, factor)
     if kind is kinds.Partial and placement.reduce_op in _native.Reduction.__members__:
         return str(placement.reduce_op)
-    raise UsageError(f"the placement {placement!r} is not supported")
+    raise UsageError(
+        f"the placement {placement!r} is not supported; use Shard, Replicate or Partial"
+    )

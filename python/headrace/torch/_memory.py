@@ -1,4 +1,7 @@
-"""PyTorch's tensors, streams and allocator, as the runtime sees them."""
+"""Describes PyTorch's tensors, devices and streams to the runtime, and allocates tensors.
+
+This module implements the `Tensors` and `Streams` protocols of `headrace._framework`.
+"""
 
 import functools
 import operator
@@ -44,12 +47,15 @@ def is_wrapper(kind: type[Tensor]) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """What this rank holds of a DTensor; anything else as it is."""
+    """Returns this rank's piece of a DTensor, and any other value unchanged."""
     return getattr(tensor, _compat.LOCAL_TENSOR, tensor)
 
 
 def unsupported_reason(tensor: Tensor) -> str | None:
-    """Why a tensor's elements cannot be read or written in place, as what the tensor is."""
+    """Says why a tensor's elements cannot be accessed in place, or returns None if they can.
+
+    The reason completes the sentence "the tensor is ...".
+    """
     if is_wrapper(type(tensor)):
         return f"a {type(tensor).__name__}, which is not supported"
     if torch.nn.parameter.is_lazy(tensor):
@@ -74,7 +80,7 @@ def _native_device(device: torch.device) -> _native.Device:
 
 @functools.cache
 def torch_name(name: str) -> str:
-    """PyTorch's name for one of our devices. Its build for ROCm calls AMD's "cuda"."""
+    """Returns PyTorch's name for one of our devices. Its ROCm build calls AMD's GPUs "cuda"."""
     return name.replace("hip", "cuda", 1) if torch.version.hip else name
 
 
@@ -92,7 +98,7 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
             devices.append(device.name)
         return DTYPE_NAMES[tensor.dtype], device
 
-    # Column by column, since a loop in Python would cost more than copying a small tensor.
+    # Each property is mapped over all tensors, since a Python loop costs more than a small copy.
     try:
         if is_wrapper(type(tensors[0])) or any(map(Tensor.is_conj, tensors)):
             raise ValueError
@@ -100,7 +106,7 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
             raise ValueError
         # Asking for a writable address ends any lazy clone, and tells a save's guard of the write.
         _EXCHANGE.describe(views, list(tensors), list(map(Tensor.data_ptr, tensors)), kind_of)
-        # The storage, since assigning to `tensor.data` lets go of the tensor's memory.
+        # The views hold the storages, since assigning to `tensor.data` releases a tensor's memory.
         _storage.hold(list(map(Tensor.untyped_storage, tensors)), views)
     except (KeyError, ValueError, RuntimeError, BufferError) as error:
         reason = next(filter(None, map(unsupported_reason, tensors)), None)
@@ -111,7 +117,10 @@ def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -
 
 
 def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
-    """A short cut, since a small collective takes less time than the columns do."""
+    """Describes one ordinary host tensor, or returns False if it is not one.
+
+    This is a fast path: a small collective takes less time than the general path of `describe`.
+    """
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return False
     try:
@@ -125,7 +134,7 @@ def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
 
 
 def peek(tensors: Sequence[Tensor]) -> _native.Views:
-    """Views for reading at once. Unlike `describe`, it leaves a save's guards in place."""
+    """Returns views for immediate reading. Unlike `describe`, it leaves write guards in place."""
     views = _native.Views()
     rows = [
         (
@@ -154,7 +163,11 @@ def places(tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A save guards no tensor that has one, so an operation may write to a kept address."""
+    """Returns an alias of each tensor, which keeps a save from putting a write guard on it.
+
+    A program's operation may write through an address that it has kept, and a guard would miss
+    that.
+    """
     return list(map(Tensor.detach, tensors))
 
 
@@ -169,12 +182,13 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
 def trainable_empty(
     shape: Sequence[int], dtype: torch.dtype, device: Any, like: Tensor | None = None
 ) -> Tensor:
-    """One that can be updated in place later, even if inference mode is on now."""
+    """Allocates a tensor that can be updated in place later, even if inference mode is on now."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return trainable_empty(shape, dtype, device, like)
     if like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == shape:
-        return torch.empty_like(like, dtype=dtype, device=device)  # fused steps need its strides
+        # Fused optimizer steps need the strides of `like`.
+        return torch.empty_like(like, dtype=dtype, device=device)
     return torch.empty(shape, dtype=dtype, device=device)
 
 
@@ -201,15 +215,19 @@ def empty_like(
 
 
 def make_pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """From PyTorch's allocator, which knows not to reuse it under one of PyTorch's own copies."""
-    reservation = _native.Reservation(size and 1 << (size - 1).bit_length())  # as it rounds
+    """Calls `make` to allocate a pinned tensor, and counts its `size` bytes as pinned memory.
+
+    PyTorch's allocator is used because it does not reuse memory during one of PyTorch's own copies.
+    """
+    # PyTorch's allocator rounds sizes up to a power of two.
+    reservation = _native.Reservation(size and 1 << (size - 1).bit_length())
     tensor = make(*args, **kwargs, device="cpu", pin_memory=True)
     vars(tensor.untyped_storage())["_headrace_reservation"] = reservation
     return tensor
 
 
 def _split_packed(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
-    """Autograd takes the pieces for tensors of their own, which also makes them cheaper."""
+    """Splits `flat` into tensors that autograd treats as independent, and not as costlier views."""
     first = shapes[0]
     if first and shapes.count(first) == len(shapes):
         return list(flat.view(-1, *first[1:]).unsafe_split(first[0]))
@@ -223,7 +241,9 @@ def device_name(device: Any) -> str:
     try:
         chosen = torch.device(torch_name(device) if isinstance(device, str) else device)
     except (RuntimeError, TypeError) as error:
-        raise UsageError(f"{device!r} is not a device") from error
+        raise UsageError(
+            f"{device!r} is not a device; pass a torch.device, or a name such as 'cuda:0'"
+        ) from error
     if chosen.type == "cuda" and chosen.index is None:
         chosen = torch.device(
             "cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -249,7 +269,7 @@ def stream_at(device: str, handle: int) -> torch.cuda.Stream:
 
 
 def started_gpus() -> list[int]:
-    """Gives the indices of the GPUs that have a context in this process."""
+    """Returns the indices of the GPUs that have a context in this process."""
     if not torch.cuda.is_initialized():
         return []
     return list(filter(_compat.has_context, range(torch.cuda.device_count())))
@@ -266,7 +286,7 @@ def devices_in_use() -> list[str]:
 
 @functools.cache
 def _gpu_name(index: int) -> str | None:
-    """Gives None for a GPU that our back end cannot open, as under a driver that is too old."""
+    """Returns our name for a GPU, or None if our back end cannot open it, as with an old driver."""
     try:
         return _native_device(torch.device("cuda", index)).name
     except DeviceError:
@@ -274,7 +294,10 @@ def _gpu_name(index: int) -> str | None:
 
 
 def stream_in_use() -> torch.cuda.Stream | None:
-    """Asking for that of a device with no context yet would make one, and take its memory."""
+    """Returns the current CUDA stream, or None if the current device has no context yet.
+
+    Asking for the stream of such a device would create a context, which takes device memory.
+    """
     in_use = torch.cuda.is_initialized() and _compat.has_context(torch.cuda.current_device())
     return torch.cuda.current_stream() if in_use else None
 

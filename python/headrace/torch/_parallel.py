@@ -1,3 +1,5 @@
+"""The data-parallel wrapper for PyTorch. Pickles record this module's path, so it must not move."""
+
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -21,16 +23,16 @@ from headrace.torch._distributed._averaging import GradientReducer, reducer_of
 
 
 class DataParallel(DataParallelBase, Module):
-    """Averages a model's gradients over the ranks, while backward goes on.
+    """Averages a model's gradients over the ranks, during the backward pass.
 
-    Every rank wraps its copy, which takes rank 0's parameters and buffers, and runs the same number
-    of backward passes. Which parameters a pass uses is free to vary by rank and by step.
-    Parameters and buffers on DDP's list to ignore stay each rank's own.
+    Every rank wraps its own copy of the model, which receives rank 0's parameters and buffers. All
+    ranks must run the same number of backward passes, but may use different parameters in each.
+    Parameters and buffers on DDP's list to ignore are neither broadcast nor averaged.
 
     Args:
-        module: Stays at hand as `.module`.
-        group: A `Group`, or a PyTorch process group of any back end. By default, the whole job.
-        bucket_bytes: How much is averaged at a time.
+        module: The model, available as `.module`.
+        group: A `Group`, or a PyTorch process group of any back end. The default is all ranks.
+        bucket_bytes: The size of the buckets in which gradients are averaged.
     """
 
     def __init__(self, module: Module, group: Any = None, bucket_bytes: int = 25 << 20) -> None:
@@ -44,7 +46,7 @@ class DataParallel(DataParallelBase, Module):
         shared = self._shared([*module.named_parameters(), *module.named_buffers()])
         replicate(self.group, _replicable(shared))
         self._start_averaging()
-        # These two must run as they are, also when the wrapper is compiled.
+        # These two methods must run eagerly, even when the wrapper is compiled.
         self._before_forward = torch.compiler.disable(DataParallel._prepare_forward)
         self._after_forward = torch.compiler.disable(DataParallel._finish_forward)
 
@@ -83,13 +85,14 @@ class DataParallel(DataParallelBase, Module):
         self._reducer.drop_broken_step()
         if not torch.is_grad_enabled() or _backward.is_running():
             return
-        # Under `functional_call`, some are plain tensors.
+        # Under `functional_call`, some of the parameters are plain tensors.
         shared = self._shared_parameters()
         trained = [p for _, p in shared if isinstance(p, Parameter) and p.requires_grad]
         self._trains = bool(trained)
         self._follow_the_model(trained)
 
     def _finish_forward(self, outputs: Any) -> None:
+        """Hooks the outputs, so that a backward pass through any of them starts the averaging."""
         if not torch.is_grad_enabled() or _backward.is_running() or not self._trains:
             return
         leaves = _compat.tree_leaves(outputs)
@@ -108,7 +111,7 @@ class DataParallel(DataParallelBase, Module):
 
 
 def _ignored_names(module: Module) -> set[str]:
-    """Gives the names on DDP's list of tensors to ignore, and the other names of those tensors."""
+    """Returns the names on DDP's list of tensors to ignore, and those tensors' other names."""
     # DDP spells a parameter of the root with a leading dot when it builds its buckets.
     listed = {name.removeprefix(".") for name in getattr(module, _compat.DDP_IGNORED, ())}
     named = [
@@ -133,10 +136,14 @@ def _chosen(group: Any) -> Group:
 
 
 def _replicable(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors to broadcast, with expanded dimensions reduced to one element."""
     for name, tensor in named:
         if reason := _memory.unsupported_reason(tensor):
             if isinstance(tensor, Parameter):
-                raise UsageError(f"cannot replicate {name!r}, which is {reason}")
+                raise UsageError(
+                    f"cannot replicate {name!r}, which is {reason}; "
+                    "DataParallel needs dense, initialized parameters"
+                )
             continue
         shape = [
             min(extent, 1) if stride == 0 else extent

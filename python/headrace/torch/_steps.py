@@ -1,4 +1,4 @@
-"""Tells `headrace._framework._optimizer_step_tracker` of PyTorch's optimizer steps."""
+"""Reports PyTorch's optimizer steps to the tracker, through PyTorch's step hooks."""
 
 import functools
 import weakref
@@ -18,6 +18,7 @@ _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def written_by(optimizer: Optimizer) -> Iterator[Any]:
+    """Yields the parameters and state that the optimizer's step may write."""
     for group in optimizer.param_groups:
         yield from group["params"]
     for state in list(optimizer.state.values()):
@@ -48,11 +49,12 @@ def watch() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> _Arguments | None:
-    if torch.compiler.is_compiling():  # a compiled step has no fence; the guards keep it safe
+    if torch.compiler.is_compiling():
+        # A compiled step has no fence, so write guards protect the save.
         return None
     if optimizer not in _hooked:
         _hooked.add(optimizer)
-        # Ahead of the user's own hooks, which may save.
+        # Our hook goes ahead of the user's own hooks, which may save.
         handle = optimizer.register_step_post_hook(_after_step)
         _compat.step_post_hooks(optimizer).move_to_end(handle.id, last=False)
 

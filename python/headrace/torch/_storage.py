@@ -20,7 +20,7 @@ _MATERIALIZE_COW = "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE"
 
 
 def hold(storages: list[UntypedStorage], views: _native.Views) -> None:
-    """Keeps the memory of the last tensors in `views`, even if these storages are resized."""
+    """Keeps the memory of the last tensors in `views` alive, even if these storages are resized."""
     if found := offsets():
         found.hold(views, storages)
     else:
@@ -29,6 +29,7 @@ def hold(storages: list[UntypedStorage], views: _native.Views) -> None:
 
 @functools.cache
 def offsets() -> _native.StorageOffsets | None:
+    """Returns the offsets of a storage's fields, or None if this release has an unknown layout."""
     storage = UntypedStorage(1234, device="cpu")
     words, address = _words(storage), storage.data_ptr()
     # The default allocator uses the address as the context, and the deleter lies between the two.
@@ -42,7 +43,11 @@ def offsets() -> _native.StorageOffsets | None:
 
 
 def _materializer_offsets(storage: UntypedStorage) -> tuple[int, int]:
-    """A lazy clone sets PyTorch's own materializer, and one flag in the word before it."""
+    """Returns the offsets of the copy-on-write callback and its flag, or zeros if not found.
+
+    A lazy clone reveals them: it sets the callback to PyTorch's own, and one flag in the word
+    before.
+    """
     before = _words(storage)
     try:
         function = ctypes.cast(ctypes.CDLL("libc10.so")[_MATERIALIZE_COW], ctypes.c_void_p)

@@ -1,4 +1,4 @@
-"""What a trace learns from PyTorch: the rank, and when optimizers step."""
+"""Supplies a trace with this process's rank and with spans for PyTorch's optimizer steps."""
 
 import contextlib
 from collections.abc import Iterator

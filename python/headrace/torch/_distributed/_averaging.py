@@ -1,4 +1,4 @@
-"""PyTorch's hooks and gradients, for `headrace._distributed._averaging`."""
+"""Connects PyTorch's gradient hooks to the reducer in `headrace._distributed._averaging`."""
 
 import functools
 import weakref
@@ -24,7 +24,7 @@ def reducer_of(parameter: Parameter) -> "GradientReducer | None":
 
 
 class GradientReducer(_averaging.GradientReducer):
-    """The parameters' hooks keep it alive."""
+    """Averages the gradients of PyTorch parameters, whose hooks keep this object alive."""
 
     _begun: ClassVar[dict[int, _averaging.GradientReducer]] = {}
 
@@ -52,10 +52,10 @@ class GradientReducer(_averaging.GradientReducer):
     def _hook(self, index: int) -> list[Any]:
         parameter = self.parameters[index]
         trainable = parameter.requires_grad
-        parameter.requires_grad_(True)  # or it takes no hook
+        parameter.requires_grad_(True)  # A frozen parameter accepts no hook.
         hooks = [
             parameter.register_hook(_Hook(self, GradientReducer.before_accumulation, index)),
-            # Weakly, since the collector cannot see a cycle through this kind of hook.
+            # The reference is weak, since the collector cannot see a cycle through this hook.
             parameter.register_post_accumulate_grad_hook(
                 _Hook(weakref.proxy(self), GradientReducer.accumulated, index)
             ),
@@ -115,7 +115,7 @@ class GradientReducer(_averaging.GradientReducer):
 
 
 class _Hook:
-    __torch_unserializable__ = True  # so that pickling the model leaves it out, with no warning
+    __torch_unserializable__ = True  # This makes pickling leave the hook out, with no warning.
 
     def __init__(
         self, reducer: GradientReducer, method: Callable[[GradientReducer, int], None], index: int

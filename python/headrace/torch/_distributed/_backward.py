@@ -11,7 +11,7 @@ def is_running() -> bool:
 
 
 def call_at_end(callback: Callable[[], None]) -> None:
-    """Calls back when the outermost pass ends. Re-entrant checkpointing runs others within it."""
+    """Calls back when the outermost backward pass ends. Re-entrant checkpointing nests passes."""
 
     def ended() -> None:
         enclosing = _compat.running_node()

@@ -1,4 +1,4 @@
-"""Copies of DTensors to another device, mesh or layout."""
+"""Copies DTensors to another device, mesh or layout."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from headrace.torch._distributed import _resharder
 class _ReshardItem(NamedTuple):
     name: str
     dtensor: Any
-    spec: Any  # of the result
+    spec: Any  # This is the result's spec.
     source: _native.Sharding
     result: _native.Sharding
 
@@ -33,11 +33,12 @@ def copy_to(
     *,
     stream: Any = None,
 ) -> Task[Any]:
-    """Copies a DTensor, or a dict or list of them as one batch. What is left out stays as it is.
+    """Copies a DTensor, or a dict or list of them, to another mesh, placements or device.
 
-    With a mesh or placements, every rank of either mesh calls it, and no other need. For a batch,
-    each of the two may be a dict or list with the batch's keys. The result is outside autograd.
-    Wait for the task before writing to a source.
+    An argument that is left out keeps the source's value. With a mesh or placements, every rank of
+    either mesh must make the call, and other ranks need not. For a dict or list, `mesh` and
+    `placements` may each be a dict or list with the same keys. The result is outside autograd. Wait
+    for the task before writing to a source.
     """
     entries, form = _resharding.entries_of(dtensor)
     if mesh is None and placements is None:
@@ -59,7 +60,7 @@ def copy_to(
 
 
 def describe_copy(dtensor: Any, mesh: Any = None, placements: Any = None) -> str:
-    """What this rank would do in `copy_to`, in words. It needs no other rank."""
+    """Describes in words what this rank would do in `copy_to`. It needs no other rank."""
     return "\n".join(
         _native.describe_plan(
             _memory.DTYPE_NAMES[item.dtensor.dtype],
@@ -112,10 +113,10 @@ def _are_placements(value: Any) -> bool:
 
 
 def _enclosing(mesh: Any, others: list[Any]) -> Any:
-    """The largest of `others` that `mesh` is a slice of, if any.
+    """Returns the largest of the meshes `others` that `mesh` is a slice of, or None.
 
     Under FSDP2 with tensor parallelism, a parameter that is not parallel lies on one such slice for
-    each tensor-parallel rank. They are replicas, though no placement says so.
+    each tensor-parallel rank. Those copies are replicas, though no placement says so.
     """
     names = set(mesh.mesh_dim_names or ())
     larger = [
@@ -146,7 +147,7 @@ def _row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _piece(dtensor: Any) -> Tensor:
-    """A rank that only receives may have described its sources on the meta device."""
+    """Returns the local piece. On a rank that only receives, it may be an empty meta tensor."""
     local: Tensor = _compat.local_tensor(dtensor)
     if local.is_meta and local.numel() == 0:
         return torch.empty(0, dtype=local.dtype, device=dtensor.device_mesh.device_type)

@@ -1,6 +1,7 @@
-"""The Gloo that ships in PyTorch, as the engine of a host group that spans machines.
+"""Uses PyTorch's Gloo as the engine of a host group that spans machines.
 
-See `Engine` in engine.h. Its calls come from C++, and give memory that lives until they end.
+The class implements `Engine` in engine.h. C++ calls it, with memory that lives until the operation
+ends.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from torch import Tensor
 from headrace.torch import _compat
 from headrace.torch._memory import DTYPES
 
-# Waits briefly, and gives the call's peer once it is done.
+# A poll waits briefly. It returns the call's peer if the call is done, and otherwise None.
 Poll = Callable[[], int | None]
 
 _POLL_INTERVAL = timedelta(milliseconds=40)
@@ -32,7 +33,10 @@ class Gloo:
         self._waiters: set[threading.Thread] = set()
 
     def reduces(self, dtype: str, reduction: str) -> bool:
-        """Its narrow floats are rounded at every hop, and its comparisons lose NaNs."""
+        """Whether Gloo does this reduction correctly.
+
+        It rounds narrow floats at every hop, and its comparisons lose NaNs.
+        """
         if dtype in {"F32", "F64"}:
             return reduction in {"sum", "product"}
         return dtype in {"U8", "I8", "I32", "I64"} and reduction != "avg"
@@ -91,7 +95,7 @@ class Gloo:
         )
 
     def abort(self) -> None:
-        """A receive that times out closes every connection, which ends all work at both ends."""
+        """Ends all work on both sides, through a receive whose timeout closes every connection."""
         for peer in set(range(self._size)) - {self._rank}:
             with contextlib.suppress(RuntimeError):
                 self._group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(
@@ -101,7 +105,7 @@ class Gloo:
             waiter.join(timeout=1)
 
     def _await_message(self, work: Any, peer: int, limit: timedelta) -> Poll:
-        """On a thread, since a message cannot be waited for briefly."""
+        """Waits on a thread, since a wait for a message that times out closes the connections."""
         failures: list[RuntimeError] = []
         ended = threading.Event()
 
@@ -127,7 +131,7 @@ class Gloo:
 
 
 def _gloo_timeout(timeout: float) -> timedelta:
-    """Our own timeout has to come first, since it finds out who is to blame."""
+    """Returns a longer timeout for Gloo. Ours must expire first, since it names the late rank."""
     return timedelta(seconds=min(timeout, 1e6) + 10)
 
 
@@ -146,7 +150,8 @@ def _options(kind: type, timeout: timedelta, **fields: Any) -> Any:
 
 def _poll(work: Any, finish: Callable[[], object] | None = None) -> Poll:
     def poll() -> int | None:
-        with contextlib.suppress(RuntimeError):  # either it is not done, or the next wait says why
+        # Either the work is not done, or the next wait raises again.
+        with contextlib.suppress(RuntimeError):
             work.wait(_POLL_INTERVAL)
         if not work.is_completed():
             return None

@@ -1,4 +1,4 @@
-"""`init_process_group("headrace")`: a `torch.distributed` process group on a `Group`."""
+"""Implements the back end of `init_process_group("headrace")` on top of a `Group`."""
 
 # PyTorch's stubs describe its C++ overloads, which differ from release to release.
 # mypy: disable-error-code="override, assignment"
@@ -33,7 +33,7 @@ _our_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.Wea
 
 
 def group_of(process_group: dist.ProcessGroup) -> Group:
-    """Ours with the same ranks. For one of another back end, they form it at the first call."""
+    """Returns a `Group` with the same ranks. For another back end, the first call forms it."""
     if isinstance(process_group, ProcessGroup):
         return process_group.group
     if process_group not in _our_groups:
@@ -48,7 +48,7 @@ def group_of(process_group: dist.ProcessGroup) -> Group:
 
 @dataclass
 class _CoalescedCalls:
-    """What a coalescing manager has seen. Its collectives have started; its messages have not."""
+    """The calls inside a coalescing manager. Collectives have started, and messages wait."""
 
     sends: list[tuple[Tensor, int, int]] = field(default_factory=list)
     recvs: list[tuple[Tensor, int, int]] = field(default_factory=list)
@@ -57,7 +57,7 @@ class _CoalescedCalls:
 
 
 class _DeviceBackend:
-    """A group as the back end of a device. On the host, each message keeps a Work of its own."""
+    """Presents a group as a device's back end, which, unlike the host's, coalesces messages."""
 
     supports_coalescing = True
 
@@ -69,7 +69,10 @@ class _DeviceBackend:
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """Tensors come in lists, outputs first. Without `opts`, a call is asynchronous."""
+    """Translates PyTorch's calls for a `Group`.
+
+    Tensors come in lists, outputs first. Without `opts`, a call is asynchronous.
+    """
 
     supports_coalescing = supports_splitting = False
 
@@ -215,12 +218,12 @@ class ProcessGroup(dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every barrier of ours is monitored. This one fails in the words that Gloo has."""
+        """Runs a barrier, which always names absent ranks, and words its errors as Gloo does."""
         rank = self.rank()
         if timeout is not None and timeout <= timedelta(0):
             raise RankError(f"Rank {rank} timed out in monitoredBarrier, which was given no time")
         try:
-            # Rank 0 is the one to give up, as under Gloo.
+            # Rank 0 times out first, as under Gloo.
             seconds = self._timeout if timeout is None else timeout.total_seconds()
             self.group.barrier(timeout=seconds if rank == 0 else 2 * seconds)
         except RankError as error:
@@ -233,7 +236,7 @@ class ProcessGroup(dist.ProcessGroup):
                 )
             raise RankError(f"{text}: {error}", error.ranks) from None
 
-    # What PyTorch asks of a group
+    # Lifetime and properties
 
     def shutdown(self) -> None:
         self.group.close()
@@ -251,9 +254,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """Where object collectives and DCP put their own tensors.
+        """Lists the devices on which object collectives and DCP put their own tensors.
 
-        None while PyTorch sets the group up, or it would attach hooks that need a back end in C++.
+        The list is empty while PyTorch sets the group up, or PyTorch would attach hooks that need a
+        back end in C++.
         """
         return [torch.device("cpu")] if _compat.is_registered(self) else []
 
@@ -307,7 +311,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _all_reduce_sparse(self, tensor: Tensor, op: str) -> Work:
         if op not in {"SUM", "AVG"}:
-            raise UsageError(f"sparse tensors have no {op}")
+            raise UsageError(
+                f"sparse tensors have no {op} reduction; use SUM or AVG, or make the tensor dense"
+            )
         total = _sparse.all_reduce(self.group, tensor, tensor)
         with torch.no_grad():
             tensor.copy_(total / self.size() if op == "AVG" else total)
@@ -324,12 +330,12 @@ def _op_name(opts: Any) -> str:
 
 
 def _copied_if_scaled(tensors: Tensors, opts: Any) -> Tensors:
-    """Inputs that `_prescale` may write to."""
+    """Returns copies of the inputs if `_prescale` will write to them, and otherwise the inputs."""
     return [each.clone() for each in tensors] if _op_name(opts) == "PREMUL_SUM" else tensors
 
 
 def _prescale(tensors: Tensors, opts: Any) -> str:
-    """The reduction, once the tensors have been multiplied by any factor that it has."""
+    """Multiplies the tensors by the factor of a PREMUL_SUM, and returns the remaining reduction."""
     name = _op_name(opts)
     if name != "PREMUL_SUM":
         return name

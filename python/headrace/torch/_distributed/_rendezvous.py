@@ -15,7 +15,8 @@ from headrace._framework import _frameworks
 from headrace.torch import _compat
 from headrace.torch._distributed._gloo import Gloo
 
-Membership = tuple[Store, int, int]  # a store, and this rank among how many
+# A membership is a store, this process's rank and the group's size.
+Membership = tuple[Store, int, int]
 
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 
@@ -23,7 +24,7 @@ _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_PORT")
 def join(
     membership: Membership | None, timeout: float, job_ranks: Sequence[int] = ()
 ) -> _native.Group:
-    """By default, with all ranks of the job."""
+    """Forms a group. Without a `membership`, it has all ranks of the job."""
     store, rank, size = membership or _job_membership(timeout)
     if not isinstance(store, Store):
         raise UsageError(f"store must be a torch.distributed.Store, not {store!r}")
@@ -38,7 +39,7 @@ def join_to_save(timeout: float) -> _native.Group | None:
     if is_alone:
         return None
     store, rank, size = _job_membership(timeout)
-    # Apart, or it could be taken for another group that the other ranks are forming.
+    # The prefix keeps this group apart from others that ranks may be forming at the same time.
     return join((PrefixStore("checkpointer", store), rank, size), timeout)
 
 
@@ -49,7 +50,7 @@ def refuse_forked_child() -> None:
 
 
 def refuse_parents_rank(store: Store, rank: int, size: int) -> None:
-    """Raises if a child of a rank has come to the launcher's store with its parent's rank."""
+    """Raises if a rank's child process tries to join the launcher's store as that rank."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     membership = (rank, size, getattr(store, "port", None))
@@ -90,7 +91,7 @@ def _open_store(job: _launcher.LauncherEnv, timeout: float) -> TCPStore:
             serves,
             timedelta(seconds=min(timeout, 1e6)),
             wait_for_workers=False,
-            multi_tenant=True,  # a later init_process_group shares the server
+            multi_tenant=True,  # A later `init_process_group` shares the server.
             use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
         )
     except RuntimeError as error:
@@ -100,7 +101,7 @@ def _open_store(job: _launcher.LauncherEnv, timeout: float) -> TCPStore:
 
 
 class _Rendezvous:
-    """See `Rendezvous` in rendezvous.h."""
+    """Implements `Rendezvous` in rendezvous.h."""
 
     def __init__(self, store: Store, rank: int, timeout: float) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""The job's resharder, whose groups meet in PyTorch's store and need only their own ranks."""
+"""Keeps the job's resharder. Its groups form through PyTorch's store, without the other ranks."""
 
 import functools
 import weakref
@@ -19,10 +19,12 @@ _resharders: "weakref.WeakKeyDictionary[dist.ProcessGroup, _native.Resharder]" =
 
 
 def current() -> _native.Resharder:
-    """It lasts as long as the default process group, and has its timeout."""
+    """Returns the resharder, which has the lifetime and timeout of the default process group."""
     job = dist.group.WORLD
     if job is None:
-        raise UsageError("a copy between ranks needs torch.distributed.init_process_group")
+        raise UsageError(
+            "a copy between ranks needs torch.distributed.init_process_group; call that first"
+        )
     if job not in _resharders:
         store = _compat.default_store()
         form = functools.partial(_form, (store, job.rank(), job.size()), _compat.timeout_of(job))

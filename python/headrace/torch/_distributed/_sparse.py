@@ -1,3 +1,5 @@
+"""Sums sparse tensors over ranks, by gathering their indices and values."""
+
 import torch
 from torch import Tensor
 
@@ -6,9 +8,12 @@ from headrace._distributed._group import Group
 
 
 def all_reduce(group: Group, own: Tensor | None, like: Tensor) -> Tensor:
-    """The sum of the ranks' sparse tensors, with the same bits on each. `None` counts as zero."""
+    """Returns the sum of the ranks' sparse tensors, with the same bits on each. None is zero."""
     if own is not None and own.layout is not torch.sparse_coo:
-        raise UsageError(f"a sparse tensor must be of torch.sparse_coo, not of {own.layout}")
+        raise UsageError(
+            f"a sparse tensor must be of torch.sparse_coo, not of {own.layout}; "
+            "convert it with to_sparse_coo()"
+        )
     own = None if own is None else own.detach().coalesce()
     header = [0, 0] if own is None else [len(own.values()), own.sparse_dim()]
     headers = torch.empty(group.size, 2 + like.dim(), dtype=torch.int64, device="cpu")

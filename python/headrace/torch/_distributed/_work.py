@@ -1,4 +1,4 @@
-"""Tasks, as `torch.distributed` sees them."""
+"""Presents tasks as the `Work` objects and futures of `torch.distributed`."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from headrace._runtime._task import Task
 
 
 class FutureCompleter:
-    """Completes futures on a thread, in order, since DDP waits on a future alone."""
+    """Completes futures in order on a thread, since DDP waits on a future and not on its `Work`."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -28,7 +28,8 @@ class FutureCompleter:
         self._process = os.getpid()
 
     def add(self, job: Callable[[], None]) -> None:
-        if threading.current_thread() is self._thread:  # a callback, which may wait for it
+        if threading.current_thread() is self._thread:
+            # The caller is a future's callback, which may wait for this job.
             job()
             return
         self._jobs.put(job)
@@ -36,11 +37,11 @@ class FutureCompleter:
             self._thread = _started(self._serve)
 
     def add_unordered(self, job: Callable[[], None]) -> None:
-        """For a message, which may take any time, and must hold up nothing."""
+        """Runs `job` on its own thread. A message may take any time, and must not delay others."""
         self._others = [*filter(threading.Thread.is_alive, self._others), _started(job)]
 
     def close(self) -> None:
-        """Blocks. A thread that came back from C++ during the interpreter's end would abort it."""
+        """Joins the threads. One that returned from C++ during interpreter exit would abort."""
         if self._process != os.getpid():
             return
         self._jobs.put(None)
@@ -61,7 +62,7 @@ def _started(job: Callable[[], None]) -> threading.Thread:
 
 
 class Work(dist.Work):
-    """One call, or those of a coalescing manager."""
+    """Stands for one call, or for all the calls inside a coalescing manager."""
 
     def __init__(
         self,
@@ -74,13 +75,13 @@ class Work(dist.Work):
         super().__init__()
         self._tasks = tasks
         self._tensors = tensors
-        self._messages = messages  # the tensors that it sends or receives on a device
+        self._messages = messages  # These tensors are sent or received on a device.
         self._group = group
         self._completer = completer
         self._future: Future[list[Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """On a device it orders the current stream, and blocks only if it is given a timeout."""
+        """Blocks. On a device with no timeout, it only makes the current stream wait."""
         if timeout is None or timeout <= timedelta(0):
             self._order_current_stream()
             return True
@@ -95,9 +96,10 @@ class Work(dist.Work):
         return True
 
     def _order_current_stream(self) -> None:
-        """Then lets go of the tensors, as ProcessGroupNCCL does, whichever stream that is.
+        """Makes the current stream wait, and then releases the tensors, as ProcessGroupNCCL does.
 
-        That back end also makes it safe to free a message that another stream has allocated.
+        Like that back end, it also makes it safe to free a message that another stream has
+        allocated.
         """
         for tensor in self._messages:
             tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -137,9 +139,9 @@ class Work(dist.Work):
         return self._future
 
     def _on_device(self, device: torch.device) -> Future[list[Tensor]]:
-        """Complete at once: whoever waits on it is ordered after the stream that completed it."""
+        """Returns a completed future, whose waiters are ordered after the work on the device."""
         future: Future[list[Tensor]] = Future(devices=[device])
-        # The relay is named, since waiting on the current stream would let the memory be reused.
+        # A separate stream waits, since waiting on the current one would let the memory be reused.
         stream = _future_stream(device)
         for task in self._tasks:
             task.wait_on(stream)
@@ -174,7 +176,7 @@ class Work(dist.Work):
 
 
 class MessageWork(Work):
-    """On the host. It may be posted long before it is due, so its time runs only in `wait`."""
+    """A message on the host. It may be posted early, so its timeout runs only in `wait`."""
 
     timeout_seconds: float
 
@@ -186,7 +188,7 @@ class MessageWork(Work):
 
 
 class _WorkTimeoutError(WaitTimeoutError, RuntimeError):
-    """PyTorch's own is a RuntimeError."""
+    """A timeout that is also a RuntimeError, as PyTorch's own timeouts are."""
 
 
 @functools.cache

@@ -1,7 +1,8 @@
-"""Keeps backward's order from depending on which threads ran the forward pass.
+"""Keeps the order of a backward pass from depending on which threads ran the forward pass.
 
-Autograd takes the nodes that are ready by descending number, and adds up gradients in that order.
-Each thread numbers its own nodes, so those of a host program get numbers from its list instead.
+Autograd runs ready nodes by descending sequence number, and adds up gradients in that order. Each
+thread numbers its own nodes, so the nodes of a host program are renumbered by the position of their
+operation in the program.
 """
 
 import itertools
@@ -17,14 +18,14 @@ from headrace.torch import _compat
 
 T = TypeVar("T")
 
-# Above any thread's own count: the run, the operation, and the node within it.
+# A new number lies above any thread's own count, and encodes the run, the operation and the node.
 _FIRST, _RUNS, _OPERATIONS, _NODES = 1 << 62, 1 << 18, 1 << 20, 1 << 24
 
 _operations = itertools.count()
 
 
 class _OutputTracker(TorchFunctionMode):
-    """Sees the tensors that a function makes, wherever it goes on to put them."""
+    """Records the tensors that a function makes, including those that it does not return."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class _OutputTracker(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling():
-            # An assignment to a slice gives nothing, and changes its target's history.
+            # An assignment to a slice returns nothing, but changes its target's history.
             for each in result if isinstance(result, tuple | list) else (result, *args[:1]):
                 if isinstance(each, Tensor):
                     self.made.append(weakref.ref(each))
@@ -41,10 +42,10 @@ class _OutputTracker(TorchFunctionMode):
 
 
 def numbered(fn: Callable[[], T]) -> Callable[[], T]:
-    """Call in the order of the list."""
+    """Wraps `fn` to renumber its autograd nodes. Call this in the program's order of operations."""
     operation = next(_operations) % _OPERATIONS
     runs = itertools.count()
-    makes_nodes = True  # or watching it is not worth the time
+    makes_nodes = True  # Tracking costs time, so it is skipped after a run that made no nodes.
 
     def call() -> T:
         nonlocal makes_nodes

@@ -1,4 +1,4 @@
-"""PyTorch in a program: see `headrace._framework._frameworks.Executor`."""
+"""Runs PyTorch's operations in a program. It implements the `Executor` protocol."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,7 @@ def performer(fn: Callable[[], T], device: str, tensors: Sequence[Any]) -> Calla
             for kind, enabled, dtype in autocasts:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, caches))
-                    # A cast that was made on another stream, or outside a graph, is not ours.
+                    # A cached cast from another stream, or from outside a graph, is unsafe here.
                     torch.clear_autocast_cache()
                     stack.callback(torch.clear_autocast_cache)
             return fn()
@@ -57,7 +57,7 @@ def _has_gradient(item: Any) -> bool:
 
 
 def _keep_gradients(leaves: list[Tensor], stream: torch.cuda.Stream) -> None:
-    """Or `zero_grad` would hand their memory to the stream that made them, while this one reads."""
+    """Records that `stream` uses the gradients, so `zero_grad` cannot free them for reuse early."""
     for leaf in leaves:
         if (gradient := leaf.grad) is not None and not gradient.is_sparse:
             gradient.record_stream(stream)

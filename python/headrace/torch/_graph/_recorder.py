@@ -1,4 +1,4 @@
-"""Makes a program's graph through PyTorch, whose allocator and generators have to know of it."""
+"""Captures a program's graph through PyTorch, whose allocator and generators must know of it."""
 
 import contextlib
 import gc
@@ -13,12 +13,12 @@ from headrace._base._errors import UsageError
 from headrace.torch import _compat, _memory, _steps
 from headrace.torch._graph._warmup import WarmupMode
 
-# PyTorch's allocators still point to a graph whose capture was broken.
+# PyTorch's allocators still point to a graph whose capture failed, so it must stay alive.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 class Recorder:
-    """See `Recorder` in program.h. Streams come as their handles."""
+    """Implements `Recorder` in program.h. Streams are passed as their handles."""
 
     def __init__(self, device: str, generators: Sequence[Any], declared: Sequence[Any]) -> None:
         self._device = device
@@ -30,7 +30,7 @@ class Recorder:
         ]
         self._graph = torch.cuda.CUDAGraph()
         self._warmup = WarmupMode(self._declared.values())
-        # Each gradient that the graph reads, and each as it leaves it.
+        # These pair a parameter with the gradient that the graph reads, or leaves behind.
         self._gradients_in: list[tuple[Tensor, Tensor]] = []
         self._gradients_out: list[tuple[Tensor, Tensor | None]] = []
         self._used: list[Tensor] = []
@@ -51,21 +51,22 @@ class Recorder:
             torch.cuda.synchronize(_memory.torch_name(self._device))
             with torch.cuda.stream(_memory.stream_at(self._device, stream)):
                 self._capture(issue)
-                torch.cuda.current_stream().synchronize()  # the generators' set-up
+                # This waits for the set-up of the generators.
+                torch.cuda.current_stream().synchronize()
             self._note_gradients(before)
         except BaseException:
             warmup.forget_new_state()
             raise
         finally:
             warmup.restore_gradients()
-        # The program checks those that it declares.
+        # The program itself checks the tensors that it declares.
         undeclared = (each for each in warmup.used.values() if id(each) not in self._declared)
         self._used = [each for each in undeclared if each.is_cuda or each.is_pinned()]
         self._places = _memory.places(self._used)
         self._states = self._optimizer_states()
 
     def check(self) -> None:
-        """Raises if the graph would use memory that is no longer its tensors'."""
+        """Raises if a tensor that the graph uses has moved since the capture."""
         places = _memory.places(self._used)
         if places != self._places:
             pairs = zip(self._used, self._places, places, strict=True)
@@ -76,10 +77,12 @@ class Recorder:
             )
         states = self._optimizer_states()
         if list(map(id, states)) != list(map(id, self._states)):
-            raise UsageError("an optimizer's state has been replaced; capture again")
+            raise UsageError(
+                "an optimizer's state has been replaced since the capture; capture again"
+            )
 
     def launch(self, _stream: int) -> None:
-        """It is the current one."""
+        """Replays the graph. The caller has made `_stream` the current stream."""
         if self._warmup.optimizers:
             _steps.fence()
         for leaf, gradient in self._gradients_in:
@@ -109,9 +112,9 @@ class Recorder:
         try:
             self._graph.capture_end()
         except RuntimeError:
-            # PyTorch has given up half-way. Only a capture that ends well frees its generators.
+            # PyTorch stopped half-way. Only a successful capture releases its generators.
             _failed_graphs.append(self._graph)
-            with contextlib.suppress(RuntimeError):  # some releases have got this far
+            with contextlib.suppress(RuntimeError):  # Some releases have already done this.
                 _compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
             empty_graph = torch.cuda.CUDAGraph()
             for generator in self._generators:
@@ -139,7 +142,10 @@ class Recorder:
 
 @contextlib.contextmanager
 def _capture_conditions() -> Iterator[None]:
-    """A wait for the device raises before it can break the capture, and no old graph is freed."""
+    """Makes a wait for the device raise before it can break the capture.
+
+    It also turns off the garbage collector, which could free an old graph during the capture.
+    """
     collects, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")

@@ -1,6 +1,7 @@
-"""Runs a program for its side effects on libraries alone: all that it writes is put back.
+"""Runs a program before its graph is captured, so that libraries initialize, and undoes its writes.
 
-It also learns which tensors the program uses, declared or not, since a graph will point to them.
+The warm-up also learns which tensors the program uses, declared or not, since the graph will point
+to them.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from headrace._base._errors import UsageError
 from headrace.torch import _compat, _memory, _steps
 
-# With a state of zeros, their next step is the one that they would take with none.
+# For these optimizers, a state of zeros gives the same next step as no state.
 _START_FROM_ZERO = (
     *(optim.Adadelta, optim.Adam, optim.Adamax, optim.AdamW),
     *(optim.RAdam, optim.RMSprop, optim.SGD),
@@ -23,29 +24,36 @@ _START_FROM_ZERO = (
 
 
 class WarmupMode(_compat.TorchDispatchMode):
+    """A dispatch mode that records the tensors in use, and backs up each before it is written."""
+
     supports_higher_order_operators = True
 
     def __init__(self, declared: Iterable[Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # By their storages: the tensors that were there before.
+        # These are the tensors that existed before the warm-up, by storage id.
         self.used: dict[int, Tensor] = {}
-        # For those of them that have one or may get one: each gradient as it was.
+        # This holds the original gradient of each leaf that requires one.
         self.gradients: dict[Tensor, Tensor | None] = {
             each: each.grad for each in declared if each.requires_grad and each.is_leaf
         }
-        # The parameters whose gradient the program adds to, and leaves in place.
+        # The program adds to these parameters' gradients, and leaves them in place.
         self.accumulating: list[Tensor] = []
-        # Those that took a step, and the parameters that had state by then.
+        # This maps each optimizer that stepped to the parameters that already had state.
         self.optimizers: dict[Optimizer, set[Tensor]] = {}
-        # A weak reference also keeps another storage from getting the same key.
+        # The program made these storages. The weak references keep their ids from being reused.
         self._made: dict[int, StorageWeakRef] = {}
-        # What the first run made and the second takes up, and whether that builds on its values.
+        # A storage is carried if the first run made it and the second uses it. Its entry says
+        # whether the second run updates it from its old values.
         self._made_earlier: set[int] = set()
         self._carried: dict[int, tuple[torch.Size, bool]] = {}
         self._backups: dict[int, tuple[Tensor, Tensor]] = {}
 
     def perform(self, run: Callable[[], None]) -> None:
-        """`run` blocks. The last call is not watched, since watching can change the kernels."""
+        """Calls the blocking function `run` three times, and then undoes its writes.
+
+        The last call runs outside this mode, since a dispatch mode can change the choice of
+        kernels.
+        """
         hook = register_optimizer_step_pre_hook(self._note_step)
         try:
             with self:
@@ -87,7 +95,8 @@ class WarmupMode(_compat.TorchDispatchMode):
         self, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None
     ) -> Any:
         if any(issubclass(kind, Tensor) and _memory.is_wrapper(kind) for kind in types):
-            return NotImplemented  # we will be asked again, about what they wrap
+            # PyTorch calls this again with the tensors that the wrappers hold.
+            return NotImplemented
         kwargs = kwargs or {}
         for tensor in _tensors((args, kwargs)):
             self._note_use(tensor)
@@ -114,7 +123,10 @@ class WarmupMode(_compat.TorchDispatchMode):
             self._carried[key] = tensor.shape, is_updated
 
     def _refuse_carried_state(self, gradients: Iterable[Tensor | None]) -> None:
-        """A graph would go on reading the memory that such a tensor had at the capture."""
+        """Raises if one run makes a tensor for the next, other than gradients and optimizer state.
+
+        A graph would go on reading the memory that such a tensor had at the capture.
+        """
         states = [list(optimizer.state.values()) for optimizer in self.optimizers]
         managed = set(map(_key, _tensors([states, list(gradients)])))
         for key, (shape, is_updated) in self._carried.items():
@@ -145,7 +157,7 @@ class WarmupMode(_compat.TorchDispatchMode):
             yield from ((optimizer, each) for each in optimizer.state if each not in had_state)
 
     def _zero_new_state(self) -> None:
-        """A graph has to find the state there, or each replay would make it anew."""
+        """Zeroes new optimizer state, which must stay, or each replay would create it again."""
         for optimizer, parameter in self._new_state():
             damps = any(group.get("dampening") for group in optimizer.param_groups)
             if optimizer.state[parameter] and (type(optimizer) not in _START_FROM_ZERO or damps):
@@ -175,13 +187,14 @@ def _tensors(tree: Any) -> Iterator[Tensor]:
 
 
 def _updates(func: Any) -> bool:
-    """Whether it changes its first argument in place, from the values that were there."""
+    """Whether the operator changes its first argument in place, based on its old values."""
     name = getattr(getattr(func, _compat.SCHEMA, None), "name", "").removeprefix("aten::")
     overwrites = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"}
     return name.endswith("_") and name not in overwrites
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yields the arguments that the operator writes to."""
     arguments = getattr(getattr(func, _compat.SCHEMA, None), "arguments", ())
     for position, argument in enumerate(arguments):
         # Batch norm's schemas do not say that they update its statistics.

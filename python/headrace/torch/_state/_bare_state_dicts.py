@@ -1,8 +1,8 @@
-"""State dicts that a state holds in place of the optimizer or scheduler that made them.
+"""Handles a state that holds an optimizer's or scheduler's state dict, and not the object itself.
 
 Such a dict is a copy, so filling it does not restore its owner. A scheduler can be identified, and
 is given its dict. An optimizer cannot, and the program may be about to call `load_state_dict`, as
-those written for `torch.distributed.checkpoint` do. If it does not, the next step raises.
+programs written for `torch.distributed.checkpoint` do. If it does not, the next step raises.
 """
 
 import functools
@@ -21,7 +21,7 @@ from headrace.torch import _compat
 
 
 def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) -> None:
-    """Plans what has to follow the filling of `template`, if it is such a state dict."""
+    """If `template` is such a state dict, plans to load it or to check for its loading."""
     if {"state", "param_groups"} <= template.keys():
         warnings.warn(
             f"{path} is an optimizer's state dict, and restoring it does not reach the optimizer; "
@@ -36,7 +36,7 @@ def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) ->
         ]
         plan.then(path, lambda: _require_load(candidates, path), last=True)
     elif _compat.LAST_LR in template:
-        # A scheduler's state dict shares its lists with the scheduler, which identifies that.
+        # A scheduler is identified by the lists that it shares with its state dict.
         name = "base_lrs" if "base_lrs" in template else _compat.LAST_LR
         for owner in _instances(LRScheduler):
             if vars(owner).get(name) is template[name]:
@@ -54,14 +54,17 @@ def _instances(kind: type) -> Iterator[Any]:
 
 
 def _settings(groups: Any) -> list[Any] | None:
-    """Describes groups alike for an optimizer and its state dict, whatever the learning rate."""
+    """Summarizes parameter groups, so that an optimizer and its state dict compare equal."""
     if not (isinstance(groups, list) and all(isinstance(each, dict) for each in groups)):
         return None
     return [(len(each.get("params", ())), each.keys() - {"initial_lr"}) for each in groups]
 
 
 def _require_load(candidates: list[tuple[Optimizer, Any]], path: str) -> None:
-    """Makes these optimizers' steps raise until one has loaded, which replaces its groups."""
+    """Makes these optimizers' steps raise until one of them has loaded a state dict.
+
+    Loading is detected by the new list of parameter groups that it leaves.
+    """
     handles: list[Any] = []
 
     def has_loaded() -> bool:

@@ -1,4 +1,4 @@
-"""Quantization state of bitsandbytes' layers, which their own loaders do not take."""
+"""Restores the quantization state of bitsandbytes' layers, which their own loaders ignore."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def load_quantization(layer: Module, prefix: str, state: dict[str, Any]) -> None
         # The scales were filled in place. The loader fails on them after a forward pass.
         state.pop(f"{prefix}SCB", None)
     elif kind == "Params4bit" and weight.quant_state is not None:
-        # Some of it is in the state dict only as a copy, and the loader ignores all of it.
+        # The state dict holds copies of some of the quantization state, and the loader ignores it.
         saved = {key: state.pop(key) for key in list(state) if key.startswith(f"{prefix}weight.")}
         if saved:
             loaded = type(weight.quant_state).from_dict(saved, weight.device)

@@ -1,7 +1,8 @@
-"""torchdata's StatefulDataLoader in a tree.
+"""The type handler for torchdata's StatefulDataLoader.
 
-Making one of its iterators draws from the global generator, or from the loader's own. Both its
-`state_dict` and a resume in mid-epoch would make one that an unbroken run does not.
+Creating one of its iterators draws from the global generator, or from the loader's own. Its
+`state_dict` and a resume in mid-epoch would each create an iterator that an uninterrupted run does
+not, so this handler avoids or undoes those draws.
 """
 
 from typing import Any
@@ -37,7 +38,8 @@ def flatten_loader(entry: FlatEntry, loader: Any, path: str) -> Node:
 
 def fill_loader(entry: SavedEntry, node: Node, loader: Any, path: str) -> Any:
     state = unflatten_for_loader(entry, state_dict_node(node), None, path)
-    entry.depends_on_ranks |= state.keys() != {_GENERATORS}  # it had started
+    # Any other key means that the loader had started.
+    entry.depends_on_ranks |= state.keys() != {_GENERATORS}
     entry.plan.then(path, lambda: _load(loader, state))
     return loader
 
@@ -46,15 +48,16 @@ def _load(loader: Any, state: dict[str, Any]) -> None:
     for generator, saved in zip(_generators_of(loader), state.pop(_GENERATORS, []), strict=False):
         if generator is not None and saved is not None:
             generator.set_state(saved)
-    vars(loader).pop(_compat.MAKE_ITERATOR, None)  # from an earlier restore
+    vars(loader).pop(_compat.MAKE_ITERATOR, None)  # An earlier restore may have left its override.
     loader.next_iter_state = None
     loader.load_state_dict(state)
     if state:
-        # Not now: the program may still have to tell its sampler the epoch.
+        # The iterator is made later, since the program may still set the sampler's epoch.
         vars(loader)[_compat.MAKE_ITERATOR] = lambda: _resume_without_drawing(loader)
 
 
 def _resume_without_drawing(loader: Any) -> Any:
+    """Creates the loader's iterator, and undoes the random draws that this makes."""
     delattr(loader, _compat.MAKE_ITERATOR)
     generators = [torch.default_generator, *filter(None, [loader.generator])]
     states = [generator.get_state() for generator in generators]

@@ -1,6 +1,7 @@
-"""Parameters that only an optimizer holds, such as float32 copies of a bfloat16 model's weights.
+"""Saves master weights, which are parameters that only an optimizer holds.
 
-An optimizer's state dict leaves its parameters out, so these are saved beside it.
+Float32 copies of a bfloat16 model's weights are an example. An optimizer's state dict leaves its
+parameters out, so these are saved beside it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,12 +19,13 @@ from headrace.torch._state import _tensor_handlers
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    groups = getattr(optimizer, "param_groups", ())  # a wrapper may have none
+    # An optimizer that wraps another may have no groups.
+    groups = getattr(optimizer, "param_groups", ())
     return [each for group in groups for each in group["params"]]
 
 
 def add_later(entry: FlatEntry, node: Node, optimizer: Optimizer, path: str) -> Node:
-    """Adds them to the optimizer's `node`, once the rest of the state is known. Gives `node`."""
+    """Returns the optimizer's `node`, and adds the master weights once the whole state is known."""
     flat = entry.state
 
     def add() -> None:
@@ -41,7 +43,7 @@ def add_later(entry: FlatEntry, node: Node, optimizer: Optimizer, path: str) -> 
 
 
 def split(node: Node) -> tuple[Node, Node]:
-    """Gives an optimizer's node without what `add_later` added, and that or None."""
+    """Returns an optimizer's node without its master weights, and their node or None."""
     kind = kind_of(node)
     if kind in MAPPING_TYPES and node[kind][-2:-1] == [_models.WEIGHTS]:
         return node | {kind: node[kind][:-2]}, node[kind][-1]
@@ -51,7 +53,7 @@ def split(node: Node) -> tuple[Node, Node]:
 def not_among(
     tensors: Iterable[Any], optimizer: Optimizer, parameters: Mapping[int, Tensor]
 ) -> dict[int, Tensor]:
-    """Gives the `parameters` that are trained, and that none of `tensors` is or is an alias of."""
+    """Returns the trained `parameters` that are neither in `tensors` nor aliased by one of them."""
     taken = {_memory.extent(each) for each in tensors if isinstance(each, Tensor)} | {None}
     states = getattr(optimizer, "state", {})
 

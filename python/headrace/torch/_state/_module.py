@@ -1,4 +1,4 @@
-"""Modules in a tree, under names that do not depend on what wraps them."""
+"""The type handler for modules. Saved names leave out wrappers such as DDP and torch.compile."""
 
 import collections
 from typing import Any
@@ -27,6 +27,11 @@ _PLAIN_LOADERS = {
 
 
 def _plain_names(module: Module, keys: list[str]) -> list[str]:
+    """Removes the wrappers' parts from state dict keys.
+
+    Any module may have a child named "module", so that part goes only under a data-parallel
+    wrapper.
+    """
     if not any("_mod" in key or "module." in key for key in keys):
         return keys
     replicated = {
@@ -47,10 +52,13 @@ def _without_wrappers(name: str) -> tuple[str, ...]:
 
 
 def _state_of(module: Module) -> dict[str, Any]:
-    """The live tensors. Detached ones would count as aliases, and hide which are parameters."""
+    """Returns the state dict with the module's live tensors.
+
+    Detached tensors would count as aliases, and would not show which are parameters.
+    """
     try:
         return module.state_dict(keep_vars=True)
-    except TypeError:  # an override that takes no arguments
+    except TypeError:  # An override of `state_dict` may take no arguments.
         return module.state_dict()
 
 
@@ -66,7 +74,7 @@ def _has_custom_loading(module: Module) -> bool:
 
 
 def _registered_names(module: Module) -> set[str]:
-    """The names of its parameters and buffers, without those of wrappers."""
+    """Returns the names of the module's parameters and buffers, without the wrappers' parts."""
     named = (
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
@@ -108,7 +116,8 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
     for position, item, where in pairs:
         key, value = keys[position], members[position][1]
         if isinstance(value, Tensor) and not isinstance(value, Parameter):
-            entry.allow_rank_difference(item)  # on another number of ranks, buffers are rank 0's
+            # On another number of ranks, every rank gets rank 0's buffers.
+            entry.allow_rank_difference(item)
         # Extra state, a lazy parameter and an observer's buffer take whatever form was saved.
         stored = entry.stored(item) if id(value) in resizable else None
         takes_any_form = (

@@ -49,7 +49,7 @@ def _is_custom(function: Any) -> bool:
 
 @contextlib.contextmanager
 def _loading_copies(layer: Module) -> Iterator[None]:
-    """Copies one layer's tensors at a time, as its turn comes, to bound the memory."""
+    """Gives the layer's loader copies of its tensors. They are made late, to bound the memory."""
     load, own = _compat.load_method(layer), vars(layer).get(_compat.LOAD_METHOD)
 
     def load_copies(state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:

@@ -29,7 +29,7 @@ def _pairs(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[int, T
 
 
 def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
-    """Whether its state dict has PyTorch's form. If not, it is stored like any other object."""
+    """Whether the state dict has PyTorch's usual form. If not, it is stored like any other."""
     return (
         isinstance(state, dict)
         and {"state", "param_groups"} <= state.keys()
@@ -39,7 +39,7 @@ def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
 
 
 def _stock_class(optimizer: Optimizer) -> str | None:
-    """Returns the nearest of PyTorch's own algorithms that it derives from."""
+    """Returns the name of the nearest of PyTorch's own algorithms among the optimizer's bases."""
     stock = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim."))
     return next((kind.__name__ for kind in stock if kind is not Optimizer), None)
 
@@ -57,7 +57,7 @@ def _copy_settings(source: Optimizer, target: Optimizer) -> None:
 
 def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node:
     if entry.state.ranks > 1 and (partition := _partition_of(optimizer)):
-        _copy_settings(optimizer, partition)  # as its next step would
+        _copy_settings(optimizer, partition)  # The optimizer's next step would do the same.
         part = flatten_optimizer(entry, partition, path)
         part["partition"] = True
         return part
@@ -124,14 +124,16 @@ def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: st
 
 
 class _TorchOptimizerLoader(_models.OptimizerLoader):
+    """Plans the restore of one optimizer, by matching its parameters with the saved ones."""
+
     def __init__(
         self, entry: SavedEntry, optimizer: Optimizer, state: dict[str, Any], path: str
     ) -> None:
         super().__init__(entry, dict(_pairs(optimizer, state)), _tensor_handlers.LOADER, path)
         self.optimizer = optimizer
-        # What load_state_dict will get. All that does not match stays as it is.
+        # This is passed to `load_state_dict`. Whatever matches nothing saved stays as it is.
         self.state = state
-        # Tensors by their stored ids, so that those that several parameters shared stay shared.
+        # State tensors are kept by stored id, so that shared ones stay shared.
         self.made: dict[int, Tensor] = {}
 
     def plan(self, saved: dict[str, Node]) -> None:
@@ -143,7 +145,8 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         names = [name for group in groups for name in group["params"]]
         shapes = entry.unflatten(saved.pop("param_shapes", None), ABSENT, path)
         saved_states = entry.items(saved.pop("state")) or {}
-        if shapes is None and now not in {None, *_FACTORED}:  # a state dict that was saved by hand
+        if shapes is None and now not in {None, *_FACTORED}:
+            # A state dict that the user saved directly records no shapes.
             shapes = [self._shape_in(saved_states.get(name)) for name in names]
         numbers = self._match_parameters(names, shapes)
         self._plan_groups(groups, numbers)
@@ -166,7 +169,7 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
                 states[numbers[name]] = self._plan_state(
                     node, numbers[name], strides.get(name), where
                 )
-            elif name not in known:  # some optimizers keep state of their own there
+            elif name not in known:  # Some optimizers keep state that belongs to no parameter.
                 states[name] = unflatten_for_loader(entry, node, states.get(name), where)
         self.state["state"] = states
         for key, node in saved.items():
@@ -187,7 +190,7 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         return next((torch.Size(each.shape) for each in tensors if each and each.shape), None)
 
     def _plan_groups(self, groups: list[dict[str, Any]], numbers: dict[Any, int]) -> None:
-        """A group takes the settings of the saved one that had its parameters."""
+        """Gives each parameter group the settings of the saved group that had its parameters."""
         saved_in = {
             numbers[name]: index
             for index, group in enumerate(groups)
@@ -219,6 +222,7 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
     def _plan_state(
         self, node: Node, number: int, parameter_strides: list[int] | None, path: str
     ) -> Any:
+        """Returns one parameter's new state, whose tensors the restore will fill."""
         entry, parameter = self.entry, self.parameters[number]
         saved = entry.items(node)
         live = self.state["state"].get(number, {})
@@ -237,12 +241,12 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
             if stored.id in self.made and 0 not in stored.shape:
                 values[key] = self.made[stored.id]
                 continue
-            # What was on the host beside state on a device, such as a counter, stays there.
+            # A tensor that was on the host beside device state, such as a counter, stays there.
             on_host = "device" not in each and (was_on_device or key == "step")
             device = torch.device("cpu") if on_host else parameter.device
             form = (_memory.DTYPES[stored.dtype], torch.Size(stored.shape), device)
             like = None if key == "step" else parameter
-            # State that was laid out as its parameter follows that, which fused steps require.
+            # State that had its parameter's strides gets the current ones, as fused steps require.
             has_its_shape = form[1] == self._shape_of(parameter)
             follows = has_its_shape and each.get("strides") == parameter_strides
             if follows or "sharded" in each or _dtensor.is_dtensor(parameter) or key == "step":
@@ -311,7 +315,10 @@ def _tensor_of(
 
 
 def _sharded_on_shared_axes(shape: torch.Size, dtype: torch.dtype, like: Any) -> Any:
-    """For state such as Adafactor's, which has only some axes of its parameter."""
+    """Allocates a DTensor that is sharded like its parameter on the axes where their sizes agree.
+
+    This is for state such as Adafactor's, which has only some axes of its parameter.
+    """
     from torch.distributed.tensor import Replicate, empty
 
     def has_axis(axis: int | None) -> bool:

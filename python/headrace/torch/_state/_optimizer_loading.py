@@ -1,8 +1,8 @@
-"""Calls to `Optimizer.load_state_dict` that leave the saved state as it is.
+"""Keeps `Optimizer.load_state_dict` from converting the saved state.
 
 The base class casts each tensor to its parameter's dtype, and rebuilds every iterable, which ruins
 a string. Only that conversion is bypassed. A subclass's `load_state_dict`, its `__setstate__` and
-the optimizer's hooks all run, and what they make of the state stays.
+the optimizer's hooks all run, and their changes to the state are kept.
 """
 
 import contextlib
@@ -63,7 +63,10 @@ def _withhold(
 
 
 def _with_range(group: dict[str, Any]) -> dict[str, Any]:
-    """The base class looks each parameter up in its group, which in a list is quadratic."""
+    """Replaces a long list of consecutive parameter numbers with a range.
+
+    The base class searches the group for each parameter, which takes quadratic time in a list.
+    """
     numbers = group["params"]
     if len(numbers) > _LONG_GROUP and type(first := numbers[0]) is int:
         consecutive = range(first, first + len(numbers))

@@ -1,3 +1,5 @@
+"""Saves and restores PyTorch's global random generators."""
+
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ class Rng(GlobalRng):
         super().load_state_dict(state)
         torch.set_rng_state(state["torch"])
         if state["cuda"] and torch.cuda.is_available():
-            # Before this, the states would be queued, and an earlier manual_seed would win.
+            # Without this, PyTorch would queue the states, and an earlier `manual_seed` would win.
             torch.cuda.init()
             count = torch.cuda.device_count()
             states = states_by_device(state["cuda"], state.get("device"), _own_gpu(), count)
@@ -34,6 +36,6 @@ class Rng(GlobalRng):
 
 
 def _own_gpu() -> int:
-    """Gives the rank's GPU. A job that uses only one need not have made it the current one."""
+    """Returns the rank's GPU. A job that uses only one need not have made it current."""
     started = _memory.started_gpus()
     return started[0] if len(started) == 1 else torch.cuda.current_device()

@@ -13,18 +13,18 @@ from headrace.torch import _memory
 
 @dataclass
 class _Cache:
-    """What we know of the allocator's cache on one device. Its streams last as long as that."""
+    """Our record of the allocator's cache on one device, and the streams that use it."""
 
     # The allocator keeps a cache for each stream. Nothing else allocates on this one, so no tensor
     # of the job can settle in a snapshot's block and keep it from being freed.
     allocating: _native.Stream
     offload: _native.Stream
-    largest: int = 0  # of the snapshots' blocks
-    held: int = 0  # by all of them
-    frees: int = 0  # how often the allocator had given memory to the driver, when we last looked
+    largest: int = 0  # This is the size of the largest cached snapshot block.
+    held: int = 0  # This is the total size of the cached snapshot blocks.
+    frees: int = 0  # This counts the allocator's frees to the driver, as of the last refresh.
 
     def refresh(self, device: str) -> int:
-        """Gives what the allocator has reserved. If it has freed any, that includes our blocks."""
+        """Returns the allocator's reserved bytes, and forgets our blocks if it has freed any."""
         stats = torch.cuda.memory_stats_as_nested_dict(device)
         if stats["num_device_free"] != self.frees:
             self.largest, self.held, self.frees = 0, 0, stats["num_device_free"]
@@ -38,7 +38,11 @@ def _cache_of(name: str) -> _Cache:
 
 
 def take(name: str, wanted: int) -> _memory_headroom.SnapshotBuffer | None:
-    """Only the native allocator waits for recorded streams before it runs out of memory."""
+    """Allocates up to `wanted` bytes of spare memory on a device, or returns None.
+
+    This needs PyTorch's native allocator. Only that one waits for recorded streams, and so reclaims
+    the buffer, before it reports that it is out of memory.
+    """
     if torch.cuda.get_allocator_backend() != "native" or torch.cuda.is_current_stream_capturing():
         return None
     cache, device = _cache_of(name), _memory.torch_name(name)
@@ -57,10 +61,10 @@ def take(name: str, wanted: int) -> _memory_headroom.SnapshotBuffer | None:
         return None
 
     try:
-        # Without the first, leaving the second could make a context on an unused device.
+        # Without `device`, leaving `stream` could create a context on an unused device.
         with torch.cuda.device(device), torch.cuda.stream(allocating):
             memory = torch.empty(size, dtype=torch.uint8, device=device)
-    except torch.OutOfMemoryError:  # another process took it meanwhile
+    except torch.OutOfMemoryError:  # Another process has taken the memory meanwhile.
         return None
     # With deterministic algorithms, `empty` fills the memory.
     torch.cuda.current_stream(device).wait_stream(allocating)

@@ -1,6 +1,6 @@
 """Gives a new tensor the strides that the saved one had.
 
-Kernels choose their order of summation by their operands' strides, so the bits depend on them.
+Kernels choose their order of summation by their operands' strides, so exact results depend on them.
 """
 
 import math
@@ -21,7 +21,7 @@ def strides_for(shape: Sequence[int], saved: Sequence[int] | None) -> tuple[int,
     if saved is not None:
         if len(saved) != len(shape):
             raise ValueError(f"the strides {saved} do not fit the shape {list(shape)}")
-        if min(saved, default=0) > 0:  # an expanded tensor becomes row-major
+        if min(saved, default=0) > 0:  # An expanded tensor becomes row-major.
             axes.sort(key=saved.__getitem__)
             span = _span(shape, saved, axes)
             if span is not None and span <= _WIDEST_SPAN * math.prod(shape) + _SLACK:

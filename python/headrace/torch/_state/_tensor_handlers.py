@@ -65,7 +65,7 @@ def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
     if reason := _memory.unsupported_reason(local):
         raise entry.refusal(path, f"it is {reason}")
     node = flatten_elements(entry, local, path)
-    node.pop("strides", None)  # they are those of this rank's shard
+    node.pop("strides", None)  # The strides describe only this rank's shard.
     entry.parts[node["tensor"]] = parts.among(tensor.device_mesh.size(), entry.state.ranks)
     return node | {"sharded": True}
 
@@ -123,7 +123,7 @@ def _new_sparse(entry: SavedEntry, node: Node, _target: Any, path: str) -> Tenso
     build = functools.partial(
         torch.sparse_coo_tensor, indices, values, shape, is_coalesced=coalesced
     )
-    # It shares its parts, which are filled later; only then can they be checked.
+    # The tensor shares its indices and values, which can be checked only once they are filled.
     entry.plan.then(path, lambda: build(check_invariants=True))
     return build(check_invariants=False)
 
@@ -133,7 +133,11 @@ def _fill_sparse(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Te
     if (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype):
         entry.plan.then(path, torch.no_grad()(lambda: tensor.copy_(saved)))
     else:
-        entry.plan.mismatch(path, f"was saved as {saved.dtype} of shape {list(saved.shape)}")
+        entry.plan.mismatch(
+            path,
+            f"was saved as {saved.dtype} of shape {list(saved.shape)}, "
+            f"but is {tensor.dtype} of shape {list(tensor.shape)}",
+        )
     return tensor
 
 
@@ -150,9 +154,8 @@ def fill_generator(entry: SavedEntry, node: Node, generator: torch.Generator, pa
 def _new_generator(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     device_type = node["type"].partition(":")[2]
     if device_type != "cpu" and not torch.cuda.is_available():
-        return entry.unflatten(
-            node["generator"], ABSENT, path
-        )  # its state is all that can be given
+        # Without that device, only the generator's state can be returned.
+        return entry.unflatten(node["generator"], ABSENT, path)
     return fill_generator(entry, node, torch.Generator(device_type), path)
 
 

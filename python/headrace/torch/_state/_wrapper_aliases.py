@@ -1,7 +1,7 @@
-"""What DDP and FSDP2 keep of a module's parameters, which a guard would take for foreign aliases.
+"""Counts the references that DDP and FSDP2 keep to a module's parameters.
 
-These are private. Where they have changed, the counts do not come out, and the parameters are
-copied at the call.
+A write guard would otherwise take them for the user's aliases. If a release changes these private
+details, the counts no longer match, and the parameters are copied during the call to `save`.
 """
 
 import sys
@@ -20,7 +20,7 @@ def note_users(module: Module, state: FlatState) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for each in module.modules():
         if isinstance(each, DistributedDataParallel):
-            # Its reducer has each in a list and in a bucket, and later in the order of rebuilding.
+            # DDP holds each parameter in a list and in a bucket, and once more after rebuilding.
             holders = 3 if _compat.ddp_has_rebuilt_buckets(each) else 2
             ids = map(id, _compat.ddp_parameters(each))
             state.known_holders.update(dict.fromkeys(ids, holders))

@@ -15,14 +15,15 @@ from torch.utils.dlpack import to_dlpack
 from headrace import _native
 from headrace.torch import _compat, _storage
 
-# Below this, copying at the call takes less time than guarding.
+# Below this size, copying at the call takes less time than guarding.
 SMALLEST_BYTES = 64 << 10
 
 
 def guard(tensor: Tensor, views: _native.Views, holders: int = 0, own_views: int = 0) -> bool:
-    """Guards a tensor that `views` describes, or gives False if it has to be copied at the call.
+    """Guards a tensor that `views` describes, or returns False if it must be copied at the call.
 
-    `holders` of the tensor and `own_views` of its memory are known to be no foreign aliases.
+    `holders` counts references to the tensor, and `own_views` views of its memory, that are known
+    to be harmless.
     """
     offsets = _storage.offsets()
     if offsets is None or not works() or _may_be_aliased(tensor, holders, own_views):
@@ -32,11 +33,12 @@ def guard(tensor: Tensor, views: _native.Views, holders: int = 0, own_views: int
 
 def _may_be_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> bool:
     storage = tensor.untyped_storage()
-    # `.numpy()` marks the storage for good. A view or a DLPack export shows in the counts, where
-    # the tensor and `storage` are the two expected users. A write to part would copy the whole.
+    # `.numpy()` makes the storage unresizable for good. A view or a DLPack export raises the use
+    # count above two, which are the tensor and `storage`. A storage that is larger than the tensor
+    # and its padding is refused too, since any write would copy all of it.
     return (
         not storage.resizable()
-        or not tensor.nbytes <= storage.nbytes() <= (2 if views else 1) * tensor.nbytes  # or padded
+        or not tensor.nbytes <= storage.nbytes() <= (2 if views else 1) * tensor.nbytes
         or _compat.storage_use_count(_compat.storage_id(storage)) != 2 + views
         or _has_unknown_holder(tensor, holders)
     )
@@ -55,7 +57,7 @@ def _has_unknown_holder(tensor: Tensor, holders: int) -> bool:
 
 @functools.cache
 def works() -> bool:
-    """These calls are private, so each thing that we count on is tried once."""
+    """Whether write guards work in this release. Each private behaviour is tried once."""
     offsets = _storage.offsets()
     try:
         with torch.inference_mode(False), torch.device("cpu"):
@@ -65,7 +67,7 @@ def works() -> bool:
 
 
 def _sees_writes(offsets: _native.StorageOffsets) -> bool:
-    """A storage takes one guard at a time, and PyTorch removes a guard once it has called it."""
+    """Checks that a storage takes one guard at a time, and that a write calls and removes it."""
     tensor = torch.zeros(16)
     first, second = _native.Views(), _native.Views()
     storage = tensor.untyped_storage()
@@ -76,6 +78,7 @@ def _sees_writes(offsets: _native.StorageOffsets) -> bool:
 
 
 def _sees_aliases() -> bool:
+    """Checks that `_may_be_aliased` detects each way of exporting a tensor."""
     exports = (Tensor.numpy, Tensor.detach, np.from_dlpack, to_dlpack)
     for export in exports:
         tensor = torch.zeros(16)
