@@ -223,6 +223,21 @@ def test_a_step_raises_until_a_restored_state_dict_is_loaded(ckpt):
 
 
 @pytest.mark.filterwarnings("ignore:.*does not reach the optimizer")
+def test_each_of_two_alike_state_dicts_has_to_be_loaded(ckpt):
+    ckpt.save(0, {name: Job(layers()).train().optim.state_dict() for name in "ab"})
+    first, second, unrelated = (Job(layers()) for _ in range(3))
+    state = {"a": first.optim.state_dict(), "b": second.optim.state_dict()}
+    ckpt.restore(state)
+    first.optim.load_state_dict(state["a"])
+    first.train()
+    with pytest.raises(hr.UsageError, match="a or b, but this AdamW never loaded it"):
+        second.optim.step()
+    second.optim.load_state_dict(state["b"])
+    second.train()
+    unrelated.train()
+
+
+@pytest.mark.filterwarnings("ignore:.*does not reach the optimizer")
 def test_the_state_dicts_of_distributed_checkpoint_resume(ckpt):
     saved, job = (Job(layers(), optim.SGD, lr=rate) for rate in (0.1, 0.2))
     ckpt.save(0, {"optim": get_optimizer_state_dict(saved.model, saved.optim)})

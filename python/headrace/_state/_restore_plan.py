@@ -65,6 +65,8 @@ class RestorePlan:
         # are not to, because the optimizer that they follow has other groups.
         self.loaders: dict[str, Any] = {}
         self.left_out: set[str] = set()
+        # The settings of each state dict that stands in for an optimizer, by its full path.
+        self.optimizer_dicts: dict[str, Any] = {}
         self.made_whole: list[str] = []  # The paths of sharded tensors that come back whole.
         # Each parameter under each of its full paths.
         self.parameters: dict[str, Any] = {}

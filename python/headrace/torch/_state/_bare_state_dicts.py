@@ -8,6 +8,7 @@ programs written for `torch.distributed.checkpoint` do. If it does not, the next
 import functools
 import gc
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,7 +35,8 @@ def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) ->
             for each in _instances(Optimizer)
             if settings and _settings(vars(each).get("param_groups")) == settings
         ]
-        plan.then(path, lambda: _require_load(candidates, path), last=True)
+        plan.optimizer_dicts[path] = settings
+        plan.then(path, lambda: _require_load(candidates, _alike(plan, settings)), last=True)
     elif _compat.LAST_LR in template:
         # A scheduler is identified by the lists that it shares with its state dict.
         name = "base_lrs" if "base_lrs" in template else _compat.LAST_LR
@@ -60,31 +62,40 @@ def _settings(groups: Any) -> list[Any] | None:
     return [(len(each.get("params", ())), each.keys() - {"initial_lr"}) for each in groups]
 
 
-def _require_load(candidates: list[tuple[Optimizer, Any]], path: str) -> None:
-    """Makes these optimizers' steps raise until one of them has loaded a state dict.
+def _alike(plan: RestorePlan, settings: Any) -> list[str]:
+    """Returns the paths of the optimizer state dicts that have these settings."""
+    return [path for path, each in plan.optimizer_dicts.items() if each == settings]
+
+
+def _require_load(candidates: list[tuple[Optimizer, Any]], paths: list[str]) -> None:
+    """Makes a candidate's steps raise until it has loaded, or as many have as there are `paths`.
 
     Loading is detected by the new list of parameter groups that it leaves.
     """
+    old_groups = weakref.WeakKeyDictionary(candidates)
     handles: list[Any] = []
 
-    def has_loaded() -> bool:
-        return any(each.param_groups is not groups for each, groups in candidates)
+    def all_loaded() -> bool:
+        return sum(each.param_groups is not old for each, old in old_groups.items()) >= len(paths)
 
     def check(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+        if optimizer.param_groups is not old_groups.get(optimizer) or all_loaded():
+            return
         # PyTorch's `set_state_dict` may take a step with no learning rate before it loads.
-        if not has_loaded() and any(group.get("lr", 1) for group in optimizer.param_groups):
+        if any(group.get("lr", 1) for group in optimizer.param_groups):
             raise UsageError(
-                f"restore filled the state dict {path}, but this {type(optimizer).__name__} never "
-                "loaded it; put the optimizer itself in the state, or call its load_state_dict "
-                "after restore"
+                f"restore filled the state dict {' or '.join(paths)}, but this "
+                f"{type(optimizer).__name__} never loaded it; put the optimizer itself in the "
+                "state, or call its load_state_dict after restore"
             )
 
     def release(_: Optimizer) -> None:
-        candidates.clear()
-        while handles:
-            handles.pop().remove()
+        if all_loaded():
+            old_groups.clear()
+            while handles:
+                handles.pop().remove()
 
-    if not has_loaded():
+    if not all_loaded():
         for each, _ in candidates:
             handles.append(each.register_step_pre_hook(check))
             each.register_load_state_dict_post_hook(release)
