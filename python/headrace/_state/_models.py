@@ -192,7 +192,8 @@ def leave_out_followers(plan: RestorePlan, optimizer: Any, path: str) -> None:
             plan.mismatch(
                 where,
                 f"keeps its settings by the order of the parameter groups of {path}, which has "
-                "changed; give the optimizer the saved groups in the saved order",
+                "changed; give the optimizer the saved groups in the saved order, or pass "
+                "strict=False to leave this object unrestored",
             )
 
 
