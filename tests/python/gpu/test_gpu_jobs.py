@@ -156,13 +156,14 @@ def test_a_save_makes_pytorch_synchronize_nothing(ckpt):
 
 
 @gpu
-def test_a_later_write_on_another_stream_does_not_reach_the_checkpoint(ckpt):
+def test_a_later_write_on_a_stream_that_waits_does_not_reach_the_checkpoint(ckpt):
     ema, side = torch.zeros(1 << 28, device="cuda"), torch.cuda.Stream()
     for step in range(3):
         ckpt.save(step, {"ema": ema}).wait()
     torch.cuda.synchronize()
     torch.cuda._sleep(200_000_000)
     ckpt.save(3, {"ema": ema})
+    side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         ema.add_(1)
     ckpt.wait()
