@@ -10,21 +10,27 @@ from headrace.torch._state import _snapshot_buffer
 
 pytestmark = pytest.mark.gpu
 
-MODES = ["auto", "auto, partly spare", "auto, nothing spare", "fenced"]
+SPARE_BYTES = {
+    "auto, partly spare": 100 << 20,
+    "auto, nothing spare": 0,
+    "fenced": 0,
+    "fenced, partly spare": 100 << 20,
+}
+MODES = ["auto", *SPARE_BYTES]
+
+
+def take_at_most(spare, device, wanted):
+    # `take` may return a larger block, which an earlier test left in the allocator's cache.
+    buffer = _snapshot_buffer.take(device, min(wanted, spare)) if spare else None
+    return buffer and buffer._replace(size=min(buffer.size, spare))
 
 
 @pytest.fixture
 def checkpointer(run, monkeypatch):
     def make(mode, **options):
-        spare = {"auto, partly spare": 100 << 20, "auto, nothing spare": 0, "fenced": 0}
-        if mode in spare:
-            monkeypatch.setattr(
-                _adapter.TORCH,
-                "snapshot_buffer",
-                lambda device, wanted: (
-                    _snapshot_buffer.take(device, min(wanted, spare[mode])) if spare[mode] else None
-                ),
-            )
+        if mode in SPARE_BYTES:
+            take = functools.partial(take_at_most, SPARE_BYTES[mode])
+            monkeypatch.setattr(_adapter.TORCH, "snapshot_buffer", take)
         return hr.Checkpointer(run, snapshot=mode.partition(",")[0], **options)
 
     return make

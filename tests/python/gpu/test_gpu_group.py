@@ -5,12 +5,13 @@ import os
 
 import pytest
 import torch
-from launch import on_ranks
+import torch.distributed as dist
+from launch import launch, on_ranks
 from torch import nn
 
 import headrace as hr
 
-pytestmark = pytest.mark.gpu
+gpu = pytest.mark.gpu
 
 
 def use_a_gpu(rank, size):
@@ -19,6 +20,7 @@ def use_a_gpu(rank, size):
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
+@gpu
 @on_ranks(1, 2, timeout=20)
 def test_collectives_on_the_device(rank, size):
     use_a_gpu(rank, size)
@@ -47,6 +49,7 @@ def test_collectives_on_the_device(rank, size):
     assert busy.query()
 
 
+@gpu
 @on_ranks(1, 2, timeout=20)
 def test_data_parallel_and_stock_ddp_on_the_device(rank, size):
     use_a_gpu(rank, size)
@@ -62,6 +65,7 @@ def test_data_parallel_and_stock_ddp_on_the_device(rank, size):
             model.zero_grad(), alone.zero_grad()
 
 
+@gpu
 @on_ranks(2, timeout=20)
 def test_ranks_that_disagree_on_the_device_get_an_error(rank, size):
     use_a_gpu(rank, size)
@@ -71,6 +75,7 @@ def test_ranks_that_disagree_on_the_device_get_an_error(rank, size):
         group.all_reduce(torch.ones(1 + rank * 10**6, device="cuda")).wait()
 
 
+@gpu
 @on_ranks(1, 2, timeout=20)
 def test_a_graph_replays_its_collectives(rank, size):
     use_a_gpu(rank, size)
@@ -82,3 +87,36 @@ def test_a_graph_replays_its_collectives(rank, size):
     graph.replay()
     graph.replay().wait()
     assert x.eq(1 if size == 1 else 7).all()
+
+
+def pass_around_a_ring(rank, size, device):
+    if device == "cuda":
+        use_a_gpu(rank, size)
+    after, before = (rank + 1) % size, (rank - 1) % size
+
+    def one_by_one(sent, received):
+        return [dist.isend(sent, after), dist.irecv(received, before)]
+
+    def batched(sent, received):
+        ring = [dist.P2POp(dist.isend, sent, after), dist.P2POp(dist.irecv, received, before)]
+        return dist.batch_isend_irecv(ring)
+
+    def coalesced(sent, received):
+        with dist._coalescing_manager(device=sent.device, async_ops=True) as manager:
+            one_by_one(sent, received)
+        return [manager]
+
+    # The first exchange also connects. A message is too large for NCCL to buffer it.
+    for turn, exchange in enumerate([batched, one_by_one, coalesced, batched]):
+        sent = torch.full([1 << 22], 10.0 * turn + rank, device=device)
+        received = torch.full_like(sent, -1)
+        for work in exchange(sent, received):
+            work.wait()
+        assert received.eq(10 * turn + before).all(), exchange.__name__
+        dist.all_reduce(received, async_op=True).wait()
+        assert received.eq(10 * turn * size + sum(range(size))).all()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_asynchronous_messages_pass_around_a_ring(tmp_path, device):
+    launch(f"{__name__}:pass_around_a_ring", 2, tmp_path, timeout=20, device=device)
