@@ -168,6 +168,27 @@ TEST_F(SnapshotBuffers, WithoutItsStagingASaveLeavesTheBufferAlone) {
   });
 }
 
+// Each slice takes a whole block, so a budget of exactly the state's size cannot hold them all.
+TEST_F(SnapshotBuffers, TheBufferIsUsedOnlyIfTheBudgetHoldsWholeBlocks) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    const Stream offload(gpu());
+    for (const bool has_room : {false, true}) {
+      const std::size_t budget =
+          state_bytes + sizeof(std::int64_t) + (has_room ? 5 * matrix_bytes : 0);
+      Checkpointer checkpointer(root, {.memory_budget = budget, .overwrite = true});
+      checkpointer.reserve_staging(state_bytes, gpu()).wait();
+      const Tensor buffer = noise_in(Place::device, state_bytes, 7);
+      const DeviceUse use{legacy_stream(), state_bytes, buffer.data, &offload};
+      checkpointer.save(0, job.state, {.devices = {use}}).wait();
+      const bool was_used =
+          !same(contents(buffer.slice(0, 0, matrix_bytes)), noise(matrix_bytes, 7));
+      EXPECT_EQ(was_used, has_room);
+      FrameworkJob::expect_saved_in(root);
+    }
+  });
+}
+
 TEST_F(SnapshotBuffers, ABufferWithNoOffloadStreamOfItsDeviceIsRefused) {
   on_fresh_driver([&] {
     const Tensor buffer = allocate(Place::device, 16, gpu());

@@ -20,6 +20,11 @@ constexpr std::size_t large_state_bytes = 512 << 20;
 // A block is only partly filled at the end of a file, and where the tensors' timing changes.
 constexpr std::size_t partly_filled_blocks = 4;
 
+// Returns the staging memory that a state needs when each of its slices takes a whole block.
+std::size_t padded_state_bytes(std::size_t state_bytes, std::size_t block_bytes) {
+  return round_up(state_bytes, block_bytes) + (partly_filled_blocks * block_bytes);
+}
+
 }  // namespace
 
 std::shared_ptr<Pool> StagingMemory::pool() {
@@ -36,24 +41,28 @@ std::size_t StagingMemory::host_block_bytes() const noexcept {
   return block_bytes_up_to(usual_block_bytes);
 }
 
+std::size_t StagingMemory::choose_pinned_block_bytes(std::size_t state_bytes) const noexcept {
+  if (pinned_block_bytes_ != 0) return pinned_block_bytes_;
+  return block_bytes_up_to(state_bytes >= large_state_bytes ? CopyChain::chunk_bytes
+                                                            : usual_block_bytes);
+}
+
 std::size_t StagingMemory::pinned_block_bytes(std::size_t state_bytes) {
   const std::scoped_lock lock(mutex_);
-  if (pinned_block_bytes_ == 0) {
-    pinned_block_bytes_ = block_bytes_up_to(
-        state_bytes >= large_state_bytes ? CopyChain::chunk_bytes : usual_block_bytes);
-  }
-  return pinned_block_bytes_;
+  return pinned_block_bytes_ = choose_pinned_block_bytes(state_bytes);
 }
 
 // Faulting in and pinning together run at about half the speed of the link.
 bool StagingMemory::is_ready_for(std::size_t bytes, std::size_t already_taken) {
-  return already_taken + bytes <= budget_.value_or(SIZE_MAX) && pool()->idle_bytes() >= bytes / 2;
+  std::unique_lock lock(mutex_);
+  const std::size_t needed = padded_state_bytes(bytes, choose_pinned_block_bytes(bytes));
+  lock.unlock();
+  return already_taken + needed <= budget_.value_or(SIZE_MAX) && pool()->idle_bytes() >= bytes / 2;
 }
 
 Task StagingMemory::reserve(std::size_t state_bytes, Device device) {
   if (state_bytes > 0) {
-    const std::size_t block = pinned_block_bytes(state_bytes);
-    const std::size_t needed = round_up(state_bytes, block) + (partly_filled_blocks * block);
+    const std::size_t needed = padded_state_bytes(state_bytes, pinned_block_bytes(state_bytes));
     const std::shared_ptr<Pool> blocks = pool();
     blocks->set_budget(std::max(blocks->budget(), std::min(needed, budget_.value_or(needed))));
   }

@@ -44,6 +44,8 @@ class StagingMemory {
 
  private:
   [[nodiscard]] std::size_t block_bytes_up_to(std::size_t largest) const noexcept;
+  // What `pinned_block_bytes` would return, without fixing it. The caller holds `mutex_`.
+  [[nodiscard]] std::size_t choose_pinned_block_bytes(std::size_t state_bytes) const noexcept;
 
   const std::optional<std::size_t> budget_;
   std::atomic<bool> closed_ = false;
