@@ -1,4 +1,4 @@
-// Kunlunxin's collective library as a table of collectives.h.
+// This plug-in exposes BKCL, Kunlunxin's collective library, as the C table of collectives.h.
 #include <bkcl.h>
 #include <xpu/runtime.h>
 
@@ -15,7 +15,8 @@ static_assert(sizeof(BKCLUniqueId) <= HR_TICKET_BYTES);
 
 thread_local char last_failure[96];
 
-// Calls that are made in turn. It keeps the first failure, so that clearing up hides no cause.
+// Records the first failure in a sequence of calls, so that a failed clean-up does not hide the
+// cause.
 class Calls {
  public:
   bool succeeds(const char* name, int code, int success) {
@@ -35,7 +36,8 @@ class Calls {
 #define HEADRACE_BKCL(call, ...) \
   calls.succeeds(#call, static_cast<int>(call(__VA_ARGS__)), static_cast<int>(BKCL_SUCCESS))
 
-// BKCL finds its device, and the meaning of the null stream, through the thread's current one.
+// Runs `work` with `device` current. BKCL uses the thread's current device to choose the hardware
+// and to interpret the null stream.
 template <typename Work>
 hr_status on_device(int32_t device, const Work& work) {
   Calls calls;
@@ -79,7 +81,8 @@ BKCLOp operator_of(hr_operator op) {
 }
 
 int32_t reduces(hr_element element, hr_operator op) {
-  // The vendor does not say what becomes of a NaN.
+  // Minima and maxima of floats are not offered, because the vendor does not specify how they treat
+  // NaN.
   const bool compares_floats = (op == HR_MIN || op == HR_MAX) && element >= HR_F16;
   return type_of(element) && op != HR_AVERAGE && !compares_floats;
 }
@@ -105,7 +108,8 @@ hr_status close_context(int32_t device, hr_communicator on) {
   bool is_closed = false;
   const hr_status status = on_device(
       device, [&](Calls& calls) { is_closed = HEADRACE_BKCL(bkcl_destroy_context, context(on)); });
-  return is_closed ? HR_OK : status;  // or it would be aborted after it is gone
+  // A destroyed context counts as closed, or the caller would go on to abort it.
+  return is_closed ? HR_OK : status;
 }
 
 hr_status abort_context(int32_t device, hr_communicator on) {
@@ -122,7 +126,8 @@ hr_status exchange(int32_t device, hr_communicator on, hr_stream stream, const h
                      : HEADRACE_BKCL(bkcl_recv, context(on), data, bytes, peer, BKCL_UINT8, stream);
       if (!is_queued) break;
     }
-    // A group that was left open would swallow this thread's later calls, the framework's too.
+    // The group is always ended. An open group would absorb this thread's later calls, including
+    // the framework's.
     HEADRACE_BKCL(bkcl_group_end, );
   });
 }

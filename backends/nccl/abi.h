@@ -1,6 +1,6 @@
-// The part of NCCL's ABI that we use, which is RCCL's too, declared here so that the engine builds
-// without it. Where its header is at hand, tests/sim/nccl/abi_check.cpp compares all of it with
-// nccl.h.
+// This file declares the part of the NCCL and RCCL ABI that the engine uses, so that it builds
+// without their headers. Where nccl.h is installed, tests/sim/nccl/abi_check.cpp compares every
+// declaration with it.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace headrace::nccl {
 
 using Result = int;
-using Handle = void*;  // a communicator or a stream
+using Handle = void*;  // This is a communicator or a stream.
 
 namespace result {
 inline constexpr Result success = 0;
@@ -29,7 +29,8 @@ struct UniqueId {
 // Versions are written as 10000 * major + 100 * minor + patch.
 inline constexpr int oldest_version = 21800;
 
-// As that version has it. The library gives later members their defaults.
+// Mirrors ncclConfig_t of the oldest supported version. The library gives later members their
+// defaults.
 struct Config {
   static constexpr int unset = INT_MIN;
 
@@ -42,14 +43,15 @@ struct Config {
   int most_blocks = unset;
   const char* network = nullptr;
   int split_share = unset;
-  int traffic_class = unset;  // padding there, and a member later
+  int traffic_class = unset;  // This is padding in 2.18, and a member in later versions.
 };
 
-// Gives words for a result, or for the last failure.
+// These functions return the text of a result and of the last failure.
 using GetErrorString = const char*(Result);
 using GetLastError = const char*(Handle);
 
-// Every call of ours that gives a result: its name after "nccl", and its parameters.
+// Lists every NCCL function that returns a result: its name without "nccl", and its parameter
+// types.
 #define HEADRACE_NCCL_CALLS(X)                                                      \
   X(GetVersion, int*)                                                               \
   X(GetUniqueId, UniqueId*)                                                         \

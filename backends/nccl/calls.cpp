@@ -31,8 +31,8 @@ std::optional<Operator> logical_operator_of(Reduction reduction) {
   return std::nullopt;
 }
 
-// Of an element, or of each half of a complex one. Floats of 8 bits are left out: only some GPUs
-// reduce them, and every rank must choose alike.
+// Returns NCCL's type for an element, or for each half of a complex element. Floats of 8 bits are
+// left out, because only some GPUs reduce them and every rank must make the same choice.
 std::optional<Type> type_of(DType dtype) {
   switch (dtype) {
     case DType::boolean:
@@ -92,7 +92,8 @@ void exchange_shares(const Library& nccl, const Call& call, Handle communicator)
     }
   };
   nccl.GroupStart();
-  // A group that was left open would swallow this thread's later calls, the framework's too.
+  // The group is always ended. An open group would absorb this thread's later calls, including the
+  // framework's.
   const auto failure = attempt([&] {
     for_each_share(nccl.Send, call.in);
     for_each_share(nccl.Recv, call.out);
@@ -108,7 +109,7 @@ std::optional<Arithmetic> arithmetic_of(DType dtype, Reduction reduction) noexce
   const auto type = type_of(dtype);
   const auto op = dtype == DType::boolean ? logical_operator_of(reduction) : operator_of(reduction);
   if (!type || !op) return std::nullopt;
-  // NCCL's sum of integers wraps before it is divided.
+  // NCCL's average of integers is not used, because its sum wraps before the division.
   if (dtype <= DType::i64 && op == Operator::average) return std::nullopt;
   const bool is_complex = dtype >= DType::c32 && dtype <= DType::c128;
   if (is_complex && op != Operator::sum && op != Operator::average) return std::nullopt;

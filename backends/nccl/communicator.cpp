@@ -17,7 +17,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::nanoseconds;
 
-// A launch takes tens of microseconds on a thread of the library's; a connection takes far longer.
+// A wait yields for `poll_time`, and then sleeps. A launch takes tens of microseconds on NCCL's own
+// thread, and a connection takes far longer.
 constexpr std::chrono::microseconds poll_time{500};
 constexpr std::chrono::microseconds sleep_time{250};
 constexpr std::chrono::milliseconds check_interval{10};
@@ -51,12 +52,12 @@ void Communicator::run(const Call& call, const std::shared_ptr<void>& owner) {
     if (is_capturing(gpu_context, call.stream)) keep_with_capture(gpu_context, call.stream, owner);
     issue(nccl_, call, handle_);
   });
-  // The library's own thread puts the call on the stream, so a capture has it only after this.
+  // NCCL's own thread puts the call on the stream, so a capture contains it only after this wait.
   await([&](nanoseconds waited) { call.context->keep_waiting(waited); });
 }
 
 void Communicator::check() {
-  // A call that is in progress finds the same failure.
+  // If another thread holds the lock, its call will find the same failure.
   const std::unique_lock lock(mutex_, std::try_to_lock);
   throw_if_interrupted();
   if (lock) std::ignore = is_in_progress();
@@ -72,17 +73,19 @@ void Communicator::release() noexcept {
   const auto abort = [this] {
     if (handle_ != nullptr) nccl_.CommAbort(std::exchange(handle_, nullptr));
   };
-  // Nobody is left to hear of a failure. The last try is for a context that cannot be entered.
+  // Failures are ignored, because no caller is left to report them to. The last attempt covers a
+  // device context that cannot be entered.
   if (!interrupted_) attempt([this] { on_device(device_, [this] { finalize_and_destroy(); }); });
   attempt([&] { on_device(device_, abort); });
   attempt(abort);
 }
 
-// An abort could drop what this rank has sent, and another has not yet received.
+// Closes the communicator in an orderly way. An abort could drop data that this rank has sent and
+// another has not yet received.
 void Communicator::finalize_and_destroy() {
   nccl_.CommFinalize(handle_);
   await([](nanoseconds waited) {
-    if (waited > longest_finalization) fail(Kind::device, "ncclCommFinalize does not end");
+    if (waited > longest_finalization) fail(Kind::device, "ncclCommFinalize timed out");
   });
   nccl_.CommDestroy(std::exchange(handle_, nullptr));
 }

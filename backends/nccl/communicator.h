@@ -1,3 +1,4 @@
+// This file manages the life of one NCCL communicator: joining, calls, failures and release.
 #pragma once
 
 #include <atomic>
@@ -11,24 +12,24 @@
 
 namespace headrace::nccl {
 
-// A non-blocking communicator, since only such a one can be aborted safely. One thread at a time is
-// inside the library with it.
+// Wraps an NCCL communicator. It uses non-blocking mode, the only mode that can be aborted safely.
+// A mutex lets one thread at a time call NCCL with it.
 class Communicator {
  public:
   explicit Communicator(Device device) : device_(device), nccl_(library(device)) {}
 
-  // These two wait for other ranks, and ask the caller meanwhile. A call has to only when it is the
-  // first to need a connection.
+  // Waits until all ranks have joined, and polls `context` meanwhile.
   void join(const UniqueId& id, int rank, int size, CallContext& context);
-  // A graph that captures the call keeps `tenure`.
+  // Enqueues a call. It waits for other ranks, polling the call's context, only if the call is the
+  // first to need a connection. A graph that captures the call keeps `owner` alive.
   void run(const Call& call, const std::shared_ptr<void>& owner);
-  // Throws a failure of queued work. Never blocks.
+  // Throws if queued work has failed. It never blocks.
   void check();
 
-  // Makes the calls above throw `cause`, even one that is waiting. At most once.
+  // Makes the methods above throw `cause`, even if they are already waiting. Call it at most once.
   void interrupt(const std::exception_ptr& cause) noexcept;
-  // Lets queued work end and frees everything. After an interruption that work ends at once;
-  // otherwise this may wait for other ranks. Either way it waits for the device.
+  // Lets queued work end, and frees the communicator. It always waits for the device. After
+  // `interrupt` the work is aborted; otherwise it may also wait for other ranks.
   void release() noexcept;
 
  private:
@@ -41,7 +42,7 @@ class Communicator {
   Device device_;
   const Library& nccl_;
   std::atomic<bool> interrupted_ = false;
-  std::exception_ptr cause_;  // constant once `interrupted_` is set
+  std::exception_ptr cause_;  // It is constant once `interrupted_` is set.
 
   std::mutex mutex_;
   Handle handle_ = nullptr;

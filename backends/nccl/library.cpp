@@ -41,8 +41,8 @@ Library start(const Flavor& flavor) {
   int version = 0;
   nccl.GetVersion(&version);
   if (version < oldest_version) {
-    fail(Kind::device, "this ", flavor.name, " is too old: its version is ", version,
-         ", and we need ", oldest_version);
+    fail(Kind::device, "this ", flavor.name, " is too old: its version is ", version, "; install ",
+         oldest_version, " or later");
   }
   return nccl;
 }
@@ -62,7 +62,7 @@ void Errors::check(const char* call, Result result) const {
 }
 
 const Library& library(Device device) {
-  // Never destroyed, since a communicator may be released while the process exits.
+  // The tables are never destroyed, because a communicator may be released while the process exits.
   if (&flavor_of(device) == &amd) {
     static const Library* const rccl = new Library(start(amd));
     return *rccl;

@@ -1,3 +1,4 @@
+// This file loads NCCL or RCCL at run time, and checks the result of each call.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +11,10 @@
 
 namespace headrace::nccl {
 
-// NCCL, or AMD's RCCL, which has the same ABI under the same names.
+// Describes where to find NCCL, or AMD's RCCL, which has the same ABI and symbol names.
 struct Flavor {
   const char* name;
-  const char* variable;  // that may hold its path
+  const char* variable;  // This environment variable may hold the library's path.
   const char* stem;
   std::span<const char* const> files;
   gpu::Context& (*context_of)(std::int32_t device);
@@ -21,15 +22,16 @@ struct Flavor {
 
 const Flavor& flavor_of(Device device);
 
-// Words for a failure.
+// Turns NCCL's result codes into exceptions.
 struct Errors {
   GetErrorString* meaning_of = nullptr;
   GetLastError* last_error = nullptr;
 
-  // Throws unless the work that `call` gave this result for is done or in progress.
+  // Throws unless `result`, which the function `call` returned, means success or work in progress.
   void check(const char* call, Result result) const;
 };
 
+// Wraps one NCCL function, and throws if a call of it fails.
 template <typename... Parameters>
 struct Entry {
   const char* name;
@@ -45,10 +47,11 @@ struct Library {
 #undef HEADRACE_MEMBER
 
   Errors errors;
-  std::string background;  // what a failure of queued work is put down to
+  std::string background;  // Errors use this as the name of the call when queued work fails.
 };
 
-// The one for this kind of device. Opens it on first use, and throws if that fails.
+// Returns the library for this kind of device. It loads the library on first use, and throws if
+// that fails.
 const Library& library(Device device);
 
 }  // namespace headrace::nccl

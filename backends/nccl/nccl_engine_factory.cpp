@@ -1,3 +1,4 @@
+// This file implements Engine and EngineFactory on NCCL and RCCL.
 #include <memory>
 #include <string>
 
@@ -13,8 +14,9 @@ namespace headrace {
 namespace nccl {
 namespace {
 
-// Releases a communicator once its engine and every graph that has captured a call are gone, since
-// the library cannot free it before them. An abort does not wait for that: it frees their kernels.
+// Releases a communicator once its engine and every graph that captured one of its calls are gone,
+// because NCCL cannot free it earlier. An abort releases it at once, which ends the graphs' waiting
+// kernels.
 class CommunicatorOwner {
  public:
   explicit CommunicatorOwner(Device device)
@@ -51,7 +53,7 @@ class NcclEngine final : public Engine {
       drain_destructions_at_exit();
     } catch (...) {
       abort(std::current_exception());
-      attempt(drain_destructions_at_exit);  // the first failure says more
+      attempt(drain_destructions_at_exit);  // A failure here must not hide the first one.
       throw;
     }
   }
@@ -82,7 +84,8 @@ class NcclEngineFactory final : public EngineFactory {
                                CallContext& context) override {
     UniqueId id;
     if (unique_id.size() != id.bytes.size())
-      fail(Kind::invalid, "this ticket is not one of NCCL's");
+      fail(Kind::invalid, "NCCL needs a unique id of ", id.bytes.size(), " bytes, not ",
+           unique_id.size());
     unique_id.copy(id.bytes.data(), id.bytes.size());
     return std::make_unique<NcclEngine>(device, id, rank, size, context);
   }

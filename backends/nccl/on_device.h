@@ -1,3 +1,4 @@
+// This file selects the GPU on which an NCCL call acts.
 #pragma once
 
 #include "base/errors.h"
@@ -6,7 +7,8 @@
 
 namespace headrace::nccl {
 
-// NCCL finds its GPU, and the meaning of the null stream, through the thread's current context.
+// Runs `work` with the device's context current. NCCL uses the current context to choose the GPU
+// and to interpret the null stream.
 template <typename Work>
 void on_device(Device device, const Work& work) {
   try {

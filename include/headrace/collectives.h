@@ -1,10 +1,13 @@
-/* The whole contract between a group and a device's collective library, in plain C.
+/* This file is the C interface between a group and a device's collective library.
  *
- * A table is mechanism only. Order, timeouts, blame, and every collective that it leaves out are
- * supplied above it. Every call may come from any thread, and leaves that thread's current device
- * as it found it. A communicator gets one call at a time, and collectives in the same order on
- * every rank. They go on `stream`, and wait neither for it nor for other ranks. Memory is the
- * device's, and nothing is empty.
+ * A plug-in fills in the table `hr_collectives`, whose functions only move and reduce data. The
+ * group orders calls, applies timeouts, identifies failed ranks, and builds any collective that the
+ * table leaves out.
+ *
+ * Any thread may call a function, which must leave that thread's current device unchanged. A
+ * communicator gets one call at a time, and gets collectives in the same order on every rank. A
+ * collective is enqueued on `stream`, and must not wait for the stream or for other ranks. All
+ * buffers are device memory, and none is empty.
  */
 #ifndef HEADRACE_COLLECTIVES_H
 #define HEADRACE_COLLECTIVES_H
@@ -16,7 +19,8 @@
 extern "C" {
 #endif
 
-/* Changes when an entry changes its meaning. New entries go at the end, and `size` tells. */
+/* The ABI number changes only when an entry changes its meaning. New entries are added at the end,
+ * and `size` shows which of them a plug-in has. */
 #define HR_COLLECTIVES_ABI 1
 
 #define HR_TICKET_BYTES 1024
@@ -36,18 +40,18 @@ typedef enum hr_element {
   HR_F64
 } hr_element;
 
-/* Integers wrap, and are never averaged. A NaN wins HR_MIN and HR_MAX. */
+/* Integers wrap, and are never averaged. HR_MIN and HR_MAX give NaN if any input is NaN. */
 typedef enum hr_operator { HR_SUM, HR_PRODUCT, HR_MIN, HR_MAX, HR_AVERAGE } hr_operator;
 
 typedef struct hr_reduction {
-  void* dst; /* may be `src`, or for reduce_scatter this rank's part of it */
+  void* dst; /* It may be `src`, or for reduce_scatter this rank's part of `src`. */
   const void* src;
-  size_t count; /* of the elements in a result, which are aligned */
+  size_t count; /* This counts the elements of one result. All elements are aligned. */
   hr_element element;
   hr_operator op;
 } hr_reduction;
 
-/* Bytes for another rank, or from it. Both ends give the same size. */
+/* Describes one send or receive. Both ends give the same size. */
 typedef struct hr_message {
   void* data;
   size_t bytes;
@@ -56,53 +60,56 @@ typedef struct hr_message {
 } hr_message;
 
 typedef struct hr_collectives {
-  size_t size; /* sizeof(hr_collectives) as the plug-in saw it */
+  size_t size; /* Set this to sizeof(hr_collectives). */
   uint32_t abi;
-  const char* name;    /* of the library, for errors */
-  const char* backend; /* whose tensors it carries */
+  const char* name;    /* Errors use this name for the library. */
+  const char* backend; /* This names the back end whose tensors the library moves. */
 
-  /* Why this thread's last call failed. Valid until its next call. */
+  /* Returns why this thread's last call failed. The text must stay valid until its next call. */
   const char* (*last_error)(void);
 
-  /* Writes what one rank hands to the others into HR_TICKET_BYTES of zeros. */
+  /* Writes a new unique id, like NCCL's, into a zeroed buffer of HR_TICKET_BYTES. One rank calls
+   * this, and every rank passes the result to `open`. */
   hr_status (*ticket)(int32_t device, void* ticket);
-  /* May block until all ranks have called it, so it is given a thread of its own. */
+  /* Opens a communicator. It runs on its own thread, and may block until all ranks call it. */
   hr_status (*open)(int32_t device, const void* ticket, int32_t rank, int32_t ranks,
                     hr_communicator* communicator);
-  /* One of these is a communicator's last call, and may block. The first comes once all its work
-   * has ended. The second ends that work, whatever the other ranks do; it also follows a `close`
-   * that has failed. */
+  /* One of these is a communicator's last call, and either may block. `close` is called once all
+   * its work has ended. `abort` must end that work, whatever the other ranks do, and is also called
+   * after a `close` that has failed. */
   hr_status (*close)(int32_t device, hr_communicator communicator);
   hr_status (*abort)(int32_t device, hr_communicator communicator);
 
-  /* All make progress together. There is at most one in each direction for each peer. */
+  /* Enqueues sends and receives that must progress together. There is at most one in each
+   * direction for each peer. */
   hr_status (*exchange)(int32_t device, hr_communicator communicator, hr_stream stream,
                         const hr_message* messages, size_t count);
 
-  /* The rest may be null. */
+  /* The remaining entries may be null. */
 
-  /* Without these two, `exchange` does their work. `src` may be this rank's part of `dst`. */
+  /* If either of these is null, `exchange` is used. `src` may be this rank's part of `dst`. */
   hr_status (*broadcast)(int32_t device, hr_communicator communicator, hr_stream stream, void* data,
                          size_t bytes, int32_t root) HR_ABSENT;
   hr_status (*all_gather)(int32_t device, hr_communicator communicator, hr_stream stream, void* dst,
                           const void* src, size_t bytes_of_each) HR_ABSENT;
 
-  /* All three or none. The first gives the same answer on every rank; what it denies is made of
-   * what it allows, or else on the host. `reduce` has a `dst` on the root alone. */
+  /* Provide all of these three, or none. `reduces` says whether a reduction is supported, and must
+   * give the same answer on every rank. An unsupported reduction is built from supported ones, or
+   * done on the host. `reduce` gets a `dst` only on the root. */
   int32_t (*reduces)(hr_element element, hr_operator op) HR_ABSENT;
   hr_status (*all_reduce)(int32_t device, hr_communicator communicator, hr_stream stream,
                           const hr_reduction* reduction) HR_ABSENT;
   hr_status (*reduce)(int32_t device, hr_communicator communicator, hr_stream stream,
                       const hr_reduction* reduction, int32_t root) HR_ABSENT;
-  /* Without it, `reduce` is called for each rank. */
+  /* If this is null, `reduce` is called once for each rank. */
   hr_status (*reduce_scatter)(int32_t device, hr_communicator communicator, hr_stream stream,
                               const hr_reduction* reduction) HR_ABSENT;
 
-  /* Gives a failure that has come to light outside any call. Never blocks. */
+  /* Returns a failure that has occurred outside any call. It must not block. */
   hr_status (*check)(int32_t device, hr_communicator communicator) HR_ABSENT;
 } hr_collectives;
 
-/* What a plug-in exports. The table is copied. */
+/* A plug-in exports this function. The table that it returns is copied. */
 __attribute__((visibility("default"))) const hr_collectives* headrace_collectives(void);
 
 #ifdef __cplusplus

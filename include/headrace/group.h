@@ -1,3 +1,4 @@
+// This file declares Group, which runs collectives and point-to-point messages among ranks.
 #pragma once
 
 #include <chrono>
@@ -20,24 +21,27 @@
 namespace headrace {
 
 struct GroupOptions {
-  // How long a call waits for another rank.
+  // This is how long a call waits for another rank.
   std::chrono::nanoseconds timeout = std::chrono::minutes(10);
-  // What errors call each rank, if this group is part of a larger job.
+  // If the group is part of a larger job, these are its ranks' numbers in that job. Errors use
+  // them.
   std::vector<int> job_ranks{};
-  // Called now and then on a thread of the program's that is waiting, which it may stop by
-  // throwing.
+  // This is called periodically on a thread of the program that is waiting for the group. It may
+  // throw to end the wait.
   std::function<void()> interrupt{};
 };
 
 struct CallOptions {
-  // Returns only when the call is done, and throws its failure. On the host it then runs inline.
+  // If this is true, the call returns when it is done, and throws if it fails. On the host it then
+  // runs on the calling thread.
   bool blocking = false;
-  // By default it runs on the group's own stream.
+  // This says which stream the call runs on and which it follows. By default it runs on the group's
+  // own stream.
   Order order{};
   std::optional<std::chrono::nanoseconds> timeout{};
 };
 
-// One tensor, or several that go as one batch.
+// Refers to one tensor, or to several that one call handles together.
 class Tensors : public std::span<const Tensor> {
  public:
   Tensors() = default;
@@ -46,73 +50,82 @@ class Tensors : public std::span<const Tensor> {
   Tensors(std::span<const Tensor> tensors) : span(tensors) {}
 };
 
-// One send or receive of a batch.
+// Describes one send or receive of Group::batch_send_receive.
 struct Message {
   Tensor tensor;
   int peer = 0;
   int tag = 0;
 };
 
-// Ranks that call collectives together, all in the same order. A cheap shared handle.
+// A group is a set of ranks that all call the same collectives in the same order. This class is a
+// shared handle, and is cheap to copy.
 //
-// Tensors may have any strides, and stay alive until their task ends. A call that is refused for
-// its arguments has not been made. Ranks that make different calls all get a RankError that shows
-// what each did, and on the host may go on; any other failure ends the group, and every later call
-// repeats it.
+// Tensors may have any strides, and are kept alive until their task ends. A call that is refused
+// for its arguments has no effect. If ranks make different calls, all get a RankError that shows
+// each rank's call, and after calls on the host the group remains usable. Any other failure ends
+// the group, and every later call throws it again.
 class Group {
  public:
-  // Blocks until all ranks have come. They use shared memory if all can reach it, and otherwise the
-  // rendezvous's network engine.
+  // Blocks until all ranks have joined. The group uses shared memory if every rank can map it, and
+  // otherwise the network engine of the rendezvous.
   Group(std::shared_ptr<Rendezvous> rendezvous, int rank, int size, GroupOptions options = {});
 
-  // A group of these ranks, numbered in this order. Only they need call it; the others get nothing.
+  // Returns a group of these ranks, numbered in this order. Only the listed ranks need to call it,
+  // and any other rank gets nothing.
   [[nodiscard]] std::optional<Group> subgroup(std::span<const int> ranks) const;
 
   [[nodiscard]] int rank() const noexcept;
   [[nodiscard]] int size() const noexcept;
-  // What carries host tensors, such as "shared memory".
+  // Returns the name of the engine for host tensors, such as "shared memory".
   [[nodiscard]] std::string_view engine() const noexcept;
 
-  // These three work in place, and a batch may mix dtypes.
+  // These three collectives work in place, and their tensors may have different dtypes.
   Task all_reduce(Tensors tensors, Reduction reduction = Reduction::sum,
                   const CallOptions& options = {}) const;
   Task reduce(Tensors tensors, int root, Reduction reduction = Reduction::sum,
               const CallOptions& options = {}) const;
   Task broadcast(Tensors tensors, int root, const CallOptions& options = {}) const;
 
-  // In the rest, the side that has something for each rank lists it rank by rank: a tensor for each
-  // on the other side. Or it has one row-major whole for each, with the ranks' parts end to end.
+  // In these two, one side has a part for every rank: `outs` of all_gather, and `ins` of
+  // reduce_scatter. That side lists its tensors rank by rank, with one for each tensor of the other
+  // side. Alternatively, it has one row-major tensor for each tensor of the other side, which holds
+  // the parts of all ranks end to end.
   Task all_gather(Tensors outs, Tensors ins, const CallOptions& options = {}) const;
   Task reduce_scatter(Tensors outs, Tensors ins, Reduction reduction = Reduction::sum,
                       const CallOptions& options = {}) const;
-  // Only the root lists something for each rank.
+  // In these two, only the root passes tensors for all ranks, and the other ranks pass an empty
+  // list.
   Task gather(Tensors outs, const Tensor& in, int root, const CallOptions& options = {}) const;
   Task scatter(const Tensor& out, Tensors ins, int root, const CallOptions& options = {}) const;
-  // Each side is a tensor for each rank, of any size, or one whole to be cut evenly.
+  // Each side is either one tensor of any size for each rank, or a single tensor that is cut
+  // evenly.
   Task all_to_all(Tensors outs, Tensors ins, const CallOptions& options = {}) const;
 
-  // These need only the two ranks, and are not ordered with collectives, or across tags. A send may
-  // end before it is received.
+  // Sends and receives involve only the two ranks. They are not ordered with collectives, or with
+  // messages of other tags. A send may end before it is received.
   Task send(const Tensor& tensor, int to, int tag = 0, const CallOptions& options = {}) const;
-  // `from` may be `any_rank` on the host; `sender` is set by the time that the task ends.
+  // On the host, `from` may be `any_rank`. `sender` holds the sending rank once the task has ended.
   Task receive(const Tensor& tensor, int from, int tag = 0, const CallOptions& options = {},
                std::shared_ptr<int> sender = {}) const;
-  // Sends and receives that progress together, in whatever order each rank lists them. Their other
-  // ends need not be in a batch. Its task ends after those of earlier batches.
+  // Starts sends and receives that progress together, in whatever order each rank lists them. The
+  // matching calls on other ranks need not be batched. The task ends after those of earlier
+  // batches.
   Task batch_send_receive(std::span<const Message> sends, std::span<const Message> receives,
                           const CallOptions& options = {}) const;
 
-  // Blocks until, on every rank, the group's collectives and the streams in `options` have drained.
+  // Blocks until every rank has finished the group's collectives and the work on the streams in
+  // `options`.
   void barrier(const CallOptions& options = {}) const;
 
-  // What an operation of a program lists in `uses` if it calls this group.
+  // Returns the value that an operation of a Program must list in `uses` if it calls this group.
   [[nodiscard]] const void* resource() const noexcept { return state_.get(); }
 
-  // The ranks for which a call was last seen to be waiting, where the engine can tell.
+  // Returns the ranks that a call was last seen waiting for, if the engine knows them.
   [[nodiscard]] std::vector<int> awaited() const;
 
-  // Blocks for the calls in flight, none of which waits more than `grace` for another rank from now
-  // on, and leaves the group. Dropping the last handle leaves it once those calls have ended.
+  // Waits for the calls in flight, and leaves the group. From now on, no call waits longer than
+  // `grace` for another rank. Dropping the last handle also leaves the group, once its calls have
+  // ended.
   void close(std::chrono::nanoseconds grace = std::chrono::seconds(5)) const;
 
   struct State;
@@ -124,8 +137,8 @@ class Group {
   std::shared_ptr<State> state_;
 };
 
-// For Checkpointer::join. The group is used only within the checkpointer's calls, which all its
-// ranks make; saves go on in the background on a group of their own.
+// Adapts a group for Checkpointer::join. The checkpointer uses `group` only within its own calls,
+// which every rank makes. Background saves use a separate group of the same ranks.
 std::unique_ptr<Peers> peers_in(Group group);
 
 }  // namespace headrace

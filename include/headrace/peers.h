@@ -1,3 +1,4 @@
+// This file declares the interface through which the ranks of a checkpoint coordinate.
 #pragma once
 
 #include <chrono>
@@ -8,9 +9,9 @@
 
 namespace headrace {
 
-// How the ranks that share a checkpoint speak: a few words, and never a tensor. `peers_in` in
-// group.h gives them. All ranks make the same calls, from one thread at a time; each call blocks,
-// and throws a RankError if another rank is dead or keeps it waiting for `timeout`.
+// Exchanges small control messages, never tensors, among the ranks that share a checkpoint.
+// `peers_in` in group.h makes one. All ranks make the same calls, from one thread at a time. Each
+// call blocks, and throws a RankError if another rank is dead or does not arrive within `timeout`.
 class Peers {
  public:
   using Timeout = std::chrono::nanoseconds;
@@ -23,14 +24,15 @@ class Peers {
   [[nodiscard]] virtual int rank() const noexcept = 0;
   [[nodiscard]] virtual int size() const noexcept = 0;
 
-  // The bits that any rank has set.
+  // Returns the bitwise OR of all ranks' `bits`.
   virtual std::uint64_t any(std::uint64_t bits, Timeout timeout) = 0;
-  // Rank 0 gets every rank's message, and the others nothing.
+  // Returns every rank's message on rank 0, and an empty list on the other ranks.
   virtual std::vector<std::string> gather(const std::string& message, Timeout timeout) = 0;
-  // Rank 0 gives a message for each rank, and the others nothing.
+  // Returns this rank's message. Rank 0 passes one for each rank, and the other ranks pass an empty
+  // list.
   virtual std::string scatter(const std::vector<std::string>& messages, Timeout timeout) = 0;
 
-  // The same ranks on a line of their own, for another thread.
+  // Returns an independent connection among the same ranks, for use by another thread.
   virtual std::unique_ptr<Peers> another() = 0;
 };
 

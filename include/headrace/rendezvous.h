@@ -1,5 +1,4 @@
-// How ranks find each other. It comes from the launcher: see mpi.h, or implement it on a key-value
-// store.
+// This file declares how ranks find each other, and how they open a device's collective library.
 #pragma once
 
 #include <memory>
@@ -13,7 +12,9 @@
 
 namespace headrace {
 
-// Called from any thread, and only while a group is being formed or is in trouble.
+// A rendezvous is a key-value store that all ranks can reach. It comes from the launcher: use the
+// one in mpi.h, or implement it on your own store. A group calls it from any thread, but only
+// during set-up, a long wait or a failure.
 class Rendezvous {
  public:
   Rendezvous() = default;
@@ -23,18 +24,19 @@ class Rendezvous {
 
   // Sets or replaces a value for all ranks to read. Only one rank ever posts under a given key.
   virtual void post(const std::string& key, const std::string& value) = 0;
-  // The latest value that has arrived, without waiting for one.
+  // Returns the latest value that has arrived for `key`, without waiting for one.
   virtual std::optional<std::string> read(const std::string& key) = 0;
 
-  // A host engine that reaches across machines, or null if there is none. Each of `ranks` asks for
-  // it, with the same `name`, which no other group has. May block until all have.
+  // Returns a host engine that works across machines, or null if there is none. Each of `ranks`
+  // calls this with the same `name`, which is unique to the group. It may block until all have
+  // called it.
   virtual std::unique_ptr<Engine> network(std::span<const int> /*ranks*/,
                                           const std::string& /*name*/) {
     return nullptr;
   }
 };
 
-// A vendor's collective library.
+// Opens engines on a vendor's collective library, such as NCCL.
 class EngineFactory {
  public:
   EngineFactory() = default;
@@ -42,15 +44,17 @@ class EngineFactory {
   EngineFactory& operator=(const EngineFactory&) = delete;
   virtual ~EngineFactory() = default;
 
-  // What one rank hands to the others so that they can all `open` one engine: at most 1 KiB. Throws
-  // if the library is not there.
+  // Returns an identifier of at most 1 KiB, which one rank sends to the others so that they can all
+  // `open` the same engine. It throws if the library is not installed.
   virtual std::string unique_id(Device device) = 0;
-  // Blocks until every rank has called it, asking `caller` meanwhile.
+  // Opens this rank's engine. It blocks until every rank has called it, and polls `context`
+  // meanwhile.
   virtual std::unique_ptr<Engine> open(Device device, const std::string& unique_id, int rank,
                                        int size, CallContext& context) = 0;
 };
 
-// Makes `fabric` carry the tensors of one back end, in groups that have not carried any yet.
+// Makes `factory` open the engines for one back end's tensors. A group that has already used such
+// tensors keeps its engines.
 void register_engine_factory(std::string_view backend, std::shared_ptr<EngineFactory> factory);
 
 }  // namespace headrace

@@ -1,3 +1,4 @@
+// This file binds Group and its calls for Python.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
@@ -35,7 +36,7 @@ const Tensor& only(Tensors tensors) {
   return tensors.front();
 }
 
-// A call that works in place has its tensors in `outs`.
+// Calls the method of `group` that the arguments name. An in-place call has its tensors in `outs`.
 Task dispatch(const Group& group, const Arguments& arguments, const CallOptions& options) {
   const auto& [operation, outs, ins, reduction, peer, tag, sender] = arguments;
   switch (operation) {
@@ -66,7 +67,7 @@ Task dispatch(const Group& group, const Arguments& arguments, const CallOptions&
   return {};
 }
 
-// Takes the tensors of a call, and has `launch` make it without the GIL.
+// Converts the tensors and options of a call, and runs `launch` on them without the GIL.
 template <typename Launch>
 PyTask start_with(Views& outs, Views* ins, bool blocking, const Order* order,
                   std::optional<double> timeout, const Launch& launch) {
@@ -82,8 +83,8 @@ PyTask start_with(Views& outs, Views* ins, bool blocking, const Order* order,
     const nb::gil_scoped_release released;
     started.task = launch(to, from, options);
   }
-  // A graph keeps the tensors that it has captured, and a library that has failed may go on using
-  // them.
+  // The tensors cannot be released early if a graph has captured them, or if the call has failed,
+  // because the library may then go on using them.
   const TaskPtr& state = started.task.state();
   if (started.task.device().is_host() || state->captured_at || scheduler().failed(*state)) {
     return started;
@@ -104,7 +105,7 @@ PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, R
                     });
 }
 
-// The peer and the tag of each tensor.
+// Lists the peer and the tag of each tensor.
 using Routes = std::vector<std::pair<int, int>>;
 
 std::vector<Message> messages_of(Tensors tensors, const Routes& routes) {

@@ -1,5 +1,5 @@
-// Notices of long waits, and the ownership of a rank, for the parts of a rendezvous that are
-// Python.
+// This file binds wait notices and rank ownership, for the parts of a rendezvous that are written
+// in Python.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>

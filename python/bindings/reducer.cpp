@@ -1,3 +1,4 @@
+// This file binds Reducer for Python.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -37,8 +38,9 @@ void construct(Reducer* self, const Group& group,
 std::vector<std::size_t> ready(Reducer& self, std::size_t index, Views& views,
                                const std::optional<Stream>& stream) {
   PyObjectRef::drop_released();
-  // On a device the caller keeps it until its bucket starts. The copy is then on the gradient's own
-  // stream, so the allocator may reuse the memory, long before the device gets there.
+  // On a device, the caller keeps the gradient alive until its bucket starts. The copy then runs on
+  // the gradient's own stream, so the allocator may reuse the memory long before the device reaches
+  // the copy.
   Tensor gradient = views.take(stream ? nullptr : PyObjectRef::of(views.owners)).at(0);
   const nb::gil_scoped_release released;
   return self.ready(index, std::move(gradient), stream);

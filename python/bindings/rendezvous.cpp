@@ -1,4 +1,5 @@
-// A rendezvous and a network engine that are written in Python. They take the GIL, on any thread.
+// This file adapts a rendezvous and a network engine that are written in Python. Their methods take
+// the GIL, and may be called on any thread.
 #include "rendezvous.h"
 
 #include <nanobind/stl/optional.h>
@@ -23,10 +24,13 @@ using Clock = std::chrono::steady_clock;
 constexpr std::size_t dtypes = static_cast<std::size_t>(DType::f4x2) + 1;
 constexpr std::size_t reductions = static_cast<std::size_t>(Reduction::bit_xor) + 1;
 
-// What a signal handler raised inside an engine's own Python code, until `check_signals` throws it.
+// Holds the exception that a signal handler raised inside an engine's Python code, until
+// `check_signals` throws it.
 thread_local std::exception_ptr interruption;
 
-// PyTorch's stores and Gloo fail with RuntimeError. Anything else is the program's own, and passes.
+// Runs `work` with the GIL, and converts a RuntimeError, which is how PyTorch's stores and Gloo
+// fail, into a device error. On a thread of the program, any other exception is the program's own,
+// and propagates unchanged.
 template <typename Work>
 auto with_gil(const Work& work) {
   const nb::gil_scoped_acquire acquired;
@@ -81,7 +85,7 @@ class PyEngine final : public Engine {
   }
 
   void abort(const std::exception_ptr& /*cause*/) noexcept override {
-    // If this fails too, the other ranks run into their timeout.
+    // If the abort fails too, the other ranks run into their timeout.
     attempt([this] { with_gil([this] { hold_->object().attr("abort")(); }); });
   }
 

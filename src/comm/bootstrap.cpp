@@ -1,7 +1,12 @@
-// Rank 0 posts an invitation: a random name, under which it offers a shared segment. Each other
-// rank tries to take a seat there, and answers with the name, a random word of its own, and how
-// that went. Rank 0 posts the decision with all of those words. A stale decision thus lacks the
-// reader's word, and a stale answer is not counted.
+// The ranks choose an engine in three steps, through the store.
+//
+// 1. Rank 0 posts an invitation. This is the random name under which it serves a shared segment.
+// 2. Each other rank tries to attach to the segment. It posts an answer that consists of the name,
+//    a random nonce, and the outcome.
+// 3. Rank 0 posts the decision, together with all the nonces.
+//
+// Keys that an earlier group left behind do no harm: a stale answer lacks the current name, and a
+// stale decision lacks the reader's nonce.
 #include "comm/bootstrap.h"
 
 #include <cstdlib>
@@ -20,7 +25,8 @@
 namespace headrace {
 namespace {
 
-// A decision, or the end of an answer, is this or else the reason against it.
+// An outcome or a decision is this string if shared memory works, and otherwise the reason why it
+// does not.
 constexpr std::string_view attached = "seated";
 
 class Bootstrap {
@@ -28,6 +34,7 @@ class Bootstrap {
   Bootstrap(const PrefixStore& store, const Members& members, const GroupOptions& options)
       : store_(store), members_(members), options_(options) {}
 
+  // These run the protocol on rank 0 and on the other ranks. Both return the decision.
   std::string run_root();
   std::string run_peer();
 
@@ -49,7 +56,7 @@ class Bootstrap {
     }
   }
 
-  // What follows the name, if `rank` has answered this invitation.
+  // Returns the nonce and outcome that `rank` posted, if it has answered the current invitation.
   [[nodiscard]] std::optional<std::string> answer_of(int rank) const {
     const auto answer = store_.read(text("answer/", rank));
     if (name.empty() || !answer || !answer->starts_with(name)) return std::nullopt;
@@ -127,7 +134,8 @@ std::string Bootstrap::run_peer() {
   std::optional<std::string> decision;
   bool answered = false;
   await([&] {
-    // In this order, since the invitation to the next group may follow close on our decision.
+    // The invitation is read before the decision, because rank 0 may post the next group's
+    // invitation right after this group's decision.
     const auto segment_name = store_.read("invitation");
     if (answered) decision = decision_for(nonce);
     if (decision) return true;
@@ -150,7 +158,8 @@ std::string Bootstrap::run_peer() {
   return *decision;
 }
 
-// The network's library blocks this thread while it connects, so another prints the notices.
+// Connects the network engine. Its library blocks this thread, so another thread prints the wait
+// notices.
 std::unique_ptr<Engine> connect_network(const PrefixStore& store, const std::string& name,
                                         const Members& members, std::chrono::nanoseconds timeout) {
   std::promise<void> connected;
@@ -181,7 +190,8 @@ std::unique_ptr<Engine> bootstrap_group(PrefixStore& store, const Members& membe
 
   bootstrap.segment = nullptr;
   auto network = connect_network(store, bootstrap.name, members, options.timeout);
-  if (!network) fail(Kind::device, decision, "; and this group has no network engine");
+  if (!network)
+    fail(Kind::device, decision, "; the rendezvous has no network engine to use instead");
   return make_checked_engine(std::move(network), store, members);
 } catch (...) {
   note_group_failure();

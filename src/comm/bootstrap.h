@@ -1,3 +1,4 @@
+// This file sets up a group: the ranks meet, and choose shared memory or the network.
 #pragma once
 
 #include <memory>
@@ -9,8 +10,8 @@
 
 namespace headrace {
 
-// Blocks until all ranks have come, and gives the engine for their host tensors. `board` gets a
-// prefix that no other group has had, so what earlier ones left in the store does no harm.
+// Blocks until all ranks have joined, and returns the engine for their host tensors. It gives
+// `store` a prefix that no other group has had, so that keys left by earlier groups do no harm.
 std::unique_ptr<Engine> bootstrap_group(PrefixStore& store, const Members& members,
                                         const GroupOptions& options);
 

@@ -19,28 +19,31 @@ namespace {
 using std::chrono::nanoseconds;
 
 constexpr std::size_t description_bytes = 512;
-// When a connection breaks, the ranks that are alive have this long to say so.
+// When a connection breaks, the surviving ranks have this long to report their progress.
 constexpr std::chrono::seconds progress_report_time{1};
-// A rank that has waited this long turns to the store, in time for any roll call.
+// A rank that has waited this long reports its progress and polls the store. This must be shorter
+// than `progress_report_time`.
 constexpr nanoseconds slow_wait_time = std::chrono::milliseconds(500);
 constexpr std::chrono::milliseconds store_poll_interval{50};
 
-// Whether the cause is this rank's own, so that no other is to blame.
+// Returns whether the error has its cause on this rank, so that no other rank should be named.
 bool is_local_error(const std::exception& error) {
   const auto* ours = dynamic_cast<const Error*>(&error);
   return ours != nullptr && (ours->kind() == Kind::invalid || ours->kind() == Kind::memory);
 }
 
-// Stands between an engine and its caller, to learn how long it waits and who stops it.
+// Wraps a call's context, to poll the store during a long wait and to record whether the context
+// ended the wait.
 class WaitObserver final : public CallContext {
  public:
-  // In a long wait it calls `while_worried` now and then, with the number of earlier calls.
+  // During a long wait, `poll_store` is called periodically with the number of earlier polls.
   WaitObserver(CallContext& context, std::function<void(int)> poll_store)
       : context_(context), poll_store_(std::move(poll_store)) {}
 
   void keep_waiting(nanoseconds waited, std::span<const int> /*absent*/) override {
     context_threw = true;
-    // The caller's notices are due at the same times. Only they are worth asking about every rank.
+    // Finding the absent ranks reads a key for every rank, so it is done only when the wrapped
+    // context is about to print a notice. Both use the same schedule.
     const bool needs_names = find_absent && notice_.is_due(waited);
     context_.keep_waiting(waited, needs_names ? find_absent() : awaited);
     const auto now = std::chrono::steady_clock::now();
@@ -55,7 +58,7 @@ class WaitObserver final : public CallContext {
   [[nodiscard]] std::string describe() const override { return context_.describe(); }
 
   std::vector<int> awaited;
-  std::function<std::vector<int>()> find_absent;  // in a collective
+  std::function<std::vector<int>()> find_absent;  // It is set only in a collective.
   bool context_threw = false;
 
  private:
@@ -76,7 +79,8 @@ class CheckedEngine final : public Engine {
   [[nodiscard]] Traits traits() const noexcept override { return {network_->traits().name}; }
   [[nodiscard]] bool reduces(DType, Reduction) const noexcept override { return true; }
   void abort(const std::exception_ptr& cause) noexcept override {
-    failures_.publish_abort(cause);  // first, for those whose connections are about to break
+    // The reason is published first, so that ranks can read it when their connections break.
+    failures_.publish_abort(cause);
     network_->abort(cause);
   }
 
@@ -92,7 +96,7 @@ class CheckedEngine final : public Engine {
   void check_signatures(const Call& call);
   void execute(Call call);
   void reduce_locally(const Call& call);
-  // A call of our own, within the caller's.
+  // Runs an extra call on the network engine, as part of the user's call.
   void internal_call(Call call, std::span<std::byte> in, std::span<std::byte> out);
 
   [[nodiscard]] std::size_t ranks() const noexcept { return members_.job_ranks.size(); }
@@ -102,7 +106,7 @@ class CheckedEngine final : public Engine {
   Members members_;
   FailureStore failures_;
   std::uint64_t calls_ = 0;
-  // Ours, since an engine that was given up on may write to it after the call.
+  // The engine owns this buffer, because an abandoned network call may write to it later.
   std::shared_ptr<Tensor> scratch_ = std::make_shared<Tensor>();
 };
 
@@ -144,7 +148,8 @@ void CheckedEngine::run_collective(const Call& given) {
     failures_.report_progress(calls_);
     const std::vector<int> absent = failures_.absent_ranks(calls_);
     if (absent.empty()) failures_.check_all_ranks();
-    given.context->keep_waiting(nanoseconds::max(), absent);  // the same error, with names
+    // This throws the timeout again, now with the names of the absent ranks.
+    given.context->keep_waiting(nanoseconds::max(), absent);
     throw;
   } catch (const std::exception& error) {
     abandon(scratch_);
@@ -175,7 +180,7 @@ void CheckedEngine::internal_call(Call call, std::span<std::byte> in, std::span<
 }
 
 void CheckedEngine::check_signatures(const Call& call) {
-  // In halves, so that no sum overflows.
+  // The words are summed as 32-bit halves, so that no sum overflows.
   const auto halves = [](CallSignature signature) {
     return std::array{signature.digest >> 32, signature.digest & UINT32_MAX,
                       signature.balance >> 32, signature.balance & UINT32_MAX};
@@ -207,7 +212,7 @@ void CheckedEngine::check_signatures(const Call& call) {
 }
 
 void CheckedEngine::execute(Call call) {
-  // With shares, this rank's being empty says nothing of the others.
+  // An empty call is skipped, unless it has shares, in which case other ranks may still have data.
   if (call.in.shares.empty() && call.in.bytes + call.out.bytes == 0) return;
   const bool is_reduction = call.operation <= Operation::reduce_scatter;
   if (!is_reduction || network_->reduces(call.dtype, call.reduction)) return network_->run(call);
@@ -223,7 +228,8 @@ void CheckedEngine::execute(Call call) {
   simd::kernels().reduce({call.dtype, Reduction::average, sum, &sum, 1, call.out.bytes, ranks()});
 }
 
-// Each rank collects one part from all, and reduces it; then they pass the parts round.
+// Does a reduction that the network engine lacks. Each rank collects one part of every input and
+// reduces it, and the ranks then gather the results.
 void CheckedEngine::reduce_locally(const Call& call) {
   const std::size_t element = size_of(call.dtype);
   const std::size_t part = round_up(call.in.bytes / element, ranks()) / ranks() * element;

@@ -1,3 +1,4 @@
+// This file adds call checks and failure reports to the network engines, Gloo and MPI.
 #pragma once
 
 #include <memory>
@@ -8,8 +9,9 @@
 
 namespace headrace {
 
-// Gives a network engine for host memory what the shared-memory one has by itself: it checks claims
-// before each collective, has every reduction, and names the ranks that are to blame.
+// Wraps a network engine for host memory, and adds what the shared-memory engine has built in. The
+// result compares call signatures before each collective, supports every reduction, and names the
+// ranks that caused a failure.
 std::unique_ptr<Engine> make_checked_engine(std::unique_ptr<Engine> network, PrefixStore store,
                                             Members members);
 

@@ -15,24 +15,25 @@
 namespace headrace {
 namespace {
 
-// Twice this must still be an int.
+// The host channel uses two engine tags for each tag, and those must fit in an int.
 constexpr int highest_tag = (1 << 30) - 2;
 
 std::size_t ranks_in(const Group& group) { return static_cast<std::size_t>(group.size()); }
 
-void check_rank(const Group& group, int rank) {
-  if (rank < 0 || rank >= group.size()) {
-    fail(Kind::invalid, "there is no rank ", rank, " in a group of ", group.size());
-  }
+void check_rank(int rank, int size) {
+  if (rank >= 0 && rank < size) return;
+  fail(Kind::invalid, "there is no rank ", rank, " in a group of ", size, "; ranks count from 0");
 }
 
 void check_message(const Group& group, int peer, int tag) {
-  if (peer == group.rank()) fail(Kind::invalid, "a rank cannot send to itself");
+  if (peer == group.rank())
+    fail(Kind::invalid, "rank ", peer, " cannot send to itself; name another rank");
   if (tag < 0 || tag > highest_tag)
     fail(Kind::invalid, "a tag must be from 0 to ", highest_tag, ", not ", tag);
 }
 
-// One call for each dtype. `reads` and `writes` say what this rank does with the tensors.
+// Starts an in-place collective, as one call for each dtype. `reads` and `writes` say what this
+// rank does with the tensors.
 Task in_place(const Group& group, Request request, Tensors tensors, bool reads, bool writes,
               const CallOptions& options) {
   const auto over = [&](std::span<const Tensor> batch) -> const Request& {
@@ -47,7 +48,8 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
   for (const Tensor& tensor : tensors) {
     if (tensor.device != tensors.front().device) {
       fail(Kind::invalid, "the tensors of one ", name_of(request.operation),
-           " must be on one device");
+           " must be on one device, not on ", tensors.front().device.name(), " and ",
+           tensor.device.name());
     }
     batches[tensor.dtype].push_back(tensor);
   }
@@ -61,14 +63,15 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
       options.blocking ? Task() : group.state().join(std::move(tasks), options.order), options);
 }
 
-// The side that has something for each rank, as tensors in rank order. `parts` is the other side.
+// Checks `given`, the side that has a part for each rank, and returns its tensors in rank order.
+// `parts` is the other side.
 std::vector<Tensor> by_rank(const Group& group, Operation operation, Tensors given, Tensors parts) {
   const std::size_t ranks = ranks_in(group);
   const bool wholes = given.size() == parts.size();
   if (!wholes && given.size() != ranks * parts.size()) {
-    fail(Kind::invalid, name_of(operation), " of ", parts.size(), " among ", ranks, " ranks needs ",
-         ranks * parts.size(), " tensors, or ", parts.size(), " whole, and was given ",
-         given.size());
+    fail(Kind::invalid, name_of(operation), " among ", ranks, " ranks needs ", ranks * parts.size(),
+         " tensors for the ranks' parts, or ", parts.size(),
+         " that each hold all parts, but was given ", given.size());
   }
   for (std::size_t i = 0; i < given.size(); ++i) {
     const Tensor& part = parts[i % parts.size()];
@@ -86,7 +89,8 @@ std::vector<Tensor> by_rank(const Group& group, Operation operation, Tensors giv
     for (std::size_t i = 0; i < given.size(); ++i) {
       const Tensor& whole = given[i];
       if (!whole.is_row_major())
-        fail(Kind::invalid, "in a batch, each whole of ", name_of(operation), " must be row-major");
+        fail(Kind::invalid, "in ", name_of(operation), " of several tensors, tensor ", i,
+             " holds all ranks' parts, so it must be row-major; pass a contiguous copy");
       cut.push_back(Tensor::over(static_cast<std::byte*>(whole.data) + (rank * parts[i].bytes()),
                                  whole.dtype, parts[i].shape, whole.device, whole.owner));
     }
@@ -94,7 +98,7 @@ std::vector<Tensor> by_rank(const Group& group, Operation operation, Tensors giv
   return cut;
 }
 
-// The bytes for each rank, of a tensor for each or of one whole.
+// Returns the bytes for each rank, given either a tensor for each rank or one tensor to cut evenly.
 std::vector<std::size_t> shares_of(const Group& group, Operation operation, Tensors tensors) {
   const std::size_t ranks = ranks_in(group);
   for (const Tensor& tensor : tensors) tensor.validate();
@@ -103,19 +107,19 @@ std::vector<std::size_t> shares_of(const Group& group, Operation operation, Tens
     std::ranges::transform(tensors, shares.begin(), &Tensor::bytes);
   } else if (tensors.size() != 1) {
     fail(Kind::invalid, name_of(operation), " needs a tensor for each of ", ranks,
-         " ranks, or one whole, and was given ", tensors.size());
+         " ranks, or one tensor to cut evenly, but was given ", tensors.size());
   } else if (const Tensor& whole = tensors.front();
              whole.bytes() % (ranks * size_of(whole.dtype)) == 0) {
     std::ranges::fill(shares, whole.bytes() / ranks);
   } else {
     fail(Kind::invalid, describe(whole.dtype, whole.shape), " cannot be cut evenly among ", ranks,
-         " ranks");
+         " ranks; pass a tensor for each rank");
   }
   return shares;
 }
 
 std::vector<std::size_t> share_with_root(const Group& group, const Tensor& tensor, int root) {
-  check_rank(group, root);
+  check_rank(root, group.size());
   tensor.validate();
   std::vector<std::size_t> shares(ranks_in(group));
   shares[static_cast<std::size_t>(root)] = tensor.bytes();
@@ -126,7 +130,8 @@ std::vector<std::size_t> shares_on_root(const Group& group, Operation operation,
                                         int root) {
   if (group.rank() == root) return shares_of(group, operation, tensors);
   if (!tensors.empty())
-    fail(Kind::invalid, "only the root of ", name_of(operation), " has tensors for all ranks");
+    fail(Kind::invalid, "only the root of ", name_of(operation), ", rank ", root,
+         ", passes tensors for all ranks; pass none on rank ", group.rank());
   return std::vector<std::size_t>(ranks_in(group));
 }
 
@@ -140,14 +145,14 @@ Task exchange(const Group& group, Request request, const std::vector<std::size_t
 }  // namespace
 
 Group::Group(std::shared_ptr<Rendezvous> rendezvous, int rank, int size, GroupOptions options) {
-  if (rank < 0 || rank >= size)
-    fail(Kind::invalid, "there is no rank ", rank, " in a group of ", size);
-  if (options.timeout.count() <= 0) fail(Kind::invalid, "a group's timeout must be positive");
+  check_rank(rank, size);
+  if (options.timeout.count() <= 0)
+    fail(Kind::invalid, "a group's timeout must be positive, not ", in_seconds(options.timeout));
   std::vector<int> ranks(static_cast<std::size_t>(size));
   std::iota(ranks.begin(), ranks.end(), 0);
   if (options.job_ranks.empty()) options.job_ranks = ranks;
   if (options.job_ranks.size() != ranks.size())
-    fail(Kind::invalid, "job_ranks must have a number for each rank");
+    fail(Kind::invalid, "job_ranks must have ", size, " numbers, not ", options.job_ranks.size());
   claim_rank();
   state_ =
       State::form({std::move(rendezvous), std::move(ranks), "headrace/"}, rank, std::move(options));
@@ -157,11 +162,11 @@ std::optional<Group> Group::subgroup(std::span<const int> ranks) const {
   const GroupStatus& status = state_->status();
   PrefixStore store{state_->store.rendezvous, {}, {}};
   for (const int each : ranks) {
-    check_rank(*this, each);
+    check_rank(each, size());
     store.ranks.push_back(state_->store.ranks[static_cast<std::size_t>(each)]);
   }
   if (std::set(ranks.begin(), ranks.end()).size() != ranks.size())
-    fail(Kind::invalid, "a subgroup lists a rank twice");
+    fail(Kind::invalid, "the ranks of a subgroup must be distinct, but one is listed twice");
   const auto own = std::ranges::find(ranks, rank());
   if (own == ranks.end()) return std::nullopt;
 
@@ -186,13 +191,13 @@ Task Group::all_reduce(Tensors tensors, Reduction reduction, const CallOptions& 
 
 Task Group::reduce(Tensors tensors, int root, Reduction reduction,
                    const CallOptions& options) const {
-  check_rank(*this, root);
+  check_rank(root, size());
   return in_place(*this, {.operation = Operation::reduce, .reduction = reduction, .peer = root},
                   tensors, true, rank() == root, options);
 }
 
 Task Group::broadcast(Tensors tensors, int root, const CallOptions& options) const {
-  check_rank(*this, root);
+  check_rank(root, size());
   return in_place(*this, {.operation = Operation::broadcast, .peer = root}, tensors, rank() == root,
                   rank() != root, options);
 }
@@ -233,7 +238,7 @@ Task Group::all_to_all(Tensors outs, Tensors ins, const CallOptions& options) co
 }
 
 Task Group::send(const Tensor& tensor, int to, int tag, const CallOptions& options) const {
-  check_rank(*this, to);
+  check_rank(to, size());
   check_message(*this, to, tag);
   return state_->call({.operation = Operation::send, .in = {&tensor, 1}, .peer = to, .tag = tag},
                       options);
@@ -241,12 +246,13 @@ Task Group::send(const Tensor& tensor, int to, int tag, const CallOptions& optio
 
 Task Group::receive(const Tensor& tensor, int from, int tag, const CallOptions& options,
                     std::shared_ptr<int> sender) const {
-  if (from != any_rank) check_rank(*this, from);
+  if (from != any_rank) check_rank(from, size());
   check_message(*this, size() == 1 ? 0 : from, tag);
   Task task = state_->start(
       {.operation = Operation::receive, .out = {&tensor, 1}, .peer = from, .tag = tag}, options,
       std::move(sender));
-  // A program may leave a receive on the host posted for a message that never comes.
+  // A receive on the host is not tracked, because a program may leave one posted for a message that
+  // never comes.
   state_->finish_call(tensor.device.is_host() ? Task() : task, options);
   return task;
 }
@@ -268,7 +274,7 @@ Task Group::batch_send_receive(std::span<const Message> sends, std::span<const M
   }
   if (requests.empty()) return {};
   for (const Request& request : requests) {
-    check_rank(*this, request.peer);
+    check_rank(request.peer, size());
     check_message(*this, request.peer, request.tag);
     request.validate();
     if (request.device() != requests.front().device()) {

@@ -15,7 +15,8 @@ std::shared_ptr<Group::State> Group::State::form(PrefixStore store, int rank,
                                                  GroupOptions options) {
   Members members{rank, options.job_ranks};
   auto engine = bootstrap_group(store, members, options);
-  // In a forked child, going would tell the other ranks that the parent has left.
+  // A forked child never destroys the state, because that would tell the other ranks that the
+  // parent has left.
   std::shared_ptr<State> state(new State, [](State* dropped) {
     if (dropped->owner_process.inherited()) return abandon(std::shared_ptr<State>(dropped));
     delete dropped;
@@ -28,9 +29,10 @@ std::shared_ptr<Group::State> Group::State::form(PrefixStore store, int rank,
 
 template <typename Launch>
 Task Group::State::start_on(Device device, const CallOptions& options, const Launch& launch) {
-  if (owner_process.inherited()) fail(Kind::invalid, "this group belongs to the parent process");
+  if (owner_process.inherited())
+    fail(Kind::invalid, "this group belongs to the parent process; a forked child cannot use it");
   if (options.timeout && options.timeout->count() < 0)
-    fail(Kind::invalid, "a timeout cannot be negative");
+    fail(Kind::invalid, "a timeout cannot be negative, but is ", in_seconds(*options.timeout));
   wait_for_programs(device);
   try {
     Task task = launch();
@@ -56,14 +58,14 @@ Task Group::State::start(const Request& request, const CallOptions& options,
   });
 }
 
-// A device's messages have a communicator and a stream for each peer and direction, so none of a
-// batch waits for another. Kernels may still run in the order of their launch: in a graph, or where
-// streams share a hardware queue. So every rank launches by sender and then by receiver. The first
-// unfinished message in that order is then the next on both of its devices.
+// On a device, messages have a communicator and a stream for each peer and direction, so no message
+// of a batch waits for another. Kernels may still run in launch order, in a graph or where streams
+// share a hardware queue. Every rank therefore launches its messages sorted by sender and then by
+// receiver. The first unfinished message in that order is then the next one on both of its devices.
 //
-// One group of the library's would need one communicator for both directions. Lone messages would
-// have to use it too, since PyTorch's pipeline schedules match them with batches, and then two lone
-// sends that cross would deadlock.
+// The library's own grouping (ncclGroupStart) would need one communicator for both directions.
+// Single messages would have to use it too, because PyTorch's pipeline schedules match them with
+// batches, and then two single sends that cross would deadlock.
 Task Group::State::start_batch(std::vector<Request> messages, const CallOptions& options) {
   const int rank = status().members.rank;
   std::ranges::stable_sort(messages, {}, [rank](const Request& each) {
@@ -136,8 +138,8 @@ DeviceChannel& Group::State::channel_of(Device device) {
   const std::scoped_lock lock(mutex_);
   if (!device_) device_ = std::make_shared<DeviceChannel>(host, device);
   if (device_->device() != device) {
-    fail(Kind::invalid, "a rank has one device in a group: this one has used ",
-         device_->device().name(), ", so it cannot use ", device.name());
+    fail(Kind::invalid, "a rank has one device in a group: this rank has used ",
+         device_->device().name(), ", so make another group for ", device.name());
   }
   return *device_;
 }

@@ -1,3 +1,4 @@
+// This file declares the state behind a Group handle, which routes each call to a channel.
 #pragma once
 
 #include <memory>
@@ -14,23 +15,23 @@
 namespace headrace {
 
 struct Group::State {
-  // Blocks until all ranks have come.
+  // Sets up a group. It blocks until all ranks have joined.
   static std::shared_ptr<State> form(PrefixStore store, int rank, GroupOptions options);
 
-  // Checks a request, and gives it to the channel of its device.
+  // Validates a request, and starts it on the channel of its device.
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
-  // The same for valid sends and receives on one device, which progress together.
+  // Starts sends and receives that progress together. They must be valid, and on one device.
   Task start_batch(std::vector<Request> messages, const CallOptions& options);
-  // Ends a call that the program made. It tracks the task, and throws the failure of an earlier
-  // call that nobody has observed. That comes after this call has been made, so the ranks stay in
-  // step.
+  // Completes a call that the program made. It tracks the task, and throws the failure of any
+  // earlier call that nobody has observed. It throws only after this call has started, so that the
+  // ranks stay in step.
   Task finish_call(Task task, const CallOptions& options) const;
-  // `start`, and then `conclude`.
+  // Calls `start`, and then `finish_call`.
   Task call(const Request& request, const CallOptions& options);
-  // One task for several that have just been started on one device.
+  // Returns one task that ends after `tasks`, which have just been started on one device.
   Task join(std::vector<Task> tasks, const Order& order);
   [[nodiscard]] GroupStatus& status() const noexcept { return host->status; }
-  // Null until a call has been made on a device.
+  // Returns null until a call has been made on a device.
   DeviceChannel* device_channel();
 
   OwnerProcess owner_process;
@@ -38,13 +39,16 @@ struct Group::State {
   std::shared_ptr<HostChannel> host;
 
  private:
-  // What all calls do before and after `launch` gives them to their channel.
+  // Runs `launch`, which passes a call to its channel, with the checks and waits that all calls
+  // share.
   template <typename Launch>
   Task start_on(Device device, const CallOptions& options, const Launch& launch);
-  // Every rank has to make its calls in one order, so this blocks for the runs that use the group.
+  // Blocks for the program runs that use the group, because every rank has to make its calls in the
+  // same order.
   void wait_for_programs(Device device) const;
   DeviceChannel& channel_of(Device device);
-  // Where a batch waits for its messages, without holding up collectives or other messages.
+  // Returns the stream on which a batch waits for its messages, without delaying collectives or
+  // other messages.
   Stream batch_stream(Device device);
 
   std::mutex mutex_;

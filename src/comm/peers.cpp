@@ -1,3 +1,4 @@
+// This file implements Peers with the collectives of a Group.
 #include <numeric>
 #include <utility>
 
@@ -7,7 +8,7 @@
 namespace headrace {
 namespace {
 
-// Each tensor owns its memory, since an engine that is given up on keeps what it was given.
+// Returns a tensor that owns the message, because an abandoned engine may go on using its memory.
 Tensor tensor_of(std::string message) {
   const auto owned = std::make_shared<std::string>(std::move(message));
   return Tensor::over(owned->data(), DType::u8, {std::ssize(*owned)}, {}, owned);

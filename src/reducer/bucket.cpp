@@ -16,7 +16,8 @@
 namespace headrace {
 namespace {
 
-// Optimizers use their widest loads only on aligned gradients.
+// Each gradient is aligned to this, because optimizers use their widest loads only on aligned
+// memory.
 constexpr std::size_t view_alignment = 64;
 constexpr std::int64_t zero_bytes = 4096;
 
@@ -37,7 +38,7 @@ bool is_laid_out_like(const Tensor& tensor, const Tensor& other) {
   return true;
 }
 
-// The copies into a bucket that go on one stream.
+// Collects the copies into a bucket that run on one stream.
 struct BucketCopy {
   std::optional<Stream> stream;
   std::vector<Tensor> dst{};
@@ -154,10 +155,11 @@ Task Bucket::average(const Group& group, std::span<std::optional<Gradient>> grad
   fresh_ = false;
 
   CallOptions options;
-  std::vector<Task> copies;  // a failure reaches the reduction only while they are held
+  std::vector<Task> copies;  // A failure reaches the reduction only while these are held.
   for (const auto& [stream, dst, src] : bucket_copies) {
     Order order{.stream = stream};
-    // There it would hold up backward's thread. The copy keeps the gradient alive instead.
+    // A blocking copy on that stream would stall the backward thread. It follows the stream
+    // instead, and keeps the gradient alive itself.
     if (stream && flat_.device.copy_blocks()) order = {.follows = {*stream}};
     copies.push_back(CopyRequest::copy(dst, src).start(order));
     if (stream) options.order.follows.push_back(*stream);

@@ -1,3 +1,4 @@
+// This file groups gradients into buckets, and averages one bucket at a time.
 #pragma once
 
 #include <cstddef>
@@ -10,13 +11,14 @@
 
 namespace headrace {
 
-// Cuts `order` into runs of one dtype and device that just reach the size of a bucket.
+// Divides the parameters in `order` into buckets of one dtype and device. A bucket is closed as
+// soon as it reaches `bytes`, or `first_bytes` for the first bucket.
 std::vector<std::vector<std::size_t>> cut_into_buckets(
     std::span<const Reducer::Parameter> parameters, std::span<const std::size_t> order,
     std::size_t first_bytes, std::size_t bytes);
 
-// Whether the group averages this device's tensors from where they lie, with the same bits wherever
-// in a bucket they go.
+// Returns whether the group can average this device's tensors without packing them, with results
+// that do not depend on their position in a bucket.
 bool is_layout_independent(const Group& group, Device device);
 
 struct Gradient {
@@ -24,23 +26,23 @@ struct Gradient {
   std::optional<Stream> stream;
 };
 
-// The averages of some parameters, end to end.
+// Holds the averaged gradients of several parameters in one flat tensor.
 class Bucket {
  public:
   Bucket(std::size_t number, std::vector<std::size_t> members,
          std::span<const Reducer::Parameter> parameters, const ReducerOptions& options);
 
   [[nodiscard]] const std::vector<std::size_t>& members() const noexcept { return members_; }
-  // In the order of the members.
+  // Returns the place of each member, in the order of `members`.
   [[nodiscard]] const std::vector<Reducer::Place>& places() const noexcept { return places_; }
 
-  // Takes its members' gradients out of `gradients`; one that is not there counts as zero.
-  // `streams` are the caller's.
+  // Starts the all-reduce of this bucket. It moves its members' gradients out of `gradients`, and
+  // counts a missing one as zero. `streams` are the caller's streams.
   Task average(const Group& group, std::span<std::optional<Gradient>> gradients,
                std::span<const Stream> streams);
 
  private:
-  // Elements of `flat_`: those of a member, or the gap after it.
+  // Returns a range of `flat_`, which holds either a member or the padding after one.
   [[nodiscard]] Tensor elements(std::int64_t begin, std::int64_t end) const {
     return flat_.slice(0, begin, end);
   }
@@ -50,7 +52,7 @@ class Bucket {
   std::vector<Reducer::Place> places_;
   Tensor flat_;
   Tensor zeros_;
-  bool fresh_ = true;  // the gaps hold whatever the memory did
+  bool fresh_ = true;  // The padding has not been zeroed yet.
 };
 
 }  // namespace headrace

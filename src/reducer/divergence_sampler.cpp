@@ -17,7 +17,8 @@ namespace {
 
 constexpr std::size_t window_bytes = 1024;
 
-// Gives the size of the window.
+// Appends the copies that pack this call's window of the tensor into `to`, and returns the window's
+// size.
 std::size_t pack_window(const Tensor& tensor, std::size_t call, std::byte* to,
                         std::vector<hr_box>& boxes) {
   const std::size_t bytes = tensor.bytes();

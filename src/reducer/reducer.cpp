@@ -18,8 +18,9 @@ namespace {
 
 using Indices = std::vector<std::size_t>;
 
-// What a rank says of one parameter at the end of a step. The ranks' words are or-ed together, so a
-// sample goes beside its complement: they have a bit in common only if two ranks differ.
+// Holds what a rank reports about one parameter at the end of a step. The reports of all ranks are
+// combined with a bitwise OR. A sample is therefore sent with its complement: afterwards the two
+// share a bit only if two ranks had different samples.
 struct ParameterStatus {
   std::uint64_t has_gradient : 8;
   std::uint64_t notes : 8;
@@ -29,7 +30,8 @@ struct ParameterStatus {
 static_assert(sizeof(ParameterStatus) == sizeof(std::int64_t));
 constexpr std::uint64_t sample_mask = (1 << 24) - 1;
 
-// An engine that is given up on keeps what it was given, so that has to be owned.
+// Returns `words` reduced over all ranks. The tensor owns its memory, because an abandoned engine
+// may go on using it.
 template <typename Word>
 std::vector<Word> combined(const Group& group, std::vector<Word> words, Reduction reduction) {
   const auto owned = std::make_shared<std::vector<Word>>(std::move(words));
@@ -41,17 +43,21 @@ std::vector<Word> combined(const Group& group, std::vector<Word> words, Reductio
 }  // namespace
 
 struct Reducer::Impl {
-  // What is known of the step in progress.
+  // Holds the state of the training step in progress.
   struct Step {
     explicit Step(std::size_t parameters)
         : gradients(parameters), arrival_order(parameters), notes(parameters) {}
 
-    std::vector<std::optional<Gradient>> gradients;  // until their bucket starts
-    std::vector<std::int64_t> arrival_order;         // 1 for the first that came; 0 for none
+    // Each gradient is held until its bucket starts.
+    std::vector<std::optional<Gradient>> gradients;
+    // Gradients are numbered from 1 as they arrive, and 0 means that there is none.
+    std::vector<std::int64_t> arrival_order;
     std::vector<Notes> notes;
     std::int64_t arrived = 0;
-    std::size_t member = 0;   // in the bucket that is due, the first that may be missing
-    std::vector<Task> tasks;  // of the buckets that have started
+    // This is the first member of the next bucket whose gradient may be missing.
+    std::size_t member = 0;
+    // There is one task for each bucket that has started.
+    std::vector<Task> tasks;
   };
 
   Impl(Group given_group, std::vector<Parameter> given, ReducerOptions given_options)
@@ -63,7 +69,7 @@ struct Reducer::Impl {
 
   void check_index(std::size_t index) const {
     if (index >= parameters.size())
-      fail(Kind::invalid, "there is no parameter ", index, " among ", parameters.size());
+      fail(Kind::invalid, "there is no parameter ", index, " in a reducer of ", parameters.size());
   }
 
   void start_all(Step& ending, std::span<const Stream> streams) {
@@ -82,7 +88,7 @@ struct Reducer::Impl {
   Group group;
   std::vector<Parameter> parameters;
   ReducerOptions options;
-  std::deque<Bucket> buckets;  // in the order in which they start
+  std::deque<Bucket> buckets;  // They are in the order in which they start.
   std::vector<const Place*> places;
   DivergenceSampler sampler;
   Step step;
@@ -99,7 +105,8 @@ std::vector<ParameterStatus> Reducer::Impl::exchange_statuses(
   return combined(group, std::move(statuses), Reduction::bit_or);
 }
 
-// Where an engine's sums depend on the layout, that must not depend on what any step did.
+// Returns the buckets for engines whose sums depend on the layout. They follow the reverse of the
+// model's order, so that the results do not depend on what any step did.
 std::vector<Indices> Reducer::Impl::fixed_buckets() const {
   Indices order;
   std::vector<Indices> alone;
@@ -131,7 +138,8 @@ void Reducer::Impl::add_buckets(std::vector<std::int64_t> arrival_order) {
     if (std::ranges::any_of(members, is_new)) added.push_back(std::move(members));
   }
 
-  // A bucket holds up all after it, so they go in the order in which they filled, if they did.
+  // A bucket delays all later ones, so new buckets start in the order in which they filled. Those
+  // that did not fill go last.
   const auto filled_at = [&](const Indices& members) {
     std::int64_t last = 0;
     for (const std::size_t index : members)
@@ -188,7 +196,7 @@ std::vector<std::size_t> Reducer::ready(std::size_t index, Tensor gradient,
          " on ", gradient.device.name());
   }
   if (step.arrival_order[index] != 0)
-    fail(Kind::invalid, "'", name, "' already has a gradient in this step");
+    fail(Kind::invalid, "'", name, "' already has a gradient in this step; call finish first");
   step.arrival_order[index] = ++step.arrived;
   step.gradients[index] = {std::move(gradient), stream};
 
@@ -216,7 +224,8 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
   Impl& self = *impl_;
   const std::size_t count = self.parameters.size();
   if (!values.empty() && values.size() != count) {
-    fail(Kind::invalid, "there are ", values.size(), " values for ", count, " parameters");
+    fail(Kind::invalid, "finish needs a value for each of ", count, " parameters, or none, not ",
+         values.size());
   }
   const timeline::Span span("finish averaging");
   const WaitContext context("the averaging of gradients",
@@ -261,7 +270,8 @@ std::vector<Reducer::Outcome> Reducer::finish(std::span<const Stream> streams,
 const Reducer::Place& Reducer::place(std::size_t index) const {
   impl_->check_index(index);
   if (impl_->places[index] == nullptr)
-    fail(Kind::invalid, "'", impl_->parameters[index].name, "' has had no gradient yet");
+    fail(Kind::invalid, "'", impl_->parameters[index].name,
+         "' has no place until a step with a gradient for it has finished");
   return *impl_->places[index];
 }
 

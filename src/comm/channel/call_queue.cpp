@@ -23,8 +23,9 @@ const Stream& CallQueue::stream_for(const Order& order) {
 Task CallQueue::submit(Op op, const Order& order) {
   const Stream& stream = stream_for(order);
   for (Task& mark : marks_on(order.follows, &stream)) op.after.push_back(std::move(mark));
-  // On the host a mark, since the next call need not share the task's failure. On a device a mark
-  // would also follow what the framework has queued since.
+  // On the host, the call follows a mark on the previous stream, so that it does not inherit the
+  // previous call's failure. On a device it follows the call itself, because a mark would also
+  // follow the work that the framework has queued since.
   if (last_stream_ && last_stream_ != stream && !last_.done()) {
     op.after.push_back(device_.is_host() ? headrace::submit(*last_stream_, {}) : last_);
   }

@@ -1,3 +1,4 @@
+// This file keeps a group's calls in order across streams.
 #pragma once
 
 #include <optional>
@@ -7,25 +8,26 @@
 
 namespace headrace {
 
-// Throws if the order names a stream of another device.
+// Throws if `order` names a stream that is not on `device`.
 void refuse_foreign_stream(const Order& order, Device device);
 
-// Calls that run one after another, whichever streams they are put on. Not thread-safe.
+// Runs calls one after another, even if they are submitted to different streams. It is not
+// thread-safe.
 class CallQueue {
  public:
   explicit CallQueue(Device device = {}, int priority = 0) : device_(device), priority_(priority) {}
 
-  // The stream that a call with this order runs on. Throws if it is of another device.
+  // Returns the stream that a call with this order runs on. It throws if that is on another device.
   const Stream& stream_for(const Order& order);
   Task submit(Op op, const Order& order);
 
-  // Ends when all have.
+  // Returns a task that ends once all submitted calls have ended.
   [[nodiscard]] const Task& last() const noexcept { return last_; }
 
  private:
   Device device_;
   int priority_;
-  std::optional<Stream> own_;  // made at first use, since inline calls need no thread
+  std::optional<Stream> own_;  // It is made at first use, because inline calls need no thread.
   std::optional<Stream> last_stream_;
   Task last_;
 };

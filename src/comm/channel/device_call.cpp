@@ -17,8 +17,9 @@ CallBuffers::CallBuffers(const Request& given, int rank, DeviceCommunicator& com
                          Stream on, bool is_captured)
     : request(given), packed(*request, rank, false), stream(std::move(on)) {
   Call& call = packed.call;
-  // The first message makes the connection, for which its caller waits. If that one were skipped
-  // for being empty, ranks that each send to the next would all wait in their second.
+  // An empty message is sent as one filler byte. The first message makes the connection, and its
+  // caller waits for that. If an empty first message were skipped, ranks that each send to the next
+  // would all block in their second message.
   const bool needs_filler = given.is_message() && call.in.bytes + call.out.bytes == 0;
   const std::size_t bytes = needs_filler ? 1 : packed.scratch_bytes();
   scratch = is_captured ? empty(DType::u8, {static_cast<std::int64_t>(bytes)}, given.device())
@@ -74,7 +75,8 @@ void DeviceCall::enqueue(const std::shared_ptr<CallBuffers>& buffers) const {
   });
 }
 
-// The engine may wait for other ranks here, to connect to them, before the watchdog has the call.
+// Passes the call to the engine. The engine may wait here to connect to other ranks, before the
+// watchdog has started on the call.
 void DeviceCall::run(const std::shared_ptr<CallBuffers>& buffers) const {
   Call call = buffers->packed.call;
   if (call.in.shares.empty() && call.in.bytes + call.out.bytes == 0) return;
@@ -93,8 +95,9 @@ std::function<void()> DeviceCall::verifier() {
   return [self = shared_from_this()] { self->host_->status.or_fail([&] { self->verify(); }); };
 }
 
-// An aborted kernel ends as if all were well, and may have fed rubbish to those of other ranks. Its
-// rank tells the host channel first.
+// Throws if the result of a finished call cannot be trusted. An aborted kernel appears to succeed,
+// and may have sent garbage to other ranks' kernels. Its rank reports the failure on the host
+// channel first, so that is checked here.
 void DeviceCall::verify() const {
   announced_.wait();
   host_->check();

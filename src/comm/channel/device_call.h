@@ -1,4 +1,5 @@
-// One call on a device, from its announcement until the watchdog has seen it out.
+// This file holds the state of one call on a device, from its announcement until the watchdog sees
+// it end.
 #pragma once
 
 #include <chrono>
@@ -12,13 +13,16 @@
 
 namespace headrace {
 
-// What the device uses during a call, and goes when it has finished.
+// Keeps alive the memory that the device uses during a call. It is dropped when the device has
+// finished.
 struct CallBuffers {
-  // A replay is not in line with the link's other calls, so what is captured shares no scratch.
+  // A captured call gets scratch memory of its own, because its replays are not ordered with the
+  // communicator's other calls.
   CallBuffers(const Request& given, int rank, DeviceCommunicator& communicator, Stream on,
               bool is_captured = false);
 
-  // Whether the copies around the call, or an engine's own, may wait for the stream.
+  // Returns whether the packing copies, or the engine's own copies, may block until the stream is
+  // idle.
   [[nodiscard]] bool blocks() const;
 
   OwnedRequest request;
@@ -28,23 +32,25 @@ struct CallBuffers {
   Piece filler;
 };
 
-// What a call's ops share. It does not hold the tensors. Whatever fails here ends the group.
+// Announces, enqueues, verifies and watches one call. It does not keep the tensors alive. Any
+// failure here ends the group.
 class DeviceCall : public std::enable_shared_from_this<DeviceCall> {
  public:
   DeviceCall(std::shared_ptr<HostChannel> host, std::shared_ptr<DeviceCommunicator> communicator,
              const Request& request, std::optional<std::chrono::nanoseconds> timeout);
 
-  // The same call, as a replay makes it.
+  // Returns a new instance of this call, for one replay of a graph.
   [[nodiscard]] std::shared_ptr<DeviceCall> for_replay() const;
   [[nodiscard]] DeviceCommunicator& communicator() const noexcept { return *communicator_; }
 
+  // Starts the host channel's check that the other ranks make the same call.
   void announce();
-  // Throws unless every earlier call of the link has been enqueued.
+  // Fails the group unless every earlier call of the communicator has been enqueued.
   void check_sequence(std::uint64_t number) const;
   void enqueue(const std::shared_ptr<CallBuffers>& buffers) const;
-  // For Op::verify.
+  // Returns the function for Op::verify, which throws if the call's result cannot be trusted.
   std::function<void()> verifier();
-  // Has the link's watchdog follow the task that does the work.
+  // Makes the communicator's watchdog follow `task`, which does the call's work, until it ends.
   void start_watchdog(const Task& task);
 
  private:

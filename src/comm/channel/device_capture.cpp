@@ -1,4 +1,4 @@
-// A device channel's calls within a graph.
+// This file implements the part of DeviceChannel that captures calls into a graph.
 #include <utility>
 
 #include "base/errors.h"
@@ -19,9 +19,10 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
   if (options.blocking) refuse("it makes the host wait; leave out `blocking`");
   if (!communicator)
     refuse("the ranks have yet to connect; make the same call once before the capture");
-  communicator->queue.last().settle();  // so that one thread at a time is in the library
+  communicator->queue.last().settle();  // Only one thread at a time may be in the library.
   communicator->opened.wait();
-  if (!communicator->engine->traits().can_be_captured) refuse("its library has no graphs");
+  if (!communicator->engine->traits().can_be_captured)
+    refuse("its library has no graphs; make the call outside the graph");
   if (request.is_reduction() &&
       !communicator->engine->reduces(request.dtype(), request.reduction)) {
     refuse("that reduction is made on the host; use another, or make it outside the graph");
@@ -43,7 +44,8 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
   return task;
 }
 
-// Each replay is announced and watched as the call itself would be, and takes its place in line.
+// Announces and watches one replay of a captured call, and orders it with the communicator's other
+// calls.
 ReplayCallbacks DeviceChannel::replay_hook(const DeviceCall& captured, const Stream& launching) {
   const Lock lock(*this);
   host_->status.check();

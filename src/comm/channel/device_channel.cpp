@@ -13,18 +13,22 @@
 namespace headrace {
 namespace {
 
-// A device faults on an element that is not aligned. A tensor with gaps is packed first.
+// Throws if a contiguous tensor is not aligned to its element size, because the device would fault.
+// A tensor with gaps needs no check, because it is packed first.
 void refuse_misaligned(const Request& request) {
   for (const auto side : {request.in, request.out}) {
     for (const Tensor& tensor : side) {
       if (tensor.is_row_major() && tensor.range().begin % size_of(tensor.dtype) != 0) {
-        fail(Kind::invalid, "a reduction on ", tensor.device.name(), " needs aligned elements");
+        fail(Kind::invalid, "a reduction on ", tensor.device.name(),
+             " needs elements that are aligned to ", size_of(tensor.dtype),
+             " bytes; pass a copy of the tensor");
       }
     }
   }
 }
 
-// The points in the caller's streams that a call follows. Throws if one of them refuses us.
+// Returns marks on the caller's streams, for the call to follow. It throws if a stream refuses its
+// mark.
 std::vector<Task> marks_for(const Order& order) {
   std::vector<Stream> streams = order.follows;
   if (order.stream && std::ranges::count(streams, *order.stream) == 0) {
@@ -41,7 +45,7 @@ std::vector<Task> marks_for(const Order& order) {
 
 DeviceChannel::Lock::Lock(DeviceChannel& channel) : channel_(channel) {
   if (channel.is_locked_by_this_thread()) {
-    fail(Kind::invalid, "a signal handler cannot use a group while a call of it is waiting");
+    fail(Kind::invalid, "a signal handler cannot use a group that is waiting; set a flag instead");
   }
   channel.mutex_.lock();
   channel.holder_ = std::this_thread::get_id();
@@ -58,7 +62,7 @@ DeviceChannel::DeviceChannel(std::shared_ptr<HostChannel> host, Device device)
 Task DeviceChannel::start(const Request& request, const CallOptions& options) {
   const Lock lock(*this);
   host_->status.check();
-  // Whatever refuses the call does so before the other ranks have heard of it.
+  // All checks that can refuse the call come before it is announced to the other ranks.
   if (request.is_message() && request.peer == any_rank) {
     fail(Kind::invalid, "a receive on ", device_.name(), " must name its sender");
   }
@@ -94,7 +98,8 @@ Task DeviceChannel::launch(const std::shared_ptr<DeviceCommunicator>& communicat
   call->announce();
   Op op = request.declaration();
   op.blocks = buffers->blocks();
-  // A caller that waited on its own stream would wait for other ranks, with no watchdog yet.
+  // A call that blocks runs on the queue's own stream. On a borrowed stream it would make the
+  // caller wait for other ranks before the watchdog has started.
   const bool uses_own_stream = op.blocks && buffers->stream.state()->borrowed;
   if (uses_own_stream) buffers->stream = communicator->queue.stream_for({});
   op.after = std::move(marks);
@@ -110,7 +115,8 @@ Task DeviceChannel::launch(const std::shared_ptr<DeviceCommunicator>& communicat
   return task;
 }
 
-// For the few reductions that the library lacks, such as those of bits.
+// Reduces through pinned host memory. This serves the few reductions that the library lacks, such
+// as the bitwise ones.
 Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& options) {
   const auto host_buffers_for = [this](std::span<const Tensor> tensors) {
     std::vector<Tensor> buffers;
@@ -129,7 +135,8 @@ Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& op
   const Task down = CopyRequest::copy(in, request.in).start(order);
   const Task reduced = host_->start(on_host, {.timeout = options.timeout});
   const Task up = CopyRequest::copy(request.out, on_host.out).start(order);
-  // A failure reaches later readers only through a task that someone holds, so this one writes.
+  // The returned task declares the writes, because a failure reaches later readers only through a
+  // task that someone holds.
   return collectives_->queue.submit(
       {.writes = request.declaration().writes, .after = {down, reduced, up}}, order);
 }
@@ -137,7 +144,7 @@ Task DeviceChannel::reduce_on_host(const Request& request, const CallOptions& op
 Task DeviceChannel::append(Op op, const Order& order) {
   const Lock lock(*this);
   host_->status.check();
-  if (!collectives_) fail(Kind::invalid, "this group is closed");
+  if (!collectives_) fail(Kind::invalid, "this group is closed; make a new one");
   return collectives_->queue.submit(std::move(op), order);
 }
 
@@ -147,7 +154,8 @@ Task DeviceChannel::last_collective() {
 }
 
 void DeviceChannel::close() {
-  if (is_locked_by_this_thread()) {  // a signal handler, with the links in use
+  // A signal handler has interrupted a call, so the communicators are in use.
+  if (is_locked_by_this_thread()) {
     host_->status.fail_this_rank("has left the group");
     return;
   }

@@ -1,3 +1,4 @@
+// This file declares the channel for a group's calls on device tensors.
 #pragma once
 
 #include <atomic>
@@ -15,26 +16,29 @@
 
 namespace headrace {
 
-// Runs a group's calls on one device, through the vendor's library. Each is also announced on the
-// host channel, and watched until it ends; a failure of either aborts the library's work.
+// Runs a group's calls on one device, through the vendor's library. Each call is also announced on
+// the host channel, and a watchdog follows it until it ends. If either finds a failure, the
+// library's work is aborted.
 class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
  public:
   DeviceChannel(std::shared_ptr<HostChannel> host, Device device);
 
   [[nodiscard]] Device device() const noexcept { return device_; }
 
-  // The first collective blocks until all ranks have come to it.
+  // Starts a call. The first collective blocks until all ranks have reached it.
   Task start(const Request& request, const CallOptions& options);
-  // Puts an op of this rank alone behind the collectives so far, of which there must be one.
+  // Queues a local op behind the collectives so far. At least one collective must have been
+  // started.
   Task append(Op op, const Order& order);
 
-  // Ends when the collectives so far have.
+  // Returns a task that ends once the collectives so far have ended.
   Task last_collective();
-  // Blocks for all calls, and lets the engines go.
+  // Waits for all calls, and releases the engines.
   void close();
 
  private:
-  // Holds the mutex. A signal handler may run meanwhile, on the same thread.
+  // Locks the channel's mutex. It throws if this thread already holds it, which happens when a
+  // signal handler uses the group during a wait.
   class Lock {
    public:
     explicit Lock(DeviceChannel& channel);
@@ -61,7 +65,8 @@ class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
   std::shared_ptr<DeviceCommunicator> collectives_;
-  // One for each direction and peer, so that two ranks may both send before they receive.
+  // There is a communicator for each direction and peer, so that two ranks may both send before
+  // they receive.
   std::map<std::pair<Operation, int>, std::shared_ptr<DeviceCommunicator>> messages_;
 };
 

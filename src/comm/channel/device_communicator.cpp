@@ -13,7 +13,8 @@
 namespace headrace {
 namespace {
 
-// Collectives are on the critical path of every rank, so they go before the computation.
+// Collectives are on the critical path of every rank, so their streams have priority over the
+// computation.
 constexpr int high_priority = -1;
 
 struct UniqueId {

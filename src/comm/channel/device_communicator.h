@@ -1,3 +1,4 @@
+// This file opens the communicators that a device channel uses.
 #pragma once
 
 #include <atomic>
@@ -10,34 +11,35 @@
 
 namespace headrace {
 
-// One communicator of a vendor's library, and the line in which its calls go.
+// Holds one communicator of a vendor's library, with the queue of its calls and their watchdog.
 class DeviceCommunicator {
  public:
-  // Blocks until all ranks have come to `request`.
+  // Opens the communicator of the whole group. It blocks until all ranks have reached `request`.
   static std::shared_ptr<DeviceCommunicator> for_collectives(HostChannel& host,
                                                              const Request& request,
                                                              const CallOptions& options);
-  // Joins the two ends of a message. It opens in the background, or ranks that each send to the
-  // next would all wait here.
+  // Opens a communicator for the two ends of a message. It opens in the background, because ranks
+  // that each send to the next would otherwise all block here.
   static std::shared_ptr<DeviceCommunicator> for_messages(const std::shared_ptr<HostChannel>& host,
                                                           const Request& request,
                                                           const CallOptions& options);
   explicit DeviceCommunicator(Device device);
 
-  // At least `bytes` of device memory, which the calls in this line share.
+  // Returns at least `bytes` of device memory, which the calls in this queue share.
   Tensor scratch_of(std::size_t bytes);
 
   CallQueue queue;
   Stream watchdog{{}, 0, "watchdog"};
-  Task watched;  // the watchdog has seen every call out
+  Task watched;  // This task ends when the watchdog has seen every call end.
   Task opened;
-  std::shared_ptr<Engine> engine;  // once `opened` has succeeded
+  std::shared_ptr<Engine> engine;  // It is set once `opened` has succeeded.
   std::uint64_t submitted = 0;
   std::atomic<std::uint64_t> enqueued = 0;
 
  private:
   Device device_;
-  // The last is in use. Freeing the others would wait for the device, and so for other ranks.
+  // Only the last buffer is in use. The outgrown ones are kept, because freeing them would wait for
+  // the device, and so for other ranks.
   std::vector<Tensor> scratch_;
 };
 

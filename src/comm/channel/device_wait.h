@@ -1,3 +1,4 @@
+// This file applies timeouts and failure checks to a call on a device.
 #pragma once
 
 #include <chrono>
@@ -11,8 +12,8 @@
 
 namespace headrace {
 
-// Patience for a call on a device. It also stops at what the host channel knows: a dead rank,
-// another's failure, or what became of the call's announcement.
+// Decides when to stop waiting for a call on a device. It throws on a timeout, or when the host
+// channel reports a dead rank, a failed rank or a mismatched call.
 class DeviceWait final : public CallContext {
  public:
   DeviceWait(HostChannel& host, const Request& request,
@@ -23,7 +24,8 @@ class DeviceWait final : public CallContext {
 
   void keep_waiting(std::chrono::nanoseconds waited, std::span<const int> /*absent*/) override {
     host_.check();
-    // The announcement has the same timeout, and can name the ranks that are absent.
+    // An unfinished announcement gets time to fail first. It has the same timeout, and its error
+    // can name the absent ranks.
     const bool is_announced = announced_.wait_for({});
     host_wait_.check(is_announced ? waited : waited - announcement_grace, awaited_);
     if (is_announced) host_wait_.notify(waited, awaited_, device_is_late);

@@ -16,7 +16,8 @@
 namespace headrace {
 namespace {
 
-// Goes ahead of each message, so that the receiver never takes one of the wrong size or type.
+// A header is sent before each message, so that the receiver can refuse one of the wrong size or
+// dtype.
 struct MessageHeader {
   std::uint64_t digest = 0;
   std::uint64_t bytes = 0;
@@ -51,7 +52,8 @@ struct HostChannel::Queued {
   Queued(const Queued&) = delete;
   Queued& operator=(const Queued&) = delete;
 
-  // The other ranks would take our next call for this one.
+  // Fails the group if the call never ran, because the other ranks would mistake this rank's next
+  // call for it.
   ~Queued() {
     if (ran) return;
     const std::string call = request->describe(channel->status.members);
@@ -93,7 +95,7 @@ Task HostChannel::append(Op op, const Order& order) {
 
 Task HostChannel::start_collective(const PendingCall& pending, const CallOptions& options) {
   if (inline_thread_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
-    fail(Kind::invalid, "a signal handler cannot call a collective while another is waiting");
+    fail(Kind::invalid, "a signal handler cannot use a group that is waiting; set a flag instead");
   }
   const std::scoped_lock lock(calling_);
   status.check();
@@ -129,7 +131,7 @@ Task HostChannel::start_message(const PendingCall& pending, const CallOptions& o
 }
 
 Task HostChannel::enqueue(const PendingCall& pending, CallQueue& queue, const Order& order) {
-  queue.stream_for(order);  // refuses a wrong stream before the call counts as made
+  queue.stream_for(order);  // This refuses a wrong stream before the call counts as made.
   const auto queued = std::make_shared<Queued>(shared_from_this(), pending);
   Op op = pending.moves_data ? pending.request->declaration() : Op();
   op.run = [this, queued] {
@@ -202,7 +204,8 @@ void HostChannel::run(const PendingCall& pending, Engine& engine) {
   }
 }
 
-// Leaves `call` ready for the message itself.
+// Sends or receives a message's header, and throws if it does not match. It sets the peer and tag
+// of `call` for the payload.
 void HostChannel::exchange_header(const PendingCall& pending, Engine& engine, Call& call) const {
   const Request& request = *pending.request;
   const bool sends = request.operation == Operation::send;
@@ -232,7 +235,7 @@ void HostChannel::exchange_header(const PendingCall& pending, Engine& engine, Ca
       text("sent ", header->bytes / size_of(header->dtype), " elements of ", name_of(header->dtype),
            header->on_host ? "" : " from a device", " with tag ", header->tag, ", but ",
            members.name(members.rank), " called ", call.context->describe())));
-  status.unobserved->add(mismatch);  // the task of a receive on the host is not tracked
+  status.unobserved->add(mismatch);  // The task of a receive on the host is not tracked.
   std::rethrow_exception(mismatch);
 }
 
@@ -248,7 +251,8 @@ void HostChannel::check() {
 }
 
 void HostChannel::close() {
-  if (inline_thread_ == std::this_thread::get_id()) {  // a signal handler, with the engine in use
+  // A signal handler has interrupted a call, so the engine is in use.
+  if (inline_thread_ == std::this_thread::get_id()) {
     status.fail_this_rank("has left the group");
     return;
   }

@@ -1,3 +1,4 @@
+// This file declares the channel for a group's calls on host tensors.
 #pragma once
 
 #include <atomic>
@@ -15,10 +16,11 @@
 
 namespace headrace {
 
-// Runs a group's calls on host memory, inline or on streams. Must be owned by a shared_ptr.
+// Runs a group's calls on host memory, either inline or on streams. It must be owned by a
+// shared_ptr.
 class HostChannel : public std::enable_shared_from_this<HostChannel> {
  public:
-  // For the group's own messages, beside the user's tags.
+  // The group's own messages use this tag, which no user can pass.
   static constexpr int private_tag = -1;
 
   HostChannel(std::unique_ptr<Engine> engine, Members members, GroupOptions options);
@@ -27,17 +29,18 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   const Engine::Traits traits;
 
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
-  // Moves nothing, and only checks that the other ranks make the same call. That is how a call on a
-  // device finds a rank that is dead, late or at odds, at no cost to the device.
+  // Checks that the other ranks make the same call, without moving its data. A call on a device
+  // uses this to find a dead, late or mismatched rank, at no cost to the device.
   Task announce(const Request& request, const CallOptions& options);
-  // Puts an op of this rank alone behind the collectives so far.
+  // Queues a local op behind the collectives so far.
   Task append(Op op, const Order& order);
 
-  // Throws if the group has failed, or the engine knows that it will.
+  // Throws if the group has failed, or if the engine has detected a failure.
   void check();
   void close();
 
  private:
+  // Describes a call that has not run yet. `moves_data` is false for an announcement.
   struct PendingCall {
     const Request* request;
     bool moves_data;
@@ -46,7 +49,8 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   };
   struct Queued;
 
-  // Messages of one direction, peer and tag. Each has a thread, so that none holds up another.
+  // Queues the messages of one direction, peer and tag. Each route has a thread, so that none
+  // blocks another.
   struct Route {
     std::tuple<Operation, int, int> key;
     CallQueue queue{};
@@ -62,13 +66,13 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   void exchange_header(const PendingCall& pending, Engine& engine, Call& call) const;
   std::shared_ptr<Engine> engine();
 
-  std::mutex calling_;  // held through an inline collective
+  std::mutex calling_;  // It is held for the whole of an inline collective.
   std::atomic<std::thread::id> inline_thread_;
   CallQueue collectives_;
 
   std::mutex mutex_;
   std::list<Route> routes_;
-  std::shared_ptr<Engine> engine_;  // dropped under both mutexes
+  std::shared_ptr<Engine> engine_;  // It is reset only under both mutexes.
 };
 
 }  // namespace headrace

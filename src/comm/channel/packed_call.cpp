@@ -10,10 +10,10 @@ namespace headrace {
 namespace {
 
 constexpr std::size_t scratch_alignment = 256;
-// Shorter runs are packed faster than they are listed.
+// For runs shorter than this, packing is faster than listing each run as a piece.
 constexpr std::size_t least_run_bytes = 512;
 
-// A tensor as runs of contiguous bytes, one for each index of its first `axes` axes.
+// Splits a tensor into runs of contiguous bytes, one for each index of its first `axes` axes.
 struct Runs {
   explicit Runs(const Tensor& tensor) : axes(tensor.shape.size()), bytes(size_of(tensor.dtype)) {
     for (; axes > 0; --axes) {

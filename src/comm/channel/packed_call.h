@@ -1,3 +1,4 @@
+// This file turns strided tensors into the contiguous buffers that engines take.
 #pragma once
 
 #include <cstddef>
@@ -9,20 +10,22 @@
 
 namespace headrace {
 
-// A request's memory as an engine takes it. A side that it cannot take where it lies goes through
-// scratch memory: one in short runs, in too many pieces, or in the way of the other.
+// Converts a request's tensors into the Call that an engine takes. A side is packed into scratch
+// memory if its contiguous runs are short, if it has more pieces than the engine takes, or if it
+// overlaps the other side.
 class PackedCall {
  public:
   PackedCall(const Request& request, int rank, bool takes_pieces);
   PackedCall(const PackedCall&) = delete;
   PackedCall& operator=(const PackedCall&) = delete;
 
-  // Unless this is zero, `use` must be given that much, on the request's device.
+  // Returns how much scratch memory the call needs. Unless that is zero, pass that much memory on
+  // the request's device to `use`.
   [[nodiscard]] std::size_t scratch_bytes() const noexcept;
   void use(std::byte* scratch);
 
   Call call;
-  // The copies to make before the call, and after it.
+  // The caller makes the `packing` copies before the call, and the `unpacking` copies after it.
   std::vector<hr_box> packing;
   std::vector<hr_box> unpacking;
 

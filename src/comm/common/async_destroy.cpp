@@ -16,7 +16,8 @@ constexpr std::chrono::seconds grace_at_exit{5};
 
 class PendingDestructions {
  public:
-  // False if the process is exiting, when it is too late to call the vendor.
+  // Counts a new destruction. It returns false if the process is exiting, when it is too late to
+  // call the vendor's library.
   bool begin() {
     const std::scoped_lock lock(mutex_);
     if (!exiting_) ++running_;
@@ -44,9 +45,10 @@ class PendingDestructions {
 }  // namespace
 
 void drain_destructions_at_exit() {
-  // Handlers run in reverse order, so this one goes before those that the library has by now.
+  // Exit handlers run in reverse order, so this one runs before those that the vendor's library has
+  // registered so far.
   static const int refused = std::atexit([] { per_process<PendingDestructions>().drain(); });
-  if (refused != 0) fail(Kind::memory, "there is no room for a handler at exit");
+  if (refused != 0) fail(Kind::memory, "cannot register the exit handler for communicators");
 }
 
 void destroy_in_background(std::function<void()> destroy) noexcept {

@@ -23,7 +23,7 @@ std::vector<int> FailureStore::absent_ranks(std::uint64_t collective) const {
   return unreachable ? std::vector<int>() : absent;
 }
 
-// A verdict is the ranks that it blames, a colon, and the message.
+// An abort record consists of the failed ranks, a colon, and the message.
 void FailureStore::publish_abort(const std::exception_ptr& cause) const noexcept {
   if (has_forwarded_) return;
   attempt([&] {

@@ -1,3 +1,4 @@
+// This file finds absent and failed ranks for the network engines, which cannot name them.
 #pragma once
 
 #include <atomic>
@@ -11,21 +12,24 @@
 
 namespace headrace {
 
-// What ranks in trouble tell each other through the store: how far each has come, and why it gave
-// up. The store may have gone with the rank that held it, and is then taken to be silent.
-// Thread-safe.
+// Lets waiting or failing ranks tell each other, through the store, which collective they have
+// reached and why they aborted. If the store is unreachable, for example because the rank that
+// hosted it has died, it is treated as having no information. This class is thread-safe.
 class FailureStore {
  public:
   FailureStore(PrefixStore store, const Members& members)
       : store_(std::move(store)), members_(members) {}
 
-  // Collectives are numbered from 1.
+  // Posts the number of the collective that this rank has reached. Collectives are numbered from 1.
   void report_progress(std::uint64_t collective) const noexcept;
+  // Returns the ranks that have not reported reaching this collective.
   [[nodiscard]] std::vector<int> absent_ranks(std::uint64_t collective) const;
 
+  // Posts why this rank aborts, unless it has already forwarded another rank's record.
   void publish_abort(const std::exception_ptr& cause) const noexcept;
-  // Throws the verdict of one rank, another at each turn, so that a large group does not swamp the
-  // store. Whoever hears a verdict passes it on.
+  // Throws the abort record of one other rank, if that rank has posted one. Each value of `poll`
+  // selects another rank, so that a large group does not overload the store. A rank that reads a
+  // record posts it as its own, so that it spreads.
   void check_one_rank(int poll) const;
   void check_all_ranks() const;
 

@@ -43,7 +43,7 @@ std::exception_ptr GroupStatus::fail_this_rank(const std::string& what) {
 void GroupStatus::mark_closed() {
   const std::scoped_lock lock(mutex_);
   if (failed_) return;
-  cause_ = std::make_exception_ptr(Error(Kind::invalid, "this group is closed"));
+  cause_ = std::make_exception_ptr(Error(Kind::invalid, "this group is closed; make a new one"));
   failed_ = true;
 }
 
@@ -106,7 +106,7 @@ void HostWait::check(std::chrono::nanoseconds waited, std::span<const int> absen
   try {
     status_.options.interrupt();
   } catch (...) {
-    // What the program threw is for this call alone.
+    // The program's exception ends only this call. Later calls and other ranks get a RankError.
     status_.fail_this_rank("was interrupted in " + describe());
     throw;
   }

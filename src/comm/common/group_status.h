@@ -1,3 +1,4 @@
+// This file tracks whether a group has failed, and decides when its waits end.
 #pragma once
 
 #include <atomic>
@@ -16,12 +17,13 @@
 
 namespace headrace {
 
-// Whether a group of this process has ever failed, or failed to form. From then on, other ranks
-// cannot be counted on to come to an orderly end.
+// Returns whether any group of this process has failed, during set-up or later. After that, the
+// other ranks may not shut down in an orderly way.
 bool any_group_has_failed() noexcept;
 void note_group_failure() noexcept;
 
-// Whether a group can still be used, and how long its calls may wait. Thread-safe.
+// Records a group's first failure, and limits how long its calls may wait. This class is
+// thread-safe.
 class GroupStatus {
  public:
   GroupStatus(Members who, GroupOptions given)
@@ -32,15 +34,17 @@ class GroupStatus {
   const std::shared_ptr<UnobservedFailures> unobserved =
       std::make_shared<UnobservedFailures>("a call of a group");
 
-  // Throws the cause, once there is one.
+  // Throws the first failure, if the group has failed or is closed.
   void check() const {
     if (failed_.load(std::memory_order_acquire)) std::rethrow_exception(cause_);
   }
-  // The first cause stays, and aborts every engine that is watched.
+  // Records the failure, and aborts every engine that was passed to `abort_on_failure`. Only the
+  // first call has an effect.
   void fail(const std::exception_ptr& cause) noexcept;
-  // Fails with an error that blames this rank, and gives that.
+  // Fails the group with an error that names this rank, followed by `what`, and returns that error.
   std::exception_ptr fail_this_rank(const std::string& what);
-  // For work whose failure would leave the other ranks waiting in a call.
+  // Runs `work`, and fails the group if it throws. Use it where a failure would leave the other
+  // ranks waiting in a call.
   template <typename Work>
   void or_fail(const Work& work) {
     try {
@@ -50,23 +54,23 @@ class GroupStatus {
       throw;
     }
   }
-  // Later calls are refused, and the engines are not aborted.
+  // Makes later calls throw, without aborting the engines.
   void mark_closed();
   void abort_on_failure(const std::shared_ptr<Engine>& engine);
 
-  // No wait may outlast this from now on.
+  // Limits every wait, including those in progress, to `limit`.
   void limit_waits(std::chrono::nanoseconds limit) noexcept { limit_ = limit; }
   [[nodiscard]] std::chrono::nanoseconds wait_limit() const noexcept { return limit_; }
 
   [[nodiscard]] std::vector<int> awaited() const;
   void set_awaited(std::vector<int> job_ranks);
 
-  // Blocks for a task, and lets the program interrupt.
+  // Blocks until the task has ended, and lets the program interrupt the wait.
   void settle(const Task& task) const;
 
  private:
   std::atomic<bool> failed_ = false;
-  std::exception_ptr cause_;  // constant once `failed_` is set
+  std::exception_ptr cause_;  // It is constant once `failed_` is set.
   std::atomic<std::chrono::nanoseconds> limit_ = std::chrono::nanoseconds::max();
 
   mutable std::mutex mutex_;
@@ -74,7 +78,8 @@ class GroupStatus {
   std::vector<int> awaited_;
 };
 
-// Decides how long an engine goes on waiting in one call.
+// Decides when an engine stops waiting in one call. It throws on a timeout, a failure of the group
+// or an interrupt.
 class HostWait final : public CallContext {
  public:
   HostWait(GroupStatus& status, const Request& request,
@@ -85,8 +90,8 @@ class HostWait final : public CallContext {
   ~HostWait();
 
   void keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) override;
-  // The two halves of that. The first throws if the wait has to end, and the second prints a notice
-  // if one is due.
+  // `keep_waiting` calls these two. `check` throws if the wait has to end, and `notify` prints a
+  // notice if one is due.
   void check(std::chrono::nanoseconds waited, std::span<const int> absent);
   void notify(std::chrono::nanoseconds waited, std::span<const int> absent,
               std::string_view explanation = {});

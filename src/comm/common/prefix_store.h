@@ -1,3 +1,4 @@
+// This file gives a group its part of the rendezvous store, and helps to poll it.
 #pragma once
 
 #include <chrono>
@@ -11,10 +12,10 @@
 
 namespace headrace {
 
-// One group's corner of a rendezvous.
+// Gives one group its own keys in a rendezvous, by adding a prefix to them.
 struct PrefixStore {
   std::shared_ptr<Rendezvous> rendezvous;
-  std::vector<int> ranks;  // the group's, as the rendezvous numbers them
+  std::vector<int> ranks;  // These are the group's ranks, as the rendezvous numbers them.
   std::string prefix;
 
   void post(const std::string& key, const std::string& value) const {
@@ -25,10 +26,11 @@ struct PrefixStore {
   }
 };
 
-// Asks `done` at growing intervals; false if the time runs out first.
+// Calls `done` at growing intervals until it returns true. It returns false if the time runs out
+// first.
 bool poll_until(std::chrono::nanoseconds timeout, const std::function<bool()>& done);
 
-// "1.5 s", for messages.
+// Formats a duration for a message, as in "1.5 s".
 std::string in_seconds(std::chrono::nanoseconds time);
 
 }  // namespace headrace

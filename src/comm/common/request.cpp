@@ -79,7 +79,8 @@ void Request::validate() const {
     }
   }
   if (is_reduction() && !is_defined_for(reduction, type)) {
-    fail(Kind::invalid, name_of(type), " has no ", name_of(reduction));
+    fail(Kind::invalid, name_of(type), " has no ", name_of(reduction),
+         " reduction; convert the tensor to another dtype");
   }
   if (is_disjoint) return;
   if (out.size() > 1 || (!out.empty() && !out.front().is_row_major())) refuse_overlap(out, {});

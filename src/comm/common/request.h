@@ -1,3 +1,4 @@
+// This file declares the form that every call to a group takes before it reaches a channel.
 #pragma once
 
 #include <cstddef>
@@ -13,20 +14,25 @@
 
 namespace headrace {
 
-// A call to a group, in tensors. It owns nothing, so a call that runs inline allocates nothing.
-// Each side is the elements of its tensors in row-major order; all are of one dtype and device.
+// Describes one call to a group in terms of tensors. It owns nothing, so that a call that runs
+// inline allocates nothing. Each side consists of the elements of its tensors in row-major order.
+// All tensors have the same dtype and device.
 struct Request {
   Operation operation = Operation::barrier;
   std::span<const Tensor> in{};
   std::span<const Tensor> out{};
   Reduction reduction = Reduction::sum;
   int peer = 0;
-  int tag = 0;  // in a collective, 1 for the first gradient bucket, so that none passes for another
+  // In a collective, the tag numbers gradient buckets from 1, so that no bucket matches another
+  // call.
+  int tag = 0;
   std::span<const std::size_t> in_shares{};
   std::span<const std::size_t> out_shares{};
-  // The caller knows that no two of `out` overlap, which is slow to see among interleaved boxes.
+  // The caller guarantees that no two tensors of `out` overlap. Checking that is slow for
+  // interleaved boxes.
   bool is_disjoint = false;
-  // The call is made inline by an op that has declared these tensors, and must not wait for itself.
+  // The call is made inline by an op that has already declared these tensors, so it must not wait
+  // for that op.
   bool is_declared = false;
 
   [[nodiscard]] bool is_message() const noexcept {
@@ -42,27 +48,29 @@ struct Request {
     return shaped().empty() ? host() : shaped().front().device;
   }
 
-  // Throws unless the tensors fit each other and the reduction. Sizes are the caller's to check.
+  // Throws unless the tensors share a dtype and device, and the reduction is defined for them. The
+  // caller checks the sizes.
   void validate() const;
 
   [[nodiscard]] CallSignature signature(int rank) const noexcept;
-  // Such as "all_reduce(sum) of F32[2, 3]".
+  // Returns text such as "all_reduce(sum) of F32[2, 3]".
   [[nodiscard]] std::string describe(const Members& members) const;
-  // An op that reads and writes what this does.
+  // Returns an op that declares the memory that this call reads and writes.
   [[nodiscard]] Op declaration() const;
 
  private:
-  // The tensors whose shapes all ranks must agree on.
+  // Returns the tensors whose shapes all ranks must agree on.
   [[nodiscard]] std::span<const Tensor> shaped() const noexcept {
     return out.empty() || operation == Operation::all_gather ? in : out;
   }
   static const Device& host() noexcept;
 };
 
-// A request that keeps its tensors alive.
+// Holds a copy of a request, and keeps its tensors alive.
 class OwnedRequest {
  public:
-  // With `shapes` it does not after all, and is good only for claims and words.
+  // With `shapes`, the tensors' memory is not kept, so the copy serves only for signatures and
+  // descriptions.
   enum class Keep : std::uint8_t { memory, shapes };
 
   explicit OwnedRequest(const Request& request, Keep keep = Keep::memory);

@@ -15,7 +15,7 @@ namespace headrace {
 namespace {
 
 constexpr int notice_backoff = 4;
-// A longer timeout stands for none at all.
+// A notice describes a longer timeout as no timeout.
 constexpr std::chrono::days longest_timeout_shown{365};
 
 struct NoticeDelay {

@@ -1,3 +1,4 @@
+// This file prints a notice when a rank has waited long for other ranks.
 #pragma once
 
 #include <chrono>
@@ -9,7 +10,8 @@
 
 namespace headrace {
 
-// How long a wait for another rank lasts before it is announced: 15 s, or HEADRACE_WAIT_NOTICE.
+// Returns how long a rank waits before it prints a notice. That is HEADRACE_WAIT_NOTICE, or 15 s by
+// default.
 std::chrono::nanoseconds wait_notice_delay();
 
 // Announces one long wait on standard error. The first notice is due after the delay above, and
@@ -19,14 +21,15 @@ class WaitNotice {
   // Returns true once for each notice.
   bool is_due(std::chrono::nanoseconds waited);
 
-  // Says that this rank is waiting for `absent`, which is empty if they are not known. The thread's
-  // WaitContext, if it has one, replaces `call` and `explanation`. It prints nothing if another
-  // wait of this process has just named the same ranks, unless its context adds the user's call.
+  // Prints that this rank is waiting for `absent`, which is empty if those ranks are unknown. If
+  // the thread has a WaitContext, that replaces `call` and `explanation`. Nothing is printed if
+  // another wait of this process has just named the same ranks, unless the WaitContext names a new
+  // call.
   void print(const Members& members, std::span<const int> absent, std::string_view call,
              std::chrono::nanoseconds timeout, std::string_view explanation = {}) const;
 
  private:
-  std::chrono::nanoseconds waited_{};  // when the latest notice was due
+  std::chrono::nanoseconds waited_{};  // This is when the latest notice was due.
 };
 
 }  // namespace headrace

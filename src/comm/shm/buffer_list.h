@@ -1,4 +1,4 @@
-// Reading and writing any stretch of a side, whatever its pieces.
+// This file reads and writes any byte range of a Side, however that is divided into pieces.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,8 @@
 
 namespace headrace::shm {
 
-// Calls visit(data, done, bytes) for each run of the stretch; `done` counts the bytes before it.
+// Calls visit(data, done, bytes) for each contiguous run of the range. `done` is the number of
+// bytes visited before that run.
 template <typename Visit>
 void for_each_run(const Side& side, std::size_t offset, std::size_t bytes, const Visit& visit) {
   if (bytes == 0) return;
@@ -29,7 +30,7 @@ inline void read(const Side& side, std::size_t offset, std::size_t bytes, std::b
   });
 }
 
-// Leaves alone what is already in its place.
+// Copies `from` into a range of the side. It skips runs whose source and destination are the same.
 inline void write(const Side& side, std::size_t offset, std::size_t bytes, const std::byte* from,
                   bool bypass_cache = false) {
   for_each_run(side, offset, bytes, [=](std::byte* data, std::size_t done, std::size_t run) {

@@ -10,15 +10,17 @@
 namespace headrace::shm {
 namespace {
 
-// Up to this many bytes from all ranks, a second meeting costs more than everyone reducing it all.
+// Up to this total input of all ranks, every rank reduces everything, which is cheaper than a
+// second round.
 constexpr std::size_t reduced_at_once_bytes = 16 << 10;
-// An output of this size would push more out of the cache than its reader could find there.
+// An output of this size bypasses the cache, because it would evict more than its reader could find
+// there.
 constexpr std::size_t uncached_bytes = 8 << 20;
 constexpr std::size_t description_bytes = 1024;
 
 std::size_t index(int rank) { return static_cast<std::size_t>(rank); }
 
-// What is left of `total` from `offset` on, up to `most`.
+// Returns how many of `total` bytes remain from `offset` on, up to `most`.
 std::size_t clipped(std::size_t total, std::size_t offset, std::size_t most) {
   return offset < total ? std::min(total - offset, most) : 0;
 }
@@ -35,7 +37,7 @@ Collectives::Collectives(const ShmPeers& peers)
 
 void Collectives::run(const Call& call) {
   compared_ = false;
-  // In place, the lines have just been read.
+  // An in-place call never bypasses the cache, because it has just read the same cache lines.
   bypass_cache_ =
       call.out.bytes >= uncached_bytes && call.in.pieces.data() != call.out.pieces.data();
   switch (call.operation) {
@@ -79,7 +81,8 @@ void Collectives::synchronize(const Call& call) {
   };
   FutexEvent& event = segment_.control().collective_event;
   peers_.await(event, *call.context, all_have_arrived, missing);
-  event.notify();  // only the last to come can end anyone's sleep, and it does not wait
+  // Only the last rank to arrive can end another's sleep, and that rank does not wait above.
+  event.notify();
   if (!std::exchange(compared_, true)) compare_signatures(call);
 }
 
@@ -93,7 +96,8 @@ void Collectives::compare_signatures(const Call& call) {
   }
   if (agreed && balance == 0) return;
 
-  // Every rank has seen the same, so all come to one more round.
+  // Every rank has seen the same mismatch, so all take part in one more round to exchange
+  // descriptions.
   auto* description = reinterpret_cast<char*>(next().payload());
   description[call.context->describe().copy(description, description_bytes - 1)] = '\0';
   synchronize(call);
@@ -104,7 +108,8 @@ void Collectives::compare_signatures(const Call& call) {
   throw CallMismatch::among(peers_.members(), calls);
 }
 
-// Always in the order of the ranks, so the bits depend neither on who reduces, nor on where.
+// The inputs are always combined in rank order, so the result depends neither on which rank reduces
+// an element nor on its position.
 void Collectives::combine(const Call& call, std::size_t offset, std::size_t bytes, std::size_t at,
                           std::size_t payload_bytes, std::byte* to, std::byte* second_copy) {
   for_each_run(call.in, offset, bytes,
@@ -136,9 +141,10 @@ void Collectives::reduce_at_once(const Call& call) {
   });
 }
 
-// Each rank reduces one part of every chunk, and leaves the result where it found the terms: in the
-// others' slots. Each collects it there two rounds later, just before it fills that slot again. So
-// a cache line is always written by the core that has just read it, which halves their journeys.
+// Each rank reduces one part of every chunk, and writes the result over the inputs in the other
+// ranks' slots. Each rank collects the result there two rounds later, just before it refills that
+// slot. A cache line is thus always written by the core that has just read it, which halves the
+// transfers between cores.
 void Collectives::reduce_in_parts(const Call& call) {
   const std::size_t total = call.in.bytes;
   const std::size_t part =
@@ -164,7 +170,7 @@ void Collectives::collect_and_fill(const Call& call, std::size_t out_offset, std
     write(call.out, out_offset, collected, place, bypass_cache_);
     return read(call.in, in_offset, filled, place);
   }
-  // In one pass, the waits for memory and for the other core overlap.
+  // Collecting and filling in one pass overlaps the waits for memory and for the other core.
   for_each_run(call.out, out_offset, filled,
                [&](std::byte* out, std::size_t done, std::size_t run) {
                  for_each_run(call.in, in_offset + done, run,
@@ -240,7 +246,8 @@ void Collectives::all_gather(const Call& call) {
 }
 
 void Collectives::exchange(const Call& call) {
-  // Calls `move` with each rank, and the offset and size of this round's stretch of its share.
+  // Calls `move` for each rank, with the offset and size of the part of its share that this round
+  // moves.
   const auto each_share = [this](const Side& side, std::size_t begin, const auto& move) {
     std::size_t start = 0;
     for (int rank = 0; const std::size_t share : side.shares) {

@@ -1,3 +1,4 @@
+// This file has the collective algorithms of the shared-memory engine.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +10,10 @@
 
 namespace headrace::shm {
 
-// Collectives go in rounds. In each, every rank fills its slot, meets the others, and reads theirs.
-// A rank that has met the others in one round knows that they have finished reading the last, so
-// two slots are enough, and it fills the next while they still read this one. Not thread-safe.
+// Runs collectives over a shared segment, in rounds. In a round, every rank fills its slot,
+// synchronizes with the other ranks, and reads their slots. Once a rank has synchronized, all ranks
+// have finished reading the previous round. Two slots for each rank are therefore enough: it fills
+// one while the others still read the other. This class is not thread-safe.
 class Collectives {
  public:
   explicit Collectives(const ShmPeers& peers);
@@ -29,16 +31,18 @@ class Collectives {
   void all_gather(const Call& call);
   void exchange(const Call& call);
 
-  // This rank's slot for the coming round, and anyone's for the round that has just met.
+  // `next` is this rank's slot for the coming round. `current` is a rank's slot for the round that
+  // has just synchronized.
   [[nodiscard]] Slot& next() const noexcept { return segment_.slot(rank_, round_ + 1); }
   [[nodiscard]] Slot& current(int rank) const noexcept { return segment_.slot(rank, round_); }
 
-  // The first meeting of a call also compares claims, and throws if they differ.
+  // Publishes this rank's slot, and waits for all other ranks. The first round of a call also
+  // compares the call signatures, and throws if they differ.
   void synchronize(const Call& call);
   void compare_signatures(const Call& call);
 
-  // Reduces our input from `offset` on with what each other rank shows `at`, into `to` and any
-  // `echo`.
+  // Reduces this rank's input from `offset` on with the other ranks' payloads from `at` on. It
+  // writes the result to `to`, and to `second_copy` unless that is null.
   void combine(const Call& call, std::size_t offset, std::size_t bytes, std::size_t at,
                std::size_t payload_bytes, std::byte* to, std::byte* second_copy = nullptr);
   void copy_own_part(const Call& call, std::size_t in_offset, std::size_t out_offset,
@@ -49,7 +53,7 @@ class Collectives {
   const simd::Kernels& kernels_ = simd::kernels();
   const int rank_;
   const int ranks_;
-  const std::size_t part_bytes_;  // of a slot, for each rank
+  const std::size_t part_bytes_;  // This much of a slot is meant for each rank.
 
   std::uint64_t round_ = 0;
   bool compared_ = false;

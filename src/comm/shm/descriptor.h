@@ -1,3 +1,4 @@
+// This file has the system-call helpers of the shared-memory engine.
 #pragma once
 
 #include <unistd.h>
@@ -11,7 +12,7 @@
 
 namespace headrace::shm {
 
-// Gives `result`, or throws errno if it is negative.
+// Returns the result of a system call, or throws an error with errno if it is negative.
 template <typename Result>
 Result checked(Result result, const char* action) {
   if (result < 0)
@@ -19,13 +20,14 @@ Result checked(Result result, const char* action) {
   return result;
 }
 
+// Owns a file descriptor, and closes it.
 class Descriptor {
  public:
   explicit Descriptor(int number) noexcept : number_(number) {}
   Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&&) = delete;
   ~Descriptor() {
-    if (number_ >= 0) std::ignore = close(number_);  // none of these has anything to flush
+    if (number_ >= 0) std::ignore = close(number_);  // A socket or memfd has nothing to flush.
   }
 
   [[nodiscard]] int number() const noexcept { return number_; }

@@ -29,8 +29,8 @@ class ShmEngine final : public Engine {
   void check() override { peers_.check_all(); }
 
   void abort(const std::exception_ptr& cause) noexcept override {
-    attempt(
-        [&] { peers_.publish_abort(cause); });  // without one, the others run into their timeout
+    // If no record can be published, the other ranks run into their timeout.
+    attempt([&] { peers_.publish_abort(cause); });
   }
 
  private:

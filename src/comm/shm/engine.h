@@ -1,3 +1,4 @@
+// This file is the entry point of the shared-memory engine.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace headrace::shm {
 
-// The engine for ranks on one machine. It checks claims, and has every reduction.
+// Returns the engine for ranks on one machine. It checks call signatures, and supports every
+// reduction.
 std::unique_ptr<Engine> make_engine(std::unique_ptr<Segment> segment, Members members);
 
 }  // namespace headrace::shm

@@ -1,3 +1,4 @@
+// This file lets ranks sleep on a word of shared memory.
 #pragma once
 
 #include <atomic>
@@ -6,12 +7,13 @@
 
 namespace headrace::shm {
 
-// Wakes sleepers in any process, and costs no system call when there are none. A sleeper arms it,
-// looks once more for what it awaits, and sleeps; whoever brings that about rings afterwards.
+// Wakes sleeping threads in any process, and costs no system call when none sleeps. A waiter calls
+// `arm`, checks its condition once more, and calls `sleep`. A thread that makes the condition true
+// calls `notify` afterwards.
 class FutexEvent {
  public:
   void arm() noexcept { armed_.exchange(1); }
-  // May return early.
+  // Sleeps until a notification, or for at most `longest`. It may return early.
   void sleep(std::chrono::nanoseconds longest);
 
   void notify() {
@@ -22,7 +24,7 @@ class FutexEvent {
  private:
   static void full_fence() noexcept {
 #ifdef __SANITIZE_THREAD__
-    __sync_synchronize();  // GCC refuses the standard one there
+    __sync_synchronize();  // GCC refuses the standard fence under ThreadSanitizer.
 #else
     std::atomic_thread_fence(std::memory_order_seq_cst);
 #endif

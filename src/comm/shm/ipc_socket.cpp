@@ -37,7 +37,7 @@ bool is_same_user(const Descriptor& connection) {
   return peer.uid == geteuid();
 }
 
-// One byte, with room for a descriptor beside it.
+// Holds a message of one byte, with room for a file descriptor as ancillary data.
 struct FdMessage {
   FdMessage() {
     message.msg_iov = &content;
@@ -83,7 +83,7 @@ void FdServer::serve() const {
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(rights), &segment_, sizeof segment_);
-    // An applicant that gets nothing says so in its answer.
+    // A failure is ignored here, because a client that receives nothing reports that in its answer.
     std::ignore = sendmsg(client.number(), &fd_message.message, MSG_NOSIGNAL);
   }
 }
@@ -94,9 +94,9 @@ FdClient::FdClient(std::string name)
 bool FdClient::try_to_connect() const {
   const Address address(name_);
   const int result = connect(socket_.number(), address.get(), address.size);
-  if (result < 0 && errno == EAGAIN) return false;  // its queue is full
-  checked(result, "reach the first rank on this machine");
-  if (!is_same_user(socket_)) fail(Kind::memory, "the first rank belongs to another user");
+  if (result < 0 && errno == EAGAIN) return false;  // The server's backlog is full.
+  checked(result, "reach the group's rank 0 on this machine");
+  if (!is_same_user(socket_)) fail(Kind::memory, "the group's rank 0 runs as another user");
   return true;
 }
 
@@ -109,7 +109,7 @@ std::optional<Descriptor> FdClient::receive() {
   checked(result, "receive the segment");
   const cmsghdr* rights = CMSG_FIRSTHDR(&fd_message.message);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS)
-    fail(Kind::memory, "the segment was not handed over");
+    fail(Kind::memory, "the group's rank 0 did not send the shared segment");
   int number = -1;
   std::memcpy(&number, CMSG_DATA(rights), sizeof number);
   return Descriptor(number);

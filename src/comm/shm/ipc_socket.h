@@ -1,5 +1,6 @@
-// Passes a segment from one process to others of the same user, through a socket in the abstract
-// namespace. Neither has a name in any file system, so nothing is left behind. No call blocks.
+// This file passes a segment's file descriptor to other processes of the same user, through a Unix
+// socket in the abstract namespace. Neither the segment nor the socket has a name in a file system,
+// so nothing is left behind. No call blocks.
 #pragma once
 
 #include <optional>
@@ -9,13 +10,14 @@
 
 namespace headrace::shm {
 
-// 32 random hexadecimal digits.
+// Returns 32 random hexadecimal digits.
 std::string random_name();
 
+// Listens under a name, and sends a file descriptor to each client.
 class FdServer {
  public:
   FdServer(const std::string& name, const Descriptor& segment);
-  // Hands the segment to all who have applied.
+  // Sends the descriptor to every client that has connected so far.
   void serve() const;
 
  private:
@@ -23,11 +25,12 @@ class FdServer {
   int segment_;
 };
 
+// Receives a file descriptor from an FdServer.
 class FdClient {
  public:
-  // Throws if nobody here offers anything by that name.
+  // Connects to the FdServer of this name. It throws if this machine has none.
   explicit FdClient(std::string name);
-  // Nothing until it has been served.
+  // Returns the descriptor, or nothing if the server has not sent it yet.
   std::optional<Descriptor> receive();
 
  private:

@@ -14,11 +14,12 @@
 namespace headrace::shm {
 namespace {
 
-// Changes with anything in segment.h, so that two releases do not misread each other.
+// Increase this with any change to the layout in segment.h, so that two releases do not misread
+// each other.
 constexpr std::uint64_t layout_version = 2;
 
 std::size_t payload_bytes_for(std::size_t ranks) {
-  // A round has to stay in the cache, and to have a part for each rank.
+  // The slots of a round must fit in the cache, and each slot must have a part for every rank.
   constexpr std::size_t all_slots = 16 << 20;
   const std::size_t usual =
       std::min<std::size_t>(512 << 10, std::bit_floor(all_slots / (2 * ranks)));
@@ -30,7 +31,7 @@ std::size_t ring_bytes_for(std::size_t ranks) {
   return std::clamp<std::size_t>(std::bit_floor(all_rings / (ranks * ranks)), 256, 256 << 10);
 }
 
-// Process ids mean nothing across containers.
+// Identifies this process by a random token, because process ids are not unique across containers.
 struct Identity {
   std::uint64_t token = [] {
     std::random_device source;
@@ -38,8 +39,8 @@ struct Identity {
   }();
 };
 
-// A rank holds the lock on its byte of the file. The kernel drops it when the process ends, however
-// that happens, and a forked child does not inherit it.
+// Describes the lock that a rank holds on its own byte of the file. The kernel drops the lock
+// however the process ends, and a forked child does not inherit it.
 flock lock_of(int rank) {
   flock lock{};
   lock.l_type = F_WRLCK;
@@ -61,8 +62,8 @@ Segment::Segment(Descriptor descriptor, int own_rank, int count)
       bytes_(ring_buffers_ + (index(count) * index(count) * (sizeof(RingBuffer) + ring_bytes))) {}
 
 Segment::~Segment() {
-  if (memory_ != nullptr)
-    std::ignore = munmap(memory_, bytes_);  // it cannot fail on a whole mapping
+  // Unmapping a whole mapping cannot fail.
+  if (memory_ != nullptr) std::ignore = munmap(memory_, bytes_);
 }
 
 std::unique_ptr<Segment> Segment::create(const std::string& name, int ranks) {
@@ -90,7 +91,8 @@ std::unique_ptr<Segment> Segment::join(Descriptor descriptor, const std::string&
   if (std::cmp_equal(status.st_size, segment->bytes_)) segment->map();
   if (segment->memory_ == nullptr || segment->control().layout != layout_version ||
       name != std::string_view(segment->control().name.data(), segment->control().name.size())) {
-    fail(Kind::memory, "the segment is for another number of ranks, or of another release");
+    fail(Kind::memory, "the shared segment does not fit a group of ", ranks,
+         " ranks; give every rank the same size and the same release of headrace");
   }
   segment->register_rank();
   return segment;
@@ -107,15 +109,15 @@ void Segment::map() {
 void Segment::register_rank() {
   const flock lock = lock_of(rank);
   checked(fcntl(descriptor_.number(), F_SETLK, &lock),
-          "take a seat, which another process of this rank may have");
+          "register in the shared segment, where another process may already have this rank");
   rank_state(rank).process = per_process<Identity>().token;
 }
 
 bool Segment::has_died(int other) const {
-  if (rank_state(other).process == rank_state(rank).process)
-    return false;  // its lock would not show
+  // F_GETLK does not report the locks of the calling process.
+  if (rank_state(other).process == rank_state(rank).process) return false;
   flock lock = lock_of(other);
-  checked(fcntl(descriptor_.number(), F_GETLK, &lock), "look for a rank");
+  checked(fcntl(descriptor_.number(), F_GETLK, &lock), "check whether a rank is alive");
   return lock.l_type == F_UNLCK && !rank_state(other).left;
 }
 

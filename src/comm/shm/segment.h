@@ -1,4 +1,5 @@
-// The memory that a group's ranks share, and where everything lies in it. It starts as zeros.
+// This file defines the layout of the memory that a group's ranks share. The memory starts as
+// zeros.
 #pragma once
 
 #include <array>
@@ -14,10 +15,10 @@
 
 namespace headrace::shm {
 
-// Processors fetch cache lines in pairs.
+// Data that different ranks write is this far apart, because processors fetch cache lines in pairs.
 inline constexpr std::size_t cache_line_pair = 128;
 
-// Why the group has failed, in the words of the first rank to know.
+// Holds the reason why the group has failed. The first rank to detect a failure writes it.
 struct AbortRecord {
   enum State : std::uint8_t { none, being_written, published };
 
@@ -27,21 +28,23 @@ struct AbortRecord {
   std::array<char, 1024> message;
 };
 
+// Holds the state of the whole group, at the start of the segment.
 struct Control {
   std::array<char, 32> name;
   std::uint64_t layout;
-  alignas(cache_line_pair) FutexEvent collective_event;  // of collectives
+  alignas(cache_line_pair) FutexEvent collective_event;  // Ranks in a collective sleep on this.
   AbortRecord abort_record;
 };
 
+// Identifies one rank's process, and records whether the rank has left the group.
 struct alignas(cache_line_pair) RankState {
   std::uint64_t process;
   std::atomic<bool> left;
-  FutexEvent message_event;  // of messages
+  FutexEvent message_event;  // The rank's sends and receives sleep on this.
 };
 
-// What a rank shows the others in one round. The smallest payloads arrive in the same pair of cache
-// lines as the news of them; the others follow it.
+// Holds what one rank publishes in one round. A small payload shares a pair of cache lines with the
+// round number, so both arrive together. A larger payload follows the struct.
 struct alignas(cache_line_pair) Slot {
   std::atomic<std::uint64_t> round;
   CallSignature signature;
@@ -53,7 +56,7 @@ struct alignas(cache_line_pair) Slot {
   }
 };
 
-// Bytes on their way from one rank to another. The ring itself follows.
+// Holds the positions of the ring buffer from one rank to another. The data follows the struct.
 struct RingBuffer {
   alignas(cache_line_pair) std::atomic<std::uint64_t> written;
   alignas(cache_line_pair) std::atomic<std::uint64_t> read;
@@ -61,11 +64,15 @@ struct RingBuffer {
   [[nodiscard]] std::byte* data() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
+// Maps the shared memory. It holds a Control, a RankState and two slots for each rank, and a
+// RingBuffer for each sender and receiver, in that order.
 class Segment {
  public:
-  // Both take a seat. All memory is reserved here, so that no later touch can fail.
+  // Creates a segment, and registers this process as rank 0. It reserves all the memory, so that no
+  // later access can fail.
   static std::unique_ptr<Segment> create(const std::string& name, int ranks);
-  // Throws unless the memory itself shows that it is the segment of this name.
+  // Maps a segment, and registers this process as `rank`. It throws unless the segment's size,
+  // layout version and stored name are the expected ones.
   static std::unique_ptr<Segment> join(Descriptor descriptor, const std::string& name, int rank,
                                        int ranks);
   Segment(const Segment&) = delete;
@@ -74,15 +81,15 @@ class Segment {
 
   const int rank;
   const int ranks;
-  const std::size_t payload_bytes;  // of a slot
-  const std::size_t ring_bytes;     // of a pipe
+  const std::size_t payload_bytes;  // This is the capacity of a Slot.
+  const std::size_t ring_bytes;     // This is the capacity of a RingBuffer.
 
   [[nodiscard]] const Descriptor& descriptor() const noexcept { return descriptor_; }
   [[nodiscard]] Control& control() const noexcept { return at<Control>(0); }
   [[nodiscard]] RankState& rank_state(int of) const noexcept {
     return at<RankState>(sizeof(Control) + (index(of) * sizeof(RankState)));
   }
-  // Rounds take turns between two slots.
+  // Returns a rank's slot for a round. Rounds alternate between two slots.
   [[nodiscard]] Slot& slot(int of, std::uint64_t round) const noexcept {
     return at<Slot>(slots_ + (((2 * index(of)) + (round % 2)) * (sizeof(Slot) + payload_bytes)));
   }
@@ -91,7 +98,7 @@ class Segment {
                                            (sizeof(RingBuffer) + ring_bytes)));
   }
 
-  // Whether a rank's process has ended without leaving the group.
+  // Returns whether a rank's process has ended without leaving the group.
   [[nodiscard]] bool has_died(int other) const;
 
  private:

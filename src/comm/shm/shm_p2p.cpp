@@ -13,21 +13,22 @@ struct FrameHeader {
   std::uint64_t bytes = 0;
 };
 
-// A side of one piece.
+// Presents one buffer as a Side.
 struct SingleBuffer {
   SingleBuffer(void* data, std::size_t bytes) : piece{static_cast<std::byte*>(data), bytes} {}
   [[nodiscard]] Side side() const { return {{&piece, 1}, piece.bytes}; }
   Piece piece;
 };
 
-// How much may pass at `position` of a ring: in quarters, so that both ends copy at once.
+// Returns how many bytes may be copied at `position`. A ring buffer is used in quarters, so that
+// the sender and the receiver can copy at the same time.
 std::size_t stride(std::uint64_t position, std::size_t ring_bytes) {
   return (ring_bytes / 4) - (position % (ring_bytes / 4));
 }
 
 }  // namespace
 
-// Gives an end back, to whichever of our threads is waiting for it.
+// Releases an endpoint at the end of a scope, and wakes the threads of this rank that wait for it.
 class ShmP2p::EndpointGuard {
  public:
   EndpointGuard(std::atomic<bool>& taken, FutexEvent& message_event) noexcept
@@ -36,7 +37,7 @@ class ShmP2p::EndpointGuard {
   EndpointGuard& operator=(const EndpointGuard&) = delete;
   ~EndpointGuard() {
     taken_ = false;
-    attempt([this] { message_event_.notify(); });  // sleepers wake soon in any case
+    attempt([this] { message_event_.notify(); });  // If this fails, sleepers soon time out.
   }
 
  private:
@@ -66,7 +67,7 @@ void ShmP2p::receive(Call& call) {
     if (rank == call.peer || (call.peer == any_rank && rank != segment_.rank))
       senders.ranks.push_back(rank);
   }
-  // For each sender, how many early messages there had been when we last looked among them.
+  // This records each sender's `unexpected_count` as of the last search of its messages.
   std::vector<std::uint64_t> seen(endpoints_.size());
   const auto try_receive_from = [&](int from) {
     Endpoints& end = endpoints(from);
@@ -83,7 +84,8 @@ void ShmP2p::receive(Call& call) {
       message_event(segment_.rank), *call.context,
       [&] { return std::ranges::any_of(senders.ranks, try_receive_from); },
       [&] {
-        // What a rank sent before it went is still being taken in, by another of our threads.
+        // Another thread of this rank may still be reading what a sender wrote before it left or
+        // died.
         const auto is_busy = [&](int from) { return endpoints(from).receiving.load(); };
         senders.still_arriving = std::ranges::any_of(senders.ranks, is_busy);
         return senders;

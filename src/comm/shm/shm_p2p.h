@@ -1,3 +1,4 @@
+// This file has the point-to-point messages of the shared-memory engine.
 #pragma once
 
 #include <atomic>
@@ -10,8 +11,9 @@
 
 namespace headrace::shm {
 
-// Messages between two ranks, through a pipe for each direction. One that arrives ahead of the tag
-// that is wanted waits in the receiver's own memory. Thread-safe.
+// Sends and receives messages through one ring buffer for each sender and receiver. A message that
+// arrives before the one with the wanted tag is set aside in the receiver's private memory. This
+// class is thread-safe.
 class ShmP2p {
  public:
   explicit ShmP2p(const ShmPeers& peers);
@@ -20,18 +22,21 @@ class ShmP2p {
   void receive(Call& call);
 
  private:
-  // Our ends of the pipes to and from one rank. One thread uses an end for a whole message.
+  // Holds this rank's ends of the ring buffers to and from one peer. A thread holds an end for a
+  // whole message.
   struct Endpoints {
     std::atomic<bool> sending = false;
     std::atomic<bool> receiving = false;
-    std::multimap<std::int64_t, std::vector<std::byte>> unexpected;  // by tag, oldest first
+    // These are the messages that were set aside, by tag and oldest first.
+    std::multimap<std::int64_t, std::vector<std::byte>> unexpected;
     std::atomic<std::uint64_t> unexpected_count = 0;
   };
   class EndpointGuard;
 
-  // Takes what has come from one rank, up to the message that `call` wants; false if that has not.
+  // Reads the messages from one rank, up to the one that `call` wants. It returns false if that has
+  // not arrived.
   bool collect(int from, const Call& call);
-  // Both block until all of `side` has passed.
+  // These write and read a ring buffer. Both block until all of `side` has been copied.
   void push(int to, const Side& side, CallContext& context);
   void pull(int from, const Side& side, CallContext& context);
 

@@ -8,7 +8,7 @@ namespace headrace::shm {
 
 ShmPeers::~ShmPeers() {
   segment_->rank_state(members_.rank).left = true;
-  attempt([this] { notify_all(); });  // sleepers wake soon in any case
+  attempt([this] { notify_all(); });  // If this fails, sleepers soon time out.
 }
 
 void ShmPeers::notify_all() const {
@@ -64,7 +64,9 @@ std::exception_ptr ShmPeers::find_failure(const Awaited& awaited, bool is_collec
         died.push_back(rank);
       }
     }
-    throw_if_aborted();  // after those: a rank that goes because of a failure has told us of it
+    // The abort record is checked last, because a rank that exits after a failure has published it
+    // by then.
+    throw_if_aborted();
     if (awaited.still_arriving) return;
     if (awaited.any_will_do && died.size() + left.size() < awaited.ranks.size()) return;
     if (!died.empty())

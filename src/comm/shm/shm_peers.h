@@ -1,3 +1,4 @@
+// This file has the waits and the failure detection of the shared-memory engine.
 #pragma once
 
 #include <chrono>
@@ -11,14 +12,15 @@
 
 namespace headrace::shm {
 
-// The ranks of one segment: how to wait for them, and what has become of them. Thread-safe.
+// Waits for the other ranks of a segment, and detects those that have died, left or aborted. This
+// class is thread-safe.
 class ShmPeers {
  public:
   ShmPeers(std::unique_ptr<Segment> segment, Members members)
       : segment_(std::move(segment)), members_(std::move(members)) {}
   ShmPeers(const ShmPeers&) = delete;
   ShmPeers& operator=(const ShmPeers&) = delete;
-  // Leaves.
+  // Marks this rank as having left the group, and wakes the other ranks.
   ~ShmPeers();
 
   [[nodiscard]] const Segment& segment() const noexcept { return *segment_; }
@@ -29,19 +31,22 @@ class ShmPeers {
         AbortRecord::published)
       throw_abort();
   }
-  // Also throws if any rank has died.
+  // Throws if any rank has aborted or died.
   void check_all() const;
+  // Tells all ranks why the group has failed, unless another rank has already done so.
   void publish_abort(const std::exception_ptr& cause) const;
 
-  // The ranks that a wait is for.
+  // Describes the ranks that a wait depends on.
   struct Awaited {
     std::vector<int> ranks{};
     bool any_will_do = false;
-    bool still_arriving = false;  // so that their having gone does not matter yet
+    // Their data is still being read, so it does not matter yet if they are gone.
+    bool still_arriving = false;
   };
 
-  // Blocks until `ready()`: it spins, then yields, so that more ranks than cores work, and then
-  // sleeps on `bell`. In a collective, the death of any rank ends the wait.
+  // Blocks until `ready()` returns true. It first spins, then yields so that ranks can outnumber
+  // cores, and then sleeps on `event`. In a collective, the death of any rank ends the wait with an
+  // error.
   template <typename Ready, typename FindAwaited>
   void await(FutexEvent& event, CallContext& context, const Ready& ready,
              const FindAwaited& find_awaited) const {
@@ -60,7 +65,7 @@ class ShmPeers {
       const Awaited awaited = find_awaited();
       const auto failure =
           find_failure(awaited, &event == &segment_->control().collective_event, context);
-      if (ready()) return;  // a rank may have done its part and gone, since we last looked
+      if (ready()) return;  // A rank may have done its part and left since the last check.
       if (failure) std::rethrow_exception(failure);
       context.keep_waiting(Clock::now() - start, awaited.ranks);
     }
@@ -70,7 +75,7 @@ class ShmPeers {
   using Clock = std::chrono::steady_clock;
 
   static constexpr int spins = 64;
-  // Longer than it takes to wake a rank, or two would take turns at falling asleep.
+  // This exceeds the time to wake a rank, or two ranks would put each other to sleep in turn.
   static constexpr std::chrono::microseconds yielding_time{200};
   static constexpr std::chrono::milliseconds first_sleep{2};
   static constexpr std::chrono::milliseconds longest_sleep{25};

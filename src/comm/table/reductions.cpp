@@ -8,8 +8,8 @@ namespace {
 
 struct DTypeMapping {
   DType dtype;
-  hr_element element;     // of each half, if it is complex
-  hr_element other_sign;  // whose sums and products have the same bits
+  hr_element element;     // For a complex dtype, this is the type of each half.
+  hr_element other_sign;  // Sums and products of this type give the same bits.
 };
 
 constexpr DTypeMapping dtype_mappings[] = {
@@ -30,7 +30,7 @@ std::optional<hr_operator> operator_for(DType dtype, Reduction reduction) {
     return std::nullopt;
   }
   if (reduction == sum) return HR_SUM;
-  // A sum of integers would wrap before it was divided.
+  // Integers are not averaged, because their sum would wrap before the division.
   if (reduction == average && dtype > DType::i64) return HR_AVERAGE;
   if (is_complex_dtype(dtype)) return std::nullopt;
   if (reduction == product) return HR_PRODUCT;
@@ -39,8 +39,9 @@ std::optional<hr_operator> operator_for(DType dtype, Reduction reduction) {
   return std::nullopt;
 }
 
-// A sum of F16 overflows long before the average would. In 8 bits, an inexact 1 / ranks would bias
-// every element the same way.
+// Returns whether an average may be computed as a sum times 1 / ranks. A sum of F16 overflows long
+// before the average would. BF16 has 8 bits of precision, so an inexact 1 / ranks would bias every
+// element in the same direction.
 bool can_scale_a_sum(hr_element element, int ranks) {
   return element == HR_F32 || element == HR_F64 ||
          (element == HR_BF16 && std::has_single_bit(static_cast<unsigned>(ranks)));

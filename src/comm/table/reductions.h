@@ -1,4 +1,4 @@
-// How a reduction is made of those that a table of collectives has.
+// This file expresses a reduction in terms of those that a plug-in's table of collectives offers.
 #pragma once
 
 #include <cstddef>
@@ -13,11 +13,12 @@ namespace headrace {
 struct ReductionSpec {
   hr_element element;
   hr_operator op;
-  std::size_t width;         // of an element
-  bool then_scales = false;  // the result is yet to be multiplied by 1 / ranks
+  std::size_t width;         // This is the size of an element, in bytes.
+  bool then_scales = false;  // The result must then be multiplied by 1 / ranks.
 };
 
-// Nothing if only the host can do it as Reduction describes it.
+// Returns how the table can do a reduction, or nothing if only the host can do it as Reduction
+// specifies.
 std::optional<ReductionSpec> reduction_spec_for(const hr_collectives& table, DType dtype,
                                                 Reduction reduction, int ranks) noexcept;
 

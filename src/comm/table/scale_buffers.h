@@ -1,3 +1,4 @@
+// This file supplies the constants with which a plug-in's sum becomes an average.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +9,12 @@
 
 namespace headrace {
 
-// Device memory that is full of one number. With no kernels of our own, a sum is divided by taking
-// its product with such buffers on the other ranks.
+// Caches device buffers that are filled with one number. A plug-in's device has no kernels of ours,
+// so a sum is divided by reducing it, as a product, with such buffers on the other ranks.
 class ScaleBuffers {
  public:
-  // At least `bytes` of 1 / divisor, as BF16, F32 or F64, for work that follows `stream`.
+  // Returns at least `bytes` of memory filled with 1 / divisor, as BF16, F32 or F64. It is valid
+  // for work that follows `stream`.
   const void* reciprocal(const TableCommunicator& communicator, hr_stream stream,
                          hr_element element, int divisor, std::size_t bytes);
 
@@ -22,7 +24,7 @@ class ScaleBuffers {
     std::size_t bytes = 0;
   };
 
-  std::map<std::pair<hr_element, int>, Filled> filled_;  // the communicator keeps them
+  std::map<std::pair<hr_element, int>, Filled> filled_;  // The communicator owns the memory.
 };
 
 }  // namespace headrace

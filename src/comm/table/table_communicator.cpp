@@ -25,7 +25,8 @@ std::shared_ptr<TableCommunicator> TableCommunicator::open(const hr_collectives&
   auto self = std::make_shared<TableCommunicator>(table, device, rank, size);
   const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
   auto opened = outcome->get_future();
-  // The call cannot be interrupted. If it is given up on, its thread is the last holder.
+  // The library's `open` cannot be interrupted, so it runs on its own thread. If the wait below
+  // ends early, that thread becomes the last owner of the communicator.
   start_thread("hr-connect", [self, unique_id, outcome] {
     outcome->set_value(attempt([&] {
       hr_communicator handle = nullptr;
@@ -58,7 +59,7 @@ void TableCommunicator::keep(Tensor tensor) const {
 }
 
 void TableCommunicator::check() const {
-  // A call that is in progress finds the same failure.
+  // If another thread holds the lock, its call will find the same failure.
   const std::unique_lock lock(held_->mutex, std::try_to_lock);
   throw_if_aborted();
   if (lock && table.check != nullptr) {
@@ -86,7 +87,7 @@ void TableCommunicator::release() const noexcept {
     const std::scoped_lock lock(held->mutex);
     if (!std::exchange(held->is_open, false)) return;
     if (close != nullptr && close(index, held->handle) == HR_OK) return held->kept.clear();
-    std::ignore = abort(index, held->handle);  // nobody is left to hear of a failure
+    std::ignore = abort(index, held->handle);  // No caller is left to report a failure to.
   });
 }
 

@@ -1,3 +1,4 @@
+// This file manages the life of one communicator of a plug-in's collective library.
 #pragma once
 
 #include <atomic>
@@ -13,14 +14,14 @@
 
 namespace headrace {
 
-// Throws the table's account of a failed call.
+// Throws the table's last error unless `status` is HR_OK.
 void check_call(const hr_collectives& table, Device device, hr_status status);
 
-// One rank's handle from a table of collectives, which gets one call at a time. It is released in
-// the background when its last holder lets go, or at an abort.
+// Owns one rank's communicator from a table of collectives, and serializes the calls on it. The
+// communicator is released in the background, on an abort or when its last owner is gone.
 class TableCommunicator {
  public:
-  // Blocks until all ranks have come, asking `caller` meanwhile.
+  // Opens a communicator. It blocks until all ranks have joined, and polls `context` meanwhile.
   static std::shared_ptr<TableCommunicator> open(const hr_collectives& table, Device device,
                                                  const std::string& unique_id, int rank, int size,
                                                  CallContext& context);
@@ -43,7 +44,8 @@ class TableCommunicator {
     check_call(table, device, entry(device.index(), held_->handle, arguments...));
   }
 
-  // For memory that queued calls use. Freeing it may wait for the device.
+  // Keeps memory that queued calls use until the communicator is released, because freeing it may
+  // wait for the device.
   void keep(Tensor tensor) const;
   void check() const;
   void abort(const std::exception_ptr& cause) noexcept;
@@ -61,7 +63,7 @@ class TableCommunicator {
   void release() const noexcept;
 
   std::shared_ptr<Held> held_ = std::make_shared<Held>();
-  std::exception_ptr cause_;  // once `aborted_`
+  std::exception_ptr cause_;  // It is set before `aborted_`.
   std::atomic<bool> aborted_ = false;
 };
 

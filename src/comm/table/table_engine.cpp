@@ -11,7 +11,7 @@
 namespace headrace {
 namespace {
 
-// Bounds the device memory that factors take.
+// A sum is scaled in parts of this size, which bounds the device memory of the scale buffers.
 constexpr std::size_t scaled_at_once_bytes = 16 << 20;
 constexpr int every_rank = -1;
 
@@ -85,8 +85,9 @@ class TableEngine final : public Engine {
     }
   }
 
-  // Divides the root's sum by the number of ranks, as a product to which one rank brings the sum,
-  // the next the reciprocal, and the others ones. It is rounded once, in whatever order.
+  // Divides the root's sum by the number of ranks, through a product reduction. One rank
+  // contributes the sum, the next the reciprocal, and all others ones. The result is therefore
+  // rounded only once, in whatever order the library multiplies.
   void scale(int root, hr_stream stream, const ReductionSpec& spec, std::byte* sum,
              std::size_t bytes) {
     const int holder = std::max(root, 0);
@@ -147,13 +148,15 @@ class TableEngine final : public Engine {
     exchange(call.stream, std::move(messages));
   }
 
-  // What a rank sends to itself, which comes before its receipt, is a copy.
+  // Runs sends and receives together. A send of this rank to itself must be listed before the
+  // matching receive, and the two become a local copy.
   void exchange(hr_stream stream, std::vector<hr_message> messages) const {
     const auto own = std::ranges::stable_partition(
         messages, [this](const hr_message& each) { return each.peer != communicator_->rank; });
     if (own.size() == 2 && own[0].data != own[1].data) {
       const Device device = communicator_->device;
-      // Ranks that disagree are told so, but may have come this far.
+      // The sizes differ if the ranks' calls do not match, which may be reported only after this
+      // point.
       const std::size_t bytes = std::min(own[0].bytes, own[1].bytes);
       device.check(device.backend().copy(device.index(), stream, HR_WITHIN_DEVICE, own[1].data,
                                          own[0].data, bytes));

@@ -1,3 +1,4 @@
+// This file implements Engine on the C table of collectives.h.
 #pragma once
 
 #include <memory>
@@ -6,7 +7,8 @@
 
 namespace headrace {
 
-// Drives a table of collectives, and builds those that it lacks from those that it has.
+// Returns an engine that calls a plug-in's table of collectives, and builds the missing collectives
+// from the others.
 std::unique_ptr<Engine> table_engine(std::shared_ptr<TableCommunicator> communicator);
 
 }  // namespace headrace

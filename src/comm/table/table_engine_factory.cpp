@@ -28,7 +28,8 @@ class TableEngineFactory final : public EngineFactory {
   std::unique_ptr<Engine> open(Device device, const std::string& unique_id, int rank, int size,
                                CallContext& context) override {
     if (unique_id.size() != HR_TICKET_BYTES) {
-      fail(Kind::invalid, "this ticket is not one of ", table_.name, "'s");
+      fail(Kind::invalid, table_.name, " needs a unique id of ", HR_TICKET_BYTES, " bytes, not ",
+           unique_id.size());
     }
     return table_engine(TableCommunicator::open(table_, device, unique_id, rank, size, context));
   }
@@ -60,7 +61,8 @@ hr_collectives checked_copy(const hr_collectives& given) {
   return table;
 }
 
-// Adds to `refusals` why a plug-in that may have been meant cannot be used.
+// Returns a factory from the first loaded plug-in that has collectives for `backend`, or null. It
+// appends to `refusals` the reason for each plug-in whose table is invalid.
 std::shared_ptr<EngineFactory> loaded_engine_factory(std::string_view backend,
                                                      std::string& refusals) {
   for (const Plugin& plugin : plugins()) {
@@ -77,7 +79,8 @@ std::shared_ptr<EngineFactory> loaded_engine_factory(std::string_view backend,
   return nullptr;
 }
 
-// Beside the Python module or the program that this code is in, and where it was built.
+// Returns the folders to search for plug-ins: that of the Python module or program that contains
+// this code, and the one in which they were built.
 std::vector<std::filesystem::path> plugin_folders() {
   static const char anchor = 0;
   Dl_info found{};

@@ -1,4 +1,5 @@
-// Collective libraries that come as a table of collectives.h.
+// This file makes engine factories for the collective libraries that implement the C table of
+// collectives.h.
 #pragma once
 
 #include <memory>
@@ -8,11 +9,12 @@
 
 namespace headrace {
 
-// Copies the table, and throws if it is not one that we can use.
+// Returns a factory that uses a copy of the table. It throws if the table is invalid.
 std::shared_ptr<EngineFactory> table_engine_factory(const hr_collectives& table);
 
-// From a plug-in that has been loaded, or else from libheadrace_NAME_collectives.so, where NAME is
-// the device's back end. Throws, with the reasons, if there is none.
+// Returns a factory from a plug-in that is already loaded, or else from
+// libheadrace_NAME_collectives.so, where NAME is the device's back end. If there is none, it throws
+// an error with the reasons.
 std::shared_ptr<EngineFactory> plugin_engine_factory(Device device);
 
 }  // namespace headrace
