@@ -1,79 +1,32 @@
 #include "nccl/calls.h"
 
+#include <array>
 #include <exception>
 
 #include "base/errors.h"
+#include "comm/table/reductions.h"
 
 namespace headrace::nccl {
 namespace {
 
-std::optional<Operator> operator_of(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::sum:
-      return Operator::sum;
-    case Reduction::product:
-      return Operator::product;
-    case Reduction::min:
-      return Operator::min;
-    case Reduction::max:
-      return Operator::max;
-    case Reduction::average:
-      return Operator::average;
-    default:
-      return std::nullopt;
-  }
-}
-
-std::optional<Operator> logical_operator_of(Reduction reduction) {
-  using enum Reduction;
-  if (reduction == sum || reduction == max || reduction == bit_or) return Operator::max;
-  if (reduction == product || reduction == min || reduction == bit_and) return Operator::min;
-  return std::nullopt;
-}
-
-// Returns NCCL's type for an element, or for each half of a complex element. Floats of 8 bits are
-// left out, because only some GPUs reduce them and every rank must make the same choice.
-std::optional<Type> type_of(DType dtype) {
-  switch (dtype) {
-    case DType::boolean:
-    case DType::u8:
-      return Type::u8;
-    case DType::i8:
-      return Type::i8;
-    case DType::u32:
-      return Type::u32;
-    case DType::i32:
-      return Type::i32;
-    case DType::u64:
-      return Type::u64;
-    case DType::i64:
-      return Type::i64;
-    case DType::bf16:
-      return Type::bf16;
-    case DType::f16:
-    case DType::c32:
-      return Type::f16;
-    case DType::f32:
-    case DType::c64:
-      return Type::f32;
-    case DType::f64:
-    case DType::c128:
-      return Type::f64;
-    default:
-      return std::nullopt;
-  }
-}
+// These are NCCL's values for each hr_element and each hr_operator.
+constexpr std::array types{Type::u8,  Type::i8,  Type::u32,  Type::i32, Type::u64,
+                           Type::i64, Type::f16, Type::bf16, Type::f32, Type::f64};
+constexpr std::array operators{Operator::sum, Operator::product, Operator::min, Operator::max,
+                               Operator::average};
 
 void reduce(const Library& nccl, const Call& call, Handle communicator) {
-  const auto [type, op, width] = arithmetic_of(call.dtype, call.reduction).value();
+  const ReductionSpec spec = direct_reduction_spec(call.dtype, call.reduction).value();
+  const Type type = types[spec.element];
+  const Operator op = operators[spec.op];
   const std::byte* in = call.in.data();
   std::byte* out = call.out.data();
   if (call.operation == Operation::reduce) {
-    return nccl.Reduce(in, out, call.in.bytes / width, type, op, call.peer, communicator,
+    return nccl.Reduce(in, out, call.in.bytes / spec.width, type, op, call.peer, communicator,
                        call.stream);
   }
   const auto& entry = call.operation == Operation::all_reduce ? nccl.AllReduce : nccl.ReduceScatter;
-  entry(in, out, call.out.bytes / width, type, op, communicator, call.stream);
+  entry(in, out, call.out.bytes / spec.width, type, op, communicator, call.stream);
 }
 
 void broadcast(const Library& nccl, const Call& call, Handle communicator) {
@@ -104,17 +57,6 @@ void exchange_shares(const Library& nccl, const Call& call, Handle communicator)
 }
 
 }  // namespace
-
-std::optional<Arithmetic> arithmetic_of(DType dtype, Reduction reduction) noexcept {
-  const auto type = type_of(dtype);
-  const auto op = dtype == DType::boolean ? logical_operator_of(reduction) : operator_of(reduction);
-  if (!type || !op) return std::nullopt;
-  // NCCL's average of integers is not used, because its sum wraps before the division.
-  if (dtype <= DType::i64 && op == Operator::average) return std::nullopt;
-  const bool is_complex = dtype >= DType::c32 && dtype <= DType::c128;
-  if (is_complex && op != Operator::sum && op != Operator::average) return std::nullopt;
-  return Arithmetic{*type, *op, size_of(dtype) / (is_complex ? 2 : 1)};
-}
 
 void issue(const Library& nccl, const Call& call, Handle communicator) {
   const Side& in = call.in;

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "comm/channel/engine_registry.h"
 #include "comm/common/async_destroy.h"
+#include "comm/table/reductions.h"
 #include "nccl/calls.h"
 #include "nccl/communicator.h"
 #include "nccl/library.h"
@@ -60,7 +61,7 @@ class NcclEngine final : public Engine {
 
   [[nodiscard]] Traits traits() const noexcept override { return {.name = name_}; }
   [[nodiscard]] bool reduces(DType dtype, Reduction reduction) const noexcept override {
-    return arithmetic_of(dtype, reduction).has_value();
+    return direct_reduction_spec(dtype, reduction).has_value();
   }
 
   void run(Call& call) override { owner_->communicator().run(call, owner_); }

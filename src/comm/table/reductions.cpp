@@ -49,18 +49,24 @@ bool can_scale_a_sum(hr_element element, int ranks) {
 
 }  // namespace
 
-std::optional<ReductionSpec> reduction_spec_for(const hr_collectives& table, DType dtype,
-                                                Reduction reduction, int ranks) noexcept {
+std::optional<ReductionSpec> direct_reduction_spec(DType dtype, Reduction reduction) noexcept {
   const auto* mapping = std::ranges::find(dtype_mappings, dtype, &DTypeMapping::dtype);
   const auto op = operator_for(dtype, reduction);
-  if (table.reduces == nullptr || mapping == std::end(dtype_mappings) || !op) return std::nullopt;
-  const auto has = [&](hr_element as, hr_operator how) { return table.reduces(as, how) != 0; };
-  const hr_element element = mapping->element;
-  const std::size_t width = size_of(dtype) / (is_complex_dtype(dtype) ? 2 : 1);
+  if (mapping == std::end(dtype_mappings) || !op) return std::nullopt;
+  return ReductionSpec{mapping->element, *op, size_of(dtype) / (is_complex_dtype(dtype) ? 2 : 1)};
+}
 
-  if (has(element, *op)) return ReductionSpec{element, *op, width};
-  if ((op == HR_SUM || op == HR_PRODUCT) && has(mapping->other_sign, *op)) {
-    return ReductionSpec{mapping->other_sign, *op, width};
+std::optional<ReductionSpec> reduction_spec_for(const hr_collectives& table, DType dtype,
+                                                Reduction reduction, int ranks) noexcept {
+  const auto direct = direct_reduction_spec(dtype, reduction);
+  if (table.reduces == nullptr || !direct) return std::nullopt;
+  const auto has = [&](hr_element as, hr_operator how) { return table.reduces(as, how) != 0; };
+  const auto [element, op, width, then_scales] = *direct;
+  if (has(element, op)) return direct;
+  const hr_element other_sign =
+      std::ranges::find(dtype_mappings, dtype, &DTypeMapping::dtype)->other_sign;
+  if ((op == HR_SUM || op == HR_PRODUCT) && has(other_sign, op)) {
+    return ReductionSpec{other_sign, op, width};
   }
   if (op == HR_AVERAGE && can_scale_a_sum(element, ranks) && has(element, HR_SUM) &&
       has(element, HR_PRODUCT)) {
