@@ -25,6 +25,10 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
     return number
 
 
+def int32(name: str, value: Any, least: int = -(2**31)) -> int:
+    return whole_number(name, value, least, 2**31 - 1)
+
+
 def seconds(name: str, value: Any, may_be_zero: bool = False) -> float:
     """`value` as a float. It may be a `timedelta`."""
     number = value.total_seconds() if isinstance(value, timedelta) else value

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsFloat
 
 from headrace import _native
@@ -111,7 +110,7 @@ class Checkpointer:
             memory_budget,
             None if distributed is None else bool(distributed),
             bool(overwrite),
-            snapshot == "fenced",
+            self._fenced,
             self._timeout,
             stop_signals,
             self._FORMAT,
@@ -225,12 +224,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _save(

@@ -4,7 +4,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 from headrace import _native
 from headrace._base import _exit
-from headrace._base._checks import seconds, whole_number
+from headrace._base._checks import int32, seconds, whole_number
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
 from headrace._native import Operation, Reduction
@@ -265,7 +265,7 @@ def _unzipped(messages: Sequence[Message]) -> tuple[list[Any], list[tuple[int, i
 
 
 def _rank(name: str, value: Any) -> int:
-    return whole_number(name, value, most=2**31 - 1)
+    return int32(name, value, least=0)
 
 
 def _reduction(op: Any) -> Reduction:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from headrace import _native
-from headrace._base._checks import printable, whole_number
+from headrace._base._checks import int32, printable, whole_number
 from headrace._base._errors import UsageError, operation_error
 from headrace._framework import _frameworks
 from headrace._program import _rng_ordering
@@ -17,8 +17,6 @@ from headrace._runtime._stream import device_name, native_stream
 from headrace._runtime._task import Task
 
 T = TypeVar("T")
-
-_INT32 = {"least": -(2**31), "most": 2**31 - 1}
 
 
 class OperationOptions(TypedDict, total=False):
@@ -120,13 +118,13 @@ class Program:
     def concat(
         self, tensors: Sequence[Any], axis: int = 0, *, out: Any, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
-        axis = whole_number("axis", axis, **_INT32)
+        axis = int32("axis", axis)
         return self._add_copy(self._native.concat, "concat", out, list(tensors), where, axis)
 
     def split(
         self, t: Any, outs: Sequence[Any], axis: int = 0, **where: Unpack[OperationOptions]
     ) -> Operation[Any]:
-        axis = whole_number("axis", axis, **_INT32)
+        axis = int32("axis", axis)
         return self._add_copy(self._native.split, "split", list(outs), t, where, axis)
 
     def run(self) -> Task[None]:
@@ -139,7 +137,7 @@ class Program:
         On a device it calls each function four times, thrice to warm up, and a replay calls none.
         """
         listed = self._operations
-        listed.check()
+        listed.guard.check()
         adapter = _frameworks.executor() if listed.follows() else None
         if adapter is None:
             return Graph(self._native.capture([], None), listed, None, [])
@@ -192,7 +190,7 @@ class Program:
         native = None if stream is None else native_stream(stream)
         if native and self._device != "cpu":
             _keep_forever(native)
-        return native, whole_number("priority", priority, **_INT32)
+        return native, int32("priority", priority)
 
 
 class Graph:
@@ -254,21 +252,20 @@ class _OperationList:
         return [operation for operation, _, _ in self._entries[: self.count]]
 
     @functools.cached_property
+    def _accesses(self) -> list[tuple[str, AccessSet]]:
+        return [(op.name, each) for op, *both in self._entries[: self.count] for each in both]
+
+    @functools.cached_property
     def generators(self) -> list[Any]:
-        declared = (each for _, *both in self._entries[: self.count] for each in both)
-        return list({id(g): g for each in declared for g in each.generators}.values())
+        return list({id(g): g for _, each in self._accesses for g in each.generators}.values())
 
     @property
     def tensors(self) -> list[Any]:
-        return [
-            t for _, *both in self._entries[: self.count] for each in both for t in each.tensors
-        ]
+        return [tensor for _, each in self._accesses for tensor in each.tensors]
 
     @functools.cached_property
-    def _guard(self) -> AddressGuard:
-        return AddressGuard(
-            (op.name, each) for op, *both in self._entries[: self.count] for each in both
-        )
+    def guard(self) -> AddressGuard:
+        return AddressGuard(self._accesses)
 
     @functools.cached_property
     def _copy_destinations(self) -> list[Any]:
@@ -279,13 +276,9 @@ class _OperationList:
     @functools.cached_property
     def _on_host(self) -> _native.Views:
         views = _native.Views()
-        for _, read, written in self._entries[: self.count]:
-            views.add_host_tensors(read.on_host)
-            views.add_host_tensors(written.on_host)
+        for _, each in self._accesses:
+            views.add_host_tensors(each.on_host)
         return views
-
-    def check(self) -> None:
-        self._guard.check()
 
     def follows(self) -> list[_native.Stream]:
         adapter = _frameworks.executor()
@@ -293,7 +286,7 @@ class _OperationList:
         return [] if stream is None else [stream]
 
     def start(self, begin: Callable[[list[_native.Stream], object], _native.Task]) -> Task[None]:
-        self.check()
+        self.guard.check()
         _frameworks.note_write(self._copy_destinations)
         follows = self.follows()
         for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []

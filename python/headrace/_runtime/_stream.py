@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from headrace import _native
-from headrace._base._checks import whole_number
+from headrace._base._checks import int32
 from headrace._base._errors import DeviceError, UsageError
 from headrace._framework import _frameworks
 from headrace._runtime import _devices, _pinned
@@ -20,7 +20,7 @@ class Stream:
     """
 
     def __init__(self, device: Any, priority: int = 0) -> None:
-        priority = whole_number("priority", priority, least=-(2**31), most=2**31 - 1)
+        priority = int32("priority", priority)
         self._native = _native.Stream(_native.Device(device_name(device)), priority)
 
     @property

@@ -3,10 +3,9 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from types import TracebackType
 
 from headrace import _native
-from headrace._base._checks import expanded_path, printable, whole_number
+from headrace._base._checks import expanded_path, int32, printable
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
 
@@ -25,12 +24,7 @@ class Span:
     def __enter__(self) -> None:
         self._begins.append(_native.begin_span())
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, _kind: object, error: object, _traceback: object) -> None:
         _native.end_span(self._name, self._begins.pop(), isinstance(error, Exception))
 
 
@@ -58,7 +52,7 @@ def trace(path: str | os.PathLike[str], rank: int | None = None) -> Iterator[Tra
     """
     adapters = _frameworks.training()
     if rank is not None:
-        rank = whole_number("rank", rank, most=2**31 - 1)
+        rank = int32("rank", rank, least=0)
     else:
         ranks = (adapter.rank_among_several() for adapter in adapters)
         rank = next((each for each in ranks if each is not None), None)

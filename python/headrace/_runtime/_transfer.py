@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from headrace import _native
-from headrace._base._checks import whole_number
+from headrace._base._checks import int32, whole_number
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
 from headrace._runtime import _pinned
@@ -72,7 +72,7 @@ def concat(
     """Joins tensors along an axis: into `out`, or else into a new tensor."""
     pieces = list(tensors)
     source = _source(pieces)
-    axis = _axis(axis)
+    axis = int32("axis", axis)
     if out is None:
         shape = _native.concat_shape(source.views, axis)
         kind: type = type(pieces[0])
@@ -83,7 +83,9 @@ def concat(
 def split(t: Any, outs: Sequence[Any], axis: int = 0, *, stream: Any = None) -> Task[Any]:
     """Cuts a tensor along an axis into `outs`, whose shapes say where."""
     destination = _destination(_listed(outs))
-    return _start(_native.split, destination, _source([t]), lambda: outs, stream, _axis(axis))
+    return _start(
+        _native.split, destination, _source([t]), lambda: outs, stream, int32("axis", axis)
+    )
 
 
 def set_pinned_budget(size: int) -> None:
@@ -117,10 +119,6 @@ def _form_of(tensors: Any) -> Callable[[list[Any]], Any]:
 
 def _listed(tensors: Any) -> Sequence[Any]:
     return tensors if isinstance(tensors, list | tuple) else [tensors]
-
-
-def _axis(axis: int) -> int:
-    return whole_number("axis", axis, least=-(2**31), most=2**31 - 1)
 
 
 def _source(tensors: Sequence[Any]) -> _Operands:

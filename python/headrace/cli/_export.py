@@ -97,13 +97,8 @@ def _export_adapters(
         warnings = copy_sidecar_files(opened, source, folder, with_adapters=True)
         files = _files_in(folder)
         size = sum(each.stat().st_size for each in folder.rglob(ADAPTER_WEIGHTS))
-    report: dict[str, Any] = {
-        "entry": None,
-        "files": files,
-        "tensors": None,
-        "bytes": size,
-        "tied": {},
-    }
+    tied: dict[str, str] = {}
+    report = {"entry": None, "files": files, "tensors": None, "bytes": size, "tied": tied}
     return _result(source, opened.summary.step, arguments.output, report, warnings)
 
 
