@@ -80,7 +80,7 @@ def test_paths_as_people_type_them(cli, tmp_path, monkeypatch, typed):
         (["verify", SHARDED / "step-3/model-rank0.safetensors"], 3, "not a folder"),
         (["show", SHARDED, "--step", "4"], 3, "step 4"),
         (["show", SHARDED, "--step", "-1"], 2, "whole number"),
-        (["show", SHARDED, "--rank", "2"], 2, "saved by 2"),
+        (["show", SHARDED, "--rank", "2"], 2, "last rank is 1"),
         (["export", SHARDED, "out", "--entry", "optim"], 3, "model, position"),
         (["export", SHARDED, "out", "--entry", "position"], 3, "no tensors"),
         (["export", SHARDED, "out", "--prefix", "none"], 3, "'none.'"),

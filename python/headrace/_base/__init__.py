@@ -1,1 +1,1 @@
-"""Errors, argument checks, signals and the exit. It imports no other part of the package."""
+"""Errors, argument checks, and signal and exit handling. This folder imports no other."""

@@ -1,4 +1,4 @@
-"""Checks of arguments, so that a bad one is named before it reaches the bindings."""
+"""Checks arguments, so that an error names a bad one before it reaches the bindings."""
 
 import operator
 import os
@@ -11,7 +11,7 @@ from headrace._base._errors import UsageError
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
-    """`value` as an int. A float such as `64e6` passes if it is whole."""
+    """Returns `value` as an int within the bounds. A whole float such as `64e6` is accepted."""
     try:
         is_whole_float = isinstance(value, float) and value.is_integer()
         number = int(value) if is_whole_float else operator.index(value)
@@ -30,7 +30,7 @@ def int32(name: str, value: Any, least: int = -(2**31)) -> int:
 
 
 def seconds(name: str, value: Any, may_be_zero: bool = False) -> float:
-    """`value` as a float. It may be a `timedelta`."""
+    """Returns a number of seconds or a `timedelta` as a float."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if not (isinstance(number, int | float) and (number > 0 or (may_be_zero and number == 0))):
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
@@ -54,9 +54,10 @@ def expanded_path(name: str, value: Any) -> str:
 
 
 def is_text(value: Any) -> bool:
-    """Whether `value` is a string that UTF-8 can hold: one with no lone surrogate."""
+    """Whether `value` is a string that UTF-8 can encode, which excludes lone surrogates."""
     return isinstance(value, str) and (value.isascii() or printable(value) == value)
 
 
 def printable(text: str) -> str:
+    """Escapes lone surrogates, which C++ cannot take."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

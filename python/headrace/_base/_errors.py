@@ -25,7 +25,7 @@ class DamageError(Error):
 
 
 class StorageError(Error, OSError):
-    """The file system refused; `errno` says why."""
+    """A file system call failed. `errno` says why."""
 
 
 class DeviceError(Error):
@@ -37,11 +37,11 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class TornError(Error):
-    """A tensor changed during a fenced snapshot, so that save was dropped."""
+    """A tensor was written while a fenced snapshot was copying it, so the save was dropped."""
 
 
 class RankError(Error, RuntimeError):
-    """Another rank is dead or late, or disagrees. `ranks` has those that the message blames."""
+    """Another rank died, is late, or made a different call. `ranks` lists the ranks at fault."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -49,11 +49,14 @@ class RankError(Error, RuntimeError):
 
 
 class WaitTimeoutError(Error, TimeoutError):
-    """A wait ran out of time. The work goes on."""
+    """A wait timed out. The work that it waited for continues."""
 
 
 class OperationError(Error):
-    """An operation of a program raised `__cause__`. Where it can be, this is of that type too."""
+    """An operation of a program raised an exception, which is this error's `__cause__`.
+
+    Where Python allows it, this error is also an instance of that exception's type.
+    """
 
     _message = ""
 
@@ -65,7 +68,7 @@ class OperationError(Error):
 
 
 def warn_caller(message: str) -> None:
-    """Gives a warning that points at the nearest line outside this package."""
+    """Issues a warning that points at the nearest calling line outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("headrace."):
@@ -74,6 +77,7 @@ def warn_caller(message: str) -> None:
 
 
 def operation_error(operation: str, error: Exception, is_captured: bool) -> OperationError:
+    """Wraps an operation's exception, and adds advice if it was raised during graph capture."""
     try:
         kind: type = type(error)
         failure = _also_operation_error(kind)(*error.args)

@@ -13,14 +13,16 @@ _before_draining: list[Callable[[], None]] = []
 
 
 def before_draining(function: Callable[[], None]) -> None:
+    """Registers a function to run at exit, before the wait for the tasks in flight."""
     _before_draining.append(function)
 
 
 @atexit.register
 def _drain() -> None:
-    """While the interpreter and the drivers are whole.
+    """Waits for the tasks in flight, while the interpreter and the drivers still work.
 
-    The C++ library then fails the process, after every other handler, if a task failed unobserved.
+    If a task failed and nobody saw its error, the C++ library later makes the process fail, after
+    every other exit handler.
     """
     for function in _before_draining:
         function()
@@ -28,7 +30,7 @@ def _drain() -> None:
 
 
 def _check_at_child_exit(_module: object = None) -> None:
-    """Adds the same check to a `multiprocessing` child, which leaves by `os._exit`."""
+    """Adds the exit check to a `multiprocessing` child, whose `os._exit` skips `atexit`."""
     multiprocessing.util.Finalize(None, _finish_or_fail, exitpriority=-sys.maxsize)
 
 

@@ -70,7 +70,7 @@ def paddle_env() -> LauncherEnv | None:
 def invalid_variables() -> UsageError:
     names = (*_PADDLE_VARIABLES, *TORCHRUN_VARIABLES)
     values = ", ".join(f"{name}={os.environ[name]}" for name in names if name in os.environ)
-    return UsageError(f"the launcher's variables make no sense: {values}")
+    return UsageError(f"the launcher's variables do not give a valid rank, size and port: {values}")
 
 
 def declares_ranks(*, paddle: bool) -> bool:
@@ -79,6 +79,8 @@ def declares_ranks(*, paddle: bool) -> bool:
 
 
 class Store(Protocol):
+    """The part of a framework's key-value store that the rendezvous needs."""
+
     def add(self, key: str, amount: int, /) -> int:
         """Adds to a counter, and returns it. Raises `RuntimeError` if the server has gone."""
 
@@ -87,7 +89,7 @@ S = TypeVar("S", bound=Store)
 
 
 class NotARankError(UsageError):
-    """This process is the child of a rank."""
+    """This process only inherited the launcher's variables from a rank, which is its ancestor."""
 
     def __init__(self, parent: int | None = None) -> None:
         super().__init__(
@@ -173,6 +175,7 @@ class Connection(Generic[S]):
             time.sleep(min(waited / 8 + 0.001, _LONGEST_SLEEP_SECONDS))
 
     def _have_all_come(self, store: S, depth: int, counted: list[int]) -> bool:
+        """Counts this process at `depth`, and says whether every rank has been counted too."""
         if depth not in counted:
             counted.append(depth)
             if store.add(f"{_count_key(depth)}/{self.job.rank}", 1) == 1:
@@ -184,7 +187,7 @@ class Connection(Generic[S]):
 
 
 def connection_to(job: LauncherEnv, kind: type[S]) -> Connection[S]:
-    """Returns the same one for the life of the process, since a server outlives any one group."""
+    """Returns this process's one connection to the store, whose server outlives any group."""
     return _connection(os.getpid(), job, kind.__module__)
 
 
@@ -202,7 +205,7 @@ def _absent(store: Store, job: LauncherEnv, depth: int) -> list[int]:
 
 
 def _is_listening(job: LauncherEnv) -> bool:
-    """The frameworks' clients would block until it is, in silence and past Ctrl-C."""
+    """Probes the store's port. A framework's client would block in silence, and ignore Ctrl-C."""
     try:
         socket.create_connection((job.host, job.port), timeout=5).close()
     except OSError:

@@ -24,7 +24,7 @@ from typing import Any
 from headrace import _native
 from headrace._base import _preemption
 
-# What schedulers send. A worker cannot know which of them a later checkpointer will choose.
+# Schedulers send these. All are covered, since a later checkpointer may listen for any of them.
 _SCHEDULER_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU}
 _HELPER_COMMANDS = ("from multiprocessing.forkserver ", "from multiprocessing.resource_tracker ")
 
@@ -79,7 +79,10 @@ def _start(process: Any) -> None:
 
 
 def _worker_arguments(process: Any) -> inspect.BoundArguments | None:
-    """The arguments of a loader's worker. PyTorch, torchdata and Paddle use the same names."""
+    """Returns the arguments of a data loader's worker, or None for any other process.
+
+    PyTorch, torchdata and Paddle use the same names for the function and its arguments.
+    """
     target = getattr(process, "_target", None)
     if target is None or getattr(target, "__name__", None) != "_worker_loop":
         return None
@@ -91,7 +94,7 @@ def _worker_arguments(process: Any) -> inspect.BoundArguments | None:
 
 @contextlib.contextmanager
 def _blocked(signals: Iterable[int]) -> Iterator[list[int]]:
-    """Blocks signals on this thread, and gives those that were not blocked already."""
+    """Blocks signals on this thread, and yields those that were not already blocked."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield [number for number in signals if number not in before]
@@ -100,7 +103,10 @@ def _blocked(signals: Iterable[int]) -> Iterator[list[int]]:
 
 
 class _UnblockWhenUnpickled:
-    """Gives any other child of the fork server its signals back, without importing headrace."""
+    """Unblocks the signals in a fork server's child that is not a worker.
+
+    Unpickling calls only the standard library, so the child need not import headrace.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The first child is pickled before the server starts.
@@ -110,7 +116,7 @@ class _UnblockWhenUnpickled:
 
 @dataclass
 class _InitWorker:
-    """Takes the place of a loader's `worker_init_fn`, and calls it."""
+    """Replaces a loader's `worker_init_fn`: installs our handlers, and then calls the original."""
 
     parent: int
     signals: list[int]

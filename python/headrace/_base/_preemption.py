@@ -1,7 +1,7 @@
-"""The Python side of a scheduler's signal. `src/checkpoint/signals/signals.h` has the rules.
+"""Handles a scheduler's signal in Python. `src/checkpoint/signals/signals.h` has the rules.
 
 The native handler records a signal, and passes it on to the program's Python handler. This module
-keeps that handler from cutting a step short, and from displacing the native one.
+keeps the Python handler from interrupting a step with an exception, or replacing the native one.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ os.register_at_fork(after_in_child=_armed.clear)
 
 
 def signal_numbers(signals: Signals | None) -> list[int]:
-    """The numbers of signals that are given by number or by name."""
+    """Converts one signal or several, each a number or a name, to sorted numbers."""
     if signals is None:
         return []
     several = isinstance(signals, Iterable) and not isinstance(signals, str | bytes)
@@ -50,12 +50,12 @@ def _signal_number(value: Any) -> int:
 
 
 def armed_signals() -> set[int]:
-    """The signals that some open checkpointer listens for."""
+    """Returns the signals that an open checkpointer listens for."""
     return {number for listener in _armed for number in listener.signals}
 
 
 class SignalListener:
-    """While it is armed, what a Python handler of its signals raises is kept for `close`."""
+    """Postpones an exception from a Python handler of its signals until the checkpointer closes."""
 
     def __init__(self, signals: list[int]) -> None:
         self.signals = signals or [signal.SIGTERM.value]
@@ -63,7 +63,7 @@ class SignalListener:
         self._may_arm = True
 
     def arm(self) -> None:
-        """Call after the native checkpointer has begun to listen."""
+        """Starts to postpone exceptions. Call it after the native checkpointer begins to listen."""
         if self._may_arm:
             self._may_arm = False
             _armed.add(self)
@@ -72,7 +72,7 @@ class SignalListener:
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """Goes around the native `close`, which may deliver a signal and so end the process."""
+        """Wraps the native `close`, which may deliver a signal and so end the process."""
         self._may_arm = False
         if self in _armed and _native.has_unreported_signal():
             _write_pending_output()
@@ -90,7 +90,7 @@ class SignalListener:
 
 
 def _write_pending_output() -> None:
-    """Writes what a sudden end would lose: the exception under way, and buffered text."""
+    """Prints the current exception and flushes buffers, which a fatal signal would lose."""
     if isinstance(error := sys.exception(), Exception):
         traceback.print_exception(error)
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -99,7 +99,7 @@ def _write_pending_output() -> None:
 
 
 class _PostponingHandler:
-    """Runs a handler of the program's. An exception, as from `sys.exit`, waits for `close`."""
+    """Runs the program's own handler, and saves any exception, even `SystemExit`, for `close`."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
         self.handler = handler
@@ -131,7 +131,7 @@ def _update_handlers(signals: Iterable[int]) -> None:
 
 @functools.wraps(_set_handler)
 def _set_handler_and_keep_ours(number: int, handler: Any, /) -> Any:
-    """Leaves no step unprotected between a library's change and the next `stopping`."""
+    """Replaces `signal.signal`, and reinstalls our handler at once so that no signal is missed."""
     before = _set_handler(number, handler)
     if number in armed_signals():
         _update_handlers([number])

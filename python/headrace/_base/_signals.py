@@ -1,4 +1,4 @@
-"""Python's signal handlers, which may run in the middle of anything."""
+"""Protects saves from Python's signal handlers, which may run between any two bytecodes."""
 
 import contextlib
 import functools
@@ -15,10 +15,10 @@ _SIGNALS = tuple(signal.valid_signals())
 
 @contextlib.contextmanager
 def child_exits_deferred() -> Iterator[None]:
-    """Keeps the SIGCHLD handler for afterwards.
+    """Defers the SIGCHLD handler until the block ends.
 
-    A data loader's raises when a worker dies. Under pre-emption the workers die at the very moment
-    of the last save, which has to go through.
+    A data loader's handler raises when a worker dies. Under preemption, workers may die during the
+    last save, which has to complete.
     """
     handler = signal.getsignal(signal.SIGCHLD)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
@@ -35,6 +35,7 @@ def child_exits_deferred() -> Iterator[None]:
 
 
 def in_handler() -> bool:
+    """Whether the caller is running inside a Python signal handler."""
     handlers = {_code_of(each) for each in map(signal.getsignal, _SIGNALS) if callable(each)}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not (frame.f_code in handlers and _was_given_its_caller(frame)):
@@ -43,7 +44,7 @@ def in_handler() -> bool:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """A delivery passes the frame that it interrupted; an ordinary call does not."""
+    """Tells a signal's delivery from an ordinary call: it passes the frame that it interrupted."""
     names, rest, _, values = inspect.getargvalues(frame)
     given = [*map(values.get, names), *(values.get(rest, ()) if rest else ())]
     return any(each is frame.f_back for each in given)

@@ -1,7 +1,7 @@
-"""The releases of the trainers that we extend through their private methods.
+"""Refuses untested releases of the trainers, which we extend through their private methods.
 
-Another release could bypass one of those, and so save or resume wrongly with no error. The extras
-in pyproject.toml ask for the same, but bind only those who install them.
+Another release could bypass one of those methods, and then save or resume wrongly with no error.
+The extras in pyproject.toml require the same releases, but users need not install the extras.
 """
 
 from types import ModuleType

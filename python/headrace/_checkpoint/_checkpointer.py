@@ -1,3 +1,5 @@
+"""`Checkpointer`, which flattens a job's state and hands it to the C++ checkpointer."""
+
 import contextlib
 import math
 import os
@@ -32,7 +34,10 @@ _DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
 
 
 class SaveFiles(NamedTuple):
-    """What a save stores beside the state. For the trainers' members, see directory_format.h."""
+    """The files that a save stores beside the state.
+
+    Only the trainers use the members after `attached`, which directory_format.h describes.
+    """
 
     attached: Mapping[str, str | bytes] = {}
     unlisted: Mapping[str, bytes] = {}
@@ -50,7 +55,7 @@ class _TrainedObjects:
         self._objects = [weakref.ref(each) for each in owners if hasattr(each, "__weakref__")]
 
     def differs_from(self, state: Mapping[Any, Any]) -> bool:
-        """Says whether `state` is only a part of that one, or has none of its live objects."""
+        """Whether `state` lacks some of the remembered keys, or shares none of its objects."""
         alive = {id(each) for reference in self._objects if (each := reference()) is not None}
         shares_none = bool(alive) and alive.isdisjoint(map(id, state.values()))
         return shares_none or not self._keys <= state.keys()
@@ -77,7 +82,7 @@ class Checkpointer:
     """
 
     _FORMAT = _native.DirectoryFormat.steps
-    _only_folder = b""  # the name of the one folder to read, if it is not to choose a step
+    _only_folder = b""  # If set, reads take the folder of this name instead of choosing a step.
 
     def __init__(
         self,
@@ -103,7 +108,7 @@ class Checkpointer:
         self._fenced = snapshot == "fenced"
         self._rank, self._ranks = 0, 1
         self._trained = _TrainedObjects({})
-        self._not_a_rank: str | None = None  # why not, in the child of a rank
+        self._not_a_rank: str | None = None  # The reason, if this process is a rank's child.
         self._native = _native.Checkpointer(
             expanded_path("directory", directory),
             None if keep is None else _native_keep(keep),
@@ -128,10 +133,10 @@ class Checkpointer:
         metrics: Mapping[str, SupportsFloat] | None = None,
         files: Mapping[str, str | bytes] | None = None,
     ) -> Task[Path]:
-        """Saves `state` as it is now. The task ends at the commit, and gives the step's folder.
+        """Saves `state` as it is now. The task ends at the commit, and returns the step's folder.
 
-        Waits for the previous save, and raises its failure if nobody has seen it. `files` maps
-        names such as "config.json" to their contents.
+        The call first waits for the previous save, and raises its failure if nobody has seen it.
+        `files` maps names such as "config.json" to their contents.
         """
         return self._save(step, state, metrics or {}, lambda: SaveFiles(files or {}))
 
@@ -142,13 +147,14 @@ class Checkpointer:
         strict: bool = True,
         per_rank: PerRank = None,
     ) -> int | None:
-        """Fills `state` in place, and gives the step: `None` only on a first run.
+        """Fills `state` in place, and returns the step, or `None` on a first run.
 
         With no `step`, it takes the newest whole checkpoint that no rollback has abandoned, and
-        warns of what it skips. Mismatches are all listed before anything is written;
-        `strict=False` warns of them instead. On another number of ranks, for an entry that
-        differed between those that saved it, `per_rank` is "first" or "skip", or a dict of those
-        by entry.
+        warns of any that it skips. It lists all mismatches in one error before it writes anything.
+        With `strict=False` it warns of them instead.
+
+        `per_rank` applies when the number of ranks has changed, to the entries that differed
+        between the ranks that saved them. It is "first" or "skip", or a dict of those by entry.
         """
         _check_state(state, MutableMapping)
         check_per_rank(per_rank)
@@ -171,7 +177,7 @@ class Checkpointer:
     def load(
         self, step: int | None = None, only: Iterable[Any] | None = None, rank: int = 0
     ) -> dict[Any, Any]:
-        """The saved tree, on the host. Modules and other such objects come as their state dicts.
+        """Returns the saved state on the host. Modules and the like come as their state dicts.
 
         `only` lists the top-level entries to read, and `rank` says whose per-rank values. Sharded
         tensors come whole, and no other rank takes part. The job counts as resumed only if its
@@ -180,12 +186,12 @@ class Checkpointer:
         return self._load(step, only, rank)[1]
 
     def ready(self) -> bool:
-        """True when a save would not wait for storage, on any rank."""
+        """Whether a save could start now on every rank, without waiting for storage."""
         self._join("ready")
         return self._native.ready()
 
     def stopping(self) -> bool:
-        """True once SIGTERM, or one of `signals`, has come to any rank.
+        """Whether any rank has received SIGTERM, or one of `signals`.
 
         From the first call on, the signal no longer ends the process. If no call reports it,
         `close` delivers it.
@@ -196,11 +202,11 @@ class Checkpointer:
         return stopping
 
     def steps(self) -> list[int]:
-        """The committed steps, oldest commit first."""
+        """Returns the committed steps, oldest commit first."""
         return self._native.steps()
 
     def path(self, step: int) -> Path:
-        """The folder where a step is, or would be."""
+        """Returns the folder of a step, whether or not the step exists."""
         return self._native.path(whole_number("step", step))
 
     def remove(self, step: int) -> None:
@@ -213,7 +219,7 @@ class Checkpointer:
         self._native.wait()
 
     def close(self) -> None:
-        """Waits, then gives up the directory, threads and memory. Reading still works."""
+        """Waits, and releases the directory, threads and memory. Reading still works afterwards."""
         self._native.await_ready()
         try:
             with self._listener.closing():
@@ -234,7 +240,10 @@ class Checkpointer:
         metrics: Mapping[str, Any],
         gather_files: Callable[[], SaveFiles],
     ) -> Task[Path]:
-        """Calls `gather_files` after the previous save. If that raises, every rank's save fails."""
+        """Starts a save, and calls `gather_files` once the previous save has ended.
+
+        If `gather_files` raises on one rank, the save fails on all.
+        """
         if _signals.in_handler():
             raise UsageError(
                 "a signal handler can run in the middle of a step, so it cannot save; "
@@ -300,7 +309,10 @@ class Checkpointer:
         adapters: list[TrainingFramework],
         buffers: dict[str, SnapshotBuffer],
     ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
-        """The tensors, which of them are fenced, and each device's use. Adds to `buffers`."""
+        """Returns the tensors' views, which of them are fenced, and how to use each device.
+
+        It adds the snapshot buffers that it takes to `buffers`.
+        """
         tensors = flat.tensors()
         views, devices = _frameworks.describe(tensors)
         _pinned.wait_until_filled(views)
@@ -322,7 +334,7 @@ class Checkpointer:
     def _load(
         self, step: int | None, only: Iterable[Any] | None, rank: int
     ) -> tuple[int, dict[Any, Any]]:
-        """Gives the step that it took, and the tree."""
+        """Returns the step that was loaded, and its state."""
         rank = whole_number("rank", rank, most=2**31 - 1)
         keys = None if only is None else [only] if isinstance(only, str) else list(only)
         tree: dict[Any, Any] = {}
@@ -340,7 +352,11 @@ class Checkpointer:
         )
 
     def _join(self, call: str) -> list[TrainingFramework]:
-        """At each use, since the framework and its process group may come after the constructor."""
+        """Joins the job's other ranks if need be, and returns the frameworks in use.
+
+        Every call does this, since the job may import its framework or create its process group
+        after it creates the checkpointer.
+        """
         if not self._alone and self._ranks == 1 and _frameworks.may_have_ranks():
             try:
                 _native.call_in_wait_context(call, _ALL_RANKS_ADVICE, self._join_ranks)
@@ -358,7 +374,7 @@ class Checkpointer:
         if group := _frameworks.launcher().join_to_save(self._timeout):
             self._native.join(group)
             self._rank, self._ranks = group.rank, group.size
-            # Its destructor would wait with the GIL, which Gloo needs.
+            # The native destructor would wait while it holds the GIL, which Gloo needs.
             weakref.finalize(self, self._native.settle)
 
 
@@ -372,7 +388,7 @@ def _watch_steps() -> list[TrainingFramework]:
 def _owners(
     tensors: list[Any], devices: list[str], adapters: list[TrainingFramework]
 ) -> dict[str, TrainingFramework]:
-    """The framework whose stream a save follows on each device."""
+    """Returns, for each device, the framework whose current stream the save follows."""
     if not devices:
         return {}
     if len(adapters) == 1:

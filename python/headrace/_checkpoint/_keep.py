@@ -1,3 +1,5 @@
+"""`Keep`, the retention policy of a checkpointer."""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,9 +9,10 @@ from headrace._base._errors import UsageError
 
 @dataclass(frozen=True)
 class Keep:
-    """Which checkpoints stay after a commit. One that any rule names is kept.
+    """Says which checkpoints stay after a commit. A checkpoint stays if any rule selects it.
 
-    So is the newest whose parameters have no NaN. Only those of the job's own run are deleted.
+    The newest checkpoint whose parameters have no NaN also stays. Only the checkpoints of the
+    job's own run are ever deleted.
 
     Attributes:
         last: This many of the most recent commits.

@@ -1,4 +1,4 @@
-"""Has staging memory pinned ahead of the first save, for a job that trains on a device."""
+"""Pins staging memory ahead of the first save, for a job that trains on a device."""
 
 import contextlib
 import weakref
@@ -16,7 +16,10 @@ _DEPTH = 3
 
 
 def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: int) -> None:
-    """Does nothing for a state with no optimizer, which is probably never saved again."""
+    """Reserves staging memory for `state`, and again after each optimizer's first step.
+
+    It does nothing for a state with no optimizer, which will probably never be saved.
+    """
     values = list(_values_in(state, _DEPTH))
     for adapter in _frameworks.training():
         if optimizers := [value for value in values if isinstance(value, adapter.optimizer_type)]:
@@ -26,7 +29,7 @@ def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: in
 
 
 class _StateSizeEstimate:
-    """The size of a state. It keeps none of the state alive."""
+    """Estimates the size of a state, without keeping any of it alive."""
 
     def __init__(self, adapter: TrainingFramework, optimizers: list[Any], ranks: int) -> None:
         self._adapter = adapter
@@ -47,7 +50,10 @@ class _StateSizeEstimate:
                 saver.reserve_staging(share, _devices.native(device))
 
     def after_step(self, saver: _native.Checkpointer, optimizer: Any) -> None:
-        """An optimizer makes its state in its first step. It may be inside one of the state's."""
+        """Updates the estimate after an optimizer's first step, which creates its state.
+
+        The optimizer that stepped may be wrapped by one in the state, so all are measured again.
+        """
         if optimizer not in self._stepped:
             self._stepped.add(optimizer)
             self.reserve(saver, [each() for each in self._optimizers])

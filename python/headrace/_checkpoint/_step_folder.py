@@ -1,4 +1,4 @@
-"""A checkpoint whose folder may have any name, as trainers and people give them."""
+"""Reads a checkpoint from a folder of any name, such as a trainer or a user may give it."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def reader_of(folder: Path, *, distributed: bool) -> Checkpointer:
-    """Gives a checkpointer whose `restore` and `load` take the checkpoint in `folder`."""
+    """Returns a checkpointer whose `restore` and `load` read the checkpoint in `folder`."""
     folder = folder.resolve()
     reader = Checkpointer(folder.parent, distributed=distributed)
     reader._only_folder = os.fsencode(folder.name)

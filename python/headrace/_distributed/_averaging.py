@@ -1,4 +1,4 @@
-"""Hands the gradients of a fixed list of parameters to the reducer, and puts the averages back."""
+"""The part of data-parallel gradient averaging that the frameworks share."""
 
 import abc
 import contextlib
@@ -13,18 +13,21 @@ from headrace._base._errors import RankError
 from headrace._distributed._group import Group
 from headrace._framework import _frameworks
 
-# What a rank may have besides the gradient that it gave to the reducer.
+# These flags mark a gradient that is averaged outside the buckets. A sparse one does not fit them.
 SPARSE = 1
 # A parameter in several re-entrant checkpoints gets a gradient from each. Those after the first are
 # always averaged apart, so the sum does not depend on whether its bucket had started.
 REPEATED = 2
 
 _serials = itertools.count()
-_taken: "weakref.WeakSet[Group]" = weakref.WeakSet()  # by a wrapper
+_taken: "weakref.WeakSet[Group]" = weakref.WeakSet()  # The groups that a wrapper already uses.
 
 
 def exclusive_group(group: Group) -> Group:
-    """Two wrappers' buckets come in no fixed order, so all but the first get a new group."""
+    """Returns `group` for the first wrapper that asks, and a new group of its ranks for others.
+
+    Two wrappers fill their buckets in no fixed order, so they cannot share a group.
+    """
     if group in _taken:
         return group.new_group(range(group.size)) or group
     _taken.add(group)
@@ -32,19 +35,25 @@ def exclusive_group(group: Group) -> Group:
 
 
 def replicate(group: Group, named: Iterable[tuple[str, Any]]) -> None:
-    """One by one, since they may share memory, and a batch would need room for them all."""
+    """Broadcasts rank 0's tensors to all ranks.
+
+    They go one at a time, because they may share memory, and a batch would need room for them all.
+    """
     for name, tensor in named:
         try:
             group.broadcast(tensor, 0, blocking=True)
         except RankError as error:
             raise RankError(f"cannot replicate {name!r}: {error}", error.ranks) from None
-    group.barrier()  # finds a rank that has more
+    group.barrier()  # This fails if another rank has more tensors.
 
 
 def unclaimed(
     parameters: dict[str, Any], reducer_of: Callable[[Any], "GradientReducer | None"]
 ) -> dict[str, Any]:
-    """A parameter has one reducer. An earlier one keeps its own, unless all are among these."""
+    """Returns the parameters that have no reducer, since each may have only one.
+
+    An earlier reducer whose parameters are all among these is retired first.
+    """
     ids = set(map(id, parameters.values()))
     for earlier in set(map(reducer_of, parameters.values())):
         if earlier and ids.issuperset(map(id, earlier.parameters)):
@@ -53,14 +62,14 @@ def unclaimed(
 
 
 class DataParallelBase:
-    """What the frameworks' `DataParallel` wrappers share: a reducer that follows the model."""
+    """The base of the frameworks' `DataParallel` wrappers, which keeps their reducer up to date."""
 
     _reducer: "GradientReducer"
     _forms: dict[int, object]  # For each averaged parameter, by its id.
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in here only accumulate. The next one outside averages all of it."""
+        """Accumulates gradients locally in the block. The next backward pass averages their sum."""
         before, self._reducer.enabled = self._reducer.enabled, False
         try:
             yield
@@ -114,9 +123,12 @@ class DataParallelBase:
 
 
 class GradientReducer(abc.ABC):
-    """A framework's subclass calls `before_accumulation` and `accumulated` from its hooks."""
+    """Averages the gradients of a fixed list of parameters during the backward pass.
 
-    # Those that the running backward pass has reached. Each subclass has its own.
+    A framework's subclass calls `before_accumulation` and `accumulated` from its hooks.
+    """
+
+    # The reducers that the running backward pass has reached. Each subclass has its own dict.
     _begun: ClassVar[dict[int, "GradientReducer"]]
 
     def __init__(
@@ -150,7 +162,7 @@ class GradientReducer(abc.ABC):
 
     @classmethod
     def finish_all(cls) -> None:
-        """In one order on every rank, whichever each reached first."""
+        """Finishes the reducers in order of creation, which is the same on every rank."""
         while cls._begun:
             cls._begun[min(cls._begun)]._finish()
 
@@ -158,14 +170,14 @@ class GradientReducer(abc.ABC):
         self.enabled = False
 
     def begin_step(self) -> None:
-        """Call from within backward, which then ends with the averaging."""
+        """Makes the running backward pass end with the averaging."""
         with self._lock:
             if self.enabled and self._serial not in self._begun:
                 self._begun[self._serial] = self
                 self._finish_after_backward()
 
     def drop_broken_step(self) -> None:
-        """After an exception has cut backward short, makes the calls that other ranks wait for."""
+        """Completes the collectives of a backward pass that raised, and discards its gradients."""
         if self._serial in self._begun and not self._backward_is_running():
             self._finish()
             for index in range(len(self.parameters)):
@@ -182,7 +194,7 @@ class GradientReducer(abc.ABC):
             return
         with self._lock:
             self.begin_step()
-            # One hook late, so that the program's own hooks have seen this rank's gradient.
+            # Gradients move to their buckets one hook late, after the program's hooks saw them.
             for each in self._started:
                 if each not in self._repeated:
                     self._set_gradient(each, self._view(each))
@@ -190,6 +202,7 @@ class GradientReducer(abc.ABC):
             self._started = self._give(index)
 
     def _give(self, index: int) -> list[int]:
+        """Passes a gradient to its bucket. Returns the parameters whose buckets have started."""
         if index in self._given or (gradient := self._dense_gradient(index)) is None:
             return []
         self._given[index] = gradient
@@ -212,7 +225,10 @@ class GradientReducer(abc.ABC):
                 self._set_gradient(index, total)
 
     def _give_the_rest(self) -> dict[int, Any]:
-        """Such as those accumulated under `no_sync`. Gives what the reducer cannot take."""
+        """Passes on the gradients that no hook did, such as those accumulated under `no_sync`.
+
+        Returns the sparse and repeated gradients, which are averaged outside the buckets.
+        """
         extras = {}
         for index in range(len(self.parameters)):
             if (own := self._sparse_gradient(index)) is not None:
@@ -226,31 +242,31 @@ class GradientReducer(abc.ABC):
         return extras
 
     def _sparse_gradient(self, _index: int) -> Any:
-        """The parameter's gradient, if `_add_extras` is to average it as a sparse one."""
+        """Returns the parameter's gradient, if `_add_extras` must average it as a sparse one."""
         return None
 
     @abc.abstractmethod
     def _dense_gradient(self, index: int) -> Any:
-        """The parameter's gradient in a form that the reducer takes, or None."""
+        """Returns the parameter's gradient in a form that a bucket takes, or None."""
 
     @abc.abstractmethod
     def _set_gradient(self, index: int, gradient: Any) -> None: ...
 
     @abc.abstractmethod
     def _view(self, index: int) -> Any:
-        """The parameter's place in its bucket."""
+        """Returns the parameter's part of its bucket, as a tensor."""
 
     @abc.abstractmethod
     def _add_extras(self, index: int, total: Any, notes: int, own: Any, /) -> Any:
-        """Averages what any rank has noted, of which this one has `own`, and adds it to `total`."""
+        """Averages a sparse or repeated gradient, this rank's being `own`, into `total`."""
 
     @abc.abstractmethod
     def _values(self) -> _native.Views:
-        """The parameters, for reading at once."""
+        """Returns views of the parameters, which are valid for immediate reading."""
 
     @abc.abstractmethod
     def _finish_after_backward(self) -> None:
-        """Sees to it that `finish_all` is called when the running pass ends."""
+        """Arranges for `finish_all` to be called when the running backward pass ends."""
 
     @abc.abstractmethod
     def _backward_is_running(self) -> bool: ...

@@ -1,3 +1,5 @@
+"""`Group`, which runs collectives and point-to-point messages between ranks."""
+
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypedDict, Unpack
@@ -20,10 +22,10 @@ _open: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
 class CallOptions(TypedDict, total=False):
-    """What every call of a group takes."""
+    """The keyword arguments that every call of a group takes."""
 
-    blocking: bool  # return only when it is done; on the host it then runs inline
-    stream: Any  # ours or a framework's; by default the group's own
+    blocking: bool  # Whether to return only when done. A host call then runs on this thread.
+    stream: Any  # An `hr.Stream` or a framework's stream; by default, the group's own.
     timeout: float | None  # seconds to wait for another rank; by default the group's
 
 
@@ -51,9 +53,12 @@ class Group:
         rank: int | None = None,
         size: int | None = None,
     ) -> None:
-        given = [store is not None, rank is not None, size is not None]
-        if any(given) != all(given):
-            raise UsageError("store, rank and size go together")
+        given = {"store": store, "rank": rank, "size": size}
+        missing = [name for name, value in given.items() if value is None]
+        if 0 < len(missing) < len(given):
+            raise UsageError(
+                f"Group needs all of store, rank and size, or none, but lacks {missing}"
+            )
         timeout = seconds("timeout", timeout)
         place = None if store is None else (store, _rank("rank", rank), _rank("size", size))
         self._adopt(_frameworks.launcher(None if store is None else "torch").join(place, timeout))
@@ -67,7 +72,7 @@ class Group:
     def _adopt(self, native: _native.Group) -> None:
         self._native = native
         self._close = weakref.finalize(self, _close, native)
-        self._close.atexit = False  # too late: it has to come before tasks are drained
+        self._close.atexit = False  # `_close_all` closes it earlier, before tasks are drained.
         _open.add(self)
 
     @property
@@ -80,16 +85,19 @@ class Group:
 
     @property
     def engine(self) -> str:
-        """What carries host tensors: "shared memory" or "Gloo"."""
+        """The engine that carries host tensors: "shared memory" or "Gloo"."""
         return self._native.engine
 
     def new_group(self, ranks: Iterable[int]) -> Self | None:
-        """A group of these ranks, in this order. Only they need call it; the others get `None`."""
+        """Returns a group of these ranks, in this order, or None on any other rank.
+
+        Only the listed ranks need to call this.
+        """
         native = self._native.subgroup([_rank("a rank", each) for each in ranks])
         return None if native is None else self._of(native)
 
     def all_reduce(self, tensor: Any, op: Any = "sum", **how: Unpack[CallOptions]) -> Task[Any]:
-        """In place. Here and in `reduce` and `broadcast`, a list goes as one batch."""
+        """Reduces in place. Here and in `reduce` and `broadcast`, a list goes as one batch."""
         return self._start(Operation.all_reduce, tensor, None, op, **how)
 
     def reduce(
@@ -103,13 +111,16 @@ class Group:
     def all_gather(
         self, tensor_list: Sequence[Any], tensor: Any, **how: Unpack[CallOptions]
     ) -> Task[Any]:
-        """The ranks' tensors may differ in size."""
+        """Gathers every rank's tensor into `tensor_list`. The tensors may differ in size."""
         return self._start(Operation.all_gather, tensor_list, tensor, **how)
 
     def all_gather_into_tensor(
         self, output: Any, tensor: Any, **how: Unpack[CallOptions]
     ) -> Task[Any]:
-        """Here and in `reduce_scatter_tensor`, two lists go as one batch."""
+        """Gathers every rank's tensor, end to end, into `output`.
+
+        Here and in `reduce_scatter_tensor`, two lists go as one batch.
+        """
         return self._start(Operation.all_gather, output, tensor, **how)
 
     def reduce_scatter(
@@ -153,12 +164,12 @@ class Group:
         input_split_sizes: Sequence[int] | None = None,
         **how: Unpack[CallOptions],
     ) -> Task[Any]:
-        """Both are cut along their first axis: evenly, unless the sizes are given."""
+        """Exchanges parts along the first axis, which are equal unless their sizes are given."""
         outs, ins = self._cut(output, output_split_sizes), self._cut(tensor, input_split_sizes)
         return self._start(Operation.all_to_all, outs, ins, **how)._giving(lambda: output)
 
     def send(self, tensor: Any, dst: int, tag: int = 0, **how: Unpack[CallOptions]) -> Task[None]:
-        """May end before the message is received."""
+        """Sends a message. The task may end before the message is received."""
         return self._start(
             Operation.send, None, tensor, peer=_rank("dst", dst), tag=_rank("tag", tag), **how
         )
@@ -166,7 +177,10 @@ class Group:
     def recv(
         self, tensor: Any, src: int | None = None, tag: int = 0, **how: Unpack[CallOptions]
     ) -> Task[int]:
-        """The task gives the sender. On the host, `src=None` takes a message from any rank."""
+        """Receives a message. The task's result is the sender's rank.
+
+        On the host, `src=None` accepts a message from any rank.
+        """
         peer, sender = _ANY_RANK if src is None else _rank("src", src), _native.Sender()
         task = self._start(
             Operation.receive, tensor, None, peer=peer, tag=_rank("tag", tag), sender=sender, **how
@@ -176,9 +190,9 @@ class Group:
     def batch_send_recv(
         self, sends: Sequence[Message], recvs: Sequence[Message], **how: Unpack[CallOptions]
     ) -> Task[list[Any]]:
-        """Messages that progress together. Each is `(tensor, peer)` or `(tensor, peer, tag)`.
+        """Sends and receives messages concurrently. The task's result is the received tensors.
 
-        The task gives the received tensors.
+        Each message is `(tensor, peer)` or `(tensor, peer, tag)`.
         """
         (ins, destinations), (outs, sources) = _unzipped(sends), _unzipped(recvs)
         written, read, device, options = _described(outs, ins, **how)
@@ -209,7 +223,10 @@ class Group:
             return [whole]
         sizes = [whole_number("a split size", size) for size in sizes]
         if len(sizes) != self.size or tuple(whole.shape[:1]) != (sum(sizes),):
-            raise UsageError(f"{sizes} does not cut {list(whole.shape)} among {self.size} ranks")
+            raise UsageError(
+                f"the split sizes must be one for each of {self.size} ranks, and add up to the "
+                f"first axis of {list(whole.shape)}, but they are {sizes}"
+            )
         parts, begin = [], 0
         for size in sizes:
             parts.append(whole[begin : begin + size])
@@ -237,7 +254,7 @@ class Group:
 def _described(
     outs: Any, ins: Any, *, blocking: bool = False, stream: Any = None, timeout: float | None = None
 ) -> tuple[_native.Views, Any, str | None, tuple[bool, _native.Order, float | None]]:
-    """A call's outputs, inputs if it has any, device and options, as C++ takes them."""
+    """Converts a call's outputs, inputs, device and options to the form that C++ takes."""
     written, devices = _frameworks.describe(_listed(outs), writable=True, tracked=False)
     read = None
     if ins is not None:
@@ -257,7 +274,7 @@ def _listed(tensors: Any) -> Sequence[Any]:
 
 
 def _unzipped(messages: Sequence[Message]) -> tuple[list[Any], list[tuple[int, int]]]:
-    """The tensors, and the peer and tag of each."""
+    """Splits messages into their tensors and their `(peer, tag)` pairs."""
     if not all(isinstance(each, tuple | list) and len(each) in {2, 3} for each in messages):
         raise UsageError("each message of a batch must be (tensor, peer) or (tensor, peer, tag)")
     routes = [(_rank("a peer", each[1]), _rank("tag", (*each, 0)[2])) for each in messages]
@@ -269,7 +286,7 @@ def _rank(name: str, value: Any) -> int:
 
 
 def _reduction(op: Any) -> Reduction:
-    """By name, or as one of PyTorch's `ReduceOp`s."""
+    """Converts a reduction's name, or one of PyTorch's `ReduceOp`s."""
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
     try:
         return _REDUCTIONS[name.lower()]
@@ -286,6 +303,6 @@ def _close(native: _native.Group) -> None:
 
 @_exit.before_draining
 def _close_all() -> None:
-    """Or the exit would wait out the timeout of a call that nobody answers."""
+    """Closes the open groups, so that the exit does not wait for an unanswered call's timeout."""
     for group in list(_open):
         group.close()

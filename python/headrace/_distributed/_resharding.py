@@ -1,4 +1,4 @@
-"""What `copy_to` does alike for the distributed tensors of any framework."""
+"""The part of `copy_to` that is the same for every framework's distributed tensors."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ Row = tuple[str, Sequence[int], _native.Sharding, _native.Sharding]
 
 
 def entries_of(given: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
-    """The tensors by key, and what gives results the same form."""
+    """Returns the tensors by key, and a function that puts results in the same container."""
     if isinstance(given, Mapping):
         keys = list(given)
         return dict(given), lambda results: dict(zip(keys, results, strict=True))
@@ -27,6 +27,7 @@ def entries_of(given: Any) -> tuple[dict[Any, Any], Callable[[list[Any]], Any]]:
 
 
 def by_key(what: str, value: Any, entries: dict[Any, Any], for_all: bool) -> Mapping[Any, Any]:
+    """Expands the argument named `what`, which is one value, a list or a dict, to a dict by key."""
     if for_all or not isinstance(value, Mapping | list | tuple):
         return dict.fromkeys(entries, value)
     if not isinstance(value, Mapping):
@@ -41,7 +42,7 @@ def by_key(what: str, value: Any, entries: dict[Any, Any], for_all: bool) -> Map
 def on_this_rank(
     tensors: list[Any], form: Callable[[list[Any]], Any], device: Any, stream: Any, attribute: str
 ) -> Task[Any]:
-    """`attribute` is the one that says where a tensor of this framework is."""
+    """Copies plain tensors locally. `attribute` names a tensor's device in this framework."""
     if not tensors:
         return Task(_native.Task(), lambda: form([]))
     if device is None:
@@ -69,7 +70,7 @@ def start(
 
 
 def rendezvous_prefix(ranks: list[int], size: int) -> str:
-    """Where in the job's store these ranks form a group of their own."""
+    """Returns the key prefix in the job's store under which these ranks form their own group."""
     if max(ranks) >= size:
         raise UsageError(f"there is no rank {max(ranks)} in a job of {size}")
     return f"headrace/copies/{hashlib.sha256(repr(ranks).encode()).hexdigest()}"

@@ -1,1 +1,1 @@
-"""The base class of the frameworks, their registry, and the hooks on optimizer steps."""
+"""The protocols of the framework adapters, their registry, and the tracking of optimizer steps."""

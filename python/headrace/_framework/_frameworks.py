@@ -58,7 +58,7 @@ class Tensors(Protocol):
 
 
 class Distributed(Protocol):
-    """Takes apart and assembles a framework's distributed tensors. A spec is such a layout."""
+    """Unwraps and wraps a framework's distributed tensors. A spec describes how one is sharded."""
 
     def unwrapped(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Returns the local pieces and the specs. A plain tensor is its own piece, with no spec."""
@@ -96,7 +96,7 @@ class Ranks(Protocol):
         """Joins all ranks of the job, or those in `place`, which is a store, a rank and a size."""
 
     def join_to_save(self, timeout: float) -> _native.Group | None:
-        """Joins a checkpointer's own group, if the job has other ranks that can be reached."""
+        """Joins a group for a checkpointer. Returns None if there are no other ranks to reach."""
 
 
 class StateTensors(Protocol):
@@ -147,7 +147,7 @@ class Executor(Protocol):
 
 
 class Framework(Protocol):
-    """What every adapter provides, including NumPy's."""
+    """The members that every adapter has, including NumPy's."""
 
     tensor_type: type
     tensors: Tensors

@@ -1,4 +1,4 @@
-"""How much of a device's memory a snapshot takes from a framework's caching allocator."""
+"""Decides how much device memory a snapshot takes from a framework's caching allocator."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ _GRANULE = 2 << 20
 
 
 class SnapshotBuffer(NamedTuple):
-    """See `DeviceUse::buffer` in checkpointer.h. Dropping `owner` frees the memory."""
+    """Device memory for a snapshot: see `DeviceUse::buffer` in checkpointer.h.
+
+    Dropping `owner` frees the memory.
+    """
 
     address: int
     size: int
@@ -23,7 +26,7 @@ class SnapshotBuffer(NamedTuple):
 
 class Request(NamedTuple):
     size: int
-    empties_cache: bool  # first, because the blocks of earlier snapshots are in the way
+    empties_cache: bool  # Whether to free the cached blocks of earlier snapshots first.
 
 
 def plan_request(

@@ -1,4 +1,7 @@
-"""Follows optimizer steps: the fence goes before each, and no save starts in the middle of one."""
+"""Follows optimizer steps, to place the fence before each and to refuse a save during one.
+
+The fence is the wait that keeps a step from overwriting tensors that a save is still copying.
+"""
 
 import functools
 import os
@@ -15,7 +18,7 @@ from headrace._base._errors import UsageError
 
 @functools.cache
 def between_steps() -> AbstractContextManager[object]:
-    """While one thread holds this, no other begins a step."""
+    """Returns a lock. While one thread holds it, no other thread begins an optimizer step."""
     return threading.RLock()
 
 
@@ -24,16 +27,17 @@ os.register_at_fork(after_in_child=between_steps.cache_clear)
 
 @dataclass(eq=False)
 class OptimizerStepTracker:
-    """Those of one framework's optimizers."""
+    """Tracks the optimizers of one framework, whose hooks call `begin` and `end`."""
 
+    # Returns the values that an optimizer's step writes.
     written_by: Callable[[Any], Iterable[Any]]
-    # Something that tells apart the memory of those values that are the framework's tensors.
+    # Returns an identifier for the memory of each value that is one of the framework's tensors.
     storages: Callable[[Iterable[Any]], set[int]]
     current_stream: Callable[[str], _native.Stream]
-    # Then the stream runs nothing now, and cannot wait for outside work.
+    # Whether the current stream is capturing a graph, in which case it cannot wait for a save.
     is_capturing: Callable[[], bool]
 
-    # What to call with a checkpointer, while it lives, and each optimizer that finishes a step.
+    # For each live checkpointer, a function to call with it and the optimizer after every step.
     after_each: weakref.WeakKeyDictionary[
         _native.Checkpointer, Callable[[_native.Checkpointer, Any], None]
     ] = field(default_factory=weakref.WeakKeyDictionary)
@@ -58,7 +62,7 @@ class OptimizerStepTracker:
         self._unfenced[saver] = devices
 
     def fence(self) -> None:
-        """Call before parameters or optimizer state are written."""
+        """Orders later work after the pending snapshots. Call it before writing parameters."""
         with between_steps():
             if self._unfenced and not self.is_capturing():
                 for saver, devices in list(self._unfenced.items()):
@@ -69,14 +73,15 @@ class OptimizerStepTracker:
         for optimizer in self._unfinished(tensors):
             raise UsageError(
                 f"cannot save in the middle of a step of {type(optimizer).__name__}, or after an "
-                "exception has cut one short: only some parameters may have been updated"
+                "exception interrupted one, because only some parameters may have been updated; "
+                "save after a whole step, or restore a checkpoint first"
             )
 
     def forget_unfinished(self, tensors: Iterable[Any]) -> None:
         self._stepping.difference_update(self._unfinished(tensors))
 
     def _unfinished(self, tensors: Iterable[Any]) -> list[Any]:
-        """The optimizers that may have updated only some of these tensors, or what they view."""
+        """Returns the optimizers that write the memory of these tensors and are still in a step."""
         storages = self.storages(tensors) if self._stepping else set()
         return [
             each

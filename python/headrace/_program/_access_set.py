@@ -1,4 +1,4 @@
-"""What an operation lists in `reads` or `writes`, as memory, resources and earlier operations."""
+"""Resolves an operation's `reads` or `writes` into tensors, resources and earlier operations."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
@@ -16,18 +16,20 @@ _DEEPEST = 32
 
 @dataclass(eq=False)
 class AccessSet:
+    """Everything that one operation reads, or everything that it writes."""
+
     tensors: list[Any] = field(default_factory=list)
-    resources: set[int] = field(default_factory=set)
-    after: set[int] = field(default_factory=set)
-    # Where the gradients and optimizer state begin that its parameters stand for. They come and go,
-    # so they are not held.
+    resources: set[int] = field(default_factory=set)  # Generators and groups, by address.
+    after: set[int] = field(default_factory=set)  # The indices of the listed operations.
+    # The addresses of the listed parameters' gradients and the listed optimizers' state. The
+    # framework may free those tensors, so they are not kept alive.
     implied: set[int] = field(default_factory=set)
     generators: list[Any] = field(default_factory=list)
-    # Where the tensors were, once they have been described.
+    # The address, shape and strides of each tensor, which `views` records.
     places: list[Any] = field(default_factory=list)
-    # Those on the host, to ask whether they are pinned.
+    # The host tensors. A run checks whether any of them is pinned.
     on_host: _native.Views = field(default_factory=_native.Views)
-    # A resource is known by its address, so it has to stay.
+    # The objects behind `resources`, kept alive so that their addresses are not reused.
     kept: list[Any] = field(default_factory=list)
 
     @classmethod
@@ -64,7 +66,7 @@ class AccessSet:
             self.kept.append(item)
         elif adapter and (members := adapter.members(item)) is not None:
             self._add(members, indices, depth + 1)
-            if not members:  # it still orders those that name it
+            if not members:  # An empty module still orders the operations that list it.
                 self.resources.add(id(item))
                 self.kept.append(item)
         elif any(isinstance(item, each.tensor_type) for each in _frameworks.loaded()):
@@ -84,10 +86,10 @@ class AccessSet:
 
 
 class AddressGuard:
-    """Finds a declared tensor that is no longer where its operation saw it."""
+    """Detects a declared tensor that was moved or resized after its operation was added."""
 
     def __init__(self, declarations: Iterable[tuple[str, AccessSet]]) -> None:
-        # The first sighting of each: if a later one differs, it has moved since.
+        # The first declaration of each tensor is enough: a later one that differs means a move.
         first: dict[int, tuple[str, Any, Any]] = {}
         for name, declared in declarations:
             for tensor, place in zip(declared.tensors, declared.places, strict=True):

@@ -1,4 +1,4 @@
-"""Operations that say what they read and write, spread over streams, and replayed as one graph."""
+"""`Program` and `Graph`, which run operations concurrently by what they read and write."""
 
 import functools
 import sys
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class OperationOptions(TypedDict, total=False):
-    """What every operation takes."""
+    """The keyword arguments that every operation takes."""
 
-    stream: Any  # ours or a framework's; by default the planner chooses
+    stream: Any  # An `hr.Stream` or a framework's stream; by default, the program assigns one.
     priority: int  # a lower one is more urgent
     name: str | None
 
@@ -37,7 +37,7 @@ class Operation(Generic[T]):
 
     @property
     def value(self) -> T:
-        """What its function last returned. After a replay on a device, the graph's own tensors."""
+        """The last result of the function. After a replay on a device, the graph's own tensors."""
         if self._result is None:
             raise UsageError(f"{self.name!r} has no value: it has not run, or it has failed")
         return self._result[0]
@@ -106,13 +106,17 @@ class Program:
             *self._placement(stream, priority),
             name,
         )
-        # Weakly, since the collector cannot see through C++, and `fn` may refer to this program.
+        # The reference is weak, since `fn` may refer to this program, and Python's collector
+        # cannot find a cycle through C++.
         self._native.add(functools.partial(_call, weakref.ref(operation)), declaration)
         self._operations = self._operations.appended(operation, read, written)
         return operation
 
     def copy(self, dst: Any, src: Any, **where: Unpack[OperationOptions]) -> Operation[Any]:
-        """Adds `hr.copy`. This and the next two declare their tensors, and run with no Python."""
+        """Adds an `hr.copy`.
+
+        Like `concat` and `split`, it declares its own tensors, and runs without Python.
+        """
         return self._add_copy(self._native.copy, "copy", dst, src, where)
 
     def concat(
@@ -132,9 +136,10 @@ class Program:
         return self._operations.start(self._native.run)
 
     def capture(self) -> "Graph":
-        """The operations so far, as one graph. Blocks, and leaves all data as it found it.
+        """Captures the operations so far as one graph. This blocks, and changes no data.
 
-        On a device it calls each function four times, thrice to warm up, and a replay calls none.
+        On a device it calls each function four times, three of them to warm up. A replay there
+        calls none.
         """
         listed = self._operations
         listed.guard.check()
@@ -154,7 +159,7 @@ class Program:
         return Graph(native, listed, recorder, results)
 
     def graphviz(self) -> str:
-        """The plan: a box for each stream, and a dashed arrow for each event."""
+        """Draws the stream assignment, with a box for each stream and a dashed arrow per event."""
         return self._native.graphviz()
 
     def __repr__(self) -> str:
@@ -194,7 +199,7 @@ class Program:
 
 
 class Graph:
-    """A program as it was when it was captured. It keeps alive all that it points to."""
+    """A captured program, which later additions do not change. It keeps its tensors alive."""
 
     def __init__(
         self,
@@ -209,7 +214,7 @@ class Graph:
         self._results = results
 
     def replay(self) -> Task[None]:
-        """As `Program.run`. Raises if a tensor that it uses has been resized or moved."""
+        """Runs like `Program.run`. Raises if one of the graph's tensors was resized or moved."""
         if self._recorder is not None:
             self._recorder.check()
         task = self._operations.start(self._native.replay)
@@ -219,7 +224,11 @@ class Graph:
 
 
 class _OperationList:
-    """The first `count` operations of a program. Those of one program share a list that grows."""
+    """The first `count` operations of a program.
+
+    Each addition makes a new one, so that a graph or a run keeps its own count and caches. They all
+    share one growing list of entries.
+    """
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -230,7 +239,7 @@ class _OperationList:
         self._users: dict[int, list[int]] = {}
 
     def dependencies(self, read: AccessSet, written: AccessSet) -> list[int]:
-        """The operations that one with these declarations follows for their values."""
+        """Returns the earlier operations to wait for, because this one uses their values."""
         writers = {self._users[value][0] for value in read.after}
         return sorted(writers.union(*(self._users[value] for value in written.after)))
 
@@ -269,7 +278,7 @@ class _OperationList:
 
     @functools.cached_property
     def _copy_destinations(self) -> list[Any]:
-        """What our own copies write, behind the framework's back."""
+        """Returns the tensors that our own copies write, of which autograd has to be told."""
         entries = self._entries[: self.count]
         return [t for op, _, written in entries if op._perform is None for t in written.tensors]
 
@@ -298,7 +307,7 @@ class _OperationList:
 
 @functools.cache
 def _keep_forever(stream: _native.Stream) -> None:
-    """Keeps it for good: a framework's allocator goes on using every stream that it has seen."""
+    """Keeps a stream alive, since a framework's allocator may use any stream that it has seen."""
 
 
 def _call(reference: "weakref.ref[Operation[Any]]", stream: int, is_captured: bool) -> None:

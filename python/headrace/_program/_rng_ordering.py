@@ -1,4 +1,4 @@
-"""Random generators in a program, whose draws have to keep their order."""
+"""Keeps the draws from random generators in program order."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ DEFAULTS = id(random)
 
 
 def resource_of(item: Any) -> int | None:
-    """None unless `item` is a generator, or a module that stands for a default one."""
+    """Returns the resource id of a generator or of a module such as `random`, or else None."""
     import numpy as np
 
     if isinstance(item, np.random.Generator):
@@ -31,9 +31,11 @@ def resource_of(item: Any) -> int | None:
 
 
 def watched(perform: Callable[[int], T]) -> Callable[[int], T]:
-    """Reports a draw from a default generator, unless the plan happens to order it.
+    """Wraps an operation to report an undeclared draw from a default generator.
 
-    A state does not say who moved it, so no such operation runs beside one that declares its draws.
+    The draw is an error unless the stream assignment happens to order it. A generator's state does
+    not say which thread changed it, so a wrapped operation never runs beside one that declares its
+    draws.
     """
 
     def perform_watched(stream: int) -> T:
@@ -53,7 +55,7 @@ def watched(perform: Callable[[int], T]) -> Callable[[int], T]:
 
 @contextlib.contextmanager
 def undone(generators: Iterable[Any]) -> Iterator[None]:
-    """Puts these and the default generators back as they were."""
+    """Restores these generators, and the default ones, when the block ends."""
     import numpy as np
 
     with contextlib.ExitStack() as stack:

@@ -1,4 +1,7 @@
-"""Runs of host programs. Their operations change Python's objects too, which no range declares."""
+"""Tracks the running host programs, so that a save or a restore can wait for them.
+
+Their operations may change Python objects too, which the scheduler's address ranges do not cover.
+"""
 
 import collections
 import os
@@ -15,7 +18,7 @@ def add(run: _native.Task) -> None:
 
 
 def settle(call: str) -> None:
-    """Blocks until they have ended, before a call that reads or writes a whole state."""
+    """Blocks until every running host program has ended. `call` names the caller, for errors."""
     _native.refuse_inside_operation(call)
     for run in _runs.copy():
         run.settle_interruptibly()
@@ -26,7 +29,7 @@ def _forget_ended() -> None:
     for _ in range(len(_runs)):
         try:
             oldest = _runs.popleft()
-        except IndexError:  # another thread has
+        except IndexError:  # Another thread took the last one.
             return
         if not oldest.done():
             _runs.appendleft(oldest)

@@ -1,4 +1,4 @@
-"""Devices by name, those of plug-ins among them."""
+"""Finds devices by name, and loads the plug-ins that provide them."""
 
 import functools
 import os
@@ -14,14 +14,14 @@ _ENTRY_POINTS = "headrace.backends"
 
 
 def devices() -> dict[str, int | str]:
-    """For each back end, how many devices it has here, or else why it has none. Opens them all."""
+    """Opens every back end, and returns for each its number of devices, or why it has none."""
     refused = {name: why for name in _installed() if (why := _load(name))}
     found = {name: count or why for name, count, why in _native.available_backends()}
     return found | refused
 
 
 def is_plugin(name: str) -> bool:
-    """Whether a device is of a back end that is not built in, and has been installed or listed."""
+    """Whether a device's back end is a plug-in that is installed or in `HEADRACE_PLUGINS`."""
     backend = name.partition(":")[0]
     if _native.is_built_in(backend):
         return False
@@ -29,7 +29,7 @@ def is_plugin(name: str) -> bool:
 
 
 def native(name: str) -> _native.Device:
-    """Raises, with the reason, if it is not there."""
+    """Returns the named device, or raises `DeviceError` with the reason that it is missing."""
     backend = name.partition(":")[0]
     if not _native.is_built_in(backend) and (why := _load(backend)):
         raise DeviceError(why)
@@ -45,7 +45,7 @@ def _installed() -> dict[str, "EntryPoint"]:
 
 @functools.cache
 def _load(backend: str) -> str | None:
-    """Gives why an installed plug-in cannot be used."""
+    """Loads a back end's plug-in, if one is installed. Returns the reason if that fails."""
     if (entry_point := _installed().get(backend)) is None:
         return None
     try:

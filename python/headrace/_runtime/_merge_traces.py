@@ -1,4 +1,4 @@
-"""Joins traces by the lines that src/trace/trace_file.cpp writes, so none need fit in memory."""
+"""Merges traces line by line, as src/trace/trace_file.cpp writes them, in constant memory."""
 
 import json
 import os
@@ -15,9 +15,9 @@ _PathLike = str | os.PathLike[str]
 
 
 def merge_traces(path: _PathLike, files: Iterable[_PathLike] | None = None) -> Path:
-    """Joins the ranks' traces into the file `path`, and gives that.
+    """Merges the ranks' traces into the file `path`, and returns that path.
 
-    By default `files` are those that the ranks wrote for `trace(path)`.
+    By default, `files` are those that the ranks wrote for `trace(path)`.
     """
     merged = Path(expanded_path("path", path)).absolute()
     if isinstance(files, str | os.PathLike):
@@ -59,7 +59,7 @@ def _events_of_all(parts: list[Path]) -> Iterator[bytes]:
 def _events_in(part: Path) -> Iterator[bytes]:
     with part.open("rb") as file:
         if file.read(len(_OPENING)) != _OPENING:
-            raise UsageError(f"{part} is not a trace as headrace writes them")
+            raise UsageError(f"{part} is not a trace that hr.trace wrote")
         for line in file:
             if line == _CLOSING or not line.endswith(b"\n"):  # its job was killed in a write
                 return

@@ -11,7 +11,7 @@ from headrace._framework import _frameworks
 
 
 def streams_to_follow(*views: _native.Views | None) -> list[_native.Stream]:
-    """Gives the current stream of each device in use, if any of these tensors is pinned."""
+    """Returns the current stream of each device in use, if any of these tensors is pinned."""
     streams = _frameworks.streams_in_use()
     if streams and any(each and each.has_pinned(streams[0].device) for each in views):
         return _running(streams)
@@ -24,12 +24,12 @@ def wait_until_filled(views: _native.Views) -> None:
 
 
 def wait_for_current_streams() -> None:
-    """Blocks until the host may write any pinned memory, even where it cannot be listed."""
+    """Blocks until the host may write any pinned memory. Use it when the tensors are unknown."""
     _synchronize(_running(_frameworks.streams_in_use()))
 
 
 def _running(streams: list[_native.Stream]) -> list[_native.Stream]:
-    """Leaves out those that are capturing a graph, whose work does not run now."""
+    """Drops the streams that are capturing a graph, whose work does not run now."""
     return [stream for stream in streams if not stream.is_capturing()]
 
 

@@ -1,3 +1,5 @@
+"""`Stream`, and the conversion of users' devices and streams to the runtime's."""
+
 import contextlib
 import functools
 import math
@@ -14,7 +16,7 @@ _UNORDERED = _native.Order(None, [])
 
 
 class Stream:
-    """A queue of work on a device, such as "cuda:0"; on "cpu", a thread.
+    """A queue of work on a device such as "cuda:0". On "cpu" it is a thread.
 
     A lower `priority` is more urgent.
     """
@@ -36,7 +38,7 @@ class Stream:
 
 
 def device_name(device: Any) -> str:
-    """With its index, which a bare "cuda" takes from the framework's current device."""
+    """Returns a device's name with its index. "cuda" alone means the framework's current device."""
     adapters = _frameworks.training()
     # Of the frameworks, only Paddle can know of a plug-in's devices.
     if isinstance(device, str) and _devices.is_plugin(device) and not sys.modules.get("paddle"):
@@ -50,7 +52,7 @@ def device_name(device: Any) -> str:
 
 
 def native_stream(stream: Any) -> _native.Stream:
-    """Ours or a framework's."""
+    """Converts an `hr.Stream` or a framework's stream to the runtime's."""
     if isinstance(stream, Stream):
         return stream._native
     for adapter in _frameworks.training():
@@ -60,10 +62,10 @@ def native_stream(stream: Any) -> _native.Stream:
 
 
 def native_order(stream: Any, device: str | None, *views: _native.Views | None) -> _native.Order:
-    """Orders work on `stream`, or else on a side stream.
+    """Says where work runs (on `stream`, or else on a side stream) and what it waits for.
 
-    It follows what the frameworks have queued on `device`, and on every device if `views` have
-    pinned memory.
+    The work follows what the frameworks have queued on `device`. If `views` include pinned memory,
+    it follows what they have queued on every device.
     """
     follows = _pinned.streams_to_follow(*views) if views else []
     if device is not None:

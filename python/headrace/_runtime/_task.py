@@ -1,3 +1,5 @@
+"""`Task`, the handle that every asynchronous call returns."""
+
 import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -12,7 +14,7 @@ U = TypeVar("U")
 
 
 class Task(Generic[T]):
-    """The end of one operation. Dropping it cancels nothing."""
+    """A handle to one asynchronous operation. Dropping it does not cancel the operation."""
 
     __slots__ = (
         "__weakref__",
@@ -35,12 +37,12 @@ class Task(Generic[T]):
         self._native = native
         self._make_value: Callable[[], T] | None = make_value
         self._value: T
-        self._device = device  # the one that takes part, if not only the host does
-        self._on_device = on_device  # whether the value is there
-        self._owner = owner  # what would wait for the work if it were dropped
+        self._device = device  # The device involved, or None for work on the host alone.
+        self._on_device = on_device  # Whether the value is on that device.
+        self._owner = owner  # Kept alive, since its destructor would block on the work.
 
     def done(self) -> bool:
-        """Whether the work has ended, well or not. Never blocks."""
+        """Whether the work has succeeded or failed. This never blocks."""
         return self._native.done()
 
     def wait(self, timeout: float | None = None) -> None:
@@ -56,7 +58,8 @@ class Task(Generic[T]):
     def wait_on(self, stream: Any = None) -> None:
         """Orders a stream, by default the framework's current one, after this task.
 
-        Work on the host alone has no current stream but the caller, so there the default waits.
+        Work that involves only the host has no current stream, so by default the caller waits for
+        it.
         """
         if stream is not None:
             self._native.wait_on(native_stream(stream))
@@ -68,8 +71,12 @@ class Task(Generic[T]):
             self.wait()
 
     def result(self) -> T:
-        """The value, safe to use: waits for host data, and orders the current stream otherwise."""
-        if self._owner is None:  # a copy's value is known already, and the copy hides its making
+        """Returns the value, ready to use.
+
+        This blocks for a value on the host. For one on a device, it orders the current stream after
+        the task.
+        """
+        if self._owner is None:  # A copy's result can be built while the copy runs.
             self._make()
         if self._on_device:
             self.wait_on()
@@ -83,4 +90,5 @@ class Task(Generic[T]):
             self._value, self._make_value = self._make_value(), None
 
     def _giving(self, make_value: Callable[[], U]) -> "Task[U]":
+        """Returns a task for the same work that has another value."""
         return Task(self._native, make_value, self._device, self._on_device, self._owner)

@@ -1,3 +1,5 @@
+"""`trace`, which records a timeline of a block of code."""
+
 import contextlib
 import os
 import warnings
@@ -29,13 +31,13 @@ class Span:
 
 
 class Trace:
-    """What `trace` gives. `path` is the file that this process writes."""
+    """An open trace, as `trace` yields it. `path` is the file that this process writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def span(self, name: str) -> Span:
-        """A context manager that shows its block in the timeline, on the calling thread's track."""
+        """Returns a context manager that shows its block on the calling thread's track."""
         return Span(name)
 
 

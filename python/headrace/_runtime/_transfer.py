@@ -1,7 +1,8 @@
-"""Copies that run beside the caller.
+"""Asynchronous copies, concatenation and splitting.
 
 Each call checks its arguments before it writes anything, follows the work already queued on the
-framework's current stream, and keeps both ends alive. Wait for the task before writing to a source.
+framework's current stream, and keeps its sources and destinations alive. Wait for the task before
+writing to a source.
 """
 
 import operator
@@ -18,15 +19,18 @@ from headrace._runtime._task import Task
 
 
 class _Operands(NamedTuple):
+    """The sources or the destinations of one call."""
+
     views: _native.Views
     devices: list[str]
-    is_new: bool = False  # so no stream has work queued on it
+    is_new: bool = False  # Whether they were just allocated, so that no queued work uses them.
 
 
 def copy(dst: Any, src: Any, *, stream: Any = None) -> Task[Any]:
     """Copies `src` into `dst`, which is the task's result.
 
-    Both are tensors of one shape and dtype, with any strides, or lists of them: one batch.
+    They are tensors of the same shape and dtype, with any strides. Two lists of such tensors are
+    copied as one batch.
     """
     source = _source(_listed(src))
     return _start(_native.copy, _destination(_listed(dst)), source, lambda: dst, stream)
@@ -58,7 +62,7 @@ def reload(t: Any, device: Any, out: Any = None, *, stream: Any = None) -> Task[
 
     adapters = {_frameworks.of(kind) for kind in set(map(type, tensors))}
     if len(adapters) > 1:
-        raise UsageError("a list that mixes frameworks needs out")
+        raise UsageError("a list that mixes frameworks needs out, or a call for each")
     make, views = adapters.pop().empty_like(tensors, source.views, name)
     form = _form_of(t)
     return _start(
@@ -81,7 +85,7 @@ def concat(
 
 
 def split(t: Any, outs: Sequence[Any], axis: int = 0, *, stream: Any = None) -> Task[Any]:
-    """Cuts a tensor along an axis into `outs`, whose shapes say where."""
+    """Splits a tensor along an axis into `outs`, whose shapes give the sizes of the parts."""
     destination = _destination(_listed(outs))
     return _start(
         _native.split, destination, _source([t]), lambda: outs, stream, int32("axis", axis)
@@ -111,7 +115,10 @@ def _reload_pieces(
 
 
 def _form_of(tensors: Any) -> Callable[[list[Any]], Any]:
-    """It does not refer to them, or a source would live as long as its task does."""
+    """Returns a function that gives a list of results the container type of `tensors`.
+
+    The function does not refer to `tensors`, so a finished task does not keep its sources alive.
+    """
     if isinstance(tensors, list | tuple):
         return tuple if isinstance(tensors, tuple) else list
     return operator.itemgetter(0)

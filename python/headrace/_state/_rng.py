@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class GlobalRng(abc.ABC):
-    """Python's and NumPy's. A subclass adds its framework's."""
+    """The global generators of Python and NumPy. A subclass adds those of its framework."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"python": random.getstate(), "numpy": np.random.get_state()}  # noqa: NPY002
@@ -27,14 +27,17 @@ class GlobalRng(abc.ABC):
 
     @abc.abstractmethod
     def _entropy(self, state: dict[str, Any]) -> Sequence[int]:
-        """The saved state of the framework's generator on the host."""
+        """Returns the saved state of the framework's host generator, as integers."""
 
     @abc.abstractmethod
     def _seed(self, seed: int) -> None:
         """Seeds all of the framework's generators, with 64 bits."""
 
     def _branch(self, state: dict[str, Any], step: int, rank: int) -> None:
-        """Starts streams that no other rank has, nor has had, and that each such resume gets."""
+        """Seeds the generators for a resume on another number of ranks.
+
+        Each rank gets sequences that no rank has used, and the same ones at every such resume.
+        """
         sequence = np.random.SeedSequence([*self._entropy(state), step], spawn_key=[rank])
         seeds = sequence.generate_state(3, np.uint64)
         random.seed(int(seeds[0]))

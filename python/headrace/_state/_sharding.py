@@ -1,4 +1,4 @@
-"""What one rank holds of a distributed tensor."""
+"""Describes the parts of a distributed tensor that one rank holds."""
 
 import functools
 from collections.abc import Sequence
@@ -22,13 +22,16 @@ class LocalShards(NamedTuple):
     replicas: int
 
     def among(self, mesh_size: int, ranks: int) -> "LocalShards":
-        """A mesh without all the ranks that save may be one slice among several alike."""
+        """Marks the shards as possibly replicated, if their mesh has only some of the ranks.
+
+        Such a mesh may be one of several slices that hold the same values.
+        """
         return self._replace(replicas=2) if self.replicas == 1 and mesh_size != ranks else self
 
 
 @functools.lru_cache(KEPT_LAYOUTS)
 def local_parts(layout: _native.Sharding, shape: Index, rank: int) -> tuple[Index, LocalShards]:
-    """The shape of the rank's piece, and where it lies."""
+    """Returns the shape of the rank's piece, and its position in the whole tensor."""
     parts = LocalShards(shape, layout.regions(shape, rank), layout.replicas)
     return layout.local_shape(shape, rank), parts
 
@@ -50,7 +53,7 @@ def plain_shard(dimension: int, dimensions: int, split_factor: int = 1) -> Plain
 
 
 def refuse_terms(placements: Sequence[Any]) -> None:
-    """For either framework's placements."""
+    """Raises if a placement of PyTorch's or Paddle's is a partial reduction."""
     if any(each.is_partial() for each in placements):
         raise UsageError(
             f"a tensor with the placements {placements} holds terms that are still to be "

@@ -1,4 +1,4 @@
-"""How a command ends."""
+"""The results, errors and exit codes of commands."""
 
 import enum
 from collections.abc import Iterable
@@ -22,8 +22,8 @@ class NotFoundError(Error):
 
 @dataclass
 class CommandResult:
-    report: dict[str, Any]  # for --json
-    lines: Iterable[str]  # for people
+    report: dict[str, Any]  # Printed with --json.
+    lines: Iterable[str]  # Printed otherwise.
     status: Status = Status.OK
     warnings: list[str] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ def status_of(error: Exception) -> Status:
 
 
 def worst_of(states: Iterable[str]) -> Status:
-    """The status for checkpoints in these states."""
+    """Returns the exit code for checkpoints in these states."""
     seen = set(states)
     if "damaged" in seen:
         return Status.DAMAGED

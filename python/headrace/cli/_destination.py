@@ -1,4 +1,4 @@
-"""A new folder that appears whole, or not at all."""
+"""Creates an output folder atomically."""
 
 import contextlib
 import errno
@@ -23,12 +23,12 @@ def check_unused(target: Path) -> None:
 
 @contextlib.contextmanager
 def building(target: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which is synced and becomes `target` if the block succeeds."""
+    """Yields a folder to fill, which is synced and renamed to `target` if the block succeeds."""
     final = target.resolve()
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".headrace-export-", dir=final.parent) as hidden:
-            # One level down, since a temporary folder is closed to other users.
+            # The result is a subfolder, because only its owner can open a temporary folder.
             folder = Path(hidden, "result")
             folder.mkdir()
             yield folder

@@ -1,4 +1,4 @@
-"""Finds checkpoints by what folders hold, while a job may be saving and deleting there."""
+"""Finds checkpoints by their contents, even while a job is saving and deleting them."""
 
 import itertools
 import math
@@ -15,18 +15,20 @@ from headrace.cli._command_result import CommandResult, NotFoundError, message_o
 from headrace.cli._foreign_formats import is_stock, notes_on_stock
 
 _DEPTH = 2
-# How often to start again after a writer has taken a checkpoint away.
+# A command starts again, up to this many times, if a job deletes the checkpoint that it reads.
 ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """A checkpoint that a search found."""
+
     folder: Path
-    # Or else why its manifest cannot be read.
+    # The manifest's first line, or the error from reading it.
     summary: _native.StepMetadata | Error
     links: tuple[Path, ...] = ()
     abandoned: bool = False
-    # It is only the remains of a step: an empty or half-copied folder, or a link to nowhere.
+    # Whether only remains of a step are there: an empty or half-copied folder, or a broken link.
     incomplete: bool = False
 
     @classmethod
@@ -42,7 +44,7 @@ class CheckpointInfo:
 
     @property
     def order(self) -> tuple[int, int]:
-        """Of commits in one directory, after those that are unknown."""
+        """A key for the commit order in one directory. Unreadable checkpoints sort first."""
         summary = self.summary
         return (-1, -1) if isinstance(summary, Error) else (summary.sequence, summary.step)
 
@@ -65,7 +67,7 @@ def metadata_report(summary: _native.StepMetadata) -> dict[str, Any]:
 
 
 def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointInfo]:
-    """At least one. Those of each directory are together, oldest commit first."""
+    """Returns the checkpoints below `path` by directory, oldest first. Raises if there are none."""
     if path.name == "manifest.json" and path.is_file():
         path = path.parent
     if not path.is_dir():
@@ -76,7 +78,7 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointIn
         folders = _merge_links(path, list(search.below(path, _DEPTH)))
         seen = [CheckpointInfo.at(folder, links) for folder, links in folders.items()]
         found = [each for each in seen if each.step is not None or not each.is_gone()]
-        # The successor of one that went may have come too late to be listed.
+        # If a checkpoint was deleted meanwhile, the listing may have missed its successor.
         if len(found) == len(seen) and not search.saw_deletion:
             break
     if not found and search.errors:
@@ -91,7 +93,7 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointIn
 
 
 def notes_beside(found: list[CheckpointInfo], path: Path) -> list[str]:
-    """Of what else the runs below `path` hold."""
+    """Returns warnings about the stock and renamed checkpoints in the runs below `path`."""
     runs = _runs_of(found, path)
     # The command opens a step under any name, but `restore` would pass over it.
     renamed = [
@@ -109,7 +111,7 @@ def _runs_of(found: list[CheckpointInfo], path: Path) -> list[Path]:
 
 
 def _incomplete_beside(found: list[CheckpointInfo], path: Path) -> list[CheckpointInfo]:
-    """The remains of steps, which `restore` reports too."""
+    """Returns the remains of steps in the same runs, which `restore` also reports."""
     known = {each.folder for each in found}
     remains = []
     for run in _runs_of(found, path) if found else [path]:
@@ -134,7 +136,7 @@ def _mark_abandoned(found: list[CheckpointInfo]) -> Iterator[CheckpointInfo]:
 
 
 def on_newest(path: Path, step: int | None, work: Callable[[Path], CommandResult]) -> CommandResult:
-    """Runs `work` on one checkpoint's folder, and on the next if a writer takes that away."""
+    """Runs `work` on the chosen checkpoint's folder, and chooses again if a job deletes it."""
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
         found = find(path, step, warnings)
@@ -198,7 +200,7 @@ def _not_found(path: Path) -> NotFoundError:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Not the hidden ones, where checkpoints are built, nor one whose replacement has come."""
+    """Lists the subfolders to search, without hidden ones and steps that have been replaced."""
     with os.scandir(folder) as entries:
         names = {
             each.name
@@ -211,7 +213,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _merge_links(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
-    """Where links give a folder several names, its own is the key, and the links are the value."""
+    """Maps each checkpoint's own folder to the links that also lead to it."""
     real_root = root.resolve()
     by_target: dict[Path, list[Path]] = {}
     for folder in folders:
@@ -249,7 +251,7 @@ def _newest(found: list[CheckpointInfo], path: Path, warnings: list[str]) -> Che
     for each in found:
         if not isinstance(each.summary, Error):
             continue
-        # One that is only closed to us may well be the newest.
+        # A checkpoint that is unreadable but not damaged may be the newest, so it is not skipped.
         if each is found[-1] or not isinstance(each.summary, DamageError):
             raise each.summary
         warnings.append(f"skipped a checkpoint: {message_of(each.summary)}")

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> CommandResult:
 
 
 def _nearest_folder(path: Path) -> Path:
-    """A run's directory may not have been made yet, and is not made here."""
+    """Returns `path`, or its nearest existing parent if the run has not created it yet."""
     path = path.absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.is_dir():
@@ -80,7 +80,7 @@ def _torch() -> dict[str, Any]:
 
 
 def _collectives(devices: dict[str, int | str], torch: dict[str, Any]) -> dict[str, bool | str]:
-    """For each library True, or else why it cannot be used."""
+    """Returns, for each collective library, True or the reason that it cannot be used."""
     found: dict[str, bool | str] = {
         "shared memory": os.environ.get("HEADRACE_SHM") != "0" or "HEADRACE_SHM is 0",
         "Gloo": torch.get("gloo") or torch.get("problem", "this PyTorch was built without it"),

@@ -1,4 +1,4 @@
-"""A checkpoint's entries as one rank saved them, from the manifest alone."""
+"""Describes a checkpoint's entries as one rank saved them, from the manifest alone."""
 
 import json
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class TensorMetadata:
     dtype: str
     shape: list[int]
     bytes: int
-    parts: list[int]  # into how many each axis is cut
+    parts: list[int]  # The number of shards along each axis.
     per_rank: bool
     tied_to: str | None
 
@@ -33,7 +33,7 @@ def entries_of(
     """Returns the entries as `rank` saved them, or else each as its first rank did."""
     ranks = source.summary.ranks
     if rank is not None and rank >= ranks:
-        raise UsageError(f"there is no rank {rank}: this checkpoint was saved by {ranks}")
+        raise UsageError(f"there is no rank {rank}: the checkpoint's last rank is {ranks - 1}")
     names = source.entry_names()
     entries = {
         name: entry

@@ -90,7 +90,7 @@ def _export(source: Path, arguments: argparse.Namespace) -> CommandResult:
 def _export_adapters(
     opened: _native.CheckpointSource, source: Path, arguments: argparse.Namespace
 ) -> CommandResult:
-    """Only PEFT knows the names under which it reads them, so its own files go as they are."""
+    """Copies PEFT's own files unchanged, since only PEFT knows the tensor names that it reads."""
     if arguments.dtype or arguments.prefix:
         raise UsageError(f"{source} holds PEFT's adapters, which take no --dtype or --prefix")
     with _destination.building(arguments.output) as folder:
@@ -132,7 +132,7 @@ def _chosen_entry(
 def _weights_of(
     checkpoint: _native.Checkpoint, name: str, entry: EntryMetadata, prefix: str
 ) -> dict[str, Weight]:
-    """Gives them by their stored names, in their stored dtypes."""
+    """Returns the entry's tensors by their stored names, in their stored dtypes."""
     stored = checkpoint.entry(name, entry.rank, False)
     assert stored is not None
     prefix = prefix and prefix.removesuffix(".") + "."
@@ -159,7 +159,7 @@ def _weights_of(
 def _without_tied(
     weights: list[Weight], config: dict[str, Any]
 ) -> tuple[list[Weight], dict[str, str]]:
-    """Leaves out the names that the loader ties again. Also gives the name that each is tied to."""
+    """Drops the weights that the loader ties again, and returns the name that each is tied to."""
     firsts: dict[int, str] = {}
     tied = {}
     for each in weights:
@@ -180,7 +180,7 @@ def _shards(weights: list[Weight], most_bytes: int, is_adapter: bool) -> dict[st
 def _write(
     checkpoint: _native.Checkpoint, shards: dict[str, list[Weight]], folder: Path, is_adapter: bool
 ) -> list[str]:
-    """Gives the keys of those that overflowed."""
+    """Writes the shards and their index. Returns the keys of the weights whose cast overflowed."""
     total = sum(each.bytes for weights in shards.values() for each in weights)
     overflowed = []
     with progress("export", total) as bar:

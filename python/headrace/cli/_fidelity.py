@@ -1,4 +1,4 @@
-"""Sees to it that exported weights load with their saved values, types and shapes, or refuses."""
+"""Checks that exported weights will load with their saved values, dtypes and shapes."""
 
 import collections
 import dataclasses
@@ -32,7 +32,7 @@ def _nodes_in(node: Node) -> Iterator[dict[str, Any]]:
 
 
 def check_storable(tree: Node, weights: dict[str, Weight]) -> None:
-    """Refuses values that the checkpoint stores in another form. `weights` go by stored names."""
+    """Refuses values that safetensors cannot represent. The keys of `weights` are stored names."""
     reasons = {
         name: f"is {each.stored_dtype}"
         for name, each in weights.items()
@@ -53,7 +53,7 @@ def check_storable(tree: Node, weights: dict[str, Weight]) -> None:
 
 
 def omissions(tree: Node, prefix: str) -> list[str]:
-    """Gives a warning of modules' extra state that is no tensor, and so cannot be written."""
+    """Returns a warning if a module's extra state is not a tensor, and so cannot be exported."""
     items = tree.get("ordered_dict", ()) if isinstance(tree, dict) else ()
     keys = [
         key
@@ -84,7 +84,7 @@ def check_layout(tree: Node, weights: dict[str, Weight], config: dict[str, Any])
 def choose_dtypes(
     weights: list[Weight], config: dict[str, Any], wanted: str | None
 ) -> tuple[list[Weight], str | None, list[str]]:
-    """Gives the weights with the dtypes to write, the dtype for `config`, and warnings.
+    """Returns the weights with the dtypes to write, the dtype for `config`, and warnings.
 
     `wanted` is the argument of --dtype. `from_pretrained` casts all floating-point tensors to the
     dtype in the configuration, except those that the model's class keeps in float32.

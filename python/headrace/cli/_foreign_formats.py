@@ -1,4 +1,4 @@
-"""Checkpoints that a stock trainer wrote, before or after a job switched. We read none of them."""
+"""Recognizes the checkpoints of stock trainers, which the command reports but cannot read."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +7,7 @@ from headrace._checkpoint._step_folder import is_checkpoint
 
 
 def notes_on_stock(runs: Iterable[Path]) -> list[str]:
-    """One for each of these folders that has some, since the newest of all may be among them."""
+    """Returns a warning for each run that has stock checkpoints, since one may be the newest."""
     return [
         f"{run} has stock checkpoints, which this command cannot read: {', '.join(names)}"
         for run in runs

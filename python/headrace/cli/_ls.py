@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> CommandResult:
 
 
 def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
-    """None if it has just been deleted."""
+    """Returns the checkpoint's report, or None if it has just been deleted."""
     place = {"path": str(found.folder), "links": [str(each) for each in found.links]}
     if isinstance(found.summary, Error):
         return place | {"state": state_after(found.summary), "problem": message_of(found.summary)}

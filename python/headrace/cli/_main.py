@@ -31,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the `headrace` command, and gives its exit code."""
+    """Runs the `headrace` command, and returns its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's letters
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
     except OSError as error:
-        # Or the interpreter would fail again when it flushes at exit.
+        # Without this, the interpreter would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return _SIGNALLED + signal.SIGPIPE
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    as_json = "--json" in words  # for an error in the other words
+    as_json = "--json" in words  # This is needed even if parsing fails.
     try:
         arguments = _parser().parse_args(words)
         result: CommandResult = _COMMANDS[arguments.command].run(arguments)
@@ -97,7 +97,10 @@ def _print_error(message: str) -> None:
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """So that temporary folders go. A signal that is ignored, as under nohup, stays so."""
+    """Turns SIGTERM and SIGHUP into `SystemExit`, so that temporary folders are deleted.
+
+    A signal that is ignored, as under nohup, stays ignored.
+    """
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda caught, _frame: sys.exit(_SIGNALLED + caught))

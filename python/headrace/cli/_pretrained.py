@@ -1,4 +1,4 @@
-"""What `from_pretrained` will make of exported weights, as far as Transformers can be asked."""
+"""Predicts how `from_pretrained` will load exported weights, by asking Transformers if it can."""
 
 import copy
 import os
@@ -29,7 +29,7 @@ class Architecture:
 
 
 def architecture_of(config: dict[str, Any], dtype: str) -> Architecture | None:
-    """Builds the model with no memory. Gives None if Transformers is absent or lacks the class.
+    """Builds the model on the meta device. Returns None if Transformers is absent or cannot.
 
     This takes seconds, for the imports. It runs no code that the checkpoint names.
     """

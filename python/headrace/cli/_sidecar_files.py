@@ -17,7 +17,7 @@ _LOOSE = (".json", ".txt", ".model", ".jinja")
 
 
 def adapters_in(opened: _native.CheckpointSource, source: Path) -> bool:
-    """Whether PEFT wrote files there. It gives each adapter but the default one a subfolder."""
+    """Whether the checkpoint has PEFT's files. Each adapter but the default has a subfolder."""
     is_attached = any(name == ADAPTER_WEIGHTS and attached for name, _, attached in opened.files())
     return is_attached or any(source.glob(f"*/{ADAPTER_WEIGHTS}"))
 
@@ -25,7 +25,7 @@ def adapters_in(opened: _native.CheckpointSource, source: Path) -> bool:
 def copy_sidecar_files(
     opened: _native.CheckpointSource, source: Path, folder: Path, *, with_adapters: bool
 ) -> list[str]:
-    """Gives a warning of those that the manifest does not list, and so could not be checked."""
+    """Copies the files, and returns a warning about any that have no checksum in the manifest."""
     # The configuration of PEFT's own weights would misdescribe any others.
     adapters = {ADAPTER_CONFIG, ADAPTER_WEIGHTS} if adapters_in(opened, source) else set()
 
@@ -51,14 +51,14 @@ def copy_sidecar_files(
             (folder / path).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / path, folder / path)
     except FileNotFoundError as error:
-        raise DamageError(f"{error.filename} went while it was being copied") from None
+        raise DamageError(f"{error.filename} was deleted while it was being copied") from None
     if not source.is_dir():  # a listing that was cut short raises nothing
-        raise DamageError(f"{source} went while it was being copied")
+        raise DamageError(f"{source} was deleted while it was being copied")
     return [f"copied with no checksum to compare: {', '.join(map(str, loose))}"] if loose else []
 
 
 def model_config(folder: Path) -> dict[str, Any]:
-    """Empty unless config.json is a Hugging Face model's."""
+    """Returns config.json if it describes a Hugging Face model, and otherwise an empty dict."""
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (FileNotFoundError, ValueError, RecursionError):
@@ -67,7 +67,7 @@ def model_config(folder: Path) -> dict[str, Any]:
 
 
 def record_dtype(folder: Path, dtype: str) -> None:
-    """Or `from_pretrained` would cast the weights back to what the configuration names."""
+    """Writes `dtype` to config.json, so that `from_pretrained` does not cast the weights back."""
     if config := model_config(folder):
         before = json.dumps(config)
         config.setdefault("dtype", dtype)

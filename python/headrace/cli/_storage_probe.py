@@ -14,8 +14,8 @@ _TIMED_SAVES = 3
 
 
 def seconds_per_save(directory: Path, size: int) -> float:
-    """From the call until the next may start, so the commit and the deletion of the last count."""
-    # Random, or a file system that compresses would seem faster than it is.
+    """Returns the median time of a save, including its commit and the deletion of the last one."""
+    # The data is random, or a file system that compresses would seem faster than it is.
     state = {"probe": np.random.default_rng().integers(0, 2**64, -(-size // 8), np.uint64)}
     times = []
     with (

@@ -1,4 +1,4 @@
-"""Text for people."""
+"""Formats tables, sizes and progress bars for the terminal."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 
 def escaped(text: str) -> str:
-    """With escapes for what a terminal would obey or hide: a checkpoint may hold any name."""
+    """Escapes the characters that a terminal would obey or hide, which any stored name may have."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
@@ -33,7 +33,7 @@ def metrics_text(metrics: Mapping[str, float | str]) -> str:
 
 
 def progress(description: str, total_bytes: int) -> "tqdm[NoReturn]":
-    """Shown only on a terminal, and only once the work has proved long."""
+    """Returns a progress bar that appears only on a terminal, and only after half a second."""
     return tqdm(
         desc=escaped(description),
         total=total_bytes,

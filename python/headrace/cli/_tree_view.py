@@ -1,4 +1,4 @@
-"""An entry's tree as indented rows of name, content, size and layout."""
+"""Shows an entry's tree as indented rows of name, content, size and layout."""
 
 import reprlib
 from collections.abc import Iterator
@@ -57,7 +57,10 @@ def _layout(tensor: TensorMetadata) -> str:
 
 
 def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
-    """A node's kind, and its children by label if it is a container. C++ may save any JSON."""
+    """Returns a node's kind, and its labelled children if it is a container.
+
+    The node may be any JSON, since a C++ program can save its own trees.
+    """
     if isinstance(node, list):
         return "list", _numbered(node)
     for kind, items in node.items() if isinstance(node, dict) else ():
@@ -74,7 +77,7 @@ def _numbered(items: list[Node]) -> list[tuple[str, Node]]:
 
 
 def _is_flat(node: Node) -> bool:
-    """Whether one line will do: it has no tensor and no keys."""
+    """Whether the node fits on one row, because it holds no tensor and no mapping."""
     kind, children = _kind_and_children(node)
     if children is None:
         return not (isinstance(node, dict) and node.keys() & {"tensor", "array"})

@@ -51,7 +51,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class _ExportChunk:
-    """A box that is contiguous in the row-major whole."""
+    """A part of a tensor that is contiguous in row-major order."""
 
     weight: Weight
     origin: tuple[int, ...]
@@ -65,7 +65,7 @@ class _ExportChunk:
 def in_groups(
     items: Iterable[Item], size: Callable[[Item], int], most: int
 ) -> Iterator[list[Item]]:
-    """Runs of at most `most` bytes. A larger item is alone in its run."""
+    """Yields consecutive groups of at most `most` bytes. A larger item forms its own group."""
     group: list[Item] = []
     total = 0
     for item in items:
@@ -84,7 +84,7 @@ def write(
     path: Path,
     advance: Callable[[int], object],
 ) -> list[str]:
-    """Gives the keys of those in which the cast made a finite value infinite."""
+    """Writes one file. Returns the keys of the weights in which a cast overflowed to infinity."""
     weights = sorted(weights, key=lambda each: -each.width)  # so that each is aligned
     chunks = itertools.chain.from_iterable(map(_chunks, weights))
     overflowed = []
@@ -134,7 +134,7 @@ def _read(checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]) -> list[ND
 
 
 def _views(tensors: Iterable[tuple[int, str, tuple[int, ...]]]) -> _native.Views:
-    """Row-major ones, from addresses, dtypes and shapes."""
+    """Describes row-major host tensors, given their addresses, dtypes and shapes."""
     rows = (
         (address, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), _HOST)
         for address, dtype, shape in tensors

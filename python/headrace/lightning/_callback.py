@@ -1,4 +1,4 @@
-"""Lightning's `ModelCheckpoint` decides what to save and remove; ours holds back the effects."""
+"""Our `ModelCheckpoint`. Lightning's decides what to save and remove, and ours defers the work."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from headrace.lightning._package import VARIABLE, pl
 from headrace.lightning._state import check_hyper_parameters
 
 
-# A checkpoint files a callback's state under its class's name, so this has to be Lightning's.
+# A checkpoint stores a callback's state under its class name, so this class has Lightning's name.
 class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     """Lightning's callback, saving in the background. It takes over all of its Trainer's saves.
 
@@ -50,19 +50,19 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
             raise UsageError(
                 f"{self.dirpath} is not on a mounted file system; use Lightning's ModelCheckpoint"
             )
-        Checkpointer(self._run, **self._options)  # checks them, and touches nothing
+        Checkpointer(self._run, **self._options)  # This only checks the options.
         plugin.pool.options[self._run] = self._options
         if stage == "fit":
             _refuse_uploads(trainer)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        # Now, not after the first epoch; but a hook of the module's may take some out.
+        # Fail now rather than at the first save, unless the module's hook may remove bad values.
         if type(pl_module).on_save_checkpoint is pl.LightningModule.on_save_checkpoint:
             check_hyper_parameters(pl_module)
             if (datamodule := getattr(trainer, "datamodule", None)) is not None:
                 check_hyper_parameters(datamodule)
-        # Any other callback of this kind looks at its files as soon as it has saved them.
+        # A stock ModelCheckpoint reads its files right after it saves, so saves must then block.
         install(trainer).in_background = all(
             isinstance(each, ModelCheckpoint)
             for each in trainer.checkpoint_callbacks
@@ -135,7 +135,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
 
     @contextlib.contextmanager
     def _one_save(self, trainer: pl.Trainer) -> Iterator[SaveRequest]:
-        """Gathers the names that are saved and removed inside it, and then saves once."""
+        """Collects the names that the block saves and removes, and then makes one save for all."""
         if self._request:
             yield self._request
             return
@@ -156,7 +156,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
 
 
 def wait(trainer: pl.Trainer) -> None:
-    """Blocks until every checkpoint so far is there under its name. Every rank calls it."""
+    """Blocks until every checkpoint so far exists under its name. Every rank must call this."""
     if isinstance(plugin := trainer.strategy.checkpoint_io, HeadraceCheckpointIO):
         plugin.pool.wait()
         trainer.strategy.barrier()

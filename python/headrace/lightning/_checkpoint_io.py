@@ -11,13 +11,13 @@ from headrace.lightning._loading import load_with_folder
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_state
 
-# Lightning's own short-lived files. The launcher's is read by a process that has no plug-in.
+# Lightning's temporary files stay in the stock format. A process with no plug-in reads the first.
 _SCRATCH = (".temp.ckpt", ".lr_find_", ".scale_batch_size_")
 
 
 class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
     def __init__(self, trainer: pl.Trainer) -> None:
-        self.in_background = False  # for trainer.save_checkpoint
+        self.in_background = False  # Whether `trainer.save_checkpoint` returns before the commit.
         self._trainer = trainer
         self._stock = pl.plugins.TorchCheckpointIO()
         self.pool = CheckpointerPool(self._stock.remove_checkpoint)
@@ -70,6 +70,7 @@ class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
 
 
 def install(trainer: pl.Trainer) -> HeadraceCheckpointIO:
+    """Returns the Trainer's `HeadraceCheckpointIO`, and installs it on the first call."""
     strategy = trainer.strategy
     for method in ("save_checkpoint", "load_checkpoint", "remove_checkpoint"):
         if getattr(type(strategy), method) is not getattr(pl.strategies.Strategy, method):

@@ -19,22 +19,22 @@ _log = logging.getLogger("headrace")
 
 @dataclass
 class SaveRequest:
-    """One checkpoint, the names that it takes, and those that it makes obsolete."""
+    """One checkpoint to save, the names that will link to it, and the names to remove."""
 
     run: Path
     names: list[Path] = field(default_factory=list)
     obsolete: list[Path] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
-    on_commit: Callable[[], None] = lambda: None  # on the training thread, after the commit
+    on_commit: Callable[[], None] = lambda: None  # This runs on the training thread.
 
 
 class CheckpointerPool:
-    """Has one request in flight at a time."""
+    """Keeps a checkpointer for each run folder, with one save in flight at a time."""
 
     def __init__(self, remove_other: Callable[[Path], None]) -> None:
         # The checkpointer's options, for each run that is worth keeping staging memory for.
         self.options: dict[Path, dict[str, Any]] = {}
-        self._remove_other = remove_other  # for a name that is not a link of ours
+        self._remove_other = remove_other  # Removes a name that is not one of our links.
         self._open: dict[Path, Checkpointer] = {}
         self._in_flight: tuple[Future[None], SaveRequest] | None = None
         # By run, the checkpoint that a checkpointer continues if it has to be opened again.
@@ -45,7 +45,7 @@ class CheckpointerPool:
         self.close()
         self._latest = dict.fromkeys(self.options, folder)
         for run in self.options:
-            self._checkpointer(run)  # now, so that it notices what other jobs commit meanwhile
+            self._checkpointer(run)  # Open it now, so that it notices other jobs' commits.
 
     def reserve_staging(self, run: Path, state: dict[str, Any]) -> None:
         _staging.reserve_for(state, self._checkpointer(run)._native, ranks=1)
@@ -100,7 +100,7 @@ class CheckpointerPool:
                 self._open.popitem()[1].close()
 
     def end_run(self) -> None:
-        """Closes. Other jobs may write to the same folders before this Trainer's next save."""
+        """Closes, and forgets the history, since other jobs may write before the next save."""
         try:
             self.close()
         finally:
@@ -115,7 +115,7 @@ class CheckpointerPool:
         return self._open[run]
 
     def _run_of(self, name: Path) -> Path:
-        """Gives the run that a name belongs to. It may be in a subfolder of that run."""
+        """Returns the run that a name belongs to. The name may be in a subfolder of the run."""
         behind = name.resolve()
         is_in_a_run = behind.name.startswith("step-") and behind.parent in name.parents
         return behind.parent if is_in_a_run else name.parent

@@ -1,4 +1,4 @@
-"""Lightning's file names, which are symbolic links to the folders of steps."""
+"""Handles Lightning's checkpoint names, which are symbolic links to step folders."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from headrace._base._errors import UsageError
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Gives the absolute path of the name itself, and not of what it may lead to."""
+    """Returns the absolute path of a name, without following the name if it is a link."""
     path = Path(path).expanduser()
     return path.parent.resolve() / path.name
 
@@ -20,7 +20,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def names_file(run: Path, names: Iterable[Path]) -> dict[str, str]:
-    """Gives the file that records the names that a step is saved under."""
+    """Returns the attached file that records the names under which a step is saved."""
     return {"lightning.json": json.dumps({"names": [os.path.relpath(each, run) for each in names]})}
 
 
@@ -35,7 +35,7 @@ def refuse_dangling(name: Path) -> None:
 def choose_last(run: Path, names: set[str], last: str) -> set[str]:
     """Narrows Lightning's candidates for "last" to the newest of ours that is not abandoned.
 
-    Lightning would go by modification times, which a copy changes. Stock files stay among them.
+    Lightning would choose by modification time, which a copy changes. Stock files stay candidates.
     """
     listed = {each.folder: each for each in _native.list_steps(run, _native.DirectoryFormat.steps)}
     if not any(Path(each).exists() for each in names):

@@ -1,4 +1,4 @@
-"""Reads checkpoints, with no Trainer."""
+"""Reads Lightning's checkpoints without a Trainer."""
 
 import io
 import os
@@ -19,10 +19,10 @@ Loadable = TypeVar("Loadable", bound=pl.LightningModule | pl.LightningDataModule
 
 
 def load(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict[str, Any]:
-    """Lightning's checkpoint dict, on the host.
+    """Returns Lightning's checkpoint dict, with its tensors on the host.
 
-    `path` is a checkpoint's name, its folder, or a run's folder for the newest whole one. A stock
-    file is read by Lightning, which `weights_only` is for.
+    `path` is a checkpoint's name or folder, or a run's folder for its newest whole checkpoint.
+    Lightning itself reads a stock file, and only then does `weights_only` apply.
     """
     return load_with_folder(path, weights_only)[0]
 
@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str], weights_only: bool | None = None) -> dict
 def load_with_folder(
     path: str | os.PathLike[str], weights_only: bool | None
 ) -> tuple[dict[str, Any], Path | None]:
-    """As `load`, and also gives the step's folder, unless it was a stock file."""
+    """Returns what `load` does, and the step's folder, which is None for a stock file."""
     if not _is_folder(path):
         options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
         return pl.plugins.TorchCheckpointIO().load_checkpoint(os.fspath(path), **options), None
@@ -43,7 +43,7 @@ def load_with_folder(
 def load_from_checkpoint(
     kind: type[Loadable], path: str | os.PathLike[str], **arguments: Any
 ) -> Loadable:
-    """`kind.load_from_checkpoint(path, **arguments)`, in a program that has only imported `hr`."""
+    """Calls `kind.load_from_checkpoint`. Using this name imports the patch that reads folders."""
     return cast(Loadable, kind.load_from_checkpoint(os.fspath(path), **arguments))
 
 

@@ -1,4 +1,4 @@
-"""Lightning comes under two names, and the classes of one are foreign to the other."""
+"""Chooses between `lightning` and `pytorch_lightning`, whose classes are not interchangeable."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""Lightning's checkpoint dict as a state, and back."""
+"""Converts Lightning's checkpoint dict to a state, and back."""
 
 import contextlib
 from collections.abc import Iterator
@@ -74,7 +74,10 @@ def check_hyper_parameters(owner: pl.LightningModule | pl.LightningDataModule) -
 
 @contextlib.contextmanager
 def _parameters_in(weights: dict[str, Any], module: pl.LightningModule) -> Iterator[None]:
-    """Swaps out the detached aliases, since a parameter that has one cannot be guarded."""
+    """Replaces detached aliases in `weights` with their parameters, during the block.
+
+    A save cannot guard a parameter against writes while such an alias exists.
+    """
     parameters = {key: each for each in module.parameters() if (key := _memory.extent(each))}
     swapped = {
         name: parameters[key]

@@ -5,7 +5,7 @@ import transformers
 
 from headrace._base._version_check import check_release
 
-# First, since another release may lack what the other modules import.
+# The checks come first, since another release may lack what the other modules import.
 check_release(transformers)
 check_release(accelerate)
 

@@ -13,7 +13,10 @@ from headrace.transformers._resume_blockers import resume_blockers
 
 
 class TrainerCheckpointer(Checkpointer):
-    """Every rank makes one, and calls all of its methods but `close` together with the others."""
+    """A checkpointer for `checkpoint-N` folders.
+
+    Every rank makes one, and all ranks call each of its methods together, except `close`.
+    """
 
     _FORMAT = FORMAT
 
@@ -43,7 +46,7 @@ class TrainerCheckpointer(Checkpointer):
         describe: Callable[[Path], dict[str, bytes]],
         best: Path | None,
     ) -> None:
-        """`describe` runs on rank 0 with an empty folder, and gives the files beside the state."""
+        """Saves a step. Rank 0 calls `describe` with an empty folder to get the sidecar files."""
 
         def gather() -> SaveFiles:
             if not self._is_main:
@@ -53,13 +56,13 @@ class TrainerCheckpointer(Checkpointer):
             # A manifest has no names for files in subfolders.
             unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
             if "optimizer" in state:
-                unlisted |= resume_blockers()  # which the user may delete
+                unlisted |= resume_blockers()  # These are unlisted so that users may delete them.
             return SaveFiles(files, unlisted, self._step_of(best))
 
         self._save(step, state, metrics, gather)
 
     def wait(self) -> None:
-        """As for any checkpointer, but a failure to delete is raised on every rank too."""
+        """Waits for the save in flight. Even a failure to delete is raised on every rank."""
         from_each_rank(self._world_size, super().wait)
 
     def keep_only(self, folder: Path) -> None:
@@ -75,7 +78,7 @@ class TrainerCheckpointer(Checkpointer):
         from_each_rank(self._world_size, delete_others)
 
     def _step_of(self, folder: Path | None) -> int | None:
-        """Gives the step that `folder` is or will be in this run, if it is one."""
+        """Returns the step whose folder in this run is `folder`, or None."""
         number = folder.name.rpartition("-")[2] if folder else ""
         is_here = (
             folder and number.isdecimal() and folder.resolve() == self.path(int(number)).resolve()

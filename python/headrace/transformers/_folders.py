@@ -1,4 +1,4 @@
-"""The `checkpoint-N` folders of a run, whichever Trainer wrote them."""
+"""Finds the `checkpoint-N` folders of a run, whether our Trainer or the stock one wrote them."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +27,7 @@ def recover_set_aside(run: Path) -> None:
 
 
 def resumable_in(run: Path) -> list[Path]:
-    """Gives the checkpoints that a resume tries, the first choice last. Warns of what it skips."""
+    """Returns the checkpoints that a resume tries, first choice last, and warns of skipped ones."""
     steps = [each for each in _native.list_steps(run, FORMAT) if not each.abandoned]
     # Those with a damaged manifest are tried last, so that one of them is raised if all else fails.
     resumable = [each for each in steps if not (each.is_stock and each.problem)]
@@ -48,7 +48,7 @@ def resumable_in(run: Path) -> list[Path]:
 
 
 class SavedCheckpoint:
-    """One of our checkpoints, under any name."""
+    """A checkpoint that headrace wrote, in a folder of any name."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -58,7 +58,7 @@ class SavedCheckpoint:
 
     @classmethod
     def found_in(cls, folder: str | None) -> Self | None:
-        """None for a checkpoint of the stock Trainer's."""
+        """Opens the checkpoint in `folder`. Returns None if the stock Trainer wrote it."""
         return cls(Path(folder)) if folder is not None and is_checkpoint(Path(folder)) else None
 
     def restore(self, state: dict[str, Any], *, together: bool) -> None:

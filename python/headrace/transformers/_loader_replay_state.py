@@ -1,8 +1,8 @@
-"""Brings a loader back to the middle of an epoch, with the random numbers that it had drawn.
+"""Resumes a data loader in the middle of an epoch, with the random numbers that it had drawn.
 
 A sampler may draw its order from the global generators at the start of the epoch, and Accelerate
-fetches one batch ahead. So the generators are noted at both moments, and a resume goes through
-both again.
+fetches one batch ahead. So the generators are recorded at the first and the latest fetch, and a
+resume repeats both fetches.
 """
 
 import random
@@ -12,11 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-# One starts the loader, and the next makes it fetch the first batch that is trained on.
+# A resume replays two fetches. The first starts the loader, and the second makes it prefetch the
+# first batch that will be trained on.
 _REPLAYED = 2
 
 
 class LoaderReplayState:
+    """The generators at an epoch's first and latest fetch, and whether the epoch has ended."""
+
     def __init__(self) -> None:
         self._at_first_fetch: Any = None
         self._at_last_fetch: Any = None
@@ -36,10 +39,11 @@ class LoaderReplayState:
         self.has_ended_epoch = state.get("ended_epoch", True)
 
     def reach(self, step: int) -> None:
-        """Notes a chance to log, evaluate and save. A second one at a step ends an epoch."""
+        """Records a chance to log, evaluate and save. A second one at a step ends the epoch."""
         self.has_ended_epoch, self._step = step == self._step, step
 
     def watch(self, epoch: Iterator[Any]) -> Iterator[Any]:
+        """Yields the epoch's batches, and records the generators before each fetch."""
         while True:
             self._at_last_fetch = _host_generators()
             if epoch is not self._epoch:
@@ -54,12 +58,12 @@ class LoaderReplayState:
         self._epoch = None  # a loader's workers live as long as its iterator
 
     def plan_replay(self, trained: int) -> int:
-        """Of the batches that were trained on, gives how many the loader is to skip."""
+        """Returns how many of the `trained` batches to skip. `replay` fetches the rest."""
         self._to_replay = min(trained, _REPLAYED) if self._at_first_fetch else 0
         return trained - self._to_replay
 
     def replay(self, epoch: Iterator[Any]) -> bool:
-        """Takes the rest of those batches, and says if there were any."""
+        """Fetches and drops the batches left by `plan_replay`. Returns whether there were any."""
         count, self._to_replay = self._to_replay, 0
         for generators in (self._at_first_fetch, self._at_last_fetch)[:count]:
             self._epoch = epoch

@@ -25,7 +25,7 @@ _exchanges = itertools.count()
 
 
 def from_each_rank(ranks: int, work: Callable[[], T]) -> list[T]:
-    """What `work` gives on each rank. If it raises on one, the others get a `RankError`."""
+    """Returns every rank's result of `work`. If it raises on one rank, others get `RankError`."""
     if ranks == 1:
         return [work()]
     try:

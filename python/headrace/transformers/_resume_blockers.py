@@ -1,4 +1,4 @@
-"""Files that stop the stock Trainer, which would resume from ours with a new optimizer."""
+"""Files that stop the stock Trainer from silently resuming our checkpoint with a new optimizer."""
 
 import functools
 import io
@@ -14,14 +14,16 @@ _ADVICE = (
 
 
 class _ResumeBlocker:
+    """Makes `torch.load` fail with an error that contains the advice."""
+
     def __reduce__(self) -> Any:
-        # One of the few calls that the safe loader makes, and its error quotes the argument.
+        # The weights-only loader allows this call, and its error quotes the argument.
         return torch.device, (_ADVICE,)
 
 
 @functools.cache
 def resume_blockers() -> dict[str, bytes]:
-    """The stock code reads neither unless it finds both."""
+    """Returns the optimizer's and scheduler's files. The stock code reads them only as a pair."""
     content = io.BytesIO()
     torch.save(_ResumeBlocker(), content)
     return dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), content.getvalue())

@@ -1,4 +1,4 @@
-"""The files beside the tensors, as the stock code writes them."""
+"""Produces the files that go beside the tensors, by running the stock code that writes them."""
 
 import dataclasses
 from collections.abc import Sized
@@ -14,7 +14,11 @@ from headrace.transformers._support import has_adapters
 
 
 class SidecarFiles:
-    """The configuration, tokenizer, arguments and Trainer state; and adapters, which are small."""
+    """Gathers the configuration, tokenizer, arguments, Trainer state and any adapters.
+
+    Writing a tokenizer takes longer than the rest of a save, so files that rarely change are
+    cached.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -22,12 +26,11 @@ class SidecarFiles:
         self._cached_for: list[Any] | None = None
 
     def gather(self, scratch: Path) -> dict[str, bytes]:
+        """Returns the contents of the files by name. `scratch` is an empty folder."""
         trainer = self._trainer
         if has_adapters(bare_model(trainer)):
             save_model(trainer, scratch)
-        elif (
-            self._cache_key() != self._cached_for
-        ):  # a tokenizer takes longer than the rest of a save
+        elif self._cache_key() != self._cached_for:
             save_model(trainer, scratch, state_dict={})
             (scratch / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
             self._cached_files, self._cached_for = _contents(scratch), self._cache_key()
@@ -36,7 +39,7 @@ class SidecarFiles:
         return self._cached_files | _contents(scratch)
 
     def _cache_key(self) -> list[Any]:
-        """Changes when the description has to be written again."""
+        """Returns a value that changes when the cached files have to be written again."""
         trainer = self._trainer
         model, processor = bare_model(trainer), trainer.processing_class
         configs = (getattr(model, name, None) for name in ("config", "generation_config"))

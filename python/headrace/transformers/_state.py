@@ -1,4 +1,4 @@
-"""A Trainer's objects, as the entries of a state."""
+"""Collects a Trainer's objects as the entries of a state."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from headrace.transformers._support import has_adapters
 
 
 def weights_of(trainer: Any, model: Any) -> dict[str, Any]:
-    """`model` is the Trainer's, in any wrapping."""
+    """Returns the entry for the weights. `model` is the Trainer's model, wrapped or not."""
     bare = bare_model(trainer)
     if not has_adapters(bare):
         return {"model": model}
-    # The adapters' own files are for PEFT to open. These are checked as they are read, and exact.
+    # PEFT opens the adapters' own files. A resume reads this copy, which is verified and exact.
     return {"trained": {name: each for name, each in bare.named_parameters() if each.requires_grad}}
 
 
@@ -32,7 +32,7 @@ def training_state_of(trainer: Any) -> dict[str, Any]:
 
 
 def metrics_of(trainer: Any) -> dict[str, float]:
-    """The numbers that were logged at this step."""
+    """Returns the numbers that were logged at the current step."""
     metrics: dict[str, float] = {}
     for logged in reversed(trainer.state.log_history):
         if logged.get("step") != trainer.state.global_step:

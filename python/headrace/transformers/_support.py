@@ -1,4 +1,4 @@
-"""What about a Trainer's set-up decides how its checkpoints can be written."""
+"""Decides from a Trainer's set-up whether we can write its checkpoints, and in the background."""
 
 import sys
 from typing import Any
@@ -15,7 +15,7 @@ _PLAIN_JOBS = {DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MU
 
 
 def foreign_engine(trainer: Any) -> str | None:
-    """What holds the model or the optimizer in a form of its own, if anything does."""
+    """Names the engine, such as DeepSpeed, that holds the model or optimizer in its own form."""
     if (kind := trainer.accelerator.distributed_type) not in _PLAIN_JOBS:
         return str(kind.value)
     if is_sagemaker_mp_enabled():
@@ -28,7 +28,7 @@ def foreign_engine(trainer: Any) -> str | None:
 
 
 def unsupported_reason(trainer: Any, ours: type) -> str | None:
-    """Why the stock code has to write this Trainer's checkpoints, if it has to."""
+    """Returns why the stock code has to write this Trainer's checkpoints, or None."""
     args, model = trainer.args, _compat.bare_model(trainer)
     if engine := foreign_engine(trainer):
         return engine
@@ -55,7 +55,7 @@ def unsupported_reason(trainer: Any, ours: type) -> str | None:
 
 
 def checkpoint_reader(trainer: Any, ours: Any) -> str | None:
-    """What expects each checkpoint to be there as soon as it is saved, if anything does."""
+    """Names the callback or option, if any, that reads each checkpoint right after its save."""
     if type(trainer)._save_checkpoint is not ours._save_checkpoint:
         return f"{type(trainer).__name__}._save_checkpoint"
     if trainer.args.push_to_hub and trainer.args.hub_strategy != HubStrategy.END:
@@ -74,7 +74,7 @@ def _reads_checkpoints(callback: Any) -> bool:
 
 
 def is_peft_model(model: Any) -> bool:
-    """Accelerate's function of this name reads package metadata, for 10 ms at each call."""
+    """Whether PEFT wraps the model. Accelerate's own test takes 10 ms, to read package metadata."""
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(model, peft.PeftModel)
 

@@ -1,4 +1,4 @@
-"""Where the Trainer's saving and resuming are handed to us."""
+"""The Trainer subclass, which overrides the stock methods that save and resume."""
 
 import functools
 import os
@@ -54,7 +54,7 @@ class Trainer(transformers.Trainer):
             "memory_budget": memory_budget,
             "snapshot": snapshot,
         }
-        Checkpointer(".", **self._saving_options)  # which judges them now, not at the first save
+        Checkpointer(".", **self._saving_options)  # This checks the options before any save.
         self._checkpointer: TrainerCheckpointer | None = None
         self._training = False
         self._reset_run_state()
@@ -63,7 +63,7 @@ class Trainer(transformers.Trainer):
             raise UsageError("save_when_ready would fill the disk without a save_total_limit")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """As the stock one. When it returns or raises, the last checkpoint is in place."""
+        """Trains like the stock method. When it returns or raises, the last save has ended."""
         if self._save_when_ready and (reason := _support.unsupported_reason(self, Trainer)):
             raise UsageError(f"save_when_ready does not work with {reason}")
         *older, newest = self._candidates(resume_from_checkpoint)
@@ -107,7 +107,7 @@ class Trainer(transformers.Trainer):
         return self._checkpointer
 
     def _candidates(self, wanted: Any) -> list[str | None]:
-        """The checkpoints that a run may start from, the first choice last."""
+        """Returns the checkpoints that a run may start from, with the first choice last."""
         run = Path(self.args.output_dir or "")
 
         def look() -> list[str | None]:
@@ -141,7 +141,7 @@ class Trainer(transformers.Trainer):
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _reserve_staging(self) -> None:
-        """Has staging memory pinned for the first save, as `Checkpointer.restore` does."""
+        """Pins staging memory for the first save, as `Checkpointer.restore` does."""
         args = self.args
         saves = self._save_when_ready or args.save_strategy != "no"
         if not saves or args.save_only_model or self.hp_search_backend is not None:
@@ -200,7 +200,7 @@ class Trainer(transformers.Trainer):
         return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _drop_all_but_best(self) -> None:
-        """The stock code is about to, but file by file."""
+        """Deletes the other checkpoints atomically, before the stock code does so file by file."""
         best = self.state.best_model_checkpoint
         if self._checkpointer and best and self.args.save_total_limit == 1:
             self._checkpointer.keep_only(Path(best))
@@ -222,7 +222,7 @@ class Trainer(transformers.Trainer):
         together = self._training and self.args.world_size > 1
         if _support.is_peft_model(self.model):
             # PEFT's files also have what is not trained, such as buffers and other adapters.
-            saved.restore({}, together=together)  # which checks them, as PEFT would not
+            saved.restore({}, together=together)  # This verifies them, which PEFT would not.
             load_as_stock()
         return saved.restore(weights_of(self, model), together=together)
 
@@ -254,7 +254,7 @@ class Trainer(transformers.Trainer):
         if "optimizer" not in saved.entries:
             warnings.warn(f"{checkpoint} has only a model: the optimizer is new", stacklevel=1)
             return None
-        # The model is there again to name the optimizer's parameters.
+        # The state includes the model again, because it names the optimizer's parameters.
         state = weights_of(self, self.model) | training_state_of(self)
         if saved.ranks == self.args.world_size:
             state |= {"position": self._replay, "unlogged": self._unlogged}
@@ -282,7 +282,7 @@ class Trainer(transformers.Trainer):
         """Logs, evaluates and saves by epoch, if the save came just before that was due.
 
         The stock code skips this after a resume, but an evaluation draws random numbers, and may
-        step a scheduler. `epoch` has the arguments of `_run_epoch`. Gives whether training stops.
+        step a scheduler. `epoch` has the arguments of `_run_epoch`. Returns whether to stop.
         """
         step = self.state.global_step
         if step % epoch["num_update_steps_per_epoch"]:
@@ -309,7 +309,11 @@ class Trainer(transformers.Trainer):
             super()._load_rng_state(checkpoint)
 
     def _apply_resumed_rng(self) -> None:
-        """Once only: the stock code asks after it has fetched the first step's batches."""
+        """Sets the generators to their restored state, on the first call only.
+
+        The stock code asks for this after it has fetched the first step's batches, which is too
+        late if the loader has been replayed.
+        """
         state, self._resumed_rng = self._resumed_rng, None
         if state:
             Rng().load_state_dict(state)

@@ -166,10 +166,10 @@ def test_bad_arguments_are_named(rank, size):
         "there is no rank 2": lambda: group.broadcast(ones, size),
         "expected a tensor": lambda: group.all_reduce(3),
         "F32.4. does not hold F16.4.": lambda: group.all_gather([ones, ones.clone()], ones.half()),
-        "does not cut": lambda: group.all_to_all_single(ones, ones, [1, 1], [2, 2]),
+        "split sizes must be": lambda: group.all_to_all_single(ones, ones, [1, 1], [2, 2]),
         "read-only": lambda: group.all_reduce(np.broadcast_to(1.0, (1,))),
         "timeout must be": lambda: group.barrier(timeout=-1),
-        "go together": lambda: hr.Group(rank=rank),
+        "needs all of store, rank and size": lambda: hr.Group(rank=rank),
     }
     for words, call in refused.items():
         with pytest.raises(hr.UsageError, match=words):
