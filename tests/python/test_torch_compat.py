@@ -64,8 +64,9 @@ def test_overridden_methods_exist(ours, base, method):
 )
 def test_cuda_signatures(function, name, parameters):
     stubs = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
-    signature = re.search(rf"def {name}\((.*?)\) ->", stubs, re.DOTALL)[1]
-    assert re.findall(r"(\w+):", signature) == parameters
+    signature = re.search(rf"def {name}\((.*?)\) ->", stubs, re.DOTALL)
+    if signature or torch.__version__ >= "2.16":  # The stubs of 2.11 lack one of the functions.
+        assert re.findall(r"(\w+):", signature[1]) == parameters
     assert not torch.backends.cuda.is_built() or function is getattr(torch._C, name)
 
 
