@@ -21,50 +21,9 @@ struct Sender {
   std::shared_ptr<int> rank = std::make_shared<int>(any_rank);
 };
 
-struct Arguments {
-  Operation operation;
-  Tensors outs;
-  Tensors ins;
-  Reduction reduction;
-  int peer;
-  int tag;
-  const Sender* sender;
-};
-
 const Tensor& only(Tensors tensors) {
   if (tensors.size() != 1) fail(Kind::invalid, "expected one tensor, not ", tensors.size());
   return tensors.front();
-}
-
-// Calls the method of `group` that the arguments name. An in-place call has its tensors in `outs`.
-Task dispatch(const Group& group, const Arguments& arguments, const CallOptions& options) {
-  const auto& [operation, outs, ins, reduction, peer, tag, sender] = arguments;
-  switch (operation) {
-    case Operation::all_reduce:
-      return group.all_reduce(outs, reduction, options);
-    case Operation::reduce:
-      return group.reduce(outs, peer, reduction, options);
-    case Operation::broadcast:
-      return group.broadcast(outs, peer, options);
-    case Operation::reduce_scatter:
-      return group.reduce_scatter(outs, ins, reduction, options);
-    case Operation::all_gather:
-      return group.all_gather(outs, ins, options);
-    case Operation::all_to_all:
-      return group.all_to_all(outs, ins, options);
-    case Operation::gather:
-      return group.gather(outs, only(ins), peer, options);
-    case Operation::scatter:
-      return group.scatter(only(outs), ins, peer, options);
-    case Operation::send:
-      return group.send(only(ins), peer, tag, options);
-    case Operation::receive:
-      return group.receive(only(outs), peer, tag, options,
-                           sender != nullptr ? sender->rank : nullptr);
-    case Operation::barrier:
-      group.barrier(options);
-  }
-  return {};
 }
 
 // Converts the tensors and options of a call, and runs `launch` on them without the GIL.
@@ -95,14 +54,39 @@ PyTask start_with(Views& outs, Views* ins, bool blocking, const Order* order,
   return started;
 }
 
+// Calls the method of `group` that `operation` names. An in-place call has its tensors in `outs`.
 PyTask start(const Group& group, Operation operation, Views& outs, Views* ins, Reduction reduction,
              int peer, int tag, bool blocking, const Order* order, std::optional<double> timeout,
              const Sender* sender) {
-  return start_with(outs, ins, blocking, order, timeout,
-                    [&](Tensors to, Tensors from, const CallOptions& options) {
-                      return dispatch(group, {operation, to, from, reduction, peer, tag, sender},
-                                      options);
-                    });
+  const auto launch = [&](Tensors to, Tensors from, const CallOptions& options) -> Task {
+    switch (operation) {
+      case Operation::all_reduce:
+        return group.all_reduce(to, reduction, options);
+      case Operation::reduce:
+        return group.reduce(to, peer, reduction, options);
+      case Operation::broadcast:
+        return group.broadcast(to, peer, options);
+      case Operation::reduce_scatter:
+        return group.reduce_scatter(to, from, reduction, options);
+      case Operation::all_gather:
+        return group.all_gather(to, from, options);
+      case Operation::all_to_all:
+        return group.all_to_all(to, from, options);
+      case Operation::gather:
+        return group.gather(to, only(from), peer, options);
+      case Operation::scatter:
+        return group.scatter(only(to), from, peer, options);
+      case Operation::send:
+        return group.send(only(from), peer, tag, options);
+      case Operation::receive:
+        return group.receive(only(to), peer, tag, options,
+                             sender != nullptr ? sender->rank : nullptr);
+      case Operation::barrier:
+        group.barrier(options);
+    }
+    return {};
+  };
+  return start_with(outs, ins, blocking, order, timeout, launch);
 }
 
 // Lists the peer and the tag of each tensor.

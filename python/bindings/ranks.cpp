@@ -25,7 +25,9 @@ Members whole_job(int rank, int size) {
   return members;
 }
 
-void bind_wait_notice(nb::module_& module) {
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
   module.def("wait_notice_delay",
              [] { return std::chrono::duration<double>(wait_notice_delay()).count(); });
   module.def("name_ranks", [](const std::vector<int>& ranks, int size) {
@@ -44,12 +46,6 @@ void bind_wait_notice(nb::module_& module) {
                        const std::string& call, double timeout, const std::string& explanation) {
         self.print(whole_job(rank, size), absent, call, duration_of(timeout), explanation);
       });
-}
-
-}  // namespace
-
-void bind_ranks(nb::module_& module) {
-  bind_wait_notice(module);
   mark_possible_rank();
   module.def("claim_rank", &claim_rank);
   module.def("find_rank_ancestors", [] {

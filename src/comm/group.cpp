@@ -46,11 +46,7 @@ Task in_place(const Group& group, Request request, Tensors tensors, bool reads, 
 
   std::map<DType, std::vector<Tensor>> batches;
   for (const Tensor& tensor : tensors) {
-    if (tensor.device != tensors.front().device) {
-      fail(Kind::invalid, "the tensors of one ", name_of(request.operation),
-           " must be on one device, not on ", tensors.front().device.name(), " and ",
-           tensor.device.name());
-    }
+    check_same_device(name_of(request.operation), tensors.front().device, tensor.device);
     batches[tensor.dtype].push_back(tensor);
   }
   if (writes) refuse_overlap(tensors, {});
@@ -277,10 +273,7 @@ Task Group::batch_send_receive(std::span<const Message> sends, std::span<const M
     check_rank(request.peer, size());
     check_message(*this, request.peer, request.tag);
     request.validate();
-    if (request.device() != requests.front().device()) {
-      fail(Kind::invalid, "the tensors of one batch must be on one device, not on ",
-           requests.front().device().name(), " and ", request.device().name());
-    }
+    check_same_device("batch", requests.front().device(), request.device());
   }
   refuse_overlap(written, read);
   return state_->finish_call(state_->start_batch(std::move(requests), options), options);

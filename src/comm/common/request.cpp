@@ -57,6 +57,12 @@ std::size_t bytes_of(std::span<const Tensor> tensors) noexcept {
   return total;
 }
 
+void check_same_device(std::string_view call, const Device& first, const Device& other) {
+  if (first == other) return;
+  fail(Kind::invalid, "the tensors of one ", call, " must be on one device, not on ", first.name(),
+       " and ", other.name());
+}
+
 const Device& Request::host() noexcept {
   static const Device device;
   return device;
@@ -72,10 +78,7 @@ void Request::validate() const {
         fail(Kind::invalid, "the tensors of one ", name_of(operation), " must have one dtype, not ",
              name_of(type), " and ", name_of(tensor.dtype));
       }
-      if (tensor.device != place) {
-        fail(Kind::invalid, "the tensors of one ", name_of(operation),
-             " must be on one device, not on ", place.name(), " and ", tensor.device.name());
-      }
+      check_same_device(name_of(operation), place, tensor.device);
     }
   }
   if (is_reduction() && !is_defined_for(reduction, type)) {

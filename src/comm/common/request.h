@@ -92,5 +92,7 @@ std::string_view name_of(Operation operation) noexcept;
 std::string_view name_of(Reduction reduction) noexcept;
 
 std::size_t bytes_of(std::span<const Tensor> tensors) noexcept;
+// Throws if two tensors of one call, which the error calls `call`, are on different devices.
+void check_same_device(std::string_view call, const Device& first, const Device& other);
 
 }  // namespace headrace
