@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from private_names import private_names_outside
 
 import headrace as hr
 from headrace._base import _version_check
@@ -121,3 +122,16 @@ def test_the_stock_trainer_saves_through_the_listed_methods():
 def test_a_compiled_model_is_unwrapped():
     model = torch.nn.Identity()
     assert _compat.bare_model(SimpleNamespace(model=torch.compile(model, backend="eager"))) is model
+
+
+@pytest.mark.parametrize("package", ["transformers", "lightning"])
+def test_private_names_are_used_only_in_compat(package):
+    found = private_names_outside(pkgutil.resolve_name(f"headrace.{package}._compat"))
+    # These are headrace's own, except for `_metadata`, which PyTorch puts on a state dict.
+    assert set().union(*found.values()) <= {
+        "_native",
+        "_save",
+        "_load",
+        "_save_checkpoint",
+        "_metadata",
+    }

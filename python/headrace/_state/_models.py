@@ -1,4 +1,4 @@
-"""What the frameworks share in storing models, and optimizers that refer to their parameters."""
+"""Stores and restores models, and the optimizers that name their parameters, in any framework."""
 
 import abc
 import warnings

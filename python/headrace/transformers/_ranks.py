@@ -1,4 +1,4 @@
-"""Gives every rank one outcome, so that none goes on while another raises."""
+"""Shares each rank's result or failure with all ranks, so that none goes on alone."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from headrace import _native
 from headrace._base._errors import RankError
-from headrace.torch._compat import timeout_of
+from headrace.torch._compat import default_store, timeout_of
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def _watch(number: int, ended: threading.Event) -> None:
     store = None
     with contextlib.suppress(RuntimeError):  # the store may have gone with the rank that served it
         # It needs its own connection, since NCCL may be blocked in the shared one.
-        store = dist.distributed_c10d._get_default_store().clone()
+        store = default_store().clone()
         store.set(keys[rank], "here")
 
     notice = _native.WaitNotice()
