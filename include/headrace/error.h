@@ -1,3 +1,4 @@
+// The exceptions that the library throws.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +9,26 @@
 
 namespace headrace {
 
-// What every call and task of the library throws. The message names the file, entry or device.
+// Every call and task of the library reports failure with this type. The message names the file,
+// entry or device.
 class Error : public std::runtime_error {
  public:
   enum class Kind : std::uint8_t {
-    invalid,   // a bad argument, or a call that is not allowed now; nothing was written
-    mismatch,  // the state does not fit the checkpoint
-    damaged,   // stored bytes are not the ones that were written
-    storage,   // the file system refused; see system_code()
-    device,    // a back end failed, or is not there
-    memory,    // a budget or the memory itself ran out
-    torn,      // a tensor changed while it was being saved; the save was dropped
-    ranks,     // another rank is dead or late, or disagrees; thrown as a RankError
+    invalid,   // An argument is bad, or the call is not allowed now. Nothing was written.
+    mismatch,  // The state does not fit the checkpoint.
+    damaged,   // The stored bytes differ from those that were written.
+    storage,   // The file system reported an error; see system_code().
+    device,    // A back end failed or is unavailable.
+    memory,    // A budget or the memory itself ran out.
+    torn,      // A tensor changed while it was being saved, so the save was dropped.
+    ranks,     // Another rank is dead or late, or disagrees. The error is a RankError.
   };
 
   Error(Kind kind, const std::string& message, int system_code = 0)
       : std::runtime_error(message), kind_(kind), system_code_(system_code) {}
 
   [[nodiscard]] Kind kind() const noexcept { return kind_; }
-  // The errno behind the failure, or 0.
+  // Returns the errno that caused the failure, or 0.
   [[nodiscard]] int system_code() const noexcept { return system_code_; }
 
  private:
@@ -39,7 +41,7 @@ class RankError : public Error {
   RankError(const std::string& message, std::vector<int> ranks)
       : Error(Kind::ranks, message), ranks_(std::move(ranks)) {}
 
-  // Those that the message blames, by their numbers in the whole job.
+  // Returns the ranks that caused the failure, numbered as in the whole job.
   [[nodiscard]] const std::vector<int>& ranks() const noexcept { return ranks_; }
 
  private:

@@ -1,3 +1,5 @@
+// Ops, the unit of scheduling. An op declares the memory that it reads and writes, and the
+// scheduler derives the order of ops from those declarations.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +14,7 @@
 
 namespace headrace {
 
-// The addresses [begin, end).
+// Represents the addresses [begin, end).
 struct Range {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
@@ -23,44 +25,47 @@ struct Range {
   }
 };
 
-// One piece of work and what it touches. It runs after every earlier op, on any stream, that writes
-// what it touches or reads what it writes. If it reads what a failed op was to write, or names a
-// failed task in `after`, it does not run, and fails with the same cause.
+// Describes one piece of work and the memory that it accesses. An op runs after every earlier op,
+// on any stream, that writes memory it accesses or reads memory it writes. If it reads the output
+// of a failed op, or lists a failed task in `after`, it does not run, and fails with the same
+// cause.
 struct Op {
   std::vector<Range> reads{};
   std::vector<Range> writes{};
   std::vector<Task> after{};
 
-  // The work is one of these, or neither for a mere point in the stream.
-  // Puts work on the vendor's queue without waiting for it; called on any thread. On the host it is
-  // called in its turn, and given the null stream, which does work at once.
+  // Set either `enqueue` or `run`. An op with neither only marks a point in the stream. `enqueue`
+  // puts work on the vendor's queue without waiting for it, and may be called on any thread. On the
+  // host it is called in stream order with the null stream, which does work at once.
   std::function<void(hr_stream)> enqueue{};
-  // Does the work, on the thread of a host stream.
+  // `run` does the work itself, on the thread of a host stream.
   std::function<void()> run{};
-  // `enqueue` may wait for its stream after all, as any may on a device whose copies block. It is
-  // then called on a thread of ours, unless the stream is borrowed and the caller has to wait.
+  // Set this if `enqueue` may wait for its stream, which is assumed on a device whose copies block.
+  // `enqueue` is then called on one of the library's threads, unless the stream is borrowed, in
+  // which case the caller has to wait.
   bool blocks = false;
 
-  // For work on a device that can end without having succeeded. Called on one of our threads once
-  // the device has passed it, and may block. What follows may have run by then, but still fails.
-  // The `enqueue` of such an op may wait for other ranks, so it never runs on another task's
-  // thread.
+  // Checks device work that can finish without having succeeded, and throws if it failed. It is
+  // called on one of the library's threads once the device has finished the op, and may block.
+  // Dependent ops may have run by then, but they still fail. The `enqueue` of such an op may wait
+  // for other ranks, so it never runs on another task's thread.
   std::function<void()> verify{};
 
-  // Kept alive until the work has ended, then dropped on one of our threads.
+  // This is kept alive until the work has ended, and then dropped on one of the library's threads.
   std::shared_ptr<const void> holds{};
 
-  // What timelines and the race check call it. It must outlive the op; one with none is
-  // left out of timelines.
+  // This names the op in traces and race reports, and must outlive the op. An op with no name is
+  // left out of traces.
   const char* name = nullptr;
-  std::size_t bytes = 0;  // that it moves, if a timeline should say
+  std::size_t bytes = 0;  // This is the number of bytes moved, for traces.
 };
 
-// Queues `op`. Blocks only on a borrowed stream, and there only for work that is still on the host.
-// Inside an operation of a program, the op is part of that operation.
+// Queues `op` on `stream`. The call blocks only on a borrowed stream, and there only for
+// dependencies that are still on the host. Inside an operation of a program, the op becomes part of
+// that operation.
 Task submit(const Stream& stream, Op op);
 
-// The tasks that an op with these reads and writes would have to follow.
+// Returns the tasks that an op with these reads and writes would have to wait for.
 std::vector<Task> conflicts(std::vector<Range> reads, std::vector<Range> writes);
 
 // Blocks until every task of this process has ended.

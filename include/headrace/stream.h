@@ -1,3 +1,4 @@
+// Streams, the ordered queues on which ops run.
 #pragma once
 
 #include <memory>
@@ -12,28 +13,29 @@ namespace headrace {
 
 struct StreamState;
 
-// A queue of work on a device; on the host, a thread. A cheap shared handle: dropping the last one
-// neither cancels nor waits for what is queued.
+// A stream is a queue of work on a device, or a thread on the host. This class is a cheap shared
+// handle. Dropping the last handle neither cancels queued work nor waits for it.
 class Stream {
  public:
-  // A lower priority is more urgent.
-  // The name, with a number after it, stands for the stream in timelines and reports.
+  // Creates a stream. A lower priority is more urgent. The name, followed by a number, identifies
+  // the stream in traces and reports.
   explicit Stream(Device device = {}, int priority = 0, std::string_view name = "stream");
   explicit Stream(std::shared_ptr<StreamState> state) noexcept : state_(std::move(state)) {}
 
-  // A framework's stream, which stays the framework's. Work submitted to it is on the vendor's
-  // queue when the call returns, so that what the framework queues next comes after it.
+  // Wraps a stream that a framework owns. Work submitted to it is on the vendor's queue when the
+  // call returns, so whatever the framework queues next comes after that work.
   static Stream borrow(Device device, hr_stream handle);
-  // The host's null stream, which an operation of a host program is given. Its work is done by
-  // whichever thread submits it, or ends what it follows.
+  // Returns the host's null stream, which is given to the operations of a host program. An op on it
+  // runs on the thread that submits it, or on the thread that ends its last dependency.
   static Stream here();
 
   [[nodiscard]] Device device() const noexcept;
   [[nodiscard]] hr_stream handle() const noexcept;
-  // Such as "cuda:0 offload 3".
+  // Returns a name such as "cuda:0 offload 3".
   [[nodiscard]] const std::string& name() const noexcept;
 
-  // Blocks until all work queued so far has ended. Failures stay with their tasks.
+  // Blocks until all work queued so far has ended. That work's failures are reported by its tasks,
+  // and not by this call.
   void synchronize() const;
 
   [[nodiscard]] const std::shared_ptr<StreamState>& state() const noexcept { return state_; }

@@ -1,3 +1,4 @@
+// Tasks, with which a caller waits for asynchronous work.
 #pragma once
 
 #include <chrono>
@@ -11,33 +12,34 @@ namespace headrace {
 
 struct TaskState;
 
-// The end of one operation. A cheap shared handle: dropping it cancels nothing.
+// Represents the completion of one operation. It is a cheap shared handle, and dropping it cancels
+// nothing.
 class Task {
  public:
-  // A task that has already succeeded.
+  // A default task has already succeeded.
   Task() = default;
   explicit Task(std::shared_ptr<TaskState> state) noexcept : state_(std::move(state)) {}
 
-  // The device of the stream on which it ends.
+  // Returns the device of the stream on which the task ends.
   [[nodiscard]] Device device() const noexcept;
 
-  // Whether the work has ended, well or not. Never blocks, and is never true early.
+  // Returns true once the work has ended, with or without success. It never blocks.
   [[nodiscard]] bool done() const;
 
   // Blocks until the work has ended, and throws its failure.
   void wait() const;
-  // The same for at most `timeout`; false if the work goes on.
+  // Waits as `wait` does, for at most `timeout`. Returns false if the work has not ended.
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout) const;
 
-  // Orders what `stream` is given from now on after this task, and throws a failure that is already
-  // known. It never waits for the device, but a borrowed stream cannot be ordered after work that
-  // is still on the host, so then it waits for that part.
+  // Makes work that is queued on `stream` from now on wait for this task, and throws if the task is
+  // already known to have failed. The call never waits for the device. A borrowed stream cannot
+  // wait for work that is still on the host, so in that case the call waits for the host's part.
   void wait_on(const Stream& stream) const;
 
-  // Like wait and wait_for, but a failure is neither thrown nor counted as reported.
+  // These wait as `wait` and `wait_for` do, but neither throw a failure nor mark it as reported.
   void settle() const;
   [[nodiscard]] bool settle_for(std::chrono::nanoseconds timeout) const;
-  // The failure of an ended task that no wait has thrown yet, or null.
+  // Returns the task's failure if it has ended and no wait has thrown that yet, and otherwise null.
   [[nodiscard]] std::exception_ptr unreported_failure() const;
 
   [[nodiscard]] const std::shared_ptr<TaskState>& state() const noexcept { return state_; }

@@ -1,3 +1,4 @@
+// Records a timeline of the library's work.
 #pragma once
 
 #include <chrono>
@@ -9,11 +10,12 @@
 
 namespace headrace {
 
-// Writes what this process's streams and threads do while it is open, as a timeline that Perfetto
-// reads. A process has one at a time, and a forked child is left out of its parent's.
+// While it is open, a trace records the work of this process's streams and threads to a file that
+// Perfetto reads. A process has one trace at a time, and a forked child is not recorded in its
+// parent's trace.
 class Trace {
  public:
-  // Marks its own lifetime on the calling thread's track, if a trace is open.
+  // Records its own lifetime on the calling thread's track, if a trace is open.
   class Span {
    public:
     explicit Span(std::string name);
@@ -24,21 +26,22 @@ class Trace {
    private:
     std::string name_;
     std::optional<std::chrono::steady_clock::time_point> begin_;
-    int exceptions_;  // in flight at the start
+    int exceptions_;  // This is the number of uncaught exceptions at construction.
   };
 
-  // Makes missing folders, and replaces the file. Rank 3 turns "trace.json" into
-  // "trace.rank3.json". By default the rank is the launcher's, if that started more than one.
+  // Opens a trace, creating missing folders and replacing an existing file. For rank 3,
+  // "trace.json" becomes "trace.rank3.json". The rank defaults to the launcher's if the job has
+  // several ranks.
   explicit Trace(const std::filesystem::path& path, std::optional<int> rank = {});
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
-  // Closes it, and prints a failure that `close` would have thrown.
+  // Closes the trace, and prints any error that `close` would have thrown.
   ~Trace();
 
   [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
 
-  // Blocks for the file alone: work that has not ended is left out. Throws if a write has failed.
-  // Gives the number of slices that were dropped because the file could not keep up.
+  // Finishes the file, and returns the number of events that were dropped because writing could not
+  // keep up. It does not wait for pending work, which is left out. It throws if a write has failed.
   std::size_t close();
 
  private:

@@ -12,32 +12,36 @@
 
 namespace headrace {
 
-// Where a copy runs, and what it follows besides our own tasks on the same memory.
+// Says where a copy runs and what it waits for. A copy always waits for the library's own
+// conflicting tasks as well.
 struct Order {
-  // By default a side stream: one for each device and direction, and another for short copies.
+  // The copy runs on this stream. The default is one of the library's side streams: there is one
+  // for each device and direction, and another for short copies.
   std::optional<Stream> stream{};
-  // The caller's streams. The copy follows the work that is on them now.
+  // The copy waits for the work that is now queued on these streams.
   std::vector<Stream> follows{};
 };
 
-// Each pair has one shape and dtype, and any strides. All pairs go between the same two devices.
+// Copies each source to its destination. The two must have the same shape and dtype, and may have
+// any strides. All pairs must be between the same two devices.
 Task copy(std::span<const Tensor> dst, std::span<const Tensor> src, const Order& order = {});
 Task copy(const Tensor& dst, const Tensor& src, const Order& order = {});
 
-// Joins `pieces` along `axis` into `out`, or the reverse. A negative axis counts from the end.
+// `concat` joins `pieces` along `axis` into `out`, and `split` does the reverse. A negative axis
+// counts from the end.
 Task concat(std::span<const Tensor> pieces, int axis, const Tensor& out, const Order& order = {});
 Task split(const Tensor& whole, std::span<const Tensor> outs, int axis, const Order& order = {});
 
-// The shape that `concat` gives. Throws if the pieces do not fit together.
+// Returns the shape of the result of `concat`. It throws if the pieces do not fit together.
 Dims concat_shape(std::span<const Tensor> pieces, int axis);
 
-// A new tensor, and the task that fills it.
+// Holds a new tensor and the task that fills it.
 struct Moved {
   Tensor tensor;
   Task task;
 };
 
-// Copies to new pinned host memory, or to new memory on `device`.
+// `offload` copies to new pinned host memory, and `reload` to new memory on `device`.
 Moved offload(const Tensor& tensor, const Order& order = {});
 Moved reload(const Tensor& tensor, Device device, const Order& order = {});
 

@@ -1,3 +1,4 @@
+// Declarations that the source files of the Python extension module share.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -36,15 +37,17 @@ void bind_directory(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_signals(nb::module_& module);
 
-// Throws one of our Python errors as the C++ error that it stands for, and any other as it is.
+// Rethrows a DamageError or MismatchError as the matching C++ error, and any other Python error
+// unchanged.
 [[noreturn]] void rethrow_as_native(nb::python_error& error);
 
-// Keeps a Python object alive for C++. Its last owner may be a worker, which has no GIL, so the
-// reference then waits in a queue for `drop_released`.
+// Keeps a Python object alive for C++. The last owner may be a worker thread without the GIL, so a
+// released reference is queued until `drop_released` runs.
 class PyObjectRef {
  public:
   static std::shared_ptr<PyObjectRef> of(nb::object object);
-  // Call before the interpreter shuts down, and then let pending tasks end.
+  // Stops asking the interpreter to call `drop_released`. Call it before the interpreter shuts
+  // down, and then let pending tasks end.
   static void stop_scheduling();
   // These need the GIL.
   static void drop_released();
@@ -60,36 +63,39 @@ class StorageHolds;
 class StorageGuards;
 using HeldStorages = std::vector<std::shared_ptr<StorageHolds>>;
 
-// A list of a framework's tensors as C++ sees them.
+// Holds C++ views of a framework's tensors, and the Python objects that own their memory.
 struct Views {
   std::vector<Tensor> tensors;
   nb::list owners;
-  HeldStorages storages;                  // `owners` release these
-  std::shared_ptr<StorageGuards> guards;  // these must end before `owners` go
-  // Whether a framework says that one is pinned, for a back end that cannot tell.
+  HeldStorages storages;  // Releasing `owners` releases these.
+  // The guards must end before `owners` are released.
+  std::shared_ptr<StorageGuards> guards;
+  // This is set if the framework says that a tensor is pinned, for a back end that cannot tell.
   bool known_pinned = false;
 
-  // Makes `hold` the owner of every tensor, together with the guards, and leaves none here.
+  // Moves the tensors out, and makes `hold` and the guards their owner.
   std::vector<Tensor> take(const std::shared_ptr<PyObjectRef>& hold);
 };
 
-// Throws if there is none of that name.
+// Returns the dtype of that name, and throws if there is none.
 DType parse_dtype(std::string_view name);
 
 struct PyTask {
   Task task;
-  // A device may be seen to have finished before our thread lets go of the memory.
+  // A wait releases this itself, since it may see the device finish before the watcher thread does.
   std::weak_ptr<PyObjectRef> hold{};
   HeldStorages written{};
   HeldStorages read{};
-  // For a group's call on a device: the streams that were current at the call, and have yet to be
-  // ordered after it. A framework reuses memory in their order, so then the tensors can go.
+  // For a group's call on a device, these are the streams that were current at the call and have
+  // not been ordered after it yet. A framework reuses memory in stream order, so the tensors can be
+  // released once this list is empty.
   std::vector<Stream> unordered_callers{};
   bool can_release_early = false;
 
-  // These need the GIL. The first notes that `stream` follows the task.
+  // Records that `stream` has been ordered after the task. The caller holds the GIL.
   void note_ordered(const Stream& stream);
-  // Lets go of the tensors before the device has finished, if `can_release_early`.
+  // Releases the tensors before the device has finished, if `can_release_early` is set. The caller
+  // holds the GIL.
   void release_tensors() const;
 };
 

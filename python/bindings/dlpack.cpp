@@ -17,7 +17,7 @@ namespace {
 
 using Exported = nb::dlpack::dltensor;
 
-// DLPackExchangeAPI, as far as we use it.
+// This mirrors the leading members of DLPackExchangeAPI.
 struct ExchangeTable {
   std::uint32_t major_version;
   std::uint32_t minor_version;
@@ -36,10 +36,11 @@ class Exchange {
     }
   }
 
-  // `kind_of(tensor)` gives a dtype's name and a device, and is asked only where those change.
+  // Appends a view of each tensor to `views`. `kind_of(tensor)` returns a dtype's name and a
+  // device, and is called only when those differ from the previous tensor's.
   void describe(Views& views, const nb::list& tensors, const nb::list& addresses,
                 const nb::callable& kind_of) const {
-    if (addresses.size() != tensors.size()) fail(Kind::invalid, "each tensor has one address");
+    if (addresses.size() != tensors.size()) fail(Kind::invalid, "each tensor needs one address");
     std::optional<Exported> last;
     DType dtype{};
     Device device;
@@ -49,7 +50,7 @@ class Exchange {
         const auto [name, on] = nb::cast<std::pair<std::string, Device>>(kind_of(tensors[i]));
         dtype = parse_dtype(name);
         device = on;
-        last = exported = view_of(tensors[i]);  // any Python code ends the life of a view
+        last = exported = view_of(tensors[i]);  // Running Python code invalidates a view.
       }
       Tensor& tensor = views.tensors.emplace_back(
           reinterpret_cast<void*>(nb::cast<std::uintptr_t>(addresses[i])), dtype,
@@ -61,7 +62,7 @@ class Exchange {
     }
   }
 
-  // For each tensor, its address, shape and strides as one string of bytes.
+  // Returns a bytes object for each tensor, which encodes its address, shape and strides.
   [[nodiscard]] nb::list places(const nb::list& tensors) const {
     nb::list all;
     Dims words;
@@ -82,14 +83,14 @@ class Exchange {
            a.device.device_id == b.device.device_id;
   }
 
-  // The framework trusts that it is one of its tensors.
+  // The argument must be one of the framework's tensors, since the framework does not check.
   [[nodiscard]] Exported view_of(nb::handle tensor) const {
     Exported exported;
     if (table_->view(tensor.ptr(), &exported) != 0) throw nb::python_error();
     return exported;
   }
 
-  const ExchangeTable* table_;  // lives as long as the process
+  const ExchangeTable* table_;  // The table lives as long as the process.
 };
 
 }  // namespace

@@ -38,7 +38,7 @@ nb::object error_class(const char* name) {
 }
 
 nb::object text_of(const std::exception& error) {
-  return nb::steal(PyUnicode_DecodeFSDefault(error.what()));  // it may quote any path
+  return nb::steal(PyUnicode_DecodeFSDefault(error.what()));  // The message may quote any path.
 }
 
 template <typename... Arguments>

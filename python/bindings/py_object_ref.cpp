@@ -6,13 +6,13 @@
 namespace headrace::python {
 namespace {
 
-// A stack with no lock, so that a fork cannot catch it locked.
+// Released references wait on a lock-free stack, so that a forked child cannot inherit a held lock.
 std::atomic<PyObjectRef*> waiting = nullptr;
 std::atomic<bool> drop_scheduled = false;
 std::atomic<bool> exiting = false;
 
-// Asks the main thread to empty the queue, so that memory comes back even if no call of ours
-// follows.
+// Asks the main thread to drop the released references, so that memory is freed even if the program
+// never calls the library again.
 void schedule_drop() {
   if (exiting || drop_scheduled.exchange(true)) return;
   const auto drop = [](void*) {
@@ -20,7 +20,8 @@ void schedule_drop() {
     PyObjectRef::drop_released();
     return 0;
   };
-  if (Py_AddPendingCall(drop, nullptr) != 0) drop_scheduled = false;  // the next call will do it
+  // The library's next call drops them.
+  if (Py_AddPendingCall(drop, nullptr) != 0) drop_scheduled = false;
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ bool release_objects_if(bool ended, const PyTask& self) {
   return ended;
 }
 
-// Throws if the task's result is in memory that its destination no longer has.
+// Throws if a destination's storage moved while the task was pending, which leaves the result in
+// the old memory.
 void check_destination(const PyTask& self) {
   if (std::ranges::none_of(self.written, &StorageHolds::has_moved)) return;
   fail(Kind::invalid,
@@ -30,8 +31,9 @@ void check_destination(const PyTask& self) {
        "not hold the result; wait for the task first");
 }
 
-// A framework reuses device memory in the order of its current stream. Once that stream follows the
-// task, a resize may free the memory at once, as FSDP counts on.
+// Releases the task's holds on device storages. A framework reuses device memory in the order of
+// its current stream. Once that stream is ordered after the task, a resize may free the memory at
+// once, which FSDP relies on.
 void release_device_memory(const PyTask& self) {
   for (const auto& holds : self.written) holds->release(true);
   for (const auto& holds : self.read) holds->release(true);

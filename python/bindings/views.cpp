@@ -19,12 +19,12 @@ Dims dims_from(nb::handle tuple) {
   return dims;
 }
 
-// A row is (address, dtype, shape, strides, device).
+// Appends a view for each row. A row is the tuple (address, dtype, shape, strides, device).
 void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
             const nb::object& owner) {
   for (const nb::handle each : rows) {
     const auto row = nb::cast<nb::tuple>(each);
-    if (row.size() != 5) fail(Kind::invalid, "a row has five items");
+    if (row.size() != 5) fail(Kind::invalid, "a row needs 5 items, not ", row.size());
     const DType dtype = parse_dtype(nb::cast<std::string_view>(row[1]));
     Tensor& tensor = views.tensors.emplace_back(
         reinterpret_cast<void*>(nb::cast<std::uintptr_t>(row[0])), dtype, dims_from(row[2]),
@@ -35,7 +35,7 @@ void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
   views.owners.append(owner);
 }
 
-// Row-major views of the same shapes, end to end in the memory at `address`.
+// Returns row-major views with the shapes of `like`, packed end to end at `address`.
 Views packed_like(const Views& like, std::uintptr_t address, Device device,
                   const nb::object& owner) {
   Views packed;
@@ -49,7 +49,7 @@ Views packed_like(const Views& like, std::uintptr_t address, Device device,
   return packed;
 }
 
-// Whether any of the host tensors begins in memory that is pinned for `device`.
+// Returns true if any of the host tensors begins in memory that is pinned for `device`.
 bool has_pinned(const Views& views, Device device) {
   return views.known_pinned || std::ranges::any_of(views.tensors, [&](const Tensor& tensor) {
            if (!tensor.device.is_host() || tensor.bytes() == 0) return false;
@@ -78,7 +78,7 @@ DType parse_dtype(std::string_view name) {
 std::vector<Tensor> Views::take(const std::shared_ptr<PyObjectRef>& hold) {
   struct Guarded {
     std::shared_ptr<PyObjectRef> hold;
-    std::shared_ptr<StorageGuards> guards;  // destroyed first
+    std::shared_ptr<StorageGuards> guards;  // These are destroyed first.
   };
   std::shared_ptr<const void> owner = hold;
   if (guards) owner = std::make_shared<Guarded>(Guarded{hold, std::move(guards)});

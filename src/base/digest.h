@@ -1,10 +1,12 @@
+// A small hash with which ranks compare their arguments.
 #pragma once
 
 #include <cstdint>
 
 namespace headrace {
 
-// Makes honest differences show in a few cycles, and is the same in every process.
+// Hashes a sequence of integers in a few cycles, with the same result in every process. It detects
+// accidental differences, and is not cryptographic.
 class Digest {
  public:
   template <typename... Words>

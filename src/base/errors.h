@@ -1,3 +1,4 @@
+// Helpers that format, throw and capture errors.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +13,7 @@ namespace headrace {
 
 using Kind = Error::Kind;
 
+// Concatenates the parts as `operator<<` prints them, whatever the program's locale.
 template <typename... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out;
@@ -23,11 +25,12 @@ std::string text(const Parts&... parts) {
 template <typename... Parts>
 [[noreturn]] void fail(Kind kind, const Parts&... parts) {
   std::string message = text(parts...);
-  std::ranges::replace(message, '\0', '?');  // a name may hold one, and `what` would end there
+  // A name may contain a NUL, which would cut `what()` short.
+  std::ranges::replace(message, '\0', '?');
   throw Error(kind, message);
 }
 
-// Runs `work`, and gives what it threw.
+// Runs `work`, and returns the exception that it threw, or null.
 template <typename Work>
 std::exception_ptr attempt(const Work& work) noexcept {
   try {

@@ -51,7 +51,7 @@ bool OwnerProcess::inherited() const noexcept {
 std::thread start_thread(const char* name, std::function<void()> body) {
   const BlockedSignals inherited_by_the_thread;
   return std::thread([name, body = std::move(body)] {
-    std::ignore = pthread_setname_np(pthread_self(), name);  // only for debuggers
+    std::ignore = pthread_setname_np(pthread_self(), name);  // The name is only for debuggers.
     on_our_thread = true;
     body();
   });
@@ -80,7 +80,8 @@ void finish_thread(std::thread& thread) noexcept {
 
 unsigned usable_cores() noexcept {
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) {  // more cores than the set holds
+  // The machine has more cores than the set holds.
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
     return std::max(1U, std::thread::hardware_concurrency());
   }
   return static_cast<unsigned>(CPU_COUNT(&cores));

@@ -1,5 +1,5 @@
-// Threads and forks. A forked child has none of its parent's threads, and may have its mutexes in
-// any state, so it leaves the parent's objects alone and builds its own.
+// Helpers for threads and forks. A forked child has none of its parent's threads, and may inherit
+// mutexes in any state. So it leaves the parent's objects alone and builds its own.
 #pragma once
 
 #include <atomic>
@@ -11,23 +11,24 @@
 
 namespace headrace {
 
-// Remembers which process made an object.
+// Records which process created an object, to detect use after a fork.
 class OwnerProcess {
  public:
   OwnerProcess();
-  // True in a forked child of that process.
+  // Returns true in a forked child of the process that created the object.
   [[nodiscard]] bool inherited() const noexcept;
 
  private:
   std::uint64_t generation_;
 };
 
-// This process's T. It is never destroyed, since threads may still use it while the process exits.
+// Returns this process's instance of T; a forked child gets a new one. The instance is never
+// destroyed, since threads may still use it while the process exits.
 template <typename T>
 T& per_process() {
   struct Slot {
     OwnerProcess owner_process;
-    Slot* parents = nullptr;  // keeps the abandoned one reachable
+    Slot* parents = nullptr;  // This keeps the parent's instance reachable.
     T value;
   };
   static std::atomic<Slot*> current = nullptr;
@@ -40,22 +41,25 @@ T& per_process() {
   return seen->value;
 }
 
-// Starts a named thread that takes no asynchronous signal, so those reach the program's own.
+// Starts a named thread that blocks asynchronous signals, so that the program's own threads receive
+// them.
 std::thread start_thread(const char* name, std::function<void()> body);
 
-// Whether this thread is one of those.
+// Returns true if `start_thread` started the calling thread.
 bool is_our_thread() noexcept;
 
-// Keeps something for the rest of the process, because what still uses it cannot be stopped.
+// Keeps `object` alive until the process ends. Use it when the object's users cannot be stopped.
 void abandon(std::shared_ptr<const void> object);
 
-// Joins `thread`, or detaches it when called on one of ours: two of those could join each other.
+// Joins `thread`. If the caller is one of the library's threads, it detaches `thread` instead,
+// since two such threads could join each other.
 void finish_thread(std::thread& thread) noexcept;
 
-// About what it takes for a thread to fall asleep and be woken.
+// This is roughly the time that a thread needs to go to sleep and be woken.
 inline constexpr std::chrono::microseconds spin_time{60};
 
-// Asks again and again for at most `limit`, letting any other thread have the core in between.
+// Polls `predicate` for at most `limit`, yielding the core between polls. Returns false on a
+// timeout.
 template <typename Predicate>
 bool spin_until(const Predicate& predicate, std::chrono::nanoseconds limit = spin_time) {
   const auto start = std::chrono::steady_clock::now();
@@ -65,7 +69,7 @@ bool spin_until(const Predicate& predicate, std::chrono::nanoseconds limit = spi
   return true;
 }
 
-// The cores that this process may run on.
+// Returns the number of cores that this process may run on.
 unsigned usable_cores() noexcept;
 
 }  // namespace headrace

@@ -59,10 +59,11 @@ void add_marker(const std::string& name) {
   if (mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, descriptor, 0) != MAP_FAILED) {
     markers.names.insert(name);
   }
-  std::ignore = close(descriptor);  // nothing was written to it
+  std::ignore = close(descriptor);  // Nothing was written to it.
 }
 
-// The result is empty if the process has gone, or belongs to another user.
+// Returns the contents of a file in /proc, or an empty string if the process has exited or belongs
+// to another user.
 std::string read_proc(int process, const char* file) {
   const std::ifstream in(text("/proc/", process, "/", file));
   return in ? text(in.rdbuf()) : std::string();
@@ -86,7 +87,8 @@ std::size_t identity_at_start(int process) {
   });
 }
 
-// This finds a rank that has set up its framework's process group, and has not called us.
+// Returns true if `process` has a connection to the launcher's store. This identifies a rank that
+// has set up its framework's process group, but has not called this library.
 bool is_connected_to_store(int process) {
   std::string port = own_variable("PADDLE_MASTER");
   port = port.empty() ? own_variable("MASTER_PORT") : port.substr(port.rfind(':') + 1);
@@ -96,7 +98,8 @@ bool is_connected_to_store(int process) {
   std::set<std::string> sockets;
   std::istringstream table(read_proc(process, "net/tcp") + read_proc(process, "net/tcp6"));
   for (std::string line; std::getline(table, line);) {
-    std::array<std::string, 10> fields;  // the third is the remote address, and the last the inode
+    // The third field is the remote address, and the last is the inode.
+    std::array<std::string, 10> fields;
     std::istringstream row(line);
     for (std::string& field : fields) row >> field;
     const std::size_t colon = fields[2].find(':');
@@ -132,7 +135,7 @@ RankAncestors find_rank_ancestors() {
     const std::string maps = read_proc(process, "maps");
     const auto has = [&](const std::string& name) { return maps.find(name) != std::string::npos; };
     if (has(text(claim_prefix(process), identity, "."))) return {process};
-    if (has(claim_prefix(process))) continue;  // another rank, which has started this one
+    if (has(claim_prefix(process))) continue;  // It is another rank, which started this one.
 
     const bool has_same_identity = identity_at_start(process) == identity;
     if (has_same_identity && is_connected_to_store(process)) return {process};

@@ -1,4 +1,5 @@
-// Tells the process that is a rank from its children, which inherit the launcher's variables.
+// Distinguishes the process that is a rank from its children, which inherit the launcher's
+// variables.
 //
 // A process leaves markers in its memory map, where its descendants read them through /proc. They
 // need no cleaning up, and are also seen by children that started earlier. Where /proc or
@@ -17,15 +18,17 @@ void claim_rank();
 void mark_possible_rank();
 
 struct RankAncestors {
-  // The id of an ancestor that is this very rank. It has claimed the rank, or it was started with
-  // the same variables and is connected to the launcher's store.
+  // This is the id of an ancestor that is the same rank. It has claimed the rank, or it was started
+  // with the same variables and is connected to the launcher's store.
   std::optional<int> owner;
-  // How many ancestors have loaded this library or a framework, and are not known to be any rank.
-  // Each is either a wrapper of the real rank, or a rank that has not called yet.
+  // This counts the ancestors that have loaded this library or a framework, and are not known to be
+  // any rank. Each is either a wrapper of the real rank, or a rank that has not called the library
+  // yet.
   int undecided = 0;
 };
 
-// Finds nothing unless the launcher's variables describe a job with several ranks.
+// Searches this process's ancestors for the owner of its rank. It finds nothing unless the
+// launcher's variables describe a job with several ranks.
 RankAncestors find_rank_ancestors();
 
 }  // namespace headrace

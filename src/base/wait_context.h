@@ -1,12 +1,13 @@
+// Lets a high-level call give its name to the waits beneath it.
 #pragma once
 
 #include <string_view>
 
 namespace headrace {
 
-// Names the user's call on whose behalf this thread may wait for other ranks, so that the notice of
-// a long wait speaks of that call and not of the collective beneath it. The outermost context of a
-// thread counts. Both strings must outlive it.
+// Names the user's call for which this thread may wait for other ranks. The notice of a long wait
+// then names that call, and not the collective beneath it. Only a thread's outermost context is
+// used. Both strings must outlive the context.
 class WaitContext {
  public:
   // `why` is a whole sentence that says why a rank may be late, or what to do about it.

@@ -25,8 +25,8 @@ struct PinnedTensors {
 
 Pool& pinned_pool() { return *per_process<PinnedTensors>().pool; }
 
-// A waiter can see a device finish before the task has let go of its memory, so a refusal is final
-// only once every such task has.
+// Calls `take`, and retries once if the budget is exhausted. A waiter can see the device finish
+// before the task has released its memory, so the retry first waits for such tasks.
 template <typename Take>
 auto within_budget(const Take& take) {
   try {
@@ -40,7 +40,7 @@ auto within_budget(const Take& take) {
   }
 }
 
-// What a captured operation allocates is the graph's, since every replay uses it.
+// During graph capture, makes the graph keep `tensor` alive, since every replay uses it.
 Tensor kept_if_captured(Tensor tensor) {
   const OperationScope* scope = OperationScope::current();
   if (scope != nullptr && scope->is_captured) retain_in_graph(*scope->stream, tensor.owner);
@@ -55,7 +55,7 @@ Tensor empty(DType dtype, Dims shape, Device device) {
   const OwnerProcess owner_process;
   device.check(device.backend().allocate(device.index(), tensor.bytes(), &tensor.data));
   tensor.owner = std::shared_ptr<void>(tensor.data, [device, owner_process](void* data) {
-    // A failure here is a lost device, which the next call on it reports.
+    // A failure here means that the device is lost, which the next call on it reports.
     if (device.is_host() || !owner_process.inherited()) {
       std::ignore = device.backend().deallocate(device.index(), data);
     }

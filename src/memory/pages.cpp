@@ -24,12 +24,13 @@ namespace {
               code);
 }
 
-// A hint: without huge pages all is slower, and still right.
+// This is only a hint, so a failure is ignored: ordinary pages are slower, but work.
 void prefer_huge_pages(void* data, std::size_t bytes) noexcept {
   std::ignore = madvise(data, bytes, MADV_HUGEPAGE);
 }
 
-// Also a hint, which a container may refuse. A full node spills over to the others.
+// Asks for memory on the NUMA node of `device`. This is a hint that a container may refuse, and a
+// full node spills over to the others.
 void prefer_node_of(Device device, void* data, std::size_t bytes) noexcept {
   constexpr int max_nodes = 1024;
   constexpr int word_bits = 64;
@@ -75,7 +76,7 @@ Pages::Pages(std::size_t bytes, Device near)
 }
 
 Pages::~Pages() {
-  if (owner_process_.inherited()) return;  // the range may be someone else's here
+  if (owner_process_.inherited()) return;  // In a child, the range may be mapped to something else.
   for (const Device& device : pinned_for_) {
     // A driver that still counts the range as pinned must never see it mapped to other memory.
     if (device.backend().unpin(device.index(), data_) != HR_OK) return;

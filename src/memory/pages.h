@@ -1,3 +1,4 @@
+// Maps and pins the host memory through which copies are staged.
 #pragma once
 
 #include <cstddef>
@@ -16,21 +17,21 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
   return (value + unit - 1) / unit * unit;
 }
 
-// Host memory for staging: aligned for direct I/O, on huge pages where they fit, faulted in, and
-// absent from forked children, which would otherwise make the parent copy it on every write.
+// Owns a mapping of host memory that is aligned for direct I/O, faulted in, and on huge pages where
+// they fit. Forked children do not inherit it, since copy-on-write would slow the parent's writes.
 class Pages {
  public:
-  // They go on the NUMA node of `near`, unless the program has a memory policy of its own.
+  // Places the pages on the NUMA node of `near`, unless the program has its own memory policy.
   explicit Pages(std::size_t bytes, Device near = {});
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
-  // Unpinning may wait for the device.
+  // Unpins and unmaps the pages. Unpinning may wait for the device.
   ~Pages();
 
   [[nodiscard]] std::byte* data() const noexcept { return data_; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
-  // Slow the first time for each back end. Not thread-safe.
+  // Pins the pages for `device`. The first call for each back end is slow. It is not thread-safe.
   void pin(Device device);
 
  private:
@@ -40,7 +41,7 @@ class Pages {
   std::vector<Device> pinned_for_;
 };
 
-// Asks for huge pages under host memory that is about to be written for the first time.
+// Asks the kernel for huge pages for a host tensor that is about to be written for the first time.
 void advise_huge_pages(const Tensor& tensor) noexcept;
 
 }  // namespace headrace

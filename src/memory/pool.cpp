@@ -33,7 +33,7 @@ bool Pool::grow(std::size_t bytes, Device device) {
     if (in_use_ + idle_bytes_ + bytes > budget_) return false;
     in_use_ += bytes;
   }
-  make_block(bytes, device, nullptr);  // dropping it makes it idle
+  make_block(bytes, device, nullptr);  // Dropping the result makes the block idle.
   return true;
 }
 
@@ -54,7 +54,7 @@ std::size_t Pool::budget() {
 }
 
 std::unique_ptr<Pages> Pool::claim(std::size_t bytes, bool may_wait, bool reuse) {
-  std::vector<std::unique_ptr<Pages>> evicted;  // unmapped after the lock is released
+  std::vector<std::unique_ptr<Pages>> evicted;  // These are unmapped after the lock is released.
   std::unique_lock lock(mutex_);
   const auto has_room = [&] { return bytes <= budget_ && in_use_ <= budget_ - bytes; };
   if (may_wait) released_.wait(lock, [&] { return has_room() || in_use_ == 0; });

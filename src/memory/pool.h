@@ -1,3 +1,4 @@
+// A pool of pinned host memory with a byte budget.
 #pragma once
 
 #include <condition_variable>
@@ -11,35 +12,37 @@
 
 namespace headrace {
 
-// Goes back to its pool when the last holder drops it. An op that uses a block holds it, so a block
-// is never reused while a stream may still touch it.
+// A block returns to its pool when its last owner drops it. An op that uses a block owns it, so a
+// block is never reused while a stream may still access it.
 using Block = std::shared_ptr<Pages>;
 
-// Recycles staging memory, because faulting and pinning it cost many times more than filling it.
-// Blocks in use and idle ones together stay within the budget. Must be owned by a shared_ptr.
+// Recycles staging memory, because faulting it in and pinning it cost many times more than filling
+// it. Used and idle blocks together stay within the budget. A pool must be owned by a shared_ptr.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
   explicit Pool(std::size_t budget) : budget_(budget) {}
 
-  // What a block of `bytes` counts for: it is rounded up by less than a quarter, to be reusable.
+  // Returns how much of the budget a block of `bytes` takes. Sizes are rounded up to whole pages,
+  // and otherwise by less than a quarter, so that blocks can be reused.
   static std::size_t charge(std::size_t bytes) noexcept;
 
-  // Blocks until there is room. The block is pinned for `device`, and a new one is on its NUMA
-  // node.
+  // Waits until the budget has room, and returns a block that is pinned for `device`. A new block
+  // is placed on the device's NUMA node.
   Block acquire(std::size_t bytes, Device device = {});
-  // These throw if there is no room now. A reservation takes room, and no memory.
+  // These two throw instead of waiting. A reservation takes budget, but allocates no memory.
   Block acquire_now(std::size_t bytes, Device device = {});
   std::shared_ptr<const void> reserve_now(std::size_t bytes);
-  // Makes one more idle block, or gives false if the budget has no room for it beside the others.
+  // Adds one idle block. Returns false if it does not fit in the budget beside the existing blocks.
   bool grow(std::size_t bytes, Device device);
   std::size_t idle_bytes();
 
-  // Idle blocks over a lower budget go at the next acquisition.
+  // Changes the budget. Idle blocks that exceed a lower budget are freed at the next acquisition.
   void set_budget(std::size_t budget);
   std::size_t budget();
 
  private:
-  // Counts `bytes` as in use. Gives an idle block of that size if there is one and `reuse` is set.
+  // Counts `bytes` as in use. If `reuse` is set and there is an idle block of that size, returns
+  // it.
   std::unique_ptr<Pages> claim(std::size_t bytes, bool may_wait, bool reuse);
   Block make_block(std::size_t bytes, Device device, std::unique_ptr<Pages> pages);
   void release(std::size_t bytes, std::unique_ptr<Pages> pages) noexcept;

@@ -15,7 +15,7 @@ Tensor transient_bytes(std::size_t bytes, const Stream& stream) {
   const Dims shape{static_cast<std::int64_t>(bytes)};
   if (bytes == 0 || table.allocate_on == nullptr) return empty(DType::u8, shape, device);
 
-  // Giving it back takes a synchronisation, which is free on a stream that has no other work.
+  // Freeing needs a synchronization, which costs nothing on a stream that has no other work.
   const Stream idle(device);
   void* data = nullptr;
   const hr_status status = table.allocate_on(device.index(), stream.handle(), bytes, &data);
@@ -23,7 +23,7 @@ Tensor transient_bytes(std::size_t bytes, const Stream& stream) {
   device.check(status);
   const auto deallocate = [&table, index = device.index(), idle,
                            owner_process = OwnerProcess()](void* taken) {
-    // A failure here is a lost device, which the next call on it reports.
+    // A failure here means that the device is lost, which the next call on it reports.
     if (owner_process.inherited() || table.deallocate_on(index, idle.handle(), taken) != HR_OK)
       return;
     std::ignore = table.stream_synchronize(index, idle.handle());

@@ -1,3 +1,4 @@
+// Allocates short-lived device memory in stream order.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +8,10 @@
 
 namespace headrace {
 
-// Device memory for the work that `stream` is given from now on, and for what follows that. All of
-// it must have ended when the last view is dropped, and the framework can then have the memory.
-// Neither taking nor dropping it waits for the device, if that allocates in stream order.
+// Allocates device memory for work that is queued on `stream` from now on, or is ordered after such
+// work. All of that work must have ended when the last view is dropped; the framework can then use
+// the memory. If the device has a stream-ordered allocator, neither allocating nor freeing waits
+// for the device.
 Tensor transient_bytes(std::size_t bytes, const Stream& stream);
 
 }  // namespace headrace

@@ -1,3 +1,4 @@
+// Copy-on-write for host tensors that a save has not copied yet.
 #pragma once
 
 #include <atomic>
@@ -10,11 +11,11 @@
 
 namespace headrace {
 
-// Keeps the present bytes of some host memory readable while its owner goes on using it.
+// Keeps the current contents of some host memory readable while its owner goes on using it.
 //
-// The owner calls `before_write`, which copies the bytes aside and sends our readers to the copy.
-// The owner's memory never moves, so its other threads are not disturbed. A subclass connects that
-// call to a framework. Every method is thread-safe.
+// The owner calls `before_write`, which copies the bytes and redirects readers to the copy. The
+// owner's memory never moves, so its other threads are not disturbed. A subclass connects that call
+// to a framework. Every method is thread-safe.
 class WriteGuard {
  public:
   WriteGuard(const void* data, std::size_t bytes)
@@ -27,11 +28,12 @@ class WriteGuard {
   // allowed, and `read` throws from then on.
   void before_write() noexcept;
 
-  // Gives a view of `tensor`, which lies in the guarded memory, with the bytes that it had at the
-  // start. A writer waits while the view lives, so never wait for anything while holding it.
+  // Returns a view of `tensor` with the contents that it had when the guard was created. The tensor
+  // must lie in the guarded memory. A writer waits while the view lives, so never wait for anything
+  // while holding it.
   [[nodiscard]] Tensor read(Tensor tensor);
 
-  // Whether every write so far has been announced by `before_write`.
+  // Returns true if `before_write` has preceded every write so far.
   [[nodiscard]] virtual bool is_intact() const noexcept { return true; }
 
   // Frees the copy. Call it after the last read, and before the guarded memory is freed.
@@ -47,11 +49,11 @@ class WriteGuard {
   const std::byte* data_;
   std::size_t bytes_;
 
-  std::mutex mutex_;  // among writers and `end`
+  std::mutex mutex_;  // This serializes writers and `end`.
   bool ended_ = false;
   std::optional<Pages> copy_;
-  std::atomic<bool> redirected_ = false;  // new readers take the copy
-  std::atomic<int> readers_ = 0;          // of the owner's memory
+  std::atomic<bool> redirected_ = false;  // When this is set, new readers use the copy.
+  std::atomic<int> readers_ = 0;          // This counts the readers of the owner's memory.
 };
 
 }  // namespace headrace

@@ -35,9 +35,10 @@ std::vector<Dependency> DependencyTracker::scan(Access& access, bool supersede) 
       return false;
     }
     found.push_back({std::move(task), consumes});
-    // Whatever would meet the earlier task now meets the later one, which follows it. Forgetting it
-    // keeps a long chain of copies between the same buffers linear, and keeps its failure from
-    // those who read what has replaced its results.
+    // The new task supersedes the earlier one if it overwrites all of its output: whatever
+    // conflicts with that output now waits for the new task. Removing the earlier task keeps a long
+    // chain of copies between the same buffers linear. It also keeps that task's failure from
+    // reaching readers of the new contents.
     if (!supersede || earlier->is_nested || !access.writes.covers(writes)) return false;
     writes = {};
     if (access.reads.covers(reads) || access.writes.covers(reads)) reads = {};
@@ -53,7 +54,7 @@ void DependencyTracker::prune() {
   adds_until_pruning_ = min_adds_between_prunings;
   const auto is_over = [this](const std::shared_ptr<Pending>& pending) {
     if (!pending->task_if_relevant()) return true;
-    ++adds_until_pruning_;  // so that each add pays a constant share
+    ++adds_until_pruning_;  // This keeps the amortized cost of an add constant.
     return false;
   };
   readers_.visit({0, UINTPTR_MAX}, is_over);

@@ -1,3 +1,4 @@
+// Derives the dependencies between tasks from the memory that they read and write.
 #pragma once
 
 #include <cstddef>
@@ -16,14 +17,16 @@ struct Access {
   RangeSet writes;
 };
 
-// What pending tasks touch. A failed writer stays until its failure is reported or its last handle
-// is dropped, so whether a reader fails with it does not depend on timing. Not thread-safe.
+// Records the memory that pending tasks access. A failed writer stays until its failure is reported
+// or its last handle is dropped, so whether a reader fails with it does not depend on timing. This
+// class is not thread-safe.
 class DependencyTracker {
  public:
-  // The tasks that `access` has to follow.
+  // Returns the tasks that `access` has to wait for.
   std::vector<Dependency> find(Access& access) { return scan(access, false); }
-  // The same, and records that `task` makes this access. One that is `out_of_turn` may not follow
-  // all that it is given here, nor be followed by all that is given it.
+  // Returns what `find` does, and records that `task` makes this access. A nested task is one
+  // submitted inside an operation of a host program. The scheduler may drop dependencies to and
+  // from it, so it neither supersedes earlier tasks nor is superseded.
   std::vector<Dependency> add(const TaskPtr& task, Access access, bool is_nested = false);
 
  private:
@@ -39,7 +42,7 @@ class DependencyTracker {
   static constexpr std::size_t min_adds_between_prunings = 16;
 
   std::vector<Dependency> scan(Access& access, bool supersede);
-  // Forgets the ended tasks that no later access has come across.
+  // Removes the ended tasks that no later scan has removed.
   void prune();
 
   RangeIndex<std::shared_ptr<Pending>> readers_;

@@ -7,7 +7,8 @@ namespace headrace {
 
 bool Dependents::include(const TaskState& task) {
   if (runs_.empty()) return false;
-  // Depth first with a stack of its own, since a queue can be far deeper than a thread's.
+  // The search is depth first, with an explicit stack, since a long queue would overflow the
+  // thread's stack.
   std::vector<const TaskState*> path{&task};
   while (!path.empty()) {
     const TaskState* top = path.back();

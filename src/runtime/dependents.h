@@ -1,3 +1,4 @@
+// Finds the tasks that depend on a running program, to avoid deadlocks inside its operations.
 #pragma once
 
 #include <unordered_map>
@@ -8,16 +9,17 @@
 
 namespace headrace {
 
-// Tells which tasks cannot end before the running tasks of some streams do. Use it under the
-// scheduler's mutex, and only for as long as that is held.
+// Determines which tasks cannot end before the tasks now running on `runs` do. An instance is valid
+// only while the scheduler's mutex stays locked.
 class Dependents {
  public:
   explicit Dependents(std::vector<const StreamState*> runs) : runs_(std::move(runs)) {}
 
+  // Returns true if `task` is on one of those streams, or waits for one directly or indirectly.
   bool include(const TaskState& task);
 
  private:
-  // What `task` waits for directly.
+  // Returns the tasks that `task` waits for directly.
   static std::vector<const TaskState*> ahead_of(const TaskState& task);
 
   std::vector<const StreamState*> runs_;

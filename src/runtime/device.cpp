@@ -13,7 +13,7 @@
 namespace headrace {
 namespace {
 
-// A list that only grows, so that it needs no lock and survives a fork.
+// Registered back ends form a list that only grows, so it needs no lock and survives a fork.
 struct Registered {
   hr_backend table{};
   std::string name;
@@ -66,7 +66,8 @@ void check_entries(hr_backend& table) {
   HEADRACE_REQUIRE(copy);
 #undef HEADRACE_REQUIRE
 
-  // Of entries that go together, the runtime looks only at the first.
+  // Some optional entries work only as a group, and the runtime tests only one entry of each group.
+  // That entry is cleared if the group is incomplete.
   const auto all_set = [](auto... entries) { return ((entries != nullptr) && ...); };
   if (table.deallocate_on == nullptr) table.allocate_on = nullptr;
   if (!all_set(table.capture_begin, table.capture_retain, table.capture_end, table.graph_launch,
@@ -81,7 +82,8 @@ int index_in(std::string_view name) {
   int index = 0;
   const char* end = name.data() + name.size();
   const auto [stop, error] = std::from_chars(name.data() + colon + 1, end, index);
-  if (error != std::errc() || stop != end) fail(Kind::invalid, "'", name, "' is not a device");
+  if (error != std::errc() || stop != end)
+    fail(Kind::invalid, "'", name, "' is not a device; use a name such as cpu or cuda:1");
   return index;
 }
 
@@ -138,7 +140,8 @@ void register_backend(const hr_backend& backend) {
   std::memcpy(&table, &backend, std::min(backend.size, sizeof table));
   check_entries(table);
   if (*table.name == '\0' || std::strchr(table.name, ':') != nullptr) {
-    fail(Kind::invalid, "a back end cannot be named '", table.name, "'");
+    fail(Kind::invalid, "a back end cannot be named '", table.name,
+         "'; use a non-empty name with no colon");
   }
   if (find(table.name) != nullptr) {
     fail(Kind::invalid, "there is already a back end named '", table.name, "'");

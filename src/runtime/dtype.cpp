@@ -10,7 +10,7 @@ struct DTypeInfo {
   std::size_t size;
 };
 
-// In the order of the enumeration.
+// The entries are in the order of the DType enumeration.
 constexpr auto dtype_infos = std::to_array<DTypeInfo>({
     {"BOOL", 1},        {"U8", 1},      {"I8", 1},      {"U16", 2},     {"I16", 2},
     {"U32", 4},         {"I32", 4},     {"U64", 8},     {"I64", 8},     {"F16", 2},

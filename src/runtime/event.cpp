@@ -40,7 +40,8 @@ class IdleEvents {
   std::map<std::pair<const hr_backend*, int>, std::vector<hr_event>> idle_;
 };
 
-// Only reached on a path that already reports a failure.
+// Destroys an event that cannot be reused. An error is ignored, since the callers already report a
+// failure.
 void discard(Device device, hr_event event) noexcept {
   std::ignore = device.backend().event_destroy(device.index(), event);
 }

@@ -1,3 +1,4 @@
+// Device events, which order one stream after another.
 #pragma once
 
 #include <atomic>
@@ -7,7 +8,8 @@
 
 namespace headrace {
 
-// One recorded point in a stream. Handles are pooled, and one is reused only after it completed.
+// Marks the current point of a stream. Vendor handles are pooled, and a handle is reused only after
+// its event has completed.
 class Event {
  public:
   Event(Device device, hr_stream stream);
@@ -15,11 +17,12 @@ class Event {
   Event& operator=(const Event&) = delete;
   ~Event();
 
-  // Never blocks. False also when the back end cannot tell, or has failed.
+  // Returns true if the device has reached this point. It never blocks, and returns false if the
+  // back end cannot tell or has failed.
   [[nodiscard]] bool reached() const noexcept;
-  // Blocks, and throws the device's fault.
+  // Blocks until the device has reached this point, and throws if the device has failed.
   void synchronize();
-  // Call when later work, which follows this point, has been seen to end.
+  // Marks the event as completed. Call it when work that is ordered after this point has ended.
   void note_passed() noexcept { completed_ = true; }
   // Orders `stream`, on any device of the same back end, after this point.
   void order(Device device, hr_stream stream) const;

@@ -20,7 +20,7 @@ Task schedule(const Stream& stream, Op op, bool now) {
   }
   for (const Task& earlier : op.after) {
     if (earlier.state() && earlier.state()->owner_process.inherited())
-      earlier.settle();  // or throws
+      earlier.settle();  // This throws unless the task ended before the fork.
   }
   TaskPtr task = scheduler().submit(state, std::move(op));
   if ((now || state->borrowed) && task->phase == TaskState::Phase::waiting) {
@@ -33,13 +33,14 @@ Task schedule(const Stream& stream, Op op, bool now) {
 Task schedule_within(OperationScope& scope, const Stream& stream, Op op) {
   if (scope.is_captured) {
     if (op.verify || stream.device() != scope.stream->device()) {
-      fail(Kind::invalid, "it waits for the host, or gives work to ", stream.device().name(),
-           "; do that before or after the replay");
+      fail(Kind::invalid, "the operation waits for the host, or submits work to ",
+           stream.device().name(), "; do that before or after the replay");
     }
     if (!is_capturing(*stream.state())) return record(*scope.stream, op);
     return record(stream, op);
   }
-  // The operation may go on to put work straight on its stream.
+  // An op on the operation's own stream is issued at once, since the operation may next queue work
+  // directly on that stream.
   const bool is_own = scope.stream != nullptr && stream == *scope.stream;
   if (op.reads.empty() && op.writes.empty()) return schedule(stream, std::move(op), is_own);
   scope.touch(op);

@@ -1,5 +1,5 @@
-// What a thread is in the middle of while it runs an operation of a program. The library's calls
-// that it makes meanwhile are part of that operation.
+// Tracks which operation of a program a thread is running. The library calls that the thread makes
+// during that time become part of the operation.
 #pragma once
 
 #include <functional>
@@ -11,11 +11,11 @@
 
 namespace headrace {
 
-// Looks after captured work that may wait for other ranks. It is called before each replay, with
-// the stream that will launch it.
+// Monitors captured work that may wait for other ranks. A ReplayHook is called before each replay,
+// with the stream that will launch it, and returns these callbacks.
 struct ReplayCallbacks {
-  std::function<void()> verify;             // as in Op
-  std::function<void(const Task&)> follow;  // gets the replay's task
+  std::function<void()> verify;             // This works as Op::verify does.
+  std::function<void(const Task&)> follow;  // This receives the replay's task.
 };
 using ReplayHook = std::function<ReplayCallbacks(const Stream&)>;
 
@@ -26,27 +26,29 @@ class OperationScope {
 
   virtual ~OperationScope() { current_ = before_; }
 
-  // Null outside any operation.
+  // Returns the calling thread's innermost scope, or null outside any operation.
   static OperationScope* current() noexcept { return current_; }
 
-  // Hears of an op before it is queued, and throws if that races with another operation.
+  // Records an op's memory accesses before it is queued, and throws if they race with another
+  // operation.
   virtual void touch(const Op& op) = 0;
-  // As `note_use` in program.h.
+  // Implements `note_use` of program.h.
   virtual void use(const void* resource, std::string_view what, std::string_view remedy) = 0;
 
-  // On the host, the streams whose running tasks are the runs that this is part of. Whatever waits
-  // for one of those comes later than this operation, though it was queued first.
+  // Returns the host streams on which the enclosing program runs are executing. A task that waits
+  // for one of those runs is ordered after this operation, even if it was queued first.
   std::vector<const StreamState*> runs() const;
 
   const OperationScope* outer = nullptr;
   const void* program = nullptr;
   const StreamState* run = nullptr;
 
-  const Stream* stream = nullptr;  // the operation's, on a device
+  const Stream* stream = nullptr;  // On a device, this is the operation's stream.
   bool is_captured = false;
-  std::vector<ReplayHook>* replay_hooks = nullptr;  // if we will launch what is captured
+  // This is set if the library will launch the captured graph.
+  std::vector<ReplayHook>* replay_hooks = nullptr;
 
-  // Ops that touch memory. The operation ends when they have.
+  // These are the submitted ops that access memory. The operation ends when they have ended.
   std::vector<Task> started;
 
  protected:
@@ -57,7 +59,7 @@ class OperationScope {
   OperationScope* before_;
 };
 
-// For a call that cannot be part of an operation.
+// Throws an error that names `call` if this thread is inside an operation.
 void refuse_inside_operation(std::string_view call);
 
 }  // namespace headrace

@@ -19,7 +19,7 @@ class Plugins {
  public:
   void load(const fs::path& path) {
     const std::scoped_lock lock(mutex_);
-    // A bare name would be looked for among the system's libraries.
+    // The path is made absolute, since dlopen would search the system's libraries for a bare name.
     const Plugin plugin{path, dlopen(fs::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL)};
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this message for each thread
     if (plugin.library == nullptr) refuse(path, dlerror());
@@ -69,7 +69,8 @@ class Plugins {
   std::string refusals_;
 };
 
-// A forked child keeps its parent's libraries. Never destroyed, since threads may outlive `main`.
+// A forked child shares this object, since it keeps its parent's libraries. The object is never
+// destroyed, since threads may outlive `main`.
 Plugins& all_plugins() {
   static auto* const all = new Plugins;
   return *all;

@@ -1,4 +1,5 @@
-// Shared libraries that bring a back end, or a device's collectives. They are never closed.
+// Loads plug-ins: shared libraries that provide a back end or a device's collectives. They are
+// never unloaded.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +16,7 @@ struct Plugin {
   std::filesystem::path path;
   void* library;
 
-  // Null if it does not export that.
+  // Returns the exported function of that name, or null if there is none.
   template <typename Function>
   Function* entry(const char* symbol) const {
     return reinterpret_cast<Function*>(address_of(symbol));
@@ -25,16 +26,16 @@ struct Plugin {
   [[nodiscard]] void* address_of(const char* symbol) const;
 };
 
-// What a size-prefixed C table has to be.
+// Holds the requirements for a C function table that begins with its own size.
 struct TableRules {
-  std::string_view called;  // in errors
+  std::string_view called;  // This is the table's name in error messages.
   std::string_view type;
   std::string_view header;
   std::size_t abi;
   std::size_t required_bytes;
 };
 
-// Throws unless the table is of our ABI, and long enough for the required entries.
+// Throws unless the table has the expected ABI version and is long enough for the required entries.
 template <typename Table>
 void check_table(const Table& table, const TableRules& rules) {
   if (table.size >= offsetof(Table, name) && table.abi != rules.abi) {
@@ -49,10 +50,11 @@ void check_table(const Table& table, const TableRules& rules) {
   }
 }
 
-// Those that have been loaded, after opening the ones in HEADRACE_PLUGINS if that is still to do.
+// Returns the loaded plug-ins. The first call loads those in HEADRACE_PLUGINS.
 std::vector<Plugin> plugins();
 
-// Why some in HEADRACE_PLUGINS were refused, to end an error message with; or nothing.
+// Returns the reasons why plug-ins in HEADRACE_PLUGINS were refused, as a suffix for an error
+// message. It is empty if none was refused.
 std::string refused_plugins();
 
 }  // namespace headrace

@@ -1,3 +1,4 @@
+// An index of values by address range.
 #pragma once
 
 #include <bit>
@@ -10,8 +11,8 @@
 
 namespace headrace {
 
-// Finds the values whose ranges meet a given one. Ranges are kept by the magnitude of their length,
-// which bounds how far before the given one a match can start.
+// Finds the values whose ranges intersect a query. Ranges are bucketed by the power of two of their
+// length, which bounds how far before the query a match can start.
 template <typename Value>
 class RangeIndex {
  public:
@@ -21,7 +22,8 @@ class RangeIndex {
     by_longest_[longest].emplace(range.begin, std::pair(range, std::move(value)));
   }
 
-  // Calls `visit` with each value that meets `range`, and forgets those for which it says true.
+  // Calls `visit` with each value whose range intersects `range`, and removes those for which it
+  // returns true.
   template <typename Visit>
   void visit(Range range, const Visit& visit) {
     if (range.empty()) return;

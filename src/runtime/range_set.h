@@ -1,3 +1,4 @@
+// A set of address ranges.
 #pragma once
 
 #include <vector>
@@ -6,8 +7,8 @@
 
 namespace headrace {
 
-// A set of addresses. It is sorted only when a question cannot be answered from its bounds, since
-// most ops meet nothing that is pending.
+// Holds a set of addresses. The ranges are sorted only when their bounds cannot answer a query,
+// since most ops conflict with no pending task.
 class RangeSet {
  public:
   RangeSet() = default;
@@ -19,13 +20,13 @@ class RangeSet {
     return bounds_.intersects(other.bounds_) && intersects_exactly(other);
   }
   bool covers(RangeSet& other);
-  // The same addresses, as few ranges in order.
+  // Returns the same addresses as sorted, disjoint ranges.
   std::vector<Range> merged() &&;
 
  private:
   bool intersects_exactly(RangeSet& other);
   void merge();
-  // The first range that ends after `address`, or null. The set must be merged.
+  // Returns the first range that ends after `address`, or null. The set must already be merged.
   [[nodiscard]] const Range* first_ending_after(std::uintptr_t address) const;
 
   std::vector<Range> ranges_;

@@ -1,3 +1,4 @@
+// Random delays with which tests expose missing dependencies.
 #pragma once
 
 #include <memory>
@@ -6,15 +7,16 @@
 
 namespace headrace {
 
-// For tests: seeded pauses, so that work with no order between it runs in a different one for each
-// seed. For one thread at a time.
+// Inserts seeded pauses, so that unordered work runs in a different order for each seed. This class
+// is not thread-safe.
 class ScheduleJitter {
  public:
-  // Null unless HEADRACE_REORDER holds a seed. Each has a sequence of its own.
+  // Returns an instance with its own random sequence, or null unless HEADRACE_REORDER holds a seed.
   static std::unique_ptr<ScheduleJitter> from_environment();
   explicit ScheduleJitter(const std::string& seed) : random_(std::hash<std::string>()(seed)) {}
 
-  // Half of the calls return at once, and the rest after up to two milliseconds, evenly in scale.
+  // Returns at once in half of the calls, and otherwise sleeps for a log-uniform time of up to two
+  // milliseconds.
   void sleep();
 
  private:

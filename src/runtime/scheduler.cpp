@@ -17,9 +17,10 @@ namespace {
 
 using Phase = TaskState::Phase;
 
-// A task that `task` cannot be issued before, or null.
+// Returns a dependency that keeps `task` from being issued, or null.
 TaskState* blocker_of(TaskState& task) {
-  // The last is the likeliest to end last, which saves waking for each of the others.
+  // The last dependency is likely to end last, so starting there avoids a wake-up for each of the
+  // others.
   for (const Dependency& each : std::views::reverse(task.dependencies)) {
     TaskState& earlier = *each.task;
     const bool has_event = earlier.event && &earlier.device.backend() == &task.device.backend();
@@ -28,11 +29,12 @@ TaskState* blocker_of(TaskState& task) {
   return nullptr;
 }
 
-// Only a collective has to be verified, and its library may have to connect before it can queue it.
+// Only collectives have `verify`, and their library may have to connect to other ranks before it
+// can queue one.
 bool issue_may_block(const TaskState& task) { return task.op.blocks || task.op.verify != nullptr; }
 
-// After a failed call, work may still be queued that uses the task's memory. The task already has
-// its failure, so a second one adds nothing.
+// Waits for the stream after a failed call, since queued work may still use the task's memory. An
+// error is ignored, because the task has already failed.
 void synchronize_after_failure(const StreamState& stream) noexcept {
   std::ignore = stream.device.backend().stream_synchronize(stream.device.index(), stream.handle);
 }
@@ -43,7 +45,7 @@ void call_in_order(const StreamState& stream, std::function<void()> function) {
   stream.device.check(stream.device.backend().call(
       stream.device.index(), stream.handle,
       [](void* argument) { (*Boxed(static_cast<Boxed::pointer>(argument)))(); }, boxed.get()));
-  std::ignore = boxed.release();  // the stream has it now
+  std::ignore = boxed.release();  // The stream owns it now.
 }
 
 std::vector<const StreamState*> enclosing_runs() {
@@ -62,14 +64,15 @@ std::exception_ptr check_for_race(TaskState& task, Access access) {
                                               std::move(access.reads), std::move(access.writes)});
 }
 
-// What we queued there would not run, and waiting for it would break the capture.
+// Throws if the stream is capturing. Work queued there would not run, and waiting for it would
+// invalidate the capture.
 void refuse_capturing(const StreamState& stream) {
   if (!is_capturing(stream)) return;
   fail(Kind::invalid, "the stream is capturing a graph, which can take copies, collectives and ",
        "programs, but not this call; make it before or after the capture");
 }
 
-// On the host, work that is put on no stream is done by the caller.
+// Runs a host op on the calling thread. `enqueue` gets the null stream, which does work at once.
 std::exception_ptr run_on_host(const Op& op, const StreamState& stream) {
   const timeline::OnTrack track(stream.name);
   const auto begin = timeline::is_on() ? timeline::Clock::now() : timeline::Clock::time_point();
@@ -83,11 +86,13 @@ std::exception_ptr run_on_host(const Op& op, const StreamState& stream) {
   return failure;
 }
 
-// Events have no clock, so work is taken to begin when all that it follows was seen to end.
+// Records device work in the trace. Events have no timestamps, so the work is taken to begin when
+// its last dependency was seen to end.
 void note_device_work(TaskState& task, StreamState& stream, bool failed) {
   const auto end = timeline::Clock::now();
   auto begin = std::exchange(stream.last_end, end);
-  // A mere point stands for what others have put on the stream since our last.
+  // An op that only marks a point represents the work that others have queued on the stream since
+  // the library's previous op.
   if (task.op.enqueue || begin == timeline::Clock::time_point()) {
     begin = std::max(begin, task.issued_at);
   }
@@ -114,7 +119,7 @@ TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
   std::vector<const StreamState*> runs = enclosing_runs();
   const bool is_nested = !runs.empty();
   std::optional<Access> checked;
-  if (RaceCheck::is_on() && !is_nested) checked = access;  // or its run answers for it
+  if (RaceCheck::is_on() && !is_nested) checked = access;  // The enclosing run checks a nested op.
   {
     const std::scoped_lock lock(mutex_);
     task->dependencies = tracker_.add(task, std::move(access), is_nested);
@@ -201,7 +206,8 @@ void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
       }
       const bool may_stay = task.get() == own && streams.empty();
       if (issue_may_block(*task) && !may_stay && issue_on_new_thread(stream, task)) break;
-      std::exception_ptr failure = task->failure;  // a race
+      // It is already set if the race check found a race.
+      std::exception_ptr failure = task->failure;
       Events events;
       for (const auto& [earlier, shares_failure] : std::exchange(task->dependencies, {})) {
         if (earlier->failure && shares_failure && !failure) failure = earlier->failure;
@@ -235,7 +241,8 @@ bool Scheduler::issue_on_new_thread(const StreamPtr& stream, const TaskPtr& task
 
 void Scheduler::issue_on_host(const TaskPtr& task, const StreamPtr& stream,
                               std::exception_ptr failure, std::vector<StreamPtr>& unblocked) {
-  task->phase = Phase::issued;  // nobody sleeps on this, since host streams are never borrowed
+  // No thread waits for this phase, since host streams are never borrowed.
+  task->phase = Phase::issued;
   const auto refused = attempt([&] {
     call_in_order(*stream, [this, task, failure, stream = stream.get()] {
       end_and_advance(*task, failure ? failure : run_on_host(task->op, *stream));
@@ -248,12 +255,13 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
                                 std::exception_ptr failure, const Events& events,
                                 std::vector<StreamPtr>& unblocked) {
   if (const auto refusal = attempt([&] { refuse_capturing(*stream); })) {
-    // The stream may be sound though the question failed, and then later tasks count on this one.
+    // The query may have failed on a usable stream, so it is repeated. If it then succeeds, the
+    // task fails but is still issued, because later tasks rely on its place in the stream.
     if (attempt([&] { refuse_capturing(*stream); })) return end(*task, refusal, unblocked);
     if (!failure) failure = refusal;
   }
   if (timeline::is_on()) task->issued_at = timeline::Clock::now();
-  // Even a task that will not run keeps its place, since later ones may count on what it follows.
+  // A task that will not run still waits for its events, since later tasks may rely on that order.
   const auto refused = attempt([&] {
     for (const auto& event : events) event->order(stream->device, stream->handle);
     if (!failure && task->op.enqueue) task->op.enqueue(stream->handle);
@@ -271,8 +279,8 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
     }
     stream->watcher->post(
         [this, task, event, failure, &watched = *stream, unordered = refused ? events : Events()] {
-          // The stream may not have been made to wait for these, and the task must not end before
-          // them.
+          // After a failed call, the stream may not be waiting for these events, and the task must
+          // not end before them.
           for (const auto& earlier : unordered)
             std::ignore = attempt([&] { earlier->synchronize(); });
           auto fault = attempt([&] { event->synchronize(); });
@@ -301,13 +309,14 @@ void Scheduler::verify(TaskState& task) {
 void Scheduler::end(TaskState& task, const std::exception_ptr& failure,
                     std::vector<StreamPtr>& unblocked) {
   if (task.race_record) per_process<RaceCheck>().end(*task.race_record);
-  task.op = {};  // first, so that a waiter finds the memory released
+  task.op = {};  // This comes first, so that a waiter finds the memory released.
   task.unverified.clear();
   task.timed_after.clear();
   StreamPtr stream;
   std::shared_ptr<Event> event;
   const std::scoped_lock lock(mutex_);
-  stream = std::move(task.stream);  // both may call the back end when dropped: after the lock
+  // Destroying either may call the back end, so both are destroyed after the lock is released.
+  stream = std::move(task.stream);
   event = std::move(task.event);
   task.failure = failure;
   if (failure) {

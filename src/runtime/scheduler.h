@@ -1,3 +1,4 @@
+// The scheduler, which issues each task once its dependencies allow.
 #pragma once
 
 #include <atomic>
@@ -14,45 +15,51 @@
 
 namespace headrace {
 
-// Moves tasks onto their vendor's queues. Events are record-before-wait, so a task is held back
-// until each of its dependencies has ended, or has an event that its stream can wait for. There is
-// no thread for this: whoever submits, issues or ends a task issues what that sets free. No back
-// end is called, and nothing of the user's is dropped, under the mutex.
+// Issues tasks, which means putting them on their vendor's queues. An event must be recorded before
+// a stream can wait for it. So a task is held back until each dependency has either ended or
+// recorded an event that the task's stream can wait for. The scheduler has no dispatch thread: the
+// thread that submits, issues or ends a task also issues the tasks that this unblocks. While the
+// mutex is held, no back end is called and no user object is destroyed.
 class Scheduler {
  public:
   using Deadline = std::optional<std::chrono::steady_clock::time_point>;
 
-  // Inside an operation of a host program, these take the view of its run: what waits for the run
-  // comes later, even if it was queued first.
+  // Inside an operation of a host program, these three treat every task that waits for the
+  // program's run as coming later, even if it was queued first.
   TaskPtr submit(const StreamPtr& stream, Op op);
   std::vector<Dependency> conflicts(Access access);
   bool waits_for_this_thread(const TaskState& task);
-  // If so, nothing conflicts with any access. Takes no lock.
+  // Returns true if no task is pending and none has ever failed, so that no access can have a
+  // conflict. It takes no lock.
   [[nodiscard]] bool is_clear() const noexcept { return unfinished_ == 0 && !any_failed_; }
 
-  // Whether the work is over: the task has ended, or the device has passed its event.
+  // Returns true if the task has ended, or the device has reached its event.
   bool done(TaskState& task);
-  // Whether it is already known that the task will end in failure.
+  // Returns true if the task is already known to fail.
   bool failed(TaskState& task);
-  // These block.
+  // `await` blocks until the task reaches `phase`, and returns false if the deadline passes first.
+  // `await_all` blocks until every task has ended or the deadline passes.
   bool await(TaskState& task, TaskState::Phase phase, Deadline deadline = {});
   void await_all(Deadline deadline = {});
 
  private:
   using Events = std::vector<std::shared_ptr<Event>>;
 
-  // Of the tasks whose issue may wait for other ranks or for the device, a thread takes only its
-  // `own`: those may be waiting for what it would do next.
+  // Issues the ready tasks of `streams`. If issuing a task may wait for other ranks or the device,
+  // this thread does so only for `own`. Any other such task gets a new thread, since it may be
+  // waiting for this thread's next call.
   void advance(std::vector<StreamPtr> streams, const TaskState* own = nullptr);
-  // Starts a thread to issue such a task, if it can. Under the mutex.
+  // Starts a thread that issues `task`, and returns false if that fails. The caller holds the
+  // mutex.
   bool issue_on_new_thread(const StreamPtr& stream, const TaskPtr& task);
   void issue_on_host(const TaskPtr& task, const StreamPtr& stream, std::exception_ptr failure,
                      std::vector<StreamPtr>& unblocked);
   void issue_on_device(const TaskPtr& task, const StreamPtr& stream, std::exception_ptr failure,
                        const Events& events, std::vector<StreamPtr>& unblocked);
-  // Blocks, and throws why a task that the device has passed has failed all the same.
+  // Checks a task that the device has finished, and throws if it or an unverified dependency has
+  // failed. It may block.
   void verify(TaskState& task);
-  // These two add the streams that the change may have unblocked to `freed`.
+  // These two append to `unblocked` the streams that were waiting for the task.
   void end(TaskState& task, const std::exception_ptr& failure, std::vector<StreamPtr>& unblocked);
   static void enter(TaskState& task, TaskState::Phase phase, std::vector<StreamPtr>& unblocked);
   void end_and_advance(TaskState& task, const std::exception_ptr& failure);
@@ -66,13 +73,15 @@ class Scheduler {
 
 inline Scheduler& scheduler() { return per_process<Scheduler>(); }
 
-// Like `submit`, but blocks until the op is on the vendor's queue, whoever owns the stream.
+// Submits `op`, and blocks until it is on the vendor's queue, even if the stream is not borrowed.
 Task submit_now(const Stream& stream, Op op);
 
-// Throws if `task` cannot end before the operation that this thread is in.
+// Throws if waiting for `task` would deadlock, because it cannot end before the operation that this
+// thread is running.
 void refuse_self_deadlock(const TaskState& task);
 
-// Blocks for the tasks that an op with this access would follow, and throws if it would fail.
+// Waits for the tasks that an op with this access would depend on, and throws the failure that such
+// an op would inherit.
 void await_conflicts(Access access);
 
 }  // namespace headrace

@@ -24,7 +24,8 @@ StreamPtr make_state(Device device, hr_stream handle, bool borrowed, std::string
           }};
 }
 
-// One state for each framework stream, so that all handles to it share one order and one watcher.
+// Keeps one state for each framework stream, so that all its handles share one order and one
+// watcher thread.
 struct Borrowed {
   std::mutex mutex;
   std::map<std::tuple<const hr_backend*, int, hr_stream>, StreamPtr> streams;
@@ -33,7 +34,8 @@ struct Borrowed {
 }  // namespace
 
 StreamState::~StreamState() {
-  // It is idle, since tasks keep their stream. A failure here would only repeat a device's fault.
+  // The stream is idle, since tasks keep their stream alive. An error here would only repeat a
+  // device's fault.
   if (!borrowed) std::ignore = device.backend().stream_destroy(device.index(), handle);
 }
 
@@ -44,7 +46,8 @@ Stream::Stream(Device device, int priority, std::string_view name) {
 }
 
 Stream Stream::borrow(Device device, hr_stream handle) {
-  if (device.is_host()) fail(Kind::invalid, "the host has no streams to borrow");
+  if (device.is_host())
+    fail(Kind::invalid, "the host has no streams to borrow; create a Stream instead");
   auto& borrowed = per_process<Borrowed>();
   const std::scoped_lock lock(borrowed.mutex);
   StreamPtr& state = borrowed.streams[{&device.backend(), device.index(), handle}];
@@ -63,7 +66,7 @@ const std::string& Stream::name() const noexcept { return state_->name; }
 void Stream::synchronize() const {
   if (const OperationScope* scope = OperationScope::current();
       scope != nullptr && scope->is_captured) {
-    fail(Kind::invalid, "it makes the host wait for a stream; do that after the replay");
+    fail(Kind::invalid, "the operation makes the host wait for a stream; do that after the replay");
   }
   submit(*this, {}).wait();
 }

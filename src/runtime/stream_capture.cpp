@@ -11,7 +11,7 @@
 namespace headrace {
 namespace {
 
-// A driver's thread may not free anything of the device's, so it hands that to this one.
+// Destroys objects on its own thread, because a driver's callback may not free device resources.
 struct DeferredDeleter {
   Worker worker{"hr-release"};
 };
@@ -33,7 +33,8 @@ bool is_capturing(const StreamState& stream) {
 std::optional<Stream> capturing_stream(Device device, const std::optional<Stream>& named,
                                        std::span<const Stream> callers) {
   if (device.backend().is_capturing == nullptr) return std::nullopt;
-  // A side stream would have to be joined again by someone, so the caller's comes first.
+  // The caller's stream is preferred, since a side stream would have to be joined back into the
+  // capture.
   for (const Stream& stream : callers) {
     if (stream.device() == device && is_capturing(*stream.state())) return stream;
   }
@@ -62,13 +63,13 @@ void retain_in_graph(const Stream& stream, std::shared_ptr<const void> object) {
       std::make_unique<Retained>(per_process<DeferredDeleter>().worker, std::move(object));
   const auto release = [](void* argument) {
     auto* released = static_cast<Retained*>(argument);
-    // If even this fails, it leaks.
+    // If posting the job fails, the object leaks.
     std::ignore = attempt([&] { released->deleter.post([released] { delete released; }); });
   };
   const Device device = stream.device();
   device.check(
       device.backend().capture_retain(device.index(), stream.handle(), release, retained.get()));
-  std::ignore = retained.release();  // the graph has it now
+  std::ignore = retained.release();  // The graph owns it now.
 }
 
 }  // namespace headrace

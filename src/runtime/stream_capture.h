@@ -1,5 +1,5 @@
-// Work on a stream that is capturing a graph, ours or a framework's. It does not run now, so it
-// bypasses the scheduler, and is ordered by its place in that stream alone.
+// Records work on a stream that the library or a framework is capturing into a graph. Such work
+// does not run now, so it bypasses the scheduler, and only its place in the stream orders it.
 #pragma once
 
 #include <memory>
@@ -12,16 +12,17 @@ namespace headrace {
 
 bool is_capturing(const StreamState& stream);
 
-// The stream on which a call for `device` has to be captured, if it is made within a capture.
-// `named` is the one that it asks for, and `callers` are those that it follows.
+// Returns the stream on which a call for `device` must be captured, or nothing if no capture is
+// active. `named` is the stream that the call asks for, and `callers` are the streams that it waits
+// for.
 std::optional<Stream> capturing_stream(Device device, const std::optional<Stream>& named,
                                        std::span<const Stream> callers);
 
-// Puts `op` in the graph, which keeps what it holds. The task can order other streams of the same
-// capture, and never ends.
+// Adds `op` to the graph, which keeps `op.holds` alive. The task never ends, but other streams of
+// the same capture can be ordered after it.
 Task record(const Stream& stream, const Op& op);
 
-// Keeps something until the graph that `stream` is capturing is gone.
+// Keeps `object` alive until the graph that `stream` is capturing is destroyed.
 void retain_in_graph(const Stream& stream, std::shared_ptr<const void> object);
 
 }  // namespace headrace

@@ -13,7 +13,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Phase = TaskState::Phase;
 
-// A sleeper hears of a device's progress through two wake-ups, which would show in a short copy.
+// A wait polls the device for this long before it sleeps. Sleeping costs two thread wake-ups, which
+// is significant for a short copy.
 constexpr std::chrono::milliseconds poll_time{3};
 // Longer timeouts would overflow the clock.
 constexpr std::chrono::nanoseconds longest_timeout = std::chrono::years(100);
@@ -21,14 +22,14 @@ constexpr std::chrono::nanoseconds longest_timeout = std::chrono::years(100);
 bool ended(const TaskState& task) {
   if (task.phase == Phase::ended) return true;
   if (task.owner_process.inherited())
-    fail(Kind::invalid, "this task belongs to the parent process");
+    fail(Kind::invalid, "this task belongs to the parent process; wait for it there");
   return false;
 }
 
 bool block(TaskState& task, Scheduler::Deadline deadline, bool poll) {
   if (ended(task)) return true;
   refuse_self_deadlock(task);
-  // A device's work is on a timeline only once its task has ended.
+  // There is no polling during a trace, since device work is recorded only when its task ends.
   if (poll && !timeline::is_on() && !task.device.is_host()) {
     std::chrono::nanoseconds limit = poll_time;
     if (deadline) limit = std::min(limit, *deadline - Clock::now());
@@ -89,13 +90,13 @@ void Task::wait_on(const Stream& stream) const {
   if (state_->captured_at) {
     if (is_capturing(*stream.state())) state_->captured_at->order(stream.device(), stream.handle());
   } else if (!ended(*state_) && is_capturing(*stream.state())) {
-    settle();  // a graph cannot wait for work from outside it, so that has to be over first
+    settle();  // A graph cannot wait for outside work, so that work must end first.
   } else if (!ended(*state_)) {
     const Task gate = submit(stream, {.after = {*this}});
     if (scheduler().failed(*gate.state())) {
       settle();
       report(*state_);
-      gate.wait();  // the stream itself could not be ordered
+      gate.wait();  // The stream itself could not be ordered.
     }
   }
   report(*state_);

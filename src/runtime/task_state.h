@@ -1,5 +1,5 @@
-// What Stream and Task handles point to. Unless a member says otherwise, it is read and written
-// under the scheduler's mutex.
+// The state behind Stream and Task handles. Unless a comment says otherwise, the scheduler's mutex
+// guards each member.
 #pragma once
 
 #include <atomic>
@@ -39,16 +39,17 @@ struct StreamState {
   const bool borrowed;
   const std::string name;
 
-  std::deque<TaskPtr> waiting;  // not yet on the vendor's queue, in order
-  bool issuing = false;         // one thread is moving them there
-  // Sleeps on each task's event in turn. Used by the issuing thread alone.
+  std::deque<TaskPtr> waiting;  // These tasks have not been issued yet, and are in order.
+  bool issuing = false;         // A thread is now issuing this stream's tasks.
+  // This thread waits for each task's event in turn. Only the issuing thread uses the member.
   std::optional<Worker> watcher;
-  timeline::Clock::time_point last_end;  // the watcher's own, while a trace is open
+  timeline::Clock::time_point last_end;  // Only the watcher uses this, while a trace is open.
 
-  // These belong to CopyChain, and not to the scheduler.
-  std::atomic<std::size_t> bytes_since_switch = 0;  // queued since a chain last changed streams
+  // CopyChain uses these three, without the scheduler's mutex.
+  // This counts the bytes queued since a chain last switched streams.
+  std::atomic<std::size_t> bytes_since_switch = 0;
   std::mutex alternate_mutex;
-  StreamPtr alternate;  // the stream that it changes to, made at first use
+  StreamPtr alternate;  // A chain switches to this stream, which is created on first use.
 };
 
 struct Dependency {
@@ -62,29 +63,31 @@ struct TaskState : std::enable_shared_from_this<TaskState> {
   enum class Phase : std::uint8_t { waiting, issued, ended };
 
   const OwnerProcess owner_process;
-  Device device;  // set once, as are the next two
+  Device device;  // This and the next two members are set once.
   RaceCheck::TaskRecordPtr race_record;
-  std::unique_ptr<Event> captured_at;  // if it is part of a graph
-  Op op;                               // belongs to whichever thread issues, runs or ends the task
+  std::unique_ptr<Event> captured_at;  // This is set if the task is part of a graph.
+  Op op;  // Only the thread that issues, runs or ends the task uses this.
 
   std::atomic<Phase> phase = Phase::waiting;
   std::condition_variable changed;
-  std::exception_ptr failure;  // constant once the task has ended
+  std::exception_ptr failure;  // This is constant once the task has ended.
   std::atomic<bool> reported = false;
-  // These two are under the mutex in unobserved.cpp.
-  std::shared_ptr<UnobservedFailures> tracker;  // if the task was returned to the program
+  // The mutex in unobserved.cpp guards these two.
+  // This is set if the task was returned to the program.
+  std::shared_ptr<UnobservedFailures> tracker;
   bool is_failure_noted = false;
 
-  StreamPtr stream;                      // until it ends
-  std::vector<Dependency> dependencies;  // until it is issued
-  // Passing its event does not mean that it has succeeded: it has to be verified, or follows a task
-  // that has.
+  StreamPtr stream;                      // This is cleared when the task ends.
+  std::vector<Dependency> dependencies;  // These are cleared when the task is issued.
+  // This is set if reaching the task's event does not imply success, because the task or one of its
+  // dependencies has to be verified.
   bool provisional = false;
-  std::vector<TaskPtr> unverified;  // those tasks; belongs with `op`
-  std::shared_ptr<Event> event;     // on a device, while it is issued and nothing has failed
-  std::vector<StreamPtr> blocked;   // streams whose next task waits for this one
+  // These are those dependencies. The thread that uses `op` owns them.
+  std::vector<TaskPtr> unverified;
+  std::shared_ptr<Event> event;    // This is set while a device task is issued and has not failed.
+  std::vector<StreamPtr> blocked;  // The next task of each of these streams waits for this task.
 
-  // For work on a device while a trace is open. The first two belong with `op`.
+  // These time device work while a trace is open. The thread that uses `op` owns the first two.
   timeline::Clock::time_point issued_at;
   std::vector<TaskPtr> timed_after;
   std::atomic<timeline::Clock::time_point> ended_at;

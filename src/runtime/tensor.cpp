@@ -15,7 +15,7 @@ Tensor Tensor::over(void* data, DType dtype, Dims shape, Device device,
 
 Tensor Tensor::slice(std::size_t axis, std::int64_t begin, std::int64_t end) const {
   if (axis >= shape.size() || begin < 0 || begin > end || end > shape[axis]) {
-    fail(Kind::invalid, "[", begin, ", ", end, ") on axis ", axis, " is not within ",
+    fail(Kind::invalid, "the slice [", begin, ", ", end, ") on axis ", axis, " is not within ",
          describe(dtype, shape));
   }
   Tensor part = *this;
@@ -70,7 +70,8 @@ Dims row_major_strides(const Dims& shape, DType dtype) {
     strides[axis] = stride;
     if (shape[axis] < 0 ||
         __builtin_mul_overflow(stride, std::max<std::int64_t>(shape[axis], 1), &stride)) {
-      fail(Kind::invalid, describe(dtype, shape), " is not a possible shape");
+      fail(Kind::invalid, describe(dtype, shape),
+           " is not a possible shape: an extent is negative, or the size overflows");
     }
   }
   return strides;

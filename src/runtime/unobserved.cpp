@@ -21,7 +21,7 @@
 namespace headrace {
 namespace {
 
-// A collective that is still running at exit has this long to end, well or not.
+// A collective that is still running at exit has this long to succeed or fail.
 constexpr std::chrono::seconds wait_at_exit{5};
 constexpr std::size_t max_remembered_causes = 64;
 
@@ -60,8 +60,9 @@ bool register_exit_check() {
 
 }  // namespace
 
-// The unobserved failures of the whole process, oldest first. Its mutex may be taken under the
-// scheduler's. Entries are destroyed outside it, since an exception may own the user's objects.
+// Holds the unobserved failures of the whole process, oldest first. Its mutex may be locked while
+// the scheduler's is held. Entries are destroyed outside the mutex, since an exception may own the
+// user's objects.
 class FailureRegistry {
  public:
   struct Entry {
@@ -125,7 +126,7 @@ class FailureRegistry {
   }
 
   Entries entries_;
-  std::deque<std::exception_ptr> thrown_;  // for the tasks that have yet to fail with one of them
+  std::deque<std::exception_ptr> thrown_;  // Tasks may yet fail with one of these.
 };
 
 void UnobservedFailures::track(const Task& task) {

@@ -14,8 +14,8 @@
 
 namespace headrace {
 
-// The unobserved failures of one object or kind of call, such as a group. It must be owned by a
-// shared_ptr. Thread-safe.
+// Collects the unobserved failures of one object or kind of call, such as a group. It must be owned
+// by a shared_ptr, and is thread-safe.
 class UnobservedFailures : public std::enable_shared_from_this<UnobservedFailures> {
  public:
   // A task fails with the exception of the task that it depends on. With `shared`, the failure is
@@ -39,8 +39,8 @@ class UnobservedFailures : public std::enable_shared_from_this<UnobservedFailure
     if (count_.load(std::memory_order_acquire) > 0) raise_oldest(which);
   }
 
-  // Records that the object has failed for good. Its calls then fail for one reason, in whatever
-  // words, so observing one of those failures observes them all.
+  // Records that the object has failed permanently. All its calls then fail for the same reason,
+  // even if their messages differ, so observing one of those failures observes them all.
   void set_fatal(const std::exception_ptr& cause) noexcept;
   // Records that a call of the object is throwing `failure` to its caller.
   void observe(const std::exception_ptr& failure) const noexcept;
@@ -52,11 +52,11 @@ class UnobservedFailures : public std::enable_shared_from_this<UnobservedFailure
   const char* what_;
   Causes causes_;
   std::atomic<std::size_t> count_ = 0;
-  std::exception_ptr fatal_;  // under the registry's mutex
+  std::exception_ptr fatal_;  // The registry's mutex guards this.
 };
 
-// The base of an exception that carries another language's error, so that it can be printed at
-// exit.
+// This is the base of an exception that carries another language's error, so that the error can be
+// printed at exit.
 struct ForeignError {
   std::string message;
 };
@@ -69,8 +69,9 @@ void note_task_observed(TaskState& task) noexcept;
 // Makes the process wait for `task` before it exits, however long that takes.
 void finish_before_exit(const Task& task);
 
-// Waits for those tasks, and a few seconds for any others. Then it prints each unobserved failure,
-// and returns whether there was none. It runs by itself at exit.
+// Waits for the tasks given to `finish_before_exit`, and a few seconds for any others. Then it
+// prints each unobserved failure, and returns true if there was none. It runs automatically at
+// exit.
 bool report_unobserved_failures();
 
 // Forgets the unobserved failures so far.

@@ -19,7 +19,7 @@ Worker::~Worker() {
 }
 
 void Worker::post(std::function<void()> job) {
-  const auto queue = queue_;  // the job may destroy this worker before we have notified
+  const auto queue = queue_;  // The job may destroy this worker before the notification.
   {
     const std::scoped_lock lock(queue->mutex);
     queue->jobs.push_back(std::move(job));

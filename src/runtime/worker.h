@@ -1,3 +1,4 @@
+// A background thread with a queue of jobs.
 #pragma once
 
 #include <condition_variable>
@@ -9,19 +10,20 @@
 
 namespace headrace {
 
-// A thread that runs jobs in order. Jobs must not throw.
+// Runs jobs in order on its own thread. Jobs must not throw.
 class Worker {
  public:
   explicit Worker(const char* name);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
-  // The queue still runs out. Blocks for that, unless a worker is the caller.
+  // Lets the queued jobs finish. It waits for them, unless the caller is one of the library's
+  // threads.
   ~Worker();
 
   void post(std::function<void()> job);
 
  private:
-  // Shared with the thread, which may outlive this object.
+  // The queue is shared with the thread, which may outlive this object.
   struct Queue {
     std::mutex mutex;
     std::condition_variable changed;

@@ -10,10 +10,11 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Perfetto knows a thread by its id alone.
+// Each rank has its own range of row ids, because Perfetto identifies a thread by its id alone.
 constexpr std::int64_t row_ids_per_rank = 10'000;
 
-// The thread may be put off between two readings, so the closest of several is taken.
+// Returns Unix time minus steady time. The thread may be preempted between reading the two clocks,
+// so this uses the closest of several pairs of readings.
 std::chrono::nanoseconds unix_time_offset() {
   std::chrono::nanoseconds difference{};
   auto closest = Clock::duration::max();
@@ -39,7 +40,7 @@ Json metadata_event(const char* what, std::int64_t process_id, const std::string
 
 ChromeTraceEncoder::ChromeTraceEncoder(int rank)
     : rank_(rank),
-      process_id_(std::int64_t{rank} + 1),  // Perfetto takes 0 for the kernel's idle task
+      process_id_(std::int64_t{rank} + 1),  // Perfetto reserves 0 for the idle task.
       last_row_id_(process_id_ * row_ids_per_rank),
       to_unix_time_(unix_time_offset()) {}
 
@@ -89,7 +90,8 @@ std::int64_t ChromeTraceEncoder::place(std::string_view track, std::int64_t begi
   return last_row_id_;
 }
 
-// Both ends are rounded alike, which keeps slices nested. A double could not hold finer times.
+// Both ends of an event are rounded down, which keeps nested events nested. A double could not hold
+// finer times.
 std::int64_t ChromeTraceEncoder::microseconds_at(Clock::time_point time) const {
   const auto unix_time = std::max(time, opened_).time_since_epoch() + to_unix_time_;
   return std::chrono::floor<std::chrono::microseconds>(unix_time).count();

@@ -1,3 +1,4 @@
+// Encodes trace events as JSON in the Chrome trace format.
 #pragma once
 
 #include <chrono>
@@ -13,16 +14,16 @@
 
 namespace headrace::timeline {
 
-// Turns one rank's slices into events of the Chrome trace format. Times are microseconds of Unix
-// time, and no two ranks share an id, so ranks are merged by joining their lists.
+// Encodes one rank's events. Times are microseconds of Unix time, and no two ranks share an id, so
+// the traces of several ranks are merged by concatenating their lists.
 class ChromeTraceEncoder {
  public:
-  // Nothing is shown to begin before this call.
+  // An event that began before the encoder was constructed is clipped to that time.
   explicit ChromeTraceEncoder(int rank);
 
-  // The event that names the rank.
+  // Returns the metadata event that names the rank.
   [[nodiscard]] std::string first() const;
-  // One event to a line, each after a comma.
+  // Returns the events as JSON, one to a line, each preceded by a comma.
   [[nodiscard]] std::string lines_for(const EventList& events);
 
  private:
@@ -32,6 +33,8 @@ class ChromeTraceEncoder {
   };
 
   void add(const TraceEvent& event, std::string& lines);
+  // Returns the id of the first row of `track` on which the interval fits. If there is none, it
+  // adds a row and appends that row's metadata to `lines`.
   std::int64_t place(std::string_view track, std::int64_t begin, std::int64_t end,
                      std::string& lines);
   [[nodiscard]] std::int64_t microseconds_at(Clock::time_point time) const;

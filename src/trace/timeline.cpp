@@ -17,11 +17,12 @@ namespace {
 
 thread_local std::string_view own_track;
 
-// It has no destructor, so a thread may note a slice at any point in its life.
+// Holds the name of a thread's default track. It has no destructor, so a thread may record an event
+// at any point in its life.
 struct ThreadName {
   ThreadName() {
     if (gettid() == getpid()) return;
-    std::array<char, 16> given{"thread"};  // which stays if the call fails
+    std::array<char, 16> given{"thread"};  // This name stays if the call fails.
     std::ignore = pthread_getname_np(pthread_self(), given.data(), given.size());
     std::snprintf(text.data(), text.size(), "%s %d", given.data(), gettid());
   }
@@ -42,7 +43,7 @@ std::string_view track_of_this_thread() {
 void note(const TraceEvent& event) noexcept {
   if (!is_on()) return;
   TraceEvent placed = event;
-  // The open trace has already made the backlog and a OwnerProcess, so nothing here throws.
+  // Nothing here throws, because the open trace has already created the buffer and an OwnerProcess.
   if (placed.track.empty()) placed.track = track_of_this_thread();
   per_process<TraceBuffer>().add(placed);
 }

@@ -1,5 +1,5 @@
-// Where the runtime notes what ran when, while a Trace is open. When none is, each note costs one
-// relaxed load.
+// The calls with which the library records what ran when, while a Trace is open. When no trace is
+// open, each call costs one relaxed load.
 #pragma once
 
 #include <atomic>
@@ -15,8 +15,9 @@ using Clock = std::chrono::steady_clock;
 inline std::atomic<bool> recording = false;
 inline bool is_on() noexcept { return recording.load(std::memory_order_relaxed); }
 
+// Describes one interval of work, which Perfetto calls a slice.
 struct TraceEvent {
-  std::string_view track;  // a stream's name; if empty, the calling thread's track
+  std::string_view track;  // This is a stream's name, or empty for the calling thread's track.
   std::string_view name;
   Clock::time_point begin;
   Clock::time_point end;
@@ -24,11 +25,11 @@ struct TraceEvent {
   bool failed = false;
 };
 
-// Copies the text. Does nothing if no trace is open.
+// Records `event` and copies its strings. It does nothing if no trace is open.
 void note(const TraceEvent& event) noexcept;
 
-// Makes `track` the calling thread's while it lives; the text must outlive it. Otherwise a thread's
-// track has the thread's own name.
+// Sends the calling thread's events to `track` for the lifetime of this object. The string must
+// outlive it. By default, a thread's track is named after the thread.
 class OnTrack {
  public:
   explicit OnTrack(std::string_view track) noexcept;
@@ -40,7 +41,7 @@ class OnTrack {
   std::string_view before_;
 };
 
-// Notes its own lifetime on the calling thread's track. The name must outlive it.
+// Records its own lifetime as an event on the calling thread's track. The name must outlive it.
 class Span {
  public:
   explicit Span(std::string_view name, std::size_t bytes = 0) noexcept

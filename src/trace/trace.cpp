@@ -18,7 +18,7 @@ namespace {
 
 using Path = std::filesystem::path;
 
-// What a killed job loses of its trace.
+// Events are written this often, so a killed job loses about this much of its trace.
 constexpr std::chrono::milliseconds write_interval{250};
 
 std::optional<int> launchers_rank() {
@@ -28,19 +28,21 @@ std::optional<int> launchers_rank() {
 
 Path file_for(const Path& given, std::optional<int> rank) {
   if (given.native().find('\0') != std::string::npos || !given.has_filename()) {
-    fail(Kind::invalid, "a trace needs the name of a file, and '", given.native(), "' is not one");
+    fail(Kind::invalid, "a trace needs the name of a file, and '", given.native(),
+         "' is not one; pass a path such as trace.json");
   }
   Path path = absolute(given);
-  std::error_code unknown;  // opening the file will say why
+  std::error_code unknown;  // Opening the file reports any such error.
   if (is_directory(path, unknown)) {
-    fail(Kind::invalid, "a trace needs the name of a file, and ", path.native(), " is a folder");
+    fail(Kind::invalid, "a trace needs the name of a file, and ", path.native(),
+         " is a folder; add a file name such as trace.json");
   }
   if (!rank) return path;
-  if (*rank < 0) fail(Kind::invalid, "a rank cannot be negative, and this one is ", *rank);
+  if (*rank < 0) fail(Kind::invalid, "the rank of a trace must be 0 or more, not ", *rank);
   return path.replace_extension(text(".rank", *rank, path.extension().native()));
 }
 
-// The right to be this process's one trace.
+// Ensures that a process has only one open trace at a time.
 class TraceLock {
  public:
   explicit TraceLock(const Path& path) {
@@ -69,7 +71,7 @@ class TraceLock {
 
 }  // namespace
 
-// Moves the backlog to the file, on a thread of its own.
+// Writes buffered events to the file, on a thread of its own.
 class Trace::Recorder {
  public:
   Recorder(const Path& path, int rank)
@@ -84,7 +86,8 @@ class Trace::Recorder {
 
   [[nodiscard]] bool inherited() const noexcept { return owner_process_.inherited(); }
 
-  // Call once, before it is destroyed.
+  // Writes the remaining events, and returns how many were dropped. Call it exactly once, before
+  // destruction.
   std::size_t finish() {
     buffer_.close();
     writer_.join();
@@ -130,7 +133,7 @@ std::size_t Trace::close() {
   std::unique_ptr<Recorder> recorder = std::move(recorder_);
   if (!recorder) return 0;
   if (!recorder->inherited()) return recorder->finish();
-  abandon(std::move(recorder));  // its thread and its lock stayed in the parent
+  abandon(std::move(recorder));  // Its thread and its lock belong to the parent.
   return 0;
 }
 

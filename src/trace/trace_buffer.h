@@ -1,3 +1,4 @@
+// Buffers trace events in memory until the trace's writer thread takes them.
 #pragma once
 
 #include <chrono>
@@ -12,7 +13,7 @@
 
 namespace headrace::timeline {
 
-// Copies of slices. Their text shares one buffer, so a list that is reused allocates nothing.
+// Stores copies of events. Their strings share one buffer, so a reused list allocates nothing.
 class EventList {
  public:
   void add(const TraceEvent& event);
@@ -30,7 +31,7 @@ class EventList {
     }
   }
 
-  std::size_t dropped = 0;  // that belong here, but found no room
+  std::size_t dropped = 0;  // This counts the events for which there was no room.
 
  private:
   struct Entry {
@@ -42,8 +43,9 @@ class EventList {
   std::string text_;
 };
 
-// The slices that wait for a trace's writer. Nobody who adds one waits for the file: when it is
-// full, it drops them. It turns `recording` on and off. Thread-safe.
+// Holds the events that have not been written yet. Adding an event never waits for the file: a full
+// buffer drops the event. Opening and closing the buffer turn `recording` on and off. It is
+// thread-safe.
 class TraceBuffer {
  public:
   static constexpr std::size_t max_bytes = 16 << 20;
@@ -52,7 +54,8 @@ class TraceBuffer {
   void close();
   void add(const TraceEvent& event) noexcept;
 
-  // Blocks for up to `patience`, and replaces `slices` with what has come. False once it is closed.
+  // Waits for up to `timeout`, and replaces `events` with the buffered events. Returns false once
+  // the buffer is closed.
   bool take(EventList& events, std::chrono::milliseconds timeout);
 
  private:

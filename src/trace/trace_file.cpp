@@ -14,14 +14,14 @@
 namespace headrace::timeline {
 namespace {
 
-// `merge_traces` in Python counts on these lines too.
+// `merge_traces` in Python also depends on these two lines.
 constexpr std::string_view opening = "{\"traceEvents\":[\n";
 constexpr std::string_view closing = "]}\n";
 
 }  // namespace
 
-// A forked child may still share the descriptor, and would keep the lock. There is nothing to do
-// about a failure of either call.
+// The lock is released explicitly, because a forked child that shares the descriptor would keep it.
+// A failure of either call cannot be handled.
 TraceFile::Descriptor::~Descriptor() {
   std::ignore = flock(number, LOCK_UN);
   std::ignore = close(number);
@@ -29,7 +29,7 @@ TraceFile::Descriptor::~Descriptor() {
 
 TraceFile::TraceFile(std::filesystem::path path, std::string_view first_event)
     : path_(std::move(path)), descriptor_(open()) {
-  // Any other failure is of a file system that has no locks.
+  // Any error other than EWOULDBLOCK means that the file system has no locks.
   if (flock(descriptor_.number, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     fail(Kind::invalid, "another process is writing a trace to ", path_.native(),
          "; give each its own rank, or its own path");
@@ -42,7 +42,7 @@ int TraceFile::open() const {
   std::error_code error;
   create_directories(path_.parent_path(), error);
   check(error.value());
-  // Not blocking, or a pipe with no reader would hang us.
+  // Without O_NONBLOCK, opening a pipe that has no reader would hang.
   const int number = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
   if (number < 0) check(errno);
   return number;
@@ -53,7 +53,7 @@ void TraceFile::append(std::string lines) {
   const std::size_t bytes = lines.size();
   const int code = write_at_end(lines.append(closing));
   if (code != 0 && truncate_at_end() == 0)
-    std::ignore = write_at_end(closing);  // keeps what came before
+    std::ignore = write_at_end(closing);  // This keeps the earlier events readable.
   check(code);
   end_ += bytes;
 }
@@ -70,7 +70,7 @@ int TraceFile::write_at_end(std::string_view bytes) const {
 }
 
 int TraceFile::truncate_at_end() const {
-  // EINVAL is from what has no length, such as /dev/null.
+  // EINVAL means that the file has no length, as with /dev/null.
   const bool is_truncated = ftruncate(descriptor_.number, static_cast<off_t>(end_)) == 0;
   return is_truncated || errno == EINVAL ? 0 : errno;
 }

@@ -1,3 +1,4 @@
+// Writes the JSON file of a trace.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +8,11 @@
 
 namespace headrace::timeline {
 
-// A list of trace events that is whole JSON after every write, so a killed job leaves a trace too.
-// Every failure names the path.
+// Appends events to a file that is valid JSON after every write, so that a killed job leaves a
+// readable trace. Every error names the path.
 class TraceFile {
  public:
-  // Throws if another process has the file open as a trace.
+  // Creates or replaces the file. It throws if another process is writing a trace to it.
   TraceFile(std::filesystem::path path, std::string_view first_event);
 
   void append(std::string lines);
@@ -27,14 +28,14 @@ class TraceFile {
   };
 
   [[nodiscard]] int open() const;
-  // These give an errno, or 0.
+  // These two return an errno, or 0 on success.
   [[nodiscard]] int write_at_end(std::string_view bytes) const;
   [[nodiscard]] int truncate_at_end() const;
   void check(int code) const;
 
   std::filesystem::path path_;
   Descriptor descriptor_;
-  std::uint64_t end_ = 0;  // of the last event
+  std::uint64_t end_ = 0;  // This is the offset just past the last event.
 };
 
 }  // namespace headrace::timeline

@@ -1,3 +1,4 @@
+// Issues a list of box copies as one batch.
 #pragma once
 
 #include <vector>
@@ -8,7 +9,8 @@
 
 namespace headrace {
 
-// An op that makes these copies as one batch, on a stream of `device`. It declares nothing.
+// Returns an op that makes these copies as one batch, on a stream of `device`. The caller must
+// declare its reads and writes.
 Op batch_op(Device device, hr_direction direction, std::vector<hr_box> boxes);
 
 // Makes host copies on the calling thread.

@@ -21,9 +21,10 @@ namespace {
 
 using Boxes = std::vector<hr_box>;
 
-// Moving this much takes far less time than a call does.
+// A run of up to this size takes far less time to move than the call that moves it.
 constexpr std::uint64_t short_run_bytes = 4096;
-// About 20 ms of calls. Where a copy blocks anyway, a detour costs no more than a few of them.
+// A batch with more short runs than this is bounced. The first limit is about 20 ms of calls. The
+// second applies where copies block anyway, since bouncing then costs only a few calls.
 constexpr std::uint64_t max_queued_runs = 4096;
 constexpr std::uint64_t max_blocking_runs = 16;
 constexpr std::uint64_t min_call_reduction = 4;
@@ -41,9 +42,9 @@ hr_box reversed(hr_box box) {
   return box;
 }
 
-// A box's source as a few long stretches, laid end to end on the host.
+// Describes a box's source as a few long ranges that are packed end to end on the host.
 struct PackedSource {
-  // A stretch may have gaps of up to `widest_gap` bytes in it.
+  // A range may include gaps of up to `widest_gap` bytes.
   PackedSource(const hr_box& box, std::uint64_t widest_gap) {
     std::array<std::size_t, HR_BOX_AXES> all{};
     std::iota(all.begin(), all.end(), 0);
@@ -70,7 +71,7 @@ struct PackedSource {
     fetch.src = static_cast<const std::byte*>(box.src) - origin;
   }
 
-  // Makes `box` read the image at `place`, and gives the copy that fills it.
+  // Makes `box` read the packed bytes at `place`, and returns the copy that puts them there.
   hr_box redirect(hr_box& box, std::byte* place) const {
     box.src = place + origin;
     std::ranges::copy(strides, box.src_stride);
@@ -81,11 +82,11 @@ struct PackedSource {
 
   hr_box fetch{};
   std::array<std::int64_t, HR_BOX_AXES> strides{};
-  std::uint64_t origin = 0;  // of the box's first run
+  std::uint64_t origin = 0;  // This is the offset of the box's first run.
   std::uint64_t bytes = 0;
 };
 
-// Boxes whose destinations are interleaved, as the pieces of a concat are.
+// Groups boxes whose destinations are interleaved, as the pieces of a concat are.
 struct InterleavedBoxes {
   Boxes boxes;
   Range written;
@@ -108,7 +109,7 @@ std::vector<InterleavedBoxes> group_interleaved(Boxes boxes) {
   return groups;
 }
 
-// Two parts, each with half of the outermost axis that can still be cut.
+// Splits each box in half along its outermost axis that has an extent above 1.
 std::array<Boxes, 2> halves_of(const Boxes& boxes) {
   std::array<Boxes, 2> halves;
   for (hr_box box : boxes) {
@@ -136,7 +137,7 @@ class BounceCopy {
     for (const InterleavedBoxes& group : group_interleaved(std::move(boxes))) copy(group);
   }
 
-  // Ends the device's use of the block.
+  // Waits until the device has finished with the bounce buffer.
   void finish() const {
     if (block_) synchronize();
   }
@@ -199,7 +200,8 @@ class BounceCopy {
 
   std::byte* block() {
     if (!block_) {
-      synchronize();  // first, so that no block is held by a stream that waits for other ranks
+      // Wait first, so that a stream that is waiting for other ranks holds no block.
+      synchronize();
       block_ = per_process<BounceBuffers>().pool->acquire(bounce_buffer_bytes);
       block_->pin(device_);
     }
@@ -220,7 +222,7 @@ class BounceCopy {
 
 bool has_many_short_runs(Device device, std::span<const hr_box> boxes) {
   const hr_backend& table = device.backend();
-  // A capture could not record the host's part.
+  // Graph capture could not record the host's part of a bounce copy.
   if (table.copy_boxes != nullptr || table.is_capturing != nullptr) return false;
   std::uint64_t runs = 0;
   for (const hr_box& box : boxes) runs += has_short_runs(box) ? count_runs({&box, 1}) : 0;
@@ -235,7 +237,7 @@ void bounce_copy(Device device, hr_stream stream, hr_direction direction,
     (has_short_runs(box) ? with_short_runs : with_long_runs).push_back(box);
   BounceCopy bounce(device, stream, direction);
   const auto failure = attempt([&] { bounce.copy(std::move(with_short_runs)); });
-  // A wait that fails once need not mean that the stream has stopped.
+  // After a failed wait the stream may still be using the buffer, so the wait is tried again.
   const auto unfinished = attempt([&] { bounce.finish(); });
   if (unfinished) attempt([&] { bounce.finish(); });
   if (failure || unfinished) std::rethrow_exception(failure ? failure : unfinished);

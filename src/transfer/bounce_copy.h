@@ -1,5 +1,6 @@
-// On a back end with no batched copy, a transposed tensor would cost a call for each element. So
-// long stretches go to the host, are rearranged there, and come back.
+// Strided copies through a host bounce buffer. On a back end with no batched copy, a transposed
+// tensor would cost one call for each element. Instead, long ranges are copied to the host,
+// rearranged there, and copied back.
 #pragma once
 
 #include <span>
@@ -9,11 +10,12 @@
 
 namespace headrace {
 
-// Whether the batch has so many short runs that it is worth waiting for the stream.
+// Returns true if the batch has so many short runs that a bounce copy is worth the wait for the
+// stream.
 bool has_many_short_runs(Device device, std::span<const hr_box> boxes);
 
-// Blocks for the stream, unless no box gains by it. It may read the gaps in a source, and never
-// writes those in a destination.
+// Copies `boxes`, through the bounce buffer where that saves calls. It waits for the stream if it
+// uses the buffer. It may read the gaps in a source, but never writes the gaps in a destination.
 void bounce_copy(Device device, hr_stream stream, hr_direction direction,
                  std::span<const hr_box> boxes);
 

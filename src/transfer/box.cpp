@@ -14,7 +14,7 @@ std::uintptr_t address(const void* data, std::int64_t offset = 0) {
   return reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(offset);
 }
 
-// The part of a box below some of its outer axes.
+// Describes the part of a box that remains when the indices of some outer axes are fixed.
 struct Part {
   std::uintptr_t dst;
   std::uintptr_t src;
@@ -37,7 +37,8 @@ hr_box& add(std::vector<hr_box>& out, std::uintptr_t dst, std::uintptr_t src, st
   return box;
 }
 
-// A stretch is the end of one row, some whole rows, and the start of another.
+// Appends the copies for bytes [begin, end), which consist of the end of one row, some whole rows,
+// and the start of another row.
 void lower_part(const Part& part, std::size_t run, std::size_t begin, std::size_t end,
                 std::vector<hr_box>& out) {
   if (part.axes.empty()) {
@@ -84,7 +85,7 @@ Box::Box(std::uintptr_t dst, const Dims& dst_strides, std::uintptr_t src, const 
   const auto lengthens_run = [this](const Axis& axis) {
     return axis.dst == axis.src && std::cmp_equal(axis.dst, run_);
   };
-  // Built innermost first, so that the usual contiguous copy allocates nothing.
+  // The axes are visited innermost first, so that a contiguous copy allocates nothing.
   for (std::size_t i = like.shape.size(); i-- > 0;) {
     const Axis axis{static_cast<std::uint64_t>(like.shape[i]), dst_strides[i], src_strides[i]};
     if (axes_.empty() && lengthens_run(axis)) {

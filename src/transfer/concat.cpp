@@ -39,7 +39,7 @@ std::vector<Box> tile(const Tensor& whole, std::span<const Tensor> pieces, int a
 }  // namespace
 
 Dims concat_shape(std::span<const Tensor> pieces, int axis) {
-  if (pieces.empty()) fail(Kind::invalid, "there must be at least one piece");
+  if (pieces.empty()) fail(Kind::invalid, "concat and split need at least one piece");
   const Tensor& first = pieces.front();
   const std::size_t along = resolve_axis(axis, first);
   Dims shape = first.shape;
@@ -52,7 +52,8 @@ Dims concat_shape(std::span<const Tensor> pieces, int axis) {
     }
     if (!fits || __builtin_add_overflow(shape[along], piece.shape[along], &shape[along])) {
       fail(Kind::invalid, "piece ", &piece - &first, " is ", describe(piece.dtype, piece.shape),
-           ", which does not join ", describe(first.dtype, first.shape), " along axis ", axis);
+           ", which does not join ", describe(first.dtype, first.shape), " along axis ", axis,
+           "; the dtype and all other axes must match");
     }
   }
   return shape;

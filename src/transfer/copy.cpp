@@ -19,7 +19,7 @@ CopyRequest CopyRequest::copy(std::span<const Tensor> dst, std::span<const Tenso
     src[i].validate();
     if (dst[i].dtype != src[i].dtype || dst[i].shape != src[i].shape) {
       fail(Kind::invalid, "destination ", i, " is ", describe(dst[i].dtype, dst[i].shape),
-           ", but its source is ", describe(src[i].dtype, src[i].shape));
+           ", but its source is ", describe(src[i].dtype, src[i].shape), "; they must match");
     }
     boxes.push_back(Box::between(dst[i], src[i]));
   }

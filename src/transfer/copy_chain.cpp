@@ -7,7 +7,8 @@
 namespace headrace {
 namespace {
 
-// Each stream has its own, so that a chain that is held up holds up no other stream's.
+// Returns the alternate of `stream`. Each stream has its own, so that a stalled chain delays no
+// other stream's chains.
 Stream alternate_of(StreamState& stream, const char* name) {
   const std::scoped_lock lock(stream.alternate_mutex);
   if (!stream.alternate) stream.alternate = Stream(stream.device, 0, name).state();
@@ -18,8 +19,8 @@ Stream alternate_of(StreamState& stream, const char* name) {
 
 Task CopyChain::submit(Op op) {
   StreamState& state = *stream_.state();
-  // The count is the stream's, so many short chains in a row change streams as one long one does.
-  // Where a copy blocks, only one is ever queued.
+  // The byte count belongs to the stream, so many short chains in a row switch streams as one long
+  // chain does. A device whose copies block needs no switch, since only one copy is ever queued.
   const std::size_t earlier = state.bytes_since_switch.fetch_add(op.bytes);
   const bool switches =
       earlier > 0 && earlier + op.bytes > chunk_bytes && !state.device.copy_blocks();

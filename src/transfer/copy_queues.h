@@ -1,4 +1,4 @@
-// The streams and staging memory that copies use when the caller names none.
+// The side streams on which copies run when the caller names no stream.
 #pragma once
 
 #include <compare>
@@ -12,8 +12,9 @@
 
 namespace headrace {
 
-// Copies in different lanes do not queue behind each other: uploads and downloads overlap, and a
-// short copy, such as a loss or the next batch, passes a long one.
+// Identifies one of a device's queues of copies. Copies in different queues do not wait for each
+// other. So uploads overlap downloads, and a short copy, such as a loss value, overtakes a long
+// one.
 struct CopyQueue {
   hr_direction direction = HR_WITHIN_DEVICE;
   bool is_short = false;
@@ -23,9 +24,11 @@ struct CopyQueue {
   auto operator<=>(const CopyQueue&) const = default;
 };
 
+// Returns the stream of that queue, which is created on first use.
 Stream side_stream(Device device, CopyQueue queue);
 
-// Tasks that end when the work now on `streams` has, leaving out `own`, which needs none.
+// Returns tasks that end when the work now queued on `streams` has ended. It skips `own`, the
+// stream on which the caller will queue its work.
 std::vector<Task> marks_on(std::span<const Stream> streams, const Stream* own = nullptr);
 
 }  // namespace headrace

@@ -21,7 +21,8 @@ Device device_of(std::span<const Tensor> tensors, const char* role) {
   for (const Tensor& tensor : tensors) {
     if (tensor.device != tensors.front().device) {
       fail(Kind::invalid, "the ", role, " of one call must be on one device, not on ",
-           tensors.front().device.name(), " and ", tensor.device.name());
+           tensors.front().device.name(), " and ", tensor.device.name(),
+           "; make one call for each device");
     }
   }
   return tensors.front().device;
@@ -39,7 +40,8 @@ std::shared_ptr<const void> owners_of(std::span<const Tensor> dst, std::span<con
   return owners;
 }
 
-// A caller whose own stream refuses us may never look at the task.
+// Throws at once if the caller's own stream rejected the task, since the caller may never wait for
+// it.
 void throw_if_refused(const Task& task) {
   if (!task.device().is_host() && task.unreported_failure()) task.wait();
 }
@@ -52,7 +54,7 @@ bool is_pinned(Range range, Device device) {
 }
 
 Pinned how_pinned(std::span<const Tensor> tensors, Device device) {
-  // Views of one allocation, as the results of one offload are, take one question.
+  // One query suffices for views of one allocation, such as the results of one offload.
   const Range bounds = RangeSet(ranges_of(tensors)).bounds();
   if (bounds.empty() || is_pinned(bounds, device)) return Pinned::all;
   bool any_pinned = false;
@@ -64,7 +66,7 @@ Pinned how_pinned(std::span<const Tensor> tensors, Device device) {
   return any_pinned ? Pinned::some : Pinned::none;
 }
 
-// One op that takes the whole move.
+// Returns a single op that performs the whole request.
 Op whole_op(const CopyRequest& request, Device device) {
   Op op = batch_op(device, request.direction(), request.lowered());
   op.reads = ranges_of(request.src);
@@ -105,7 +107,7 @@ Task CopyRequest::start(const Order& order) const {
   const Device on = device();
   if (order.stream && order.stream->device() != on) {
     fail(Kind::invalid, "a copy on ", on.name(), " cannot run on a stream of ",
-         order.stream->device().name());
+         order.stream->device().name(), "; pass a stream of ", on.name());
   }
   const hr_direction way = direction();
   const Pinned pinned =
@@ -130,7 +132,8 @@ Task CopyRequest::start(const Order& order) const {
   } else {
     task = start_host_device_copy(boxes,
                                   {stream, queue, pinned, std::move(marks), owners_of(dst, src)});
-    // A stream that the caller named ends with the copy, even if its last part is the host's.
+    // A stream that the caller named must wait for the whole copy, even if the last part runs on
+    // the host.
     if (order.stream && task.device() != on) submit(stream, {.after = {task}});
   }
   if (std::ranges::count(order.follows, stream) > 0) throw_if_refused(task);

@@ -1,3 +1,4 @@
+// The common form of `copy`, `concat` and `split`.
 #pragma once
 
 #include <span>
@@ -10,22 +11,23 @@
 
 namespace headrace {
 
-// What every public copy comes down to: boxes that go from the memory of `src` to that of `dst`. It
-// owns neither list, and both are empty or neither.
+// Holds the boxes that copy from the memory of `src` to that of `dst`. It does not own the two
+// lists, and either both are empty or neither is.
 struct CopyRequest {
-  // These check their arguments.
+  // These three check their arguments and build a request.
   static CopyRequest copy(std::span<const Tensor> dst, std::span<const Tensor> src);
   static CopyRequest concat(std::span<const Tensor> pieces, int axis, const Tensor& out);
   static CopyRequest split(const Tensor& whole, std::span<const Tensor> outs, int axis);
 
-  // The one that does the work. Throws unless the ends are on devices that can reach each other,
-  // and are apart.
+  // Returns the device that performs the copy. It throws if the source and destination are on two
+  // different accelerators, or overlap.
   [[nodiscard]] Device device() const;
   [[nodiscard]] hr_direction direction() const noexcept;
   [[nodiscard]] std::vector<hr_box> lowered() const;
 
   [[nodiscard]] Task start(const Order& order) const;
-  // Like `start`, for a task that is returned to the program: an unobserved failure fails the exit.
+  // Starts the copy for a task that is returned to the program. If the task fails and the program
+  // never observes that, the process exits with an error.
   [[nodiscard]] Task start_tracked(const Order& order) const;
 
   const char* name;

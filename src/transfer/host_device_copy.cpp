@@ -19,18 +19,20 @@ namespace {
 constexpr std::size_t staged_chunk_bytes = 8 << 20;
 constexpr std::size_t small_block_bytes = 256 << 10;
 
-// One for each lane of each device, so that a copy that is held up holds up no other's.
+// Holds the staging memory and host streams of one copy queue of one device. They are not shared,
+// so that a stalled copy delays no other queue.
 struct Staging {
   [[nodiscard]] Block acquire(std::size_t bytes, Device device) const {
     return bytes <= small_block_bytes ? small->acquire(small_block_bytes, device)
                                       : large->acquire(staged_chunk_bytes, device);
   }
 
-  // Each has blocks of one size, so none is ever evicted: unpinning it would wait for the device.
+  // Each pool has blocks of one size, so no block is ever evicted. Unpinning one would wait for the
+  // device.
   std::shared_ptr<Pool> small = std::make_shared<Pool>(16 * small_block_bytes);
   std::shared_ptr<Pool> large = std::make_shared<Pool>(8 * staged_chunk_bytes);
-  // Blocks are taken on one stream, in the order of submission, so the chunks that hold them never
-  // wait for a chunk that has none.
+  // Blocks are acquired on one stream, in the order of submission, so a chunk that holds a block
+  // never waits for a chunk that has none.
   Stream acquire_stream{{}, 0, "staging"};
   Stream unstage_stream{{}, 0, "unstaging"};
   std::mutex submit_mutex;
@@ -46,7 +48,7 @@ Staging& staging_for(Device device, CopyQueue queue) {
   return all.by_queue[{&device.backend(), device.index(), queue}];
 }
 
-// A stretch of one box.
+// Identifies the bytes [begin, end) of one box.
 struct BoxRange {
   Box box;
   std::size_t begin;
@@ -64,7 +66,8 @@ struct Chunk {
     return boxes;
   }
 
-  // The copies from the source into `block`, or from there to the destination.
+  // Returns the copies from the source into `block` if `filling`, and otherwise from `block` to the
+  // destination.
   [[nodiscard]] std::vector<hr_box> staged(std::byte* block, bool filling) const {
     std::vector<hr_box> boxes;
     for (const auto& [box, begin, end] : ranges) {
@@ -75,7 +78,8 @@ struct Chunk {
   }
 };
 
-// Never none: an empty copy still takes its place in the stream.
+// Splits the boxes into chunks. There is always at least one, since an empty copy still takes its
+// place in the stream.
 std::vector<Chunk> split_into_chunks(std::span<const Box> boxes, std::size_t chunk_bytes) {
   std::vector<Chunk> chunks(1);
   for (const Box& box : boxes) {
@@ -116,7 +120,8 @@ Task start_pinned_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
   return chain.last();
 }
 
-// One chunk on its way through a block, which goes back when the chunk's last op has ended.
+// Holds a chunk and its staging block. The block returns to its pool when the chunk's last op has
+// ended.
 struct StagedChunk {
   Chunk chunk;
   Device device;
@@ -134,7 +139,8 @@ struct StagedChunk {
 Task start_pageable_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
   const hr_direction direction = transfer.queue.direction;
   Staging& staging = staging_for(transfer.stream.device(), transfer.queue);
-  // What may still be writing a source on the host. A device can reach only a pinned one.
+  // These tasks may still be writing a source on the host. Device work counts only if some source
+  // is pinned, since a device cannot write pageable memory.
   std::vector<Task> producers = transfer.after;
   if (direction == HR_FROM_HOST && transfer.pinned == Pinned::some) {
     producers.push_back(submit(transfer.stream, {}));

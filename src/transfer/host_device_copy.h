@@ -1,5 +1,6 @@
-// Copies between a device and the host. They go in chunks, so that an urgent copy can pass, and
-// pageable memory goes through a pinned pool, so that no vendor call turns synchronous.
+// Copies between a device and the host. They are split into chunks, so that an urgent copy can
+// overtake them. Pageable memory is staged through a pinned pool, so that no vendor call becomes
+// synchronous.
 #pragma once
 
 #include <cstdint>
@@ -14,11 +15,11 @@
 
 namespace headrace {
 
-// How many of the host tensors are pinned.
+// Says how many of the host tensors are pinned.
 enum class Pinned : std::uint8_t { none, some, all };
 
 struct HostDeviceCopy {
-  Stream stream;  // of the device
+  Stream stream;  // This is a stream of the device.
   CopyQueue queue;
   Pinned pinned;
   std::vector<Task> after;

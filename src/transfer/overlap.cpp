@@ -11,7 +11,7 @@
 namespace headrace {
 namespace {
 
-// An axis as a set of offsets: stride * {0, ..., last}.
+// Represents an axis as the set of offsets stride * {0, ..., last}.
 struct Term {
   std::int64_t stride;
   std::int64_t last;
@@ -25,9 +25,9 @@ void add_terms(const Tensor& tensor, std::vector<Term>& terms) {
   }
 }
 
-// Whether one offset from each term can add up to a value in [low, high]. That is a knapsack, but
-// real layouts nest, which leaves a choice or two at each level. A layout so tangled that the tries
-// run out counts as a yes.
+// Returns true if one offset from each term can add up to a value in [low, high]. This is a
+// knapsack problem, but real layouts nest, which leaves one or two choices at each level. If the
+// search uses up `tries`, the answer is true.
 bool reaches(std::span<const Term> terms, std::int64_t low, std::int64_t high, int& tries) {
   if (high < 0) return false;
   if (terms.empty()) return low <= 0;
@@ -70,7 +70,7 @@ struct Placed {
   std::size_t index;
 };
 
-// The destinations by address, for finding those whose bounds meet a range.
+// Sorts the destinations by address, to find those whose bounds intersect a range.
 class Destinations {
  public:
   explicit Destinations(std::span<const Tensor> tensors) : tensors_(tensors) {
@@ -83,7 +83,7 @@ class Destinations {
     }
   }
 
-  // The index of one that shares a byte with `tensor`, other than `tensor` itself.
+  // Returns the index of a destination other than `itself` that shares a byte with `tensor`.
   [[nodiscard]] std::optional<std::size_t> find_overlap(const Tensor& tensor,
                                                         std::optional<std::size_t> itself) const {
     const Range range = tensor.range();
@@ -100,7 +100,7 @@ class Destinations {
  private:
   std::span<const Tensor> tensors_;
   std::vector<Placed> placed_;
-  std::vector<std::uintptr_t> reach_;  // the highest end among placed_[0..i]
+  std::vector<std::uintptr_t> reach_;  // Element i is the highest end among placed_[0..i].
 };
 
 }  // namespace
@@ -122,7 +122,8 @@ void refuse_overlap(std::span<const Tensor> dst, std::span<const Tensor> src) {
   const Destinations destinations(dst);
   for (std::size_t i = 0; i < dst.size(); ++i) {
     if (overlaps_itself(dst[i])) {
-      fail(Kind::invalid, "elements of destination ", i, " overlap each other");
+      fail(Kind::invalid, "elements of destination ", i,
+           " overlap each other; use a contiguous one");
     }
     if (const auto other = destinations.find_overlap(dst[i], i)) {
       fail(Kind::invalid, "destinations ", i, " and ", *other, " overlap");
@@ -131,7 +132,7 @@ void refuse_overlap(std::span<const Tensor> dst, std::span<const Tensor> src) {
   if (dst.empty() || src.empty() || dst.front().device != src.front().device) return;
   for (std::size_t i = 0; i < src.size(); ++i) {
     if (const auto other = destinations.find_overlap(src[i], std::nullopt)) {
-      fail(Kind::invalid, "source ", i, " overlaps destination ", *other);
+      fail(Kind::invalid, "source ", i, " overlaps destination ", *other, "; use separate memory");
     }
   }
 }

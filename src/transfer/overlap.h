@@ -1,3 +1,4 @@
+// Detects strided tensors that share memory.
 #pragma once
 
 #include <span>
@@ -6,11 +7,11 @@
 
 namespace headrace {
 
-// Whether two elements of `tensor` may be at one address, as in an expanded tensor.
+// Returns true if two elements of `tensor` may have the same address, as in an expanded tensor.
 bool overlaps_itself(const Tensor& tensor);
 
-// Throws if a byte of some `dst` belongs to another, or to a `src` on the same device. Views that
-// interleave without touching, such as two columns of one matrix, pass.
+// Throws if a destination overlaps itself, another destination, or a source on the same device.
+// Views that interleave without sharing a byte, such as two columns of one matrix, are accepted.
 void refuse_overlap(std::span<const Tensor> dst, std::span<const Tensor> src);
 
 }  // namespace headrace

@@ -1,4 +1,4 @@
-// Boxes on a back end with no batched copy, where each contiguous run is a call.
+// Copies boxes on a back end that has no batched copy, with one call for each contiguous run.
 #pragma once
 
 #include <cstdint>
