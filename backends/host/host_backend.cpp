@@ -17,9 +17,6 @@ using gpu::guarded;
 using host::HostStream;
 
 constexpr std::align_val_t alignment{64};
-// A batch of this size bypasses the cache, since it would evict more than its reader could find
-// there.
-constexpr std::uint64_t uncached_batch_bytes = 8 << 20;
 
 // Each record makes a new signal, so a wait stays bound to the record that it saw.
 struct HostEvent {
@@ -62,7 +59,7 @@ hr_status copy_boxes(int32_t /*device*/, hr_stream stream, hr_direction /*direct
       for (std::uint64_t axis = 0; axis < box.rank; ++axis) bytes *= box.extent[axis];
       total += bytes;
     }
-    simd::kernels().copy_boxes(batch.data(), batch.size(), total >= uncached_batch_bytes);
+    simd::kernels().copy_boxes(batch.data(), batch.size(), total >= simd::bypass_cache_bytes);
   });
 }
 

@@ -20,7 +20,7 @@ void schedule_drop() {
     PyObjectRef::drop_released();
     return 0;
   };
-  // The library's next call drops them.
+  // If scheduling fails, the library's next call drops them.
   if (Py_AddPendingCall(drop, nullptr) != 0) drop_scheduled = false;
 }
 

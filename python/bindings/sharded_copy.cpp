@@ -7,7 +7,6 @@
 #include <tuple>
 #include <utility>
 
-#include "base/errors.h"
 #include "bindings.h"
 
 namespace headrace::python {
@@ -51,12 +50,9 @@ void bind_sharded_copy(nb::module_& module) {
       .def("copy", &start_copy)
       .def("close", &Resharder::close, nb::call_guard<nb::gil_scoped_release>());
 
-  module.def("describe_plan", [](std::string_view name, const Dims& shape, const Sharding& from,
-                                 const Sharding& to, int rank) {
-    const auto dtype = dtype_named(name);
-    if (!dtype) fail(Kind::invalid, "there is no dtype ", name);
-    return describe_plan(*dtype, shape, from, to, rank);
-  });
+  module.def("describe_plan",
+             [](std::string_view name, const Dims& shape, const Sharding& from, const Sharding& to,
+                int rank) { return describe_plan(parse_dtype(name), shape, from, to, rank); });
 }
 
 }  // namespace headrace::python

@@ -16,13 +16,13 @@ struct Reservation {
 };
 
 template <typename Start>
-PyTask transfer(Views& dst, Views& src, const Order& order, const Start& start) {
+PyTask transfer(Views& dst, Views& src, const Start& start) {
   PyObjectRef::drop_released();
   const auto hold = PyObjectRef::of(nb::make_tuple(dst.owners, src.owners));
   const Tensors to = dst.take(hold);
   const Tensors from = src.take(hold);
   const nb::gil_scoped_release released;
-  return {start(to, from, order), hold, dst.storages, src.storages};
+  return {start(to, from), hold, dst.storages, src.storages};
 }
 
 }  // namespace
@@ -33,21 +33,16 @@ void bind_transfer(nb::module_& module) {
            nb::arg("follows"));
 
   module.def("copy", [](Views& dst, Views& src, const Order& order) {
-    return transfer(dst, src, order, [](const Tensors& to, const Tensors& from, const Order& how) {
-      return headrace::copy(to, from, how);
-    });
+    return transfer(dst, src,
+                    [&](auto& to, auto& from) { return headrace::copy(to, from, order); });
   });
   module.def("concat", [](Views& out, Views& pieces, const Order& order, int axis) {
-    return transfer(out, pieces, order,
-                    [=](const Tensors& to, const Tensors& from, const Order& how) {
-                      return concat(from, axis, to.at(0), how);
-                    });
+    return transfer(out, pieces,
+                    [&](auto& to, auto& from) { return concat(from, axis, to.at(0), order); });
   });
   module.def("split", [](Views& outs, Views& whole, const Order& order, int axis) {
-    return transfer(outs, whole, order,
-                    [=](const Tensors& to, const Tensors& from, const Order& how) {
-                      return split(from.at(0), to, axis, how);
-                    });
+    return transfer(outs, whole,
+                    [&](auto& to, auto& from) { return split(from.at(0), to, axis, order); });
   });
   module.def("concat_shape",
              [](const Views& pieces, int axis) { return concat_shape(pieces.tensors, axis); });

@@ -80,7 +80,7 @@ void finish_thread(std::thread& thread) noexcept {
 
 unsigned usable_cores() noexcept {
   cpu_set_t cores;
-  // The machine has more cores than the set holds.
+  // The call fails if the machine has more cores than the set holds.
   if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
     return std::max(1U, std::thread::hardware_concurrency());
   }

@@ -15,8 +15,7 @@ std::vector<const StreamState*> OperationScope::runs() const {
 void refuse_inside_operation(std::string_view call) {
   if (OperationScope::current() == nullptr) return;
   fail(Kind::invalid, call,
-       " cannot be called inside an operation of a program; call it before or "
-       "after the run");
+       " cannot be called inside an operation of a program; call it before or after the run");
 }
 
 }  // namespace headrace

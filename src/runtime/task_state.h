@@ -82,7 +82,7 @@ struct TaskState : std::enable_shared_from_this<TaskState> {
   // This is set if reaching the task's event does not imply success, because the task or one of its
   // dependencies has to be verified.
   bool provisional = false;
-  // These are those dependencies. The thread that uses `op` owns them.
+  // These dependencies have yet to be verified. The thread that uses `op` owns them.
   std::vector<TaskPtr> unverified;
   std::shared_ptr<Event> event;    // This is set while a device task is issued and has not failed.
   std::vector<StreamPtr> blocked;  // The next task of each of these streams waits for this task.

@@ -9,6 +9,7 @@
 #include "comm/group_state.h"
 #include "headrace/memory.h"
 #include "memory/pages.h"
+#include "simd/kernels.h"
 #include "trace/timeline.h"
 #include "transfer/batched_copy.h"
 #include "transfer/box.h"
@@ -19,9 +20,6 @@ namespace {
 
 constexpr std::size_t scratch_alignment = 256;
 constexpr std::size_t min_block_bytes = 1 << 20;
-// A copy of this size bypasses the cache, since it would evict more than its reader could find
-// there.
-constexpr std::size_t uncached_bytes = 8 << 20;
 constexpr std::int64_t widest_element = 16;
 
 Tensor host_zero() {
@@ -70,7 +68,7 @@ void HostTransport::copy(std::span<const Tensor> dst, std::span<const Tensor> sr
   for (std::size_t i = 0; i < dst.size(); ++i) {
     Box::between(dst[i], src[i]).lower(0, dst[i].bytes(), lowered);
   }
-  copy_now(lowered, bytes >= uncached_bytes);
+  copy_now(lowered, bytes >= simd::bypass_cache_bytes);
 }
 
 void HostTransport::call(const Group& group, Request request) {

@@ -12,6 +12,10 @@
 
 namespace headrace::simd {
 
+// A copy of at least this size should bypass the cache, since it would evict more than its reader
+// could find there.
+inline constexpr std::size_t bypass_cache_bytes = 8 << 20;
+
 // One contiguous source of `gather`.
 struct Run {
   const std::byte* data;

@@ -1,20 +1,9 @@
 #include "transfer/copy_queues.h"
 
-#include <map>
-#include <mutex>
-#include <tuple>
-
-#include "base/process.h"
-
 namespace headrace {
 namespace {
 
 constexpr std::size_t short_copy_bytes = 16 << 20;
-
-struct SideStreams {
-  std::mutex mutex;
-  std::map<std::tuple<const hr_backend*, int, CopyQueue>, Stream> streams;
-};
 
 }  // namespace
 
@@ -28,11 +17,7 @@ const char* CopyQueue::name() const noexcept {
 }
 
 Stream side_stream(Device device, CopyQueue queue) {
-  auto& side = per_process<SideStreams>();
-  const std::scoped_lock lock(side.mutex);
-  return side.streams
-      .try_emplace({&device.backend(), device.index(), queue}, device, 0, queue.name())
-      .first->second;
+  return per_queue<Stream>(device, queue, device, 0, queue.name());
 }
 
 std::vector<Task> marks_on(std::span<const Stream> streams, const Stream* own) {

@@ -3,9 +3,13 @@
 
 #include <compare>
 #include <cstddef>
+#include <map>
+#include <mutex>
 #include <span>
+#include <tuple>
 #include <vector>
 
+#include "base/process.h"
 #include "headrace/backend.h"
 #include "headrace/op.h"
 #include "headrace/stream.h"
@@ -23,6 +27,15 @@ struct CopyQueue {
   [[nodiscard]] const char* name() const noexcept;
   auto operator<=>(const CopyQueue&) const = default;
 };
+
+// Returns this process's T for one queue of one device. The first call constructs it from `args`.
+template <typename T, typename... Args>
+T& per_queue(Device device, CopyQueue queue, Args... args) {
+  using Map = std::map<std::tuple<const hr_backend*, int, CopyQueue>, T>;
+  auto& [mutex, all] = per_process<std::pair<std::mutex, Map>>();
+  const std::scoped_lock lock(mutex);
+  return all.try_emplace({&device.backend(), device.index(), queue}, args...).first->second;
+}
 
 // Returns the stream of that queue, which is created on first use.
 Stream side_stream(Device device, CopyQueue queue);

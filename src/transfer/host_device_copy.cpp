@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <mutex>
-#include <tuple>
 #include <utility>
 
-#include "base/process.h"
 #include "memory/pool.h"
 #include "transfer/batched_copy.h"
 #include "transfer/bounce_copy.h"
@@ -37,16 +34,6 @@ struct Staging {
   Stream unstage_stream{{}, 0, "unstaging"};
   std::mutex submit_mutex;
 };
-
-Staging& staging_for(Device device, CopyQueue queue) {
-  struct All {
-    std::mutex mutex;
-    std::map<std::tuple<const hr_backend*, int, CopyQueue>, Staging> by_queue;
-  };
-  All& all = per_process<All>();
-  const std::scoped_lock lock(all.mutex);
-  return all.by_queue[{&device.backend(), device.index(), queue}];
-}
 
 // Identifies the bytes [begin, end) of one box.
 struct BoxRange {
@@ -138,7 +125,7 @@ struct StagedChunk {
 
 Task start_pageable_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
   const hr_direction direction = transfer.queue.direction;
-  Staging& staging = staging_for(transfer.stream.device(), transfer.queue);
+  Staging& staging = per_queue<Staging>(transfer.stream.device(), transfer.queue);
   // These tasks may still be writing a source on the host. Device work counts only if some source
   // is pinned, since a device cannot write pageable memory.
   std::vector<Task> producers = transfer.after;

@@ -6,6 +6,7 @@
 
 #include "comm/shm/buffer_list.h"
 #include "memory/pages.h"
+#include "simd/kernels.h"
 
 namespace headrace::shm {
 namespace {
@@ -13,9 +14,6 @@ namespace {
 // Up to this total input of all ranks, every rank reduces everything, which is cheaper than a
 // second round.
 constexpr std::size_t reduced_at_once_bytes = 16 << 10;
-// An output of this size bypasses the cache, because it would evict more than its reader could find
-// there.
-constexpr std::size_t uncached_bytes = 8 << 20;
 constexpr std::size_t description_bytes = 1024;
 
 std::size_t index(int rank) { return static_cast<std::size_t>(rank); }
@@ -39,7 +37,7 @@ void Collectives::run(const Call& call) {
   compared_ = false;
   // An in-place call never bypasses the cache, because it has just read the same cache lines.
   bypass_cache_ =
-      call.out.bytes >= uncached_bytes && call.in.pieces.data() != call.out.pieces.data();
+      call.out.bytes >= simd::bypass_cache_bytes && call.in.pieces.data() != call.out.pieces.data();
   switch (call.operation) {
     case Operation::all_reduce:
     case Operation::reduce:
