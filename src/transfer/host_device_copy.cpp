@@ -125,7 +125,7 @@ struct StagedChunk {
 
 Task start_pageable_copy(std::span<const Box> boxes, HostDeviceCopy& transfer) {
   const hr_direction direction = transfer.queue.direction;
-  Staging& staging = per_queue<Staging>(transfer.stream.device(), transfer.queue);
+  auto& staging = per_queue<Staging>(transfer.stream.device(), transfer.queue);
   // These tasks may still be writing a source on the host. Device work counts only if some source
   // is pinned, since a device cannot write pageable memory.
   std::vector<Task> producers = transfer.after;
