@@ -22,9 +22,9 @@ constexpr std::int64_t columns = 1024;
 constexpr std::uint64_t shard_bytes = rows * columns * sizeof(float);
 constexpr std::uint64_t chunk_bytes = 1 << 20;
 
-Report report_of(std::int64_t rank, std::int64_t ranks, std::int64_t tensors) {
-  Report report;
-  Report::Entry& entry = report.entries.emplace_back("model", "null");
+WriteResult result_of(std::int64_t rank, std::int64_t ranks, std::int64_t tensors) {
+  WriteResult result;
+  EntryResult& entry = result.entries.emplace_back("model", "null");
   std::uint64_t bytes = 0;
   for (std::int64_t i = 0; i < tensors; ++i) {
     const std::string name = text("layers.", i, ".weight");
@@ -38,26 +38,26 @@ Report report_of(std::int64_t rank, std::int64_t ranks, std::int64_t tensors) {
         {name + ".step", DType::f32, {}, false, {{{}, {}, i, rank == 0 ? 0 : -1, bytes}}});
     bytes += rank == 0 ? sizeof(float) : 0;
   }
-  report.files.push_back({text("model-rank", rank, ".safetensors"), io_alignment, 0, bytes,
+  result.files.push_back({text("model-rank", rank, ".safetensors"), io_alignment, 0, bytes,
                           chunk_bytes,
                           std::vector<std::uint64_t>((bytes + chunk_bytes - 1) / chunk_bytes)});
-  return report;
+  return result;
 }
 
 void measure(std::int64_t ranks, std::int64_t tensors, const Path& path) {
-  Holdings counters;
+  RankReplicas counters;
   for (std::int64_t i = 0; i < tensors; ++i)
     counters.shared.push_back({static_cast<std::uint64_t>(i), 0, sizeof(float)});
-  const std::vector holdings(static_cast<std::size_t>(ranks), counters);
-  std::vector<std::string> said;
-  said.reserve(holdings.size());
+  const std::vector replica_ids(static_cast<std::size_t>(ranks), counters);
+  std::vector<std::string> requests;
+  requests.reserve(replica_ids.size());
   for (std::int64_t rank = 0; rank < ranks; ++rank)
-    said.push_back(wire::encode(report_of(rank, ranks, tensors)));
+    requests.push_back(wire::encode(result_of(rank, ranks, tensors)));
 
   const auto start = std::chrono::steady_clock::now();
-  std::ignore = allot(holdings);
+  std::ignore = assign_writers(replica_ids);
   const std::string manifest = to_text(merge(static_cast<int>(ranks), [&](int rank) {
-    return wire::decode<Report>(std::exchange(said[static_cast<std::size_t>(rank)], {}));
+    return wire::decode<WriteResult>(std::exchange(requests[static_cast<std::size_t>(rank)], {}));
   }));
   storage_for(path).remove(path);
   storage_for(path).write_file(path, manifest);

@@ -23,7 +23,8 @@ using Metrics = std::map<std::string, double>;
 
 // Identifies a commit, in any directory. Identifiers are ordered as the commits were.
 struct CheckpointId {
-  // Microseconds since 1970, but always above that of the commits that the job could see.
+  // Microseconds since 1970, raised if necessary above the sequence of every commit that the job
+  // could see.
   std::int64_t sequence = 0;
   std::int64_t step = 0;
   // A branch is the commits that one job made in a row, with no resume in between. This is the
@@ -47,23 +48,24 @@ class Checkpoint {
     Dims shape;
     // Tensors with one id are stored once: they were tied when they were saved.
     std::size_t id = 0;
-    bool per_rank = false;  // it differed between the ranks that saved it
+    bool per_rank = false;  // The tensor differed between the ranks that saved it.
   };
 
   struct StoredEntry {
     std::string tree;
     std::vector<StoredTensor> tensors;
-    // Whether some of it differed between the ranks that saved it.
+    // True if any part of the entry differed between the ranks that saved it.
     bool per_rank = false;
-    // The trees that other ranks had instead, if it was asked for with `compared`.
+    // The different trees that other ranks saved. This is filled only if `entry` is called with
+    // `compared`.
     std::vector<std::string> other_trees{};
   };
 
   struct Target {
     std::size_t id = 0;
     Tensor tensor;
-    std::string path{};                // what messages call it
-    std::optional<Portion> portion{};  // if it takes only a box
+    std::string path{};                // The name that messages use for the tensor.
+    std::optional<Portion> portion{};  // Set this to read only a box of the stored tensor.
   };
 
   // Opens a step's folder and checks its manifest.
@@ -76,21 +78,22 @@ class Checkpoint {
   [[nodiscard]] int ranks() const noexcept;
   [[nodiscard]] const Metrics& metrics() const noexcept;
   [[nodiscard]] std::vector<std::string> entry_names() const;
-  // Gives the lowest rank that saved an entry. That is not always 0, since the stages of a pipeline
-  // each save entries of their own.
+  // Returns the lowest rank that saved an entry. That is not always 0, since the stages of a
+  // pipeline each save entries of their own.
   [[nodiscard]] int first_rank_with(const std::string& name) const;
 
-  // Gives an entry as `rank` saved it, or none if that rank did not. It checks the sizes and
+  // Returns an entry as `rank` saved it, or none if that rank did not. It checks the sizes and
   // headers of the entry's files, so that the shapes are safe to allocate, unless the checkpoint
   // has very many files.
   std::optional<StoredEntry> entry(const std::string& name, int rank = 0, bool compared = false);
 
-  // Says why a target cannot take its stored tensor, as the rest of a sentence that starts with the
-  // target's name. Gives none if it can.
+  // Returns the reason why a target cannot take its stored tensor, or nothing if it can. The text
+  // completes a sentence that starts with the target's name.
   [[nodiscard]] std::optional<std::string> misfit(const Target& target) const;
 
-  // Fills the targets, on any device and with any strides, reading and checking only the chunks
-  // that they need. Follows the work on `streams`, and blocks until all is in place.
+  // Fills the targets, which may be on any device and have any strides. It reads and checks only
+  // the chunks that they need. The copies are ordered after the work on `streams`, and the call
+  // blocks until they have ended.
   void read(std::span<const Target> targets, std::span<const Stream> streams = {},
             std::optional<std::size_t> memory_budget = {});
 

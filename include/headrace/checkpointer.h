@@ -22,18 +22,19 @@
 
 namespace headrace {
 
-// How a save takes tensors that are on a device.
+// How a save copies tensors that are on a device.
 enum class SnapshotMode : std::uint8_t {
-  // Copy on the device what fits in its spare memory; the caller's stream waits for the rest.
+  // The tensors that fit in spare memory are copied on the device. The caller's stream waits until
+  // the rest are on the host.
   automatic,
-  // The same, but fenced tensors that do not fit are offloaded until the fence, and a write to one
-  // of those fails the save.
+  // Like `automatic`, but fenced tensors that do not fit are offloaded while the caller computes. A
+  // write to one of them before the fence fails the save.
   fenced,
 };
 
 struct CheckpointerOptions {
-  std::optional<Keep> keep{};  // by default nothing is deleted
-  // Host memory for staging, in bytes; by default the size of the state.
+  std::optional<Keep> keep{};  // By default nothing is deleted.
+  // The most host memory to use for staging, in bytes. The default is the size of the state.
   std::optional<std::size_t> memory_budget{};
   // Unless this is false, a process that a launcher started with other ranks must `join` them.
   std::optional<bool> distributed{};
@@ -41,9 +42,9 @@ struct CheckpointerOptions {
   // lets `restore` start afresh beside another tool's checkpoints.
   bool overwrite = false;
   SnapshotMode snapshot = SnapshotMode::automatic;
-  // Hears the warnings, within a call on the caller's thread. By default they go to stderr.
+  // Receives each warning, during a call on the caller's thread. By default warnings go to stderr.
   std::function<void(const std::string&)> warn{};
-  // How long a rank waits for another, also while that is still writing.
+  // How long a rank waits for another, including one that is still writing.
   std::chrono::nanoseconds timeout = std::chrono::minutes(10);
   // The signals that `stopping` reports, caught from the constructor on. By default it reports
   // SIGTERM, which is caught from its first call on.
@@ -53,40 +54,44 @@ struct CheckpointerOptions {
 
 // How the caller uses a device that holds some of the state.
 struct DeviceUse {
-  Stream stream;  // where it queues its work
+  Stream stream;  // The stream on which the caller queues its work.
   // Memory for a copy of the state. Unless `buffer` is set, the save allocates up to this much
   // itself, and keeps it until the offload ends.
   std::size_t spare_bytes = 0;
 
-  // Those bytes, from a framework's caching allocator: aligned to 16, and ready for work on
-  // `stream`. By the time that `save` returns or throws, `offload` has been ordered after every use
-  // of them. So record that stream with the allocator, as PyTorch's `record_stream` does, and free
-  // the buffer straight after the call. An allocation that needs it then waits for the offload.
+  // The spare memory, if it comes from a framework's caching allocator. It must be aligned to 16
+  // bytes and ready for work on `stream`. When `save` returns or throws, `offload` has been ordered
+  // after every use of the buffer. So record that stream with the allocator, as PyTorch's
+  // `record_stream` does, and free the buffer straight after the call. An allocation that needs the
+  // memory then waits for the offload.
   //
-  // That takes staging memory for every copy at the call. So the buffer is used only if the state
-  // fits in the memory budget, and most of its staging memory is there: see `reserve_staging`.
+  // This needs staging memory for every copy during the call. The buffer is therefore used only if
+  // the state fits in the memory budget and most of its staging memory is ready. See
+  // `reserve_staging`.
   void* buffer = nullptr;
-  // Where the offload runs; by default on a stream of the checkpointer. It is required with
-  // `buffer`, and is read only during the call.
+  // The stream that runs the offload. The default is one of the checkpointer's own. It is required
+  // with `buffer`, and the pointer is read only during the call.
   const Stream* offload = nullptr;
 };
 
 struct SaveOptions {
   Metrics metrics{};
-  std::map<std::string, std::string> files{};  // stored beside the tensors, by name
-  std::vector<DeviceUse> devices{};            // one for each device in the state
-  CommitOptions commit{};                      // only rank 0's count
+  std::map<std::string, std::string> files{};  // Files to store beside the tensors, by name.
+  std::vector<DeviceUse> devices{};            // One for each device in the state.
+  CommitOptions commit{};                      // Only those of rank 0 have an effect.
 };
 
-// What to do with an entry that differed between ranks, on another number of them.
+// How to restore an entry that differed between ranks, when the number of ranks has changed.
 enum class PerRank : std::uint8_t { first, skip };
 
 struct RestoreOptions {
-  std::optional<std::int64_t> step{};         // by default the newest whole checkpoint
-  bool strict = true;                         // false takes what matches, and warns of the rest
-  std::map<std::string, PerRank> per_rank{};  // by entry; without it, that is a mismatch
-  // No other rank takes part, as when one of them only looks. The job counts as resumed only if
-  // its next save is at or above the step that it read.
+  std::optional<std::int64_t> step{};  // The default is the newest whole checkpoint.
+  // If false, the restore takes what matches and warns of the rest.
+  bool strict = true;
+  // The rule for each entry. An entry that needs a rule and has none is a mismatch.
+  std::map<std::string, PerRank> per_rank{};
+  // Restores without the other ranks, for example to evaluate on one of them. The job counts as
+  // resumed only if its next save is at or above the step that it read.
   bool alone = false;
   // The state is not the one that the job trains, but a reference model or the like. A job that has
   // already restored or saved then goes on from where it was.
@@ -95,31 +100,33 @@ struct RestoreOptions {
   std::string folder{};
 };
 
-// What to do with one checkpoint. Making a plan changes nothing of the caller's.
+// Says how to restore one checkpoint. Making a plan changes nothing in the caller's state.
 struct RestorePlan {
   std::vector<Checkpoint::Target> targets{};
-  std::vector<std::string> mismatches{};  // by name; shapes and dtypes are checked for the planner
-  std::vector<Stream> streams{};          // the caller's, on each device of the targets
-  bool in_place = true;                   // false if all targets are new
-  std::function<void()> finish{};         // runs once every target is filled
+  // Problems with names. The library itself checks shapes and dtypes.
+  std::vector<std::string> mismatches{};
+  std::vector<Stream> streams{};   // The caller's stream on each device of the targets.
+  bool in_place = true;            // This is false if all targets are new tensors.
+  std::function<void()> finish{};  // This runs when every target has been filled.
 };
 using Planner = std::function<RestorePlan(Checkpoint&)>;
 
 // Saves to and restores from one directory. Its members may be called from any thread.
 //
-// Once it has joined other ranks, all of them call `save`, `restore`, `ready` and `stopping`, in
-// the same order. What one cannot do fails on all, and a save is committed for all or for none.
+// After `join`, all ranks must call `save`, `restore`, `ready` and `stopping` in the same order. A
+// call that fails on one rank fails on all, and a save is committed for all or for none.
 class Checkpointer {
  public:
-  // Touches nothing on disk.
+  // Reads and writes nothing on disk.
   explicit Checkpointer(const std::filesystem::path& directory, CheckpointerOptions options = {});
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
-  // Finishes the save in flight. A failure that nobody has seen fails the process at exit.
+  // Finishes the save in flight. A failure that was never thrown makes the process exit with an
+  // error.
   ~Checkpointer();
 
-  // Makes this one rank's part of a checkpointer that all `peers` share, before its first save.
-  // Blocks until all have come.
+  // Makes this object one rank's part of a checkpointer that all `peers` share. Call it before the
+  // first save. It blocks until every rank has called it.
   void join(std::unique_ptr<Peers> peers);
 
   // Starts to fault in and pin staging memory, on the device's NUMA node, for saves of which this
@@ -127,46 +134,49 @@ class Checkpointer {
   // may be called again as the state grows. Nobody needs to wait for the task.
   Task reserve_staging(std::size_t bytes, Device device);
 
-  // Saves the state as it is now; the task ends at the commit. Blocks for the previous save, and
-  // throws its failure if nobody has seen it. The first save takes the directory's lock.
+  // Saves the state as it is now, and returns a task that ends at the commit. It first blocks until
+  // the previous save has ended, and throws that save's failure unless it has already been thrown.
+  // The first save takes the directory's lock.
   Task save(std::int64_t step, State state, SaveOptions options = {});
-  // Takes the place of a save that this rank cannot make, so that it fails on the others too.
+  // Call this in place of a save that this rank cannot make, so that the save fails on the other
+  // ranks too.
   void decline(std::int64_t step, const std::string& reason);
 
-  // Call before writing to a fenced tensor. Blocks until those on the host are copied, and orders
-  // `streams`, or else the save's own, after the copies of those on a device. A failure stays with
-  // the save.
+  // Call this before writing to a fenced tensor. It blocks until the fenced host tensors are
+  // copied, and orders `streams` after the copies of those on a device. With no streams, it orders
+  // those that were given to `save`. A failed copy is reported by the save's task, and not here.
   void fence(std::span<const Stream> streams = {});
   // Blocks for at most `timeout`, and says whether `fence` would now return promptly.
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout = {}) const;
 
-  // Fills the tensors and trees of `state`, and gives the step: none only on a first run. With no
-  // step given, it takes the newest whole checkpoint that no rollback has abandoned, and warns of
-  // what it skips. `streams` are the caller's, on each device in the state. Blocks, also for the
-  // save in flight.
+  // Fills the tensors and trees of `state`, and returns the step, or nothing on a first run. With
+  // no step given, it takes the newest whole checkpoint that no rollback has abandoned, and warns
+  // of those that it skips. `streams` are the caller's streams, one for each device in the state.
+  // It waits for the save in flight, and blocks until the state is filled.
   std::optional<std::int64_t> restore(State& state, const RestoreOptions& options = {},
                                       const std::vector<Stream>& streams = {});
-  // The same for a state of any other form; `planner` sees each checkpoint that is tried.
+  // Restores a state of any other form. `planner` is called for each checkpoint that is tried.
   std::optional<std::int64_t> restore(const Planner& planner, const RestoreOptions& options = {});
 
   // Makes the next save continue the checkpoint in `folder`, which the job has read by other means,
   // as a trainer does. The folder may be in any directory.
   void continue_from(const std::filesystem::path& folder);
 
-  // True when a save would not wait for storage on any rank. Blocks for at most `timeout`, and for
-  // the other ranks.
+  // Returns whether a save could start on every rank without waiting for storage. It waits up to
+  // `timeout` for that, and then for the answers of the other ranks.
   [[nodiscard]] bool ready(std::chrono::nanoseconds timeout = {}) const;
-  // The same for this rank alone.
+  // Like `ready`, but for this rank alone.
   [[nodiscard]] bool ready_here(std::chrono::nanoseconds timeout = {}) const;
-  // True once one of the options' `signals` has come to any rank. Each call installs the handler if
-  // it is not in place. `close` removes it, and delivers a signal that no call has reported.
+  // Returns whether any rank has received one of the options' `signals`. Each call installs the
+  // handler if it is not in place. `close` removes the handler, and delivers a signal that no call
+  // has reported.
   bool stopping();
 
-  // Committed steps, oldest commit first.
+  // Returns the committed steps, oldest commit first.
   [[nodiscard]] std::vector<std::int64_t> steps() const;
-  // Where a step is, or would be.
+  // Returns the path of a step's folder, whether or not it exists.
   [[nodiscard]] std::filesystem::path path(std::int64_t step) const;
-  // Deletes one checkpoint, after the save in flight. Blocks. Only rank 0 acts on it.
+  // Waits for the save in flight, and deletes one checkpoint. On other ranks than 0 it only waits.
   void remove(std::int64_t step);
   // Changes aliases outside a save. The new ones lead to `target`, a step's folder or any file.
   void update_aliases(const AliasUpdate& update, const std::filesystem::path& target = {});
@@ -174,9 +184,10 @@ class Checkpointer {
   // Blocks until the save in flight has committed and old checkpoints are gone, and throws a
   // failure that nobody has seen.
   void wait();
-  // The same for at most `timeout`; false if the work goes on.
+  // Like `wait`, but returns false if the work has not ended within `timeout`.
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout);
-  // Waits, then gives up the lock, threads and memory, even if it throws. Reading still works.
+  // Calls `wait`, and releases the lock, threads and memory even if that throws. `restore` still
+  // works afterwards.
   void close();
 
  private:
@@ -184,8 +195,8 @@ class Checkpointer {
   std::unique_ptr<Impl> impl_;
 };
 
-// Blocks for every save in this process, prints each failure that nobody has seen, and says whether
-// all was well. It runs by itself at exit; call it before leaving through _exit.
+// Waits for every save in this process, prints each failure that was never thrown, and returns true
+// if there was none. It runs automatically at exit, but not if the process ends through _exit.
 bool finish_saves();
 
 }  // namespace headrace

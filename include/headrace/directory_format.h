@@ -21,8 +21,10 @@ enum class DirectoryFormat : std::uint8_t {
 // Changes the symbolic links through which Lightning names steps. A step that was saved with
 // aliases is deleted when the last of them is removed or replaced.
 struct AliasUpdate {
-  std::vector<std::filesystem::path> names{};    // absolute; these come to lead to the step
-  std::vector<std::filesystem::path> removed{};  // absolute; these go once that is durable
+  // The absolute paths that are to become links to the step.
+  std::vector<std::filesystem::path> names{};
+  // The absolute paths of links to remove, once the new ones are durable.
+  std::vector<std::filesystem::path> removed{};
 };
 
 struct CommitOptions {

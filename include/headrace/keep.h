@@ -6,14 +6,14 @@
 
 namespace headrace {
 
-// Which checkpoints stay after a commit. One that any rule names is kept, and so is the newest
-// whose parameters have no NaN. Only those of the job's own run are deleted.
+// Says which checkpoints stay after a commit. A checkpoint is kept if any rule names it, or if it
+// is the newest whose parameters have no NaN. Only checkpoints of the job's own run are deleted.
 struct Keep {
   enum class Mode : std::uint8_t { min, max };
 
-  std::int64_t last = 1;                // the most recent commits
-  std::optional<std::int64_t> every{};  // steps that are multiples of this
-  std::optional<std::string> best{};    // the one with the best value of this metric
+  std::int64_t last = 1;                // Keeps this many of the newest commits.
+  std::optional<std::int64_t> every{};  // Keeps the steps that are multiples of this.
+  std::optional<std::string> best{};    // Keeps the step with the best value of this metric.
   Mode mode = Mode::min;
 };
 

@@ -12,12 +12,12 @@ class WriteGuard;
 
 // Where a rank's box lies in a tensor that the ranks share.
 struct Portion {
-  Dims whole;  // its shape
+  Dims whole;  // The shape of the whole tensor.
   Dims origin;
   // No other rank holds this box, so it need not be compared with theirs.
   bool sole = false;
 
-  // Whether a box of this shape at the origin lies within the whole.
+  // Returns whether a box of this shape at the origin lies within the whole.
   [[nodiscard]] bool holds(const Dims& shape) const noexcept {
     bool inside = whole.size() == shape.size() && origin.size() == shape.size();
     for (std::size_t axis = 0; inside && axis < shape.size(); ++axis) {
@@ -33,13 +33,15 @@ struct NamedTensor {
   // The caller will not write this before Checkpointer::fence, so a save may copy it after the
   // call. Other tensors are copied at the call.
   bool fenced = false;
-  // For a shard. A rank lists its boxes of one tensor together, under one name; if it has none, it
-  // lists an empty one.
+  // Set this for a shard. A rank lists its boxes of one tensor together, under one name. A rank
+  // that has no box lists an empty one.
   std::optional<Portion> portion{};
-  // Set by a framework's adapter, which cannot promise the above for a fenced host tensor. It keeps
-  // the values through an early write, and lives as long as the tensor's owner.
+  // A framework's adapter sets this for a fenced host tensor, because it cannot keep the program
+  // from writing early. The guard preserves the values through such a write, and must live as long
+  // as the tensor's owner.
   WriteGuard* guard = nullptr;
-  // A save looks for NaN in parameters, so that a diverged run keeps its last checkpoint without.
+  // A save looks for NaN in parameters, so that a run that has diverged keeps its last checkpoint
+  // without NaN.
   bool parameter = false;
 };
 
@@ -47,8 +49,8 @@ struct NamedTensor {
 struct Entry {
   std::string name;
   std::vector<NamedTensor> tensors{};
-  // JSON text for all that is not a tensor; docs/format.md gives the form that Python reads.
-  // Empty means a plain dict of the tensors.
+  // JSON text for everything that is not a tensor, in the form that docs/format.md defines. If it
+  // is empty, Python reads the entry as a plain dict of the tensors.
   std::string tree{};
 };
 

@@ -32,7 +32,7 @@ void bind_reducer(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_sharded_copy(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
-void bind_inspection(nb::module_& module);
+void bind_checkpoint_source(nb::module_& module);
 void bind_directory(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_signals(nb::module_& module);

@@ -77,7 +77,8 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
             const std::vector<bool>& fenced, const std::vector<bool>& parameters,
             const nb::list& parts, Metrics metrics, const SaveFiles& files,
             const std::vector<DeviceFields>& devices) {
-  const StorageGuards* guards = views.guards.get();  // the tensors keep them
+  // The tensors keep the guards alive.
+  const StorageGuards* guards = views.guards.get();
   std::vector<Tensor> tensors = views.take(PyObjectRef::of(views.owners));
   State state;
   std::size_t next = 0;
@@ -147,7 +148,8 @@ std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make
   nb::object plan;
   const auto planner = [&](Checkpoint& checkpoint) {
     return call_python([&] {
-      plan.reset();  // its new tensors go before the next plan's are made
+      // This frees the plan's new tensors before those of the next plan are allocated.
+      plan.reset();
       plan = make_plan(nb::cast(&checkpoint, nb::rv_policy::reference));
       return convert(plan);
     });

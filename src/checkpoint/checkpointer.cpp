@@ -29,8 +29,8 @@ constexpr std::size_t smallest_budget = 64 << 10;
 constexpr const char* all_ranks_advice =
     "; every rank has to make this call, unless the checkpointer is made with distributed=False";
 
-// Each would otherwise take itself for the whole job.
-void refuse_lone_rank() {
+// Without this check, every rank would save as if it were the whole job.
+void require_joined_ranks() {
   if (const auto launch = multi_rank_launcher_env()) {
     fail(Kind::invalid, "this job has ", launch->ranks, " ranks (", launch->variable,
          "), and the checkpointer cannot reach the others: initialize torch.distributed first (in "
@@ -51,9 +51,10 @@ struct Checkpointer::Impl {
   }
 
   struct InFlight {
-    std::weak_ptr<Save> save;
+    std::weak_ptr<SaveOperation> save;
     Task committed;
-    std::vector<Task> unreported;  // each task, until it has ended well or its failure was thrown
+    // A task stays here until it has succeeded or its failure has been thrown.
+    std::vector<Task> unreported;
   };
 
   // A forked child has no save in flight, and may not take its parent's mutex.
@@ -79,13 +80,16 @@ struct Checkpointer::Impl {
 
   void refuse_forked_child() const {
     if (!owner_process.inherited()) return;
-    fail(Kind::invalid, "the checkpointer of ", root.native(), " belongs to the parent process");
+    fail(Kind::invalid, "the checkpointer of ", root.native(),
+         " belongs to the parent process; make a new checkpointer in this one");
   }
 
   [[nodiscard]] std::unique_lock<std::mutex> lock_for_writing() {
     refuse_forked_child();
-    std::unique_lock lock(writing);
-    if (closed) fail(Kind::invalid, "the checkpointer of ", root.native(), " is closed");
+    std::unique_lock lock(write_mutex);
+    if (closed)
+      fail(Kind::invalid, "the checkpointer of ", root.native(),
+           " is closed; make a new one to save again");
     return lock;
   }
 
@@ -93,21 +97,21 @@ struct Checkpointer::Impl {
     if (!owner_process.inherited()) repository.warnings().deliver(options.warn);
   }
 
-  // Held through each call that all ranks make.
-  [[nodiscard]] std::unique_lock<std::mutex> lock_for_meeting() {
+  // Returns the lock that is held during each call that all ranks make together.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_for_collective() {
     if (joined) refuse_forked_child();
-    if (!joined && options.distributed != false) refuse_lone_rank();
-    return joined ? std::unique_lock(meeting) : std::unique_lock<std::mutex>();
+    if (!joined && options.distributed != false) require_joined_ranks();
+    return joined ? std::unique_lock(collective_mutex) : std::unique_lock<std::mutex>();
   }
 
   bool any_rank(const char* call, bool yes) {
     if (!joined) return yes;
-    const auto lock = lock_for_meeting();
-    return foreground.agree(call, {}, yes);
+    const auto lock = lock_for_collective();
+    return foreground.check_all(call, {}, yes);
   }
 
   void release() {
-    const std::scoped_lock lock(writing);
+    const std::scoped_lock lock(write_mutex);
     closed = true;
     settle();
     resources.reset();
@@ -117,7 +121,8 @@ struct Checkpointer::Impl {
     std::unique_lock state_lock(mutex);
     terminated = terminated || (listener && !joined && listener->received());
     const auto last =
-        std::move(listener);  // it may wait for saves as it goes, so not under `mutex`
+        // The destructor of the listener may wait for saves, so it must not run under `mutex`.
+        std::move(listener);
     state_lock.unlock();
     restore_signal_handlers();
   }
@@ -127,17 +132,17 @@ struct Checkpointer::Impl {
   const CheckpointerOptions options;
   Repository repository;
 
-  std::mutex writing;  // held through a save, a removal or a close
+  std::mutex write_mutex;  // This is held during a save, a removal or a close.
   std::atomic<bool> closed = false;
   StagingMemory staging{options.memory_budget};
-  std::optional<SaveResources> resources;  // from the first save until the close
+  std::optional<SaveResources> resources;  // These exist from the first save until the close.
   Coordinator background;
 
   std::atomic<bool> joined = false;
-  std::mutex meeting;
-  Coordinator foreground;  // it stays after `close`, for restoring
+  std::mutex collective_mutex;
+  Coordinator foreground;  // This outlives `close`, because `restore` still works then.
 
-  mutable std::mutex mutex;  // never held while blocked
+  mutable std::mutex mutex;  // This is never held during a wait.
   InFlight current;
   std::unique_ptr<SignalListener> listener;
   bool terminated = false;
@@ -150,26 +155,30 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
   refuse_url(directory);
   if (options.keep) validate(*options.keep);
   if (options.memory_budget && *options.memory_budget < smallest_budget) {
-    fail(Kind::invalid, "the memory budget is in bytes, and must be at least ", smallest_budget);
+    fail(Kind::invalid, "the memory budget is in bytes, and must be at least ", smallest_budget,
+         ", but it is ", *options.memory_budget);
   }
   if (options.timeout.count() <= 0) fail(Kind::invalid, "the timeout must be positive");
-  const Path root = absolute(directory);  // the process may change its folder later
+  // The process may change its working directory later.
+  const Path root = absolute(directory);
   impl_ =
       std::make_unique<Impl>(root.has_filename() ? root : root.parent_path(), std::move(options));
 }
 
 Checkpointer::~Checkpointer() {
   if (impl_->owner_process.inherited()) {
-    std::ignore = impl_.release();  // its threads and its lock stayed in the parent
+    // The threads and the lock belong to the parent, so a forked child leaks the object.
+    std::ignore = impl_.release();
   } else {
     impl_->release();
-    impl_->repository.warnings().deliver({});  // the caller's sink may be gone by now
+    // The caller's warning function may be gone by now.
+    impl_->repository.warnings().deliver({});
   }
 }
 
 void Checkpointer::join(std::unique_ptr<Peers> peers) {
   Impl& self = *impl_;
-  const std::scoped_lock lock(self.writing, self.meeting);
+  const std::scoped_lock lock(self.write_mutex, self.collective_mutex);
   if (self.joined || self.resources) {
     fail(Kind::invalid, "the checkpointer of ", self.root.native(),
          " has already joined ranks, or has saved without them");
@@ -182,11 +191,11 @@ void Checkpointer::join(std::unique_ptr<Peers> peers) {
 
 void Checkpointer::decline(std::int64_t step, const std::string& reason) {
   if (!impl_->joined) return;
-  const auto lock = impl_->lock_for_meeting();
+  const auto lock = impl_->lock_for_collective();
   // This rank is about to raise its own failure.
   attempt([&] {
-    impl_->foreground.agree(text("save of step ", step),
-                            std::make_exception_ptr(Error(Kind::invalid, reason)));
+    impl_->foreground.check_all(text("save of step ", step),
+                                std::make_exception_ptr(Error(Kind::invalid, reason)));
   });
 }
 
@@ -194,35 +203,37 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   refuse_inside_operation("save");
   Impl& self = *impl_;
   auto lock = self.lock_for_writing();
-  auto meeting = self.lock_for_meeting();
+  auto collective_lock = self.lock_for_collective();
   const timeline::Span span("save");
-  std::shared_ptr<Save> save;
+  std::shared_ptr<SaveOperation> save;
   const auto prepare = [&] {
     if (step < 0) fail(Kind::invalid, "a step cannot be negative, and this one is ", step);
-    Layout layout(std::move(state), !self.joined);
-    validate_attachments(options.files, layout);
+    SavePlan plan(std::move(state), !self.joined);
+    validate_attachments(options.files, plan);
     stall_host(self.in_flight().committed, storage_stall);
     self.report();
-    if (self.repository.has_lost_lock()) self.settle();  // the last save may still be using it
+    // The last save may still be using the lost lock.
+    if (self.repository.has_lost_lock()) self.settle();
     if (self.background.rank() == 0) self.repository.check_save(step, options.commit);
     if (!self.resources) self.resources.emplace(self.staging);
-    save = std::make_shared<Save>(
-        step, std::move(layout), std::move(options),
-        Save::Site{self.repository, self.options, *self.resources, self.background});
+    save = std::make_shared<SaveOperation>(
+        step, std::move(plan), std::move(options),
+        SaveOperation::SaveContext{self.repository, self.options, *self.resources,
+                                   self.background});
   };
-  self.foreground.agree(text("save of step ", step), attempt(prepare));
+  self.foreground.check_all(text("save of step ", step), attempt(prepare));
 
-  const auto [committed, tidied] = save->start();
+  const auto [committed, cleaned_up] = save->start();
   {
     const std::scoped_lock state_lock(self.mutex);
     self.current.save = save;
     self.current.committed = committed;
-    self.current.unreported.insert(self.current.unreported.end(), {committed, tidied});
+    self.current.unreported.insert(self.current.unreported.end(), {committed, cleaned_up});
   }
   check_at_exit(committed);
-  check_at_exit(tidied);
+  check_at_exit(cleaned_up);
   lock = {};
-  meeting = {};
+  collective_lock = {};
   self.deliver_warnings();
   return committed;
 }
@@ -259,17 +270,17 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   refuse_inside_operation("restore");
   impl_->in_flight().committed.settle();
   const timeline::Span span("restore");
-  Coordinator nobody;
-  // A child of a rank has inherited the launcher's variables, but has no other ranks to meet.
-  const bool meets = !options.alone && (impl_->joined || !find_rank_ancestors().owner);
-  const auto lock = meets ? impl_->lock_for_meeting() : std::unique_lock<std::mutex>();
+  Coordinator single_rank;
+  // A child process of a rank inherits the launcher's variables, but it is not one of the ranks.
+  const bool is_collective = !options.alone && (impl_->joined || !find_rank_ancestors().owner);
+  const auto lock = is_collective ? impl_->lock_for_collective() : std::unique_lock<std::mutex>();
   // A forked child reads for itself, and may not take its parent's mutexes.
-  JobHistory childs(impl_->root, false);
+  JobHistory child_history(impl_->root, false);
   const bool is_child = impl_->owner_process.inherited();
   const auto step = restore_from(impl_->repository, planner, options, impl_->options,
-                                 options.alone ? nobody : impl_->foreground,
-                                 is_child ? childs : impl_->repository.history());
-  if (meets && !is_child && impl_->foreground.rank() == 0 && options.folder.empty()) {
+                                 options.alone ? single_rank : impl_->foreground,
+                                 is_child ? child_history : impl_->repository.history());
+  if (is_collective && !is_child && impl_->foreground.rank() == 0 && options.folder.empty()) {
     impl_->repository.warn_if_locked();
   }
   impl_->deliver_warnings();
@@ -339,7 +350,8 @@ void Checkpointer::wait() {
 
 bool Checkpointer::wait_for(std::chrono::nanoseconds timeout) {
   const std::vector<Task> tasks = impl_->in_flight().unreported;
-  if (!tasks.empty() && !tasks.back().settle_for(timeout)) return false;  // they end in order
+  // The tasks end in order.
+  if (!tasks.empty() && !tasks.back().settle_for(timeout)) return false;
   impl_->report();
   impl_->deliver_warnings();
   return true;

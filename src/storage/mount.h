@@ -19,7 +19,7 @@ std::string describe_mount(const Path& path);
 // of folders or durable syncs.
 void refuse_unsafe_mount(const Path& directory);
 
-// Says whether this is the name under which a network mount keeps a deleted file that is open.
+// Returns whether this is the name under which a network mount keeps a deleted file that is open.
 bool is_deleted_but_open(std::string_view name);
 
 // NFS may go on for this long denying a name that another machine has made.

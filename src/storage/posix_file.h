@@ -39,7 +39,7 @@ class PosixFile final : public RandomAccessFile, public WritableFile, public Fol
   void reserve(std::uint64_t bytes) const;
   void sync() const;
 
-  // Takes the file's lock, which lasts until the file is closed. Gives false if another holds it,
+  // Takes the file's lock, which lasts until the file is closed. Returns false if another holds it,
   // and true on a mount that has no locks.
   bool try_lock();
   [[nodiscard]] bool is_locked_by_another_process() const;
@@ -56,7 +56,7 @@ class PosixFile final : public RandomAccessFile, public WritableFile, public Fol
   bool locked_ = false;
 };
 
-// Says whether this errno means that the file system lacks a feature.
+// Returns whether this errno means that the file system lacks a feature.
 bool is_unsupported(int code);
 inline bool is_transient(int code) { return code == EIO || code == ESTALE; }
 

@@ -44,14 +44,14 @@ class RandomAccessFile {
  public:
   virtual ~RandomAccessFile() = default;
 
-  // Gives the file's size, or none if it is not a regular file.
+  // Returns the file's size, or none if it is not a regular file.
   [[nodiscard]] virtual std::optional<std::uint64_t> size() const = 0;
-  // Gives the number of bytes read, which is less than `bytes` only at the end of the file.
+  // Returns the number of bytes read, which is less than `bytes` only at the end of the file.
   virtual std::size_t read(void* data, std::size_t bytes, std::uint64_t offset) const = 0;
-  // Says whether a buffered read of this range would mostly come from memory.
+  // Returns whether a buffered read of this range would mostly come from memory.
   [[nodiscard]] virtual bool is_cached(std::uint64_t offset, std::size_t bytes) const noexcept = 0;
 
-  // Gives the first `bytes` of the file, or all of it if it is shorter.
+  // Returns the first `bytes` of the file, or all of it if it is shorter.
   [[nodiscard]] std::string read_start(std::size_t bytes) const;
 };
 
@@ -71,7 +71,7 @@ class Folder {
   virtual ~Folder() = default;
 
   [[nodiscard]] virtual const Path& path() const noexcept = 0;
-  // Says whether its path still leads to this folder.
+  // Returns whether its path still leads to this folder.
   [[nodiscard]] virtual bool is_in_place() const = 0;
   [[nodiscard]] virtual std::unique_ptr<RandomAccessFile> open(const std::string& name,
                                                                Io io) const = 0;
@@ -84,10 +84,10 @@ class DirectoryLock {
 
   // Throws if the path now leads to another directory than the one that was locked.
   virtual void refuse_replaced() const = 0;
-  // Gives false once the lock, or the whole directory, has been moved or deleted.
+  // Returns false once the lock, or the whole directory, has been moved or deleted.
   [[nodiscard]] virtual bool is_held() const = 0;
-  // Takes a lost lock again, unless the directory was replaced. Gives true if the directory itself
-  // had gone, and had to be made again. No other call may run at the same time.
+  // Takes a lost lock again, unless the directory was replaced. Returns true if the directory
+  // itself had gone, and had to be made again. No other call may run at the same time.
   virtual bool renew() = 0;
 };
 
@@ -95,13 +95,13 @@ class Storage {
  public:
   virtual ~Storage() = default;
 
-  // Gives the names in a folder, or nothing if it does not exist.
+  // Returns the names in a folder, or nothing if it does not exist.
   [[nodiscard]] virtual std::vector<std::string> list(const Path& folder) const = 0;
-  // Gives the type of the path itself, and does not follow a link.
+  // Returns the type of the path itself, and does not follow a link.
   [[nodiscard]] virtual FileType type(const Path& path) const = 0;
-  // Describes what the path leads to, through links. Gives none if it leads nowhere.
+  // Describes what the path leads to, through links. Returns nothing if it leads nowhere.
   [[nodiscard]] virtual std::optional<FileStatus> status(const Path& path) const = 0;
-  // Gives the path with every link followed. Its end need not exist.
+  // Returns the path with every link followed. Its end need not exist.
   [[nodiscard]] virtual Path resolve(const Path& path) const = 0;
 
   [[nodiscard]] virtual std::unique_ptr<Folder> open_folder(const Path& path) const = 0;
@@ -115,17 +115,18 @@ class Storage {
   virtual void make_link(const Path& path, const Path& target) const = 0;
   // Moves a file or a folder atomically. It replaces a file, a link or an empty folder.
   virtual void rename(const Path& from, const Path& to) const = 0;
-  // Swaps two names atomically, or gives false if the store cannot.
+  // Swaps two names atomically, or returns false if the store cannot.
   [[nodiscard]] virtual bool exchange(const Path& a, const Path& b) const = 0;
-  // Deletes a file, a link or an empty folder, which may be gone already. Gives false if it has to
-  // stay for now: a network mount keeps a file while a reader has it open, and so its folder too.
+  // Deletes a file, a link or an empty folder, which may be gone already. Returns false if it has
+  // to stay for now: a network mount keeps a file while a reader has it open, and so its folder
+  // too.
   virtual bool remove(const Path& path) const = 0;
   virtual void sync_folder(const Path& path) const = 0;
 
   // Creates the directory and its `private_folder`, and takes the lock in that. Throws if another
   // writer holds it, or if the store cannot hold checkpoints there.
   [[nodiscard]] virtual std::unique_ptr<DirectoryLock> lock(const Path& private_folder) const = 0;
-  // Says whether another process holds that lock. It does not take the lock.
+  // Returns whether another process holds that lock. It does not take the lock.
   [[nodiscard]] virtual bool is_locked(const Path& private_folder) const = 0;
 
   // The rest are built from the calls above.
@@ -142,7 +143,7 @@ class Storage {
   void refuse_dangling_link(const Path& path) const;
 };
 
-// Gives the store that holds `path`. Today that is always the POSIX file system.
+// Returns the store that holds `path`. The only one is the POSIX file system.
 const Storage& storage_for(const Path& path);
 
 [[noreturn]] void fail_on(const Path& path, std::string_view action, int code);

@@ -18,13 +18,14 @@ constexpr std::uint64_t digest_mask = (std::uint64_t{1} << digest_bits) - 1;
 constexpr std::uint64_t failed_bit = std::uint64_t{1} << 62;
 constexpr std::uint64_t yes_bit = std::uint64_t{1} << 63;
 
-// What the notice of a long wait adds, in a call of the program's and in the background.
+// The notice of a long wait adds the first text in a call by the program, and the second in the
+// background.
 constexpr std::string_view absent_from_call =
     "Every rank has to make this call, unless the checkpointer is made with distributed=False.";
 constexpr std::string_view slow_in_background =
     "The save goes on in the background, and is committed once every rank has written its part.";
 
-struct Statement {
+struct RankStatus {
   std::string call{};
   bool failed = false;
   Kind kind = Kind::ranks;
@@ -36,7 +37,7 @@ struct Statement {
   }
 };
 
-Statement statement_of(int rank, const std::string& call, const std::exception_ptr& failure) {
+RankStatus status_of(int rank, const std::string& call, const std::exception_ptr& failure) {
   try {
     if (failure) std::rethrow_exception(failure);
     return {call};
@@ -53,37 +54,37 @@ Statement statement_of(int rank, const std::string& call, const std::exception_p
   }
 }
 
-// What every rank is to hear. It has no call if the calls differ.
-Statement verdict_of(const std::vector<std::string>& messages, const std::string& advice) {
-  std::vector<Statement> all;
+// Returns the failure that every rank is to throw. Its `call` is empty if the calls differ.
+RankStatus combine_statuses(const std::vector<std::string>& messages, const std::string& advice) {
+  std::vector<RankStatus> all;
   all.reserve(messages.size());
-  for (const std::string& message : messages) all.push_back(wire::decode<Statement>(message));
-  const auto stray = std::ranges::find_if(
-      all, [&](const Statement& each) { return each.call != all.front().call; });
-  if (stray != all.end()) {
-    const auto rank = static_cast<int>(stray - all.begin());
+  for (const std::string& message : messages) all.push_back(wire::decode<RankStatus>(message));
+  const auto different = std::ranges::find_if(
+      all, [&](const RankStatus& each) { return each.call != all.front().call; });
+  if (different != all.end()) {
+    const auto rank = static_cast<int>(different - all.begin());
     return {.message = text("the ranks disagree: rank 0 called ", all.front().call, ", but rank ",
-                            rank, " called ", stray->call, advice),
+                            rank, " called ", different->call, advice),
             .ranks = {rank}};
   }
-  return std::ranges::max(all, {}, [](const Statement& each) {
+  return std::ranges::max(all, {}, [](const RankStatus& each) {
     return std::pair(each.failed, each.kind != Kind::damaged);
   });
 }
 
 }  // namespace
 
-template <typename Talk>
-auto Coordinator::explained(const std::string& call, const Talk& talk) {
+template <typename Exchange>
+auto Coordinator::with_context(const std::string& call, const Exchange& exchange) {
   const WaitContext context(call, advice_.empty() ? slow_in_background : absent_from_call);
   try {
-    return talk();
+    return exchange();
   } catch (const RankError& error) {
     throw RankError(text("in ", call, ", ", error.what(), advice_), error.ranks());
   }
 }
 
-bool Coordinator::agree(const std::string& call, const std::exception_ptr& failure, bool yes) {
+bool Coordinator::check_all(const std::string& call, const std::exception_ptr& failure, bool yes) {
   if (!peers_) {
     if (failure) std::rethrow_exception(failure);
     return yes;
@@ -93,9 +94,9 @@ bool Coordinator::agree(const std::string& call, const std::exception_ptr& failu
                             (failure ? failed_bit : 0) | (yes ? yes_bit : 0);
   std::uint64_t all = 0;
   try {
-    all = explained(call, [&] { return peers_->any(own, timeout_); });
+    all = with_context(call, [&] { return peers_->any(own, timeout_); });
   } catch (const RankError&) {
-    if (failure) std::rethrow_exception(failure);  // it came first
+    if (failure) std::rethrow_exception(failure);  // This rank's own failure came first.
     throw;
   }
   if ((all & failed_bit) != 0 || (all & (all >> digest_bits) & digest_mask) != 0)
@@ -104,29 +105,31 @@ bool Coordinator::agree(const std::string& call, const std::exception_ptr& failu
 }
 
 void Coordinator::raise(const std::string& call, const std::exception_ptr& failure) {
-  const Statement own = statement_of(rank(), call, failure);
-  const auto verdict = wire::decode<Statement>(explained(call, [&] {
+  const RankStatus own = status_of(rank(), call, failure);
+  const auto combined = wire::decode<RankStatus>(with_context(call, [&] {
     std::vector<std::string> messages = peers_->gather(wire::encode(own), timeout_);
-    if (rank() == 0) messages.assign(messages.size(), wire::encode(verdict_of(messages, advice_)));
+    if (rank() == 0)
+      messages.assign(messages.size(), wire::encode(combine_statuses(messages, advice_)));
     return peers_->scatter(messages, timeout_);
   }));
-  if (failure && (own.kind != Kind::damaged || verdict.kind == Kind::damaged))
+  if (failure && (own.kind != Kind::damaged || combined.kind == Kind::damaged))
     std::rethrow_exception(failure);
-  if (verdict.kind == Kind::damaged) throw Error(Kind::damaged, verdict.message);
-  throw RankError(verdict.message, verdict.ranks);
+  if (combined.kind == Kind::damaged) throw Error(Kind::damaged, combined.message);
+  throw RankError(combined.message, combined.ranks);
 }
 
-std::string Coordinator::consult(const std::string& call, const std::function<std::string()>& say,
-                                 const Decide& decide) {
-  if (!peers_) return std::move(decide({say()}).front());
+std::string Coordinator::gather_scatter(const std::string& call,
+                                        const std::function<std::string()>& request,
+                                        const Decide& decide) {
+  if (!peers_) return std::move(decide({request()}).front());
   std::string own;
-  agree(call, attempt([&] { own = say(); }));
+  check_all(call, attempt([&] { own = request(); }));
   std::vector<std::string> messages =
-      explained(call, [&] { return peers_->gather(own, timeout_); });
-  agree(call, attempt([&] {
-          if (rank() == 0) messages = decide(std::move(messages));
-        }));
-  return explained(call, [&] { return peers_->scatter(messages, timeout_); });
+      with_context(call, [&] { return peers_->gather(own, timeout_); });
+  check_all(call, attempt([&] {
+              if (rank() == 0) messages = decide(std::move(messages));
+            }));
+  return with_context(call, [&] { return peers_->scatter(messages, timeout_); });
 }
 
 }  // namespace headrace

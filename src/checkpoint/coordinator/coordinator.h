@@ -11,34 +11,36 @@
 
 namespace headrace {
 
-// Keeps the ranks in step: whatever fails on one is thrown on all, at the same call. With no peers,
-// this process is the whole council. For one thread at a time.
+// Keeps the ranks in step, so that a failure on one rank is thrown on all of them at the same call.
+// Without peers, this process is the only rank. One thread may use it at a time.
 class Coordinator {
  public:
   Coordinator() = default;
-  // `advice` is added to the error when another rank does not make the same call. A council
-  // that works in the background has none, since the program cannot leave out its calls.
+  // `advice` is added to the error when another rank does not make the same call. A coordinator
+  // that works in the background has none, because the program cannot leave out its calls.
   Coordinator(std::unique_ptr<Peers> peers, Peers::Timeout timeout, std::string advice = {})
       : peers_(std::move(peers)), timeout_(timeout), advice_(std::move(advice)) {}
 
   [[nodiscard]] int rank() const noexcept { return peers_ ? peers_->rank() : 0; }
   [[nodiscard]] int size() const noexcept { return peers_ ? peers_->size() : 1; }
 
-  // Gives whether any rank says `yes`. Throws if they make different calls, or any has a failure:
-  // its own on that rank, and elsewhere one that names it. Damage stays damage, unless there is
-  // worse.
-  bool agree(const std::string& call, const std::exception_ptr& failure = {}, bool yes = false);
+  // Returns whether any rank passes `yes`. Throws on all ranks if they make different calls, or if
+  // any passes a failure. That rank rethrows its own failure, and the others throw an error that
+  // names it. A damaged checkpoint is reported as damage on every rank, unless some rank has
+  // another failure.
+  bool check_all(const std::string& call, const std::exception_ptr& failure = {}, bool yes = false);
 
-  // Rank 0 reads what every rank has to `say`, and answers each.
+  // Gathers each rank's `request` on rank 0, which computes one reply for each rank with `decide`.
+  // Returns this rank's reply.
   using Decide = std::function<std::vector<std::string>(std::vector<std::string>)>;
-  std::string consult(const std::string& call, const std::function<std::string()>& say,
-                      const Decide& decide);
+  std::string gather_scatter(const std::string& call, const std::function<std::string()>& request,
+                             const Decide& decide);
 
  private:
   [[noreturn]] void raise(const std::string& call, const std::exception_ptr& failure);
-  // Adds the call and the advice to what the peers throw.
-  template <typename Talk>
-  auto explained(const std::string& call, const Talk& talk);
+  // Runs `exchange`, and adds the call and the advice to any error from the peers.
+  template <typename Exchange>
+  auto with_context(const std::string& call, const Exchange& exchange);
 
   std::unique_ptr<Peers> peers_;
   Peers::Timeout timeout_{};

@@ -1,6 +1,6 @@
-// What ranks tell each other, as bytes. Both ends are one release on one kind of machine, and
-// nothing is stored, so it is the plainest form there is. A struct takes part by giving its members
-// from a static `fields(self)`.
+// Encodes the messages between ranks. Both ends run one release on one kind of machine, and no
+// message is stored, so scalars are copied as raw bytes. A struct is serializable if a static
+// `fields(self)` returns its members.
 #pragma once
 
 #include <algorithm>

@@ -96,7 +96,8 @@ void append(std::string& out, std::string_view key, const std::vector<Integer>& 
   out += ']';
 }
 
-// A large job has millions of pieces, which are only numbers, and too many to make objects of.
+// A large job has millions of pieces. They hold only numbers, so they are written as text without
+// building JSON objects.
 std::string write(const TensorRecord& tensor) {
   std::string out = Json{{"name", tensor.name}, {"dtype", name_of(tensor.dtype)}}.dump();
   out.pop_back();
@@ -116,7 +117,7 @@ std::string write(const TensorRecord& tensor) {
   return out + "]}";
 }
 
-// Records go one to a line, and each is text before the next is built, so a large manifest is never
+// Each record is serialized on its own line before the next is built, so a large manifest is never
 // held as a tree of objects.
 template <typename Record, typename ToText>
 std::string lines(const std::vector<Record>& records, const ToText& to_text) {
@@ -125,7 +126,8 @@ std::string lines(const std::vector<Record>& records, const ToText& to_text) {
   return out + "]";
 }
 
-// The parser skips a leading byte-order mark and stops at a null, but not within a manifest.
+// The JSON parser accepts a leading byte-order mark and stops at a null, but neither is valid in
+// the middle of a manifest.
 bool is_json_value(const std::string& json) {
   return !json.starts_with('\xEF') && json.find('\0') == std::string::npos && Json::accept(json);
 }
@@ -144,7 +146,7 @@ std::string write(const EntryRecord& entry) {
          lines(entry.tensors, [](const TensorRecord& each) { return write(each); }) + "}";
 }
 
-// Reading. The library's own conversions would round and wrap, so numbers go through `count`.
+// Reading. The JSON library's conversions would round and wrap, so numbers go through `count`.
 
 template <typename Integer>
 Integer count(const Json& value) {
@@ -229,7 +231,8 @@ auto with_json_errors_as(Kind kind, const Work& work) {
   }
 }
 
-// Counted without parsing, so that a hostile depth never reaches recursive code.
+// The depth is counted without parsing, so that text that is nested too deeply never reaches
+// recursive code.
 std::size_t nesting_depth(std::string_view json) {
   std::size_t depth = 0;
   std::size_t deepest = 0;

@@ -26,19 +26,21 @@ inline constexpr std::size_t max_manifest_depth = 256;
 inline constexpr std::size_t max_tensor_rank = 64;
 inline constexpr std::size_t max_chunk_bytes = 64 << 20;
 
-// All that listing and retention need. Its form is the same in every format version.
+// The part of a manifest that listing and retention need. Its form is the same in every format
+// version.
 struct StepMetadata {
   int version = format_version;
   std::int64_t step = 0;
-  std::int64_t sequence = 0;  // commit order; see CheckpointId
+  std::int64_t sequence = 0;  // The order of commits. See CheckpointId.
   int ranks = 1;
   Metrics metrics{};
   std::int64_t branch = 0;
-  History continues{};  // ends with the checkpoint that this one continues
+  History continues{};  // This ends with the checkpoint that this one continues.
   // Other checkpoints that its job knew to be damaged.
   std::vector<CheckpointId> damaged{};
-  std::string nan{};  // the name of a parameter that holds NaN, if any does
-  // The places in the history of the stock Trainer's checkpoints that lay beside it.
+  std::string nan{};  // The name of a parameter that holds NaN, if any does.
+  // The positions in the history of the stock Trainer's checkpoints that were in the same
+  // directory.
   std::vector<CheckpointId> stock{};
 
   [[nodiscard]] CheckpointId id() const noexcept { return {sequence, step, branch}; }
@@ -46,11 +48,11 @@ struct StepMetadata {
 
 struct FileRecord {
   std::string name;
-  std::uint64_t header_bytes = 0;  // 0 for a file that is not safetensors
+  std::uint64_t header_bytes = 0;  // This is 0 for a file that is not safetensors.
   std::uint64_t header_checksum = 0;
   std::uint64_t data_bytes = 0;
   std::uint64_t chunk_bytes = 0;
-  std::vector<std::uint64_t> checksums{};  // of each chunk of the data
+  std::vector<std::uint64_t> checksums{};  // One for each chunk of the data.
 
   static auto fields(auto& self) {
     return std::tie(self.name, self.header_bytes, self.header_checksum, self.data_bytes,
@@ -61,14 +63,14 @@ struct FileRecord {
 // A box of a tensor, stored row-major.
 struct StoredPiece {
   std::size_t file = 0;
-  std::uint64_t offset = 0;  // within the file's data
+  std::uint64_t offset = 0;  // The offset within the file's data.
   Dims origin;
   Dims shape;
 
   friend auto operator<=>(const StoredPiece&, const StoredPiece&) = default;
 };
 
-// A record that lists ranks is theirs; one that lists none is everyone else's.
+// A record applies to the ranks that it lists. One that lists none applies to all other ranks.
 using Ranks = std::vector<int>;
 
 struct TensorRecord {
@@ -96,20 +98,22 @@ struct Manifest {
   std::vector<EntryRecord> entries;
 };
 
-// Throws if the result would be past a limit, so that whatever is saved can be read.
+// Serializes the manifest. Throws if the text would exceed a limit of the reader, so that every
+// saved checkpoint can be read.
 std::string to_text(const Manifest& manifest);
 
-// These check the checksum first, and throw Kind::damaged with the cause; the caller adds the path.
+// These verify the checksum and parse the text. They throw Kind::damaged with the cause, and the
+// caller adds the path.
 StepMetadata parse_summary(std::string_view content);
 Manifest parse_manifest(std::string_view content);
 
 // Throws Kind::damaged unless the records are consistent: see docs/format.md.
 void validate(const Manifest& manifest);
 
-// Whether its pieces, which lie within it, cover each element exactly once.
+// Returns whether the tensor's pieces, which must lie within it, cover each element exactly once.
 bool is_covered(const TensorRecord& tensor);
 
-// Whether `name` can only mean a file directly inside a folder.
+// Returns whether `name` can only mean a file directly inside a folder.
 bool is_plain_file_name(std::string_view name);
 
 }  // namespace headrace

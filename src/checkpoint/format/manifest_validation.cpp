@@ -14,7 +14,7 @@ namespace headrace {
 namespace {
 
 constexpr std::uint64_t max_file_bytes = std::uint64_t{1} << 60;
-// The tiling check doubles with each axis along which a piece ends early.
+// The cost of the coverage check doubles with each axis along which a piece ends early.
 constexpr std::size_t max_cut_axes = 8;
 
 struct Extent {
@@ -25,7 +25,7 @@ struct Extent {
   friend auto operator<=>(const Extent&, const Extent&) = default;
 };
 
-// None if even its strides would overflow.
+// Returns the size in bytes, or nothing if that or a stride would overflow.
 std::optional<std::uint64_t> bytes_of(DType dtype, const Dims& shape) {
   auto bytes = static_cast<std::int64_t>(size_of(dtype));
   for (const std::int64_t extent : shape) {
@@ -46,8 +46,9 @@ void validate_file(const FileRecord& file) {
   }
 }
 
-// A box is +1 at its origin and flips sign at each far face; summed along every axis, those corners
-// give back the box. So pieces cover each element exactly once if only the whole's corner is left.
+// Give a box the weight +1 at its origin, and flip the sign at each far face. Prefix sums of those
+// corners along every axis give back the box. So the pieces cover each element exactly once if all
+// their corners cancel except the origin of the whole tensor.
 bool tiles_exactly(const TensorRecord& tensor) {
   std::map<Dims, std::int64_t> weights;
   for (const StoredPiece& piece : tensor.pieces) {
@@ -95,10 +96,10 @@ void validate_tensor(const TensorRecord& tensor, const std::vector<FileRecord>& 
   if (!is_covered(tensor)) refuse("is not covered exactly by its pieces");
 }
 
-// Each rank must find at most one record of a name.
-class Claims {
+// Checks that at most one record of each name applies to each rank.
+class RankCoverage {
  public:
-  Claims(const EntryRecord& entry, int ranks) : entry_(entry), ranks_(ranks) {}
+  RankCoverage(const EntryRecord& entry, int ranks) : entry_(entry), ranks_(ranks) {}
 
   void add(std::string_view name, const Ranks& ranks) {
     constexpr int everyone_else = -1;
@@ -144,9 +145,9 @@ void validate(const Manifest& manifest) {
   for (const EntryRecord& entry : manifest.entries) {
     if (!names.insert(entry.name).second)
       fail(Kind::damaged, "entry '", entry.name, "' is listed twice");
-    Claims trees(entry, manifest.summary.ranks);
+    RankCoverage trees(entry, manifest.summary.ranks);
     for (const TreeRecord& tree : entry.trees) trees.add("its tree", tree.ranks);
-    Claims tensors(entry, manifest.summary.ranks);
+    RankCoverage tensors(entry, manifest.summary.ranks);
     for (const TensorRecord& tensor : entry.tensors) {
       tensors.add(tensor.name, tensor.ranks);
       validate_tensor(tensor, manifest.files, extents);

@@ -20,7 +20,7 @@ constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 constexpr std::string_view opening = R"({"__metadata__":{"format":"pt","writer":"headrace"})";
 constexpr std::string_view exported_opening = R"({"__metadata__":{"format":"pt"})";
 
-// The format lacks these dtypes, so they are given as their parts.
+// The format lacks these dtypes, so the header describes them by their components.
 std::pair<std::string_view, Dims> as_stored(DType dtype, Dims shape) {
   if (dtype == DType::c32 || dtype == DType::c128) {
     shape.push_back(2);

@@ -10,25 +10,27 @@
 namespace headrace {
 
 inline constexpr std::string_view safetensors_suffix = ".safetensors";
-// The format's limit on the JSON, and the length that precedes it.
+// The format's limit on the JSON, plus the eight bytes of its length.
 inline constexpr std::size_t max_header_bytes = 100'000'000 + 8;
 // The one key that a tensor cannot have.
 inline constexpr std::string_view metadata_key = "__metadata__";
 
-// Builds the header of a safetensors file. We never parse one: the manifest says where all is.
+// Builds the header of a safetensors file. The library never parses one, because the manifest gives
+// every offset.
 class SafetensorsHeader {
  public:
-  // Enough of a file's start for `is_ours`.
+  // `is_ours` needs this many bytes from the start of a file.
   static constexpr std::size_t probe_bytes = 128;
   static bool is_ours(std::string_view start);
 
-  // An exported file does not name us as its writer, or its folder would pass for a checkpoint.
+  // An exported file does not name headrace as its writer, so that its folder is not taken for a
+  // checkpoint.
   enum class Use : std::uint8_t { checkpoint, exported };
   explicit SafetensorsHeader(Use use = Use::checkpoint);
 
   // Tensors lie end to end, in the order in which they are added.
   void add(const std::string& key, const Tensor& tensor);
-  // The length and the JSON, padded with spaces so that the data is aligned for direct I/O.
+  // Returns the length and the JSON, padded with spaces so that the data is aligned for direct I/O.
   std::string finish() &&;
 
  private:

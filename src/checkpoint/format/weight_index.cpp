@@ -12,7 +12,8 @@ std::optional<std::string> weight_index(const Manifest& manifest) {
   if (manifest.summary.ranks == 1 || model == manifest.entries.end()) return std::nullopt;
   nlohmann::json files = nlohmann::json::object();
   std::size_t total = 0;
-  std::set<std::pair<std::size_t, std::uint64_t>> seen;  // a file has tied tensors under one name
+  // A file stores tied tensors under one name.
+  std::set<std::pair<std::size_t, std::uint64_t>> seen;
   for (const TensorRecord& tensor : model->tensors) {
     if (tensor.pieces.empty()) continue;
     const StoredPiece& piece = tensor.pieces.front();

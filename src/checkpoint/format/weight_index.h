@@ -9,8 +9,8 @@ namespace headrace {
 
 inline constexpr const char* weight_index_name = "model.safetensors.index.json";
 
-// Gives the index through which Hugging Face's `from_pretrained` finds weights that several ranks
-// wrote. Gives none for one rank, whose weights are all in model.safetensors.
+// Returns the index through which Hugging Face's `from_pretrained` finds weights that several ranks
+// wrote. Returns nothing for one rank, whose weights are all in model.safetensors.
 std::optional<std::string> weight_index(const Manifest& manifest);
 
 }  // namespace headrace

@@ -48,7 +48,8 @@ std::optional<std::int64_t> Aliases::step_behind(const Path& name) const {
 
 bool Aliases::has_alias(std::int64_t step) const {
   auto names = first_aliases(step);
-  if (!names) return true;  // an alias in a subfolder could not be found
+  // Without the record, an alias in a subfolder could not be found, so the step counts as linked.
+  if (!names) return true;
   for (const std::string& name : storage_.list(root_)) names->push_back(root_ / name);
   return std::ranges::any_of(*names, [&](const Path& name) { return step_behind(name) == step; });
 }

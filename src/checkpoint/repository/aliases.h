@@ -21,13 +21,14 @@ class Aliases {
   // `root` is a directory of the `steps` format.
   explicit Aliases(const Path& root);
 
-  // Gives the aliases that the step was saved with, or none if its record of them is unreadable.
+  // Returns the aliases that the step was saved with, or none if its record of them is unreadable.
   [[nodiscard]] std::optional<std::vector<Path>> first_aliases(std::int64_t step) const;
-  // Says whether one of those, or any link in the directory, still leads to the step.
+  // Returns whether one of those, or any link in the directory, still leads to the step.
   [[nodiscard]] bool has_alias(std::int64_t step) const;
-  // Says whether the step was saved with aliases. Other steps are never deleted for having none.
+  // Returns whether the step was saved with aliases. Other steps are never deleted for having none.
   [[nodiscard]] bool takes_aliases(std::int64_t step) const;
-  // Says whether `name` is a copy of a step in an alias's place, as `scp -r` and `cp -L` leave it.
+  // Returns whether `name` is a copy of a step in an alias's place, as `scp -r` and `cp -L` leave
+  // it.
   [[nodiscard]] bool is_copy(const Path& name) const;
   // Throws if the name is taken by a folder that an alias may not replace.
   void check_name(const Path& name) const;
@@ -48,7 +49,7 @@ class Aliases {
   void point(const Path& name, const Path& target, StepFolders& folders) const;
 
   const Storage& storage_;
-  Path root_;  // with every link resolved
+  Path root_;  // Every link in it is resolved.
 };
 
 }  // namespace headrace

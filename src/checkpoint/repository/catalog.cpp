@@ -22,9 +22,10 @@ bool is_finished_stock_step(const Path& folder) {
   return state.ends_with("\n}") || (state.ends_with('}') && state.find('\n') == std::string::npos);
 }
 
-// A stock checkpoint records no history, so each of ours records the places of those beside it. One
-// that our newest does not know continues that, if it has a higher step and was written later.
-// Any other joins the checkpoints of ours that record no history, which go by step.
+// A stock checkpoint records no history, so each of our commits records the positions of the stock
+// checkpoints that it saw. One that our newest commit has not seen continues that commit, if it has
+// a higher step and was written later. Any other is ordered by step, like our own checkpoints that
+// record no history.
 void place_stock_steps(std::vector<StepInfo>& listed) {
   StepMetadata newest;
   for (const StepInfo& each : listed) {
@@ -127,7 +128,7 @@ std::optional<std::vector<StepInfo>> Catalog::try_to_list(std::set<std::string>&
       const auto type = storage.type(found.folder);
       using enum FileType;
       if (type == not_found || type == directory) return std::nullopt;
-      continue;  // a file, or a link to nowhere
+      continue;  // This is a file or a broken link.
     }
     try {
       found.summary = std::make_shared<StepMetadata>(summary_in(*folder, *step));
@@ -138,7 +139,8 @@ std::optional<std::vector<StepInfo>> Catalog::try_to_list(std::set<std::string>&
       found.damage = error.what();
       found.is_stock = !was_checkpoint(found.folder);
       if (!found.is_stock || names_.owns_whole_folders()) listed.push_back(std::move(found));
-      // Some mounts never look in place, so a folder gets this benefit once.
+      // A folder that seems to be moving causes only one more listing, because on some mounts it
+      // always seems so.
       if (!folder->is_in_place() && suspects.insert(name).second) return std::nullopt;
     }
   }

@@ -18,13 +18,15 @@ namespace headrace {
 struct StepInfo {
   std::int64_t step = 0;
   Path folder;
-  std::shared_ptr<const StepMetadata> summary{};  // null if the step is damaged or unfinished
+  // This is null if the step is damaged or unfinished.
+  std::shared_ptr<const StepMetadata> summary{};
   std::string damage{};
-  bool abandoned = false;  // a rollback has left it behind
-  bool is_stock = false;   // the stock Hugging Face Trainer wrote it, and its summary is made up
+  bool abandoned = false;  // A rollback has abandoned the step.
+  // The stock Hugging Face Trainer wrote the step, so its metadata is inferred.
+  bool is_stock = false;
 };
 
-// Gives the sequence of the newest commit among these, or 0 if there is none.
+// Returns the sequence of the newest commit among these, or 0 if there is none.
 std::int64_t newest_sequence(const std::vector<StepInfo>& listed);
 
 // Sets `abandoned` on checkpoints that lie in `directory`, under any names.
@@ -34,14 +36,14 @@ class Catalog {
  public:
   Catalog(Path root, NameFormat names) : root_(std::move(root)), names_(names) {}
 
-  // Gives the steps in commit order, after those that have no summary. A manifest is read again
+  // Returns the steps in commit order, after those that have no summary. A manifest is read again
   // only if it has changed.
   std::vector<StepInfo> list();
   // Call this when a step's folder has been replaced.
   void forget(std::int64_t step) { known_.erase(names_.folder_name(step)); }
 
  private:
-  // Gives none if a folder moved meanwhile, since its successor may then have been missed.
+  // Returns nothing if a folder moved meanwhile, since its successor may then have been missed.
   std::optional<std::vector<StepInfo>> try_to_list(std::set<std::string>& suspects);
   [[nodiscard]] StepMetadata summary_in(const Folder& folder, std::int64_t step) const;
 

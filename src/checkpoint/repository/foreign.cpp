@@ -64,7 +64,7 @@ bool is_checkpoint_folder_name(std::string_view name) {
 }
 
 std::string start_of(const Path& file) {
-  std::string start;  // stays empty for a folder, or a file that cannot be read
+  std::string start;  // This stays empty for a folder or an unreadable file.
   std::ignore = attempt(
       [&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
   return start;
@@ -77,7 +77,8 @@ bool starts_as_torch_save(const Path& file) {
          start.starts_with("\x80\x02\x8a\x0a");
 }
 
-// Whether a file with one of our names starts in a way that none of ours could, even when damaged.
+// Returns whether a file with one of our names starts in a way that none of ours could, even when
+// damaged.
 bool starts_as_another_tools(const Path& file, bool is_manifest) {
   const std::string start = start_of(file);
   if (is_manifest) {
@@ -111,7 +112,7 @@ bool is_foreign_checkpoint_file(const Path& file) {
   if (name == manifest_name || name.ends_with(safetensors_suffix)) {
     return starts_as_another_tools(file, name == manifest_name);
   }
-  if (name.starts_with("._")) return false;  // macOS leaves those
+  if (name.starts_with("._")) return false;  // macOS keeps metadata in such files.
   return is_checkpoint_file_name(name) || (suggests_model(name) && starts_as_torch_save(file));
 }
 

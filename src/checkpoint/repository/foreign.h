@@ -8,15 +8,16 @@
 
 namespace headrace {
 
-// Whether the file is a checkpoint, or part of one, that headrace did not write. A file with one of
-// our names that is empty, cut short or zeroed may have been ours, and so is not foreign.
+// Returns whether the file is a checkpoint, or part of one, that headrace did not write. A file
+// with one of our names that is empty, cut short or zeroed may have been ours, and so is not
+// foreign.
 bool is_foreign_checkpoint_file(const Path& file);
 
-// Whether a file or folder of this name is likely to be, or to hold, a checkpoint.
+// Returns whether a file or folder of this name is likely to be, or to hold, a checkpoint.
 bool is_checkpoint_name(const std::string& name);
 
-// Gives such a file in the folder. It also looks a few levels down, in subfolders that are named as
-// checkpoints usually are. A folder that cannot be listed has none.
+// Returns such a file in the folder. It also looks a few levels down, in subfolders that are named
+// as checkpoints usually are. A folder that cannot be listed has none.
 std::optional<Path> find_foreign_checkpoint(const Path& folder);
 
 }  // namespace headrace

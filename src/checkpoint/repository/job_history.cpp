@@ -43,7 +43,7 @@ std::int64_t sequence_after(std::int64_t newest, const Path& root) {
 
 void JobHistory::restored(Reading reading, bool into_other_objects) {
   std::unique_lock lock(mutex_);
-  // Before the first commit, a newer checkpoint shows that the earlier restore was the lesser one.
+  // Before the first commit, a job that restores several checkpoints continues the newest of them.
   if (into_other_objects && !parent_.empty() && !reading.history.empty() &&
       (!own_steps_.empty() || reading.history.back() <= parent_.back())) {
     lock.unlock();
@@ -73,16 +73,16 @@ void JobHistory::resume(Reading reading) {
   newest_seen_ = std::max(newest_seen_.value_or(0), reading.newest);
 }
 
-// A load may be a resume or only a look, and the save that follows tells which. If that goes on
-// from where the job already was, it was a look. Otherwise the job continues the highest step that
-// it loaded at or below the save's.
+// A load may be a resume or only an inspection, and the next save shows which. If that save goes on
+// from where the job already was, the load was an inspection. Otherwise the job continues the
+// highest step that it loaded at or below the step of the save.
 void JobHistory::adopt_load(std::int64_t step) {
   if (loads_.empty()) return;
   const bool goes_on = !parent_.empty() && step >= parent_.back().step;
   const auto above = loads_.upper_bound(step);
   if (!goes_on && above != loads_.begin()) {
     Reading& reading = std::prev(above)->second;
-    // Only a restore accepts what a rival has committed.
+    // Only a restore makes the job accept the commits of another job.
     if (!parent_.empty()) reading.newest = *newest_seen_;
     resume(std::move(reading));
   } else if (!goes_on && !overwrite_) {
@@ -162,7 +162,7 @@ void JobHistory::stamp(StepMetadata& summary, const std::vector<StepInfo>& liste
       summary.stock.push_back(each.summary->id());
     }
   }
-  // A commit that fails may still have become visible, and it is not a rival's.
+  // A commit that fails may still have become visible, and must not be taken for another job's.
   newest_seen_ = summary.sequence;
 }
 

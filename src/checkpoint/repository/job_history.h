@@ -11,16 +11,16 @@
 
 namespace headrace {
 
-// Knows which checkpoint a job's next commit continues, and decides whether the job may make that
-// commit. Only rank 0's is consulted. Thread-safe.
+// Tracks which checkpoint a job's next commit continues, and decides whether the job may make that
+// commit. Only the object on rank 0 is used. It is thread-safe.
 class JobHistory {
  public:
   JobHistory(Path root, bool overwrite) : root_(std::move(root)), overwrite_(overwrite) {}
 
   // A checkpoint that the job has read, and what the directory held at the time.
   struct Reading {
-    History history{};        // empty if there was no checkpoint
-    std::int64_t newest = 0;  // the sequence of the directory's newest commit
+    History history{};        // This is empty if there was no checkpoint.
+    std::int64_t newest = 0;  // The sequence of the directory's newest commit.
   };
 
   // The job continues this checkpoint. If the restore filled other objects than those that the job
@@ -30,8 +30,8 @@ class JobHistory {
   void loaded(Reading reading);
   void found_damaged(const CheckpointId& id);
 
-  // Whether the job has yet to commit, or has read a checkpoint since it did. Only `check_save` can
-  // then tell what its next save continues.
+  // Returns whether the job has yet to commit, or has read a checkpoint since it did. Only
+  // `check_save` can then tell what its next save continues.
   [[nodiscard]] bool is_unsettled() const;
   // Throws unless the job may save `step` into a directory that holds `listed`.
   void check_save(std::int64_t step, const std::vector<StepInfo>& listed);
@@ -40,7 +40,7 @@ class JobHistory {
   void committed(const StepMetadata& summary);
 
  private:
-  // These need the mutex.
+  // The caller of these must hold the mutex.
   void resume(Reading reading);
   void adopt_load(std::int64_t step);
   void check(std::int64_t step, const std::vector<StepInfo>& listed) const;
@@ -53,9 +53,12 @@ class JobHistory {
   mutable std::mutex mutex_;
   History parent_;
   bool has_resumed_ = false;
-  bool parent_is_own_ = false;               // this job committed it, and has read no other since
-  std::optional<std::int64_t> newest_seen_;  // at the latest restore or commit
-  std::map<std::int64_t, Reading> loads_;    // by step, since the last save
+  // This job committed the parent, and has read no other checkpoint since.
+  bool parent_is_own_ = false;
+  // The newest sequence in the directory at the latest restore or commit.
+  std::optional<std::int64_t> newest_seen_;
+  // The checkpoints that were loaded since the last save, by step.
+  std::map<std::int64_t, Reading> loads_;
   std::set<std::int64_t> own_steps_;
   std::set<CheckpointId> damaged_;
 };

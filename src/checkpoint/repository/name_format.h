@@ -20,7 +20,7 @@ inline constexpr const char* rollback_name = "rollback";
 // The file that the stock Hugging Face Trainer writes last.
 inline constexpr const char* trainer_state_name = "trainer_state.json";
 
-// Gives the names that a directory of some format uses.
+// Returns the names that a directory of some format uses.
 class NameFormat {
  public:
   explicit NameFormat(DirectoryFormat format = DirectoryFormat::steps)
@@ -30,7 +30,7 @@ class NameFormat {
     return std::string(prefix()) + std::to_string(step);
   }
 
-  // Gives the step, for exactly the names that `folder_name` gives.
+  // Returns the step, for exactly the names that `folder_name` gives.
   [[nodiscard]] std::optional<std::int64_t> step_named(std::string_view name) const {
     std::int64_t step = -1;
     if (name.starts_with(prefix())) {
@@ -45,7 +45,7 @@ class NameFormat {
     return is_hugging_face_ ? "_headrace" : ".headrace";
   }
 
-  // Says whether every folder with a step's name is a checkpoint, with all that is in it.
+  // Returns whether every folder with a step's name is a checkpoint, with all that is in it.
   [[nodiscard]] bool owns_whole_folders() const { return is_hugging_face_; }
 
  private:

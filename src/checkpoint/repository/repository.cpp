@@ -121,7 +121,8 @@ void Repository::tidy(const StepMetadata& head, const CommitOptions& options) {
   const timeline::Span span("retention");
   for (const std::int64_t step :
        retention_.expired(listed, head, options.protected_step, warnings_)) {
-    folders_->remove_if_possible(step);  // or else the next commit tries again
+    // If the step cannot be removed now, the next commit tries again.
+    folders_->remove_if_possible(step);
   }
 }
 
@@ -133,8 +134,8 @@ void Repository::record_rollback(const StepMetadata& head,
   const bool abandons = std::ranges::any_of(listed, [&](const StepInfo& each) {
     return each.abandoned && run_of(*each.summary) == run_of(head);
   });
-  // An older record has to be replaced in any case, since the run may have taken up again what
-  // that abandons.
+  // An older record is always replaced, because the run may since have resumed from a checkpoint
+  // that it lists as abandoned.
   if (!begins_branch || !(abandons || storage_.exists(record))) return;
 
   StepMetadata summary = head;

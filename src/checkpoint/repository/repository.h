@@ -18,7 +18,7 @@ namespace headrace {
 // and `collect_garbage`. The next `check_save` may run beside the last of those. Every call blocks.
 class Repository {
  public:
-  // Touches nothing.
+  // Reads and writes nothing on disk.
   Repository(const Path& root, NameFormat names, RetentionPolicy retention);
 
   [[nodiscard]] const Path& root() const noexcept { return root_; }
@@ -34,15 +34,15 @@ class Repository {
   // Warns if another process holds the lock, since the job's first save may be hours away.
   void warn_if_locked();
 
-  // Says whether the lock has been lost, so that `check_save` has to run alone to take it again.
+  // Returns whether the lock has been lost, so that `check_save` has to run alone to take it again.
   [[nodiscard]] bool has_lost_lock() const { return folders_ && !folders_->lock().is_held(); }
-  // Takes the lock, and refuses a save for what can be told cheaply. The commit checks it again.
-  // A first save that is refused leaves the directory unlocked.
+  // Takes the lock, and refuses a save for any reason that is cheap to check. The commit checks
+  // again. A first save that is refused leaves the directory unlocked.
   void check_save(std::int64_t step, const CommitOptions& options);
-  // Gives a new temporary folder for the step's files.
+  // Returns a new temporary folder for the step's files.
   Path begin(std::int64_t step) { return folders_->begin(step); }
   // Adds the manifest to the synced files in `temporary`, and commits the folder as that step.
-  // Gives the summary, which now has its place in the history.
+  // Returns the summary, which now has its place in the history.
   StepMetadata commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
   // After the commit of `head`, updates the aliases, and removes the steps that have expired.
   void tidy(const StepMetadata& head, const CommitOptions& options);
@@ -73,7 +73,7 @@ class Repository {
   // These belong to the writer.
   std::optional<StepFolders> folders_;
   Catalog catalog_;
-  std::int64_t last_step_ = -1;  // of the latest save
+  std::int64_t last_step_ = -1;  // The step of the latest save.
 };
 
 [[noreturn]] void fail_for_missing(const Path& root, std::int64_t step);

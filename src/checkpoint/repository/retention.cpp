@@ -12,7 +12,7 @@
 namespace headrace {
 namespace {
 
-using Checkpoints = std::vector<const StepInfo*>;  // in commit order
+using Checkpoints = std::vector<const StepInfo*>;  // In commit order.
 
 bool is_known_damaged(const StepInfo& checkpoint, const StepMetadata& head) {
   return checkpoint.summary && std::ranges::count(head.damaged, checkpoint.summary->id()) > 0;
@@ -53,7 +53,7 @@ std::string first_few(const Items& items) {
   return out;
 }
 
-// A misspelled metric would otherwise let the best checkpoint go. Gives whether any has it.
+// A misspelled metric would otherwise let the best checkpoint go. Returns whether any has it.
 bool check_metric(const Checkpoints& checkpoints, const std::string& metric,
                   PendingWarnings& warnings) {
   std::set<std::string> carried;
@@ -116,7 +116,7 @@ std::vector<std::int64_t> RetentionPolicy::expired(const std::vector<StepInfo>& 
             "If it "
             "was meant to continue them, restore through this checkpointer before its first save"));
   }
-  // Nothing goes until there is one more than `last` to choose from, or unless `head` can be read.
+  // Nothing is deleted until there are more than `last` checkpoints, and unless `head` can be read.
   const bool head_is_listed = !whole.empty() && whole.back()->summary->id() == head.id();
   if (!head_is_listed || std::ssize(superseded) <= keep->last) return {};
   if (keep->best && !check_metric(whole, *keep->best, warnings)) return {};

@@ -21,7 +21,7 @@ constexpr std::string_view saving_prefix = "saving";
 constexpr std::string_view discarded_prefix = "discarded-";
 constexpr std::string_view removing_prefix = "removing-";
 
-// Gives the files in an order in which to delete them, so that after a kill the rest can still be
+// Returns the files in an order in which to delete them, so that after a kill the rest can still be
 // told from the user's.
 std::vector<std::string> our_files_in(const Storage& storage, const Path& folder) {
   std::vector<std::string> names;
@@ -48,7 +48,9 @@ void or_undo(const Step& step, const Undo& undo) {
   try {
     step();
   } catch (...) {
-    std::ignore = attempt(undo);  // either state is whole, and the first failure is the cause
+    // A failed undo is ignored, because both states are consistent and the first failure is the
+    // cause.
+    std::ignore = attempt(undo);
     throw;
   }
 }
@@ -109,7 +111,8 @@ Path StepFolders::begin(std::int64_t step) {
   try {
     storage_.make_folder(folder);
   } catch (const Error& error) {
-    if (error.system_code() != EEXIST) throw;  // else NFS has sent our request twice
+    // The name is unique, so EEXIST means that NFS has sent the request twice.
+    if (error.system_code() != EEXIST) throw;
   }
   return folder;
 }
@@ -164,7 +167,8 @@ void StepFolders::remove(std::int64_t step) {
   const Path folder = folder_of(step);
   if (storage_.type(folder) != FileType::directory)
     fail_on(folder, "delete through the link", ENOTDIR);
-  finish_replacements();  // or an older copy of this step would come back
+  // Without this, an older copy of the step could come back.
+  finish_replacements();
   storage_.rename(folder, removal_path(step));
 }
 
@@ -183,7 +187,8 @@ void StepFolders::discard(const Path& folder) {
 }
 
 void StepFolders::collect_garbage() {
-  if (!lock_->is_held()) return;  // what is there now may be another writer's
+  // Without the lock, the temporary folders may belong to another writer.
+  if (!lock_->is_held()) return;
   finish_replacements();
   std::exception_ptr first_failure;
   for (const std::string& name : storage_.list(private_)) {
@@ -199,7 +204,8 @@ void StepFolders::collect_garbage() {
     const bool is_removed = name.starts_with(removing_prefix);
     if (!is_removed && !name.starts_with(discarded_prefix)) continue;
     const auto failure = attempt([&] {
-      storage_.sync_folder(root_);  // or a power cut could bring the step back without its files
+      // Without this sync, a power cut could bring the step back without its files.
+      storage_.sync_folder(root_);
       if (!is_removed) {
         storage_.remove_tree(folder);
         return;

@@ -29,8 +29,8 @@ class StepFolders {
 
   // Takes a step out of the directory. Its files go at the next `collect_garbage`.
   void remove(std::int64_t step);
-  // The same, but it leaves a link to another run's step, or a folder that is in use, and then
-  // gives false.
+  // Like `remove`, but returns false and changes nothing for a link to another run's step, or for a
+  // folder that is in use.
   bool remove_if_possible(std::int64_t step);
   // Takes any other folder out of the directory, to be deleted with all that it holds.
   void discard(const Path& folder);

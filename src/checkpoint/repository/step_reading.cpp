@@ -40,7 +40,8 @@ StepMetadata summary_of(const Path& folder) try {
 
 bool is_our_safetensors(const Path& path) {
   if (!path.native().ends_with(safetensors_suffix)) return false;
-  std::string start;  // stays empty for a file that cannot be read, which is not known to be ours
+  // This stays empty for an unreadable file, which is then not known to be ours.
+  std::string start;
   std::ignore = attempt(
       [&] { start = storage_for(path).open(path)->read_start(SafetensorsHeader::probe_bytes); });
   return SafetensorsHeader::is_ours(start);

@@ -10,7 +10,7 @@
 
 namespace headrace {
 
-// Gives the manifest's text. A manifest that is too large is damage.
+// Returns the manifest's text. A manifest that is too large is damage.
 std::string read_manifest(const Folder& folder);
 
 // The errors of these three name the folder or its manifest.
@@ -18,13 +18,13 @@ std::unique_ptr<Folder> open_step(const Path& path);
 Manifest manifest_in(const Folder& folder);
 StepMetadata summary_of(const Path& folder);
 
-// Says whether the file is a safetensors file that headrace wrote.
+// Returns whether the file is a safetensors file that headrace wrote.
 bool is_our_safetensors(const Path& path);
-// Says whether the folder has a manifest.json that starts as ours do.
+// Returns whether the folder has a manifest.json that starts as ours do.
 bool has_our_manifest(const Path& folder);
-// Says whether a folder with a step's name is a checkpoint of ours, even a damaged one.
+// Returns whether a folder with a step's name is a checkpoint of ours, even a damaged one.
 bool was_checkpoint(const Path& folder);
-// Says whether a folder of any name has other signs of being ours than its manifest.
+// Returns whether a folder of any name has other signs of being ours than its manifest.
 bool looks_like_checkpoint(const Path& folder);
 
 // Throws `error` again, naming the file. An error that shows lost bytes becomes damage. A lack of

@@ -28,7 +28,7 @@ std::optional<std::int64_t> last_number_in(const Path& path) {
   return result.ec == std::errc() ? std::optional(number) : std::nullopt;
 }
 
-// Whether it is step-N or checkpoint-N, in any of their usual spellings.
+// Returns whether it is step-N or checkpoint-N, in any of their usual spellings.
 bool is_numbered_step(std::string_view name) {
   const std::size_t last_letter = name.find_last_not_of("0123456789");
   const std::string_view stem = name.substr(0, name.find_last_not_of("-_", last_letter) + 1);
@@ -89,7 +89,7 @@ std::optional<Unlisted> examine(const Path& path) {
                     last_number_in(path), *problem};
   }
   const auto status = storage.status(path);
-  if (!status) return std::nullopt;  // a writer has just deleted it
+  if (!status) return std::nullopt;  // A writer has just deleted it.
   if (status->is_regular) {
     if (name.ends_with(safetensors_suffix) && is_our_safetensors(path)) {
       return Unlisted{Type::renamed, path, std::nullopt,
@@ -106,7 +106,8 @@ std::optional<Unlisted> examine(const Path& path) {
     return renamed_checkpoint(path);
   if (is_numbered_step(name)) {
     const Unlisted found = unlisted_step(path);
-    const bool has_changed = storage.status(path) != status;  // a writer is at work on it
+    // A folder that has changed meanwhile is still being written.
+    const bool has_changed = storage.status(path) != status;
     const bool is_users = !step && found.type == Type::leftover;
     return has_changed || is_users ? std::nullopt : std::optional(found);
   }

@@ -12,13 +12,13 @@ namespace headrace {
 
 using WarningSink = std::function<void(const std::string&)>;
 
-// Gives the message to `sink`, or prints it if there is none.
+// Returns the message to `sink`, or prints it if there is none.
 inline void warn_through(const WarningSink& sink, const std::string& message) {
   if (sink) return sink(message);
   std::cerr << "headrace: " << message << '\n';
 }
 
-// Holds the warnings of background work until the caller's next call. Thread-safe.
+// Holds the warnings of background work until the caller's next call. It is thread-safe.
 class PendingWarnings {
  public:
   // Only the first warning on each topic is kept.

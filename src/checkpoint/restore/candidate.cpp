@@ -102,8 +102,8 @@ void CandidateSelector::add_default_warnings(Candidate& chosen, const StepMetada
   }
 }
 
-// Gives the warnings for a directory with nothing to restore. Throws unless this is a first run, or
-// damage explains the absence.
+// Returns the warnings for a directory with nothing to restore. Throws unless this is a first run,
+// or damage explains the absence.
 std::vector<std::string> CandidateSelector::explain_absence(
     const std::vector<StepInfo>& listed) const {
   refuse_step_folder(root_);

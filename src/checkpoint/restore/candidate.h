@@ -38,7 +38,7 @@ class CandidateSelector {
   Candidate next();
   // Excludes a damaged step from later choices. Throws `damage` if the caller named the checkpoint.
   void skip(std::int64_t step, const Error& damage);
-  // Gives what the job's history should record about the latest candidate.
+  // Returns what the job's history should record about the latest candidate.
   [[nodiscard]] const JobHistory::Reading& reading() const noexcept { return reading_; }
 
  private:

@@ -22,7 +22,7 @@ class ChecksummedFile {
 
   // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks.
 
-  // Says whether the page cache holds most of the range.
+  // Returns whether the page cache holds most of the range.
   [[nodiscard]] bool is_cached(std::uint64_t begin, std::uint64_t end) const noexcept;
   // Reads the range, which the caller must then `check`. For Io::direct, `to` must be aligned to
   // `io_alignment`, and have room for the size rounded up to that.
@@ -59,7 +59,7 @@ class CheckpointSource {
   [[nodiscard]] const Manifest& manifest() const noexcept { return metadata_.manifest(); }
   [[nodiscard]] bool keeps_files_open() const noexcept { return files_.size() <= max_open_files; }
 
-  // Gives a file by its index in the manifest. Nothing of the file has been checked yet.
+  // Returns a file by its index in the manifest. Nothing of the file has been checked yet.
   std::shared_ptr<ChecksummedFile> open(std::size_t index);
   // Passes all the data of a file to `take`, in order, one checked chunk at a time.
   void read_file(std::size_t index, const std::function<void(std::string_view)>& take);

@@ -27,7 +27,7 @@ class Metadata {
   [[nodiscard]] int first_rank_with(const std::string& name) const;
   std::optional<Checkpoint::StoredEntry> entry(const std::string& name, int rank, bool compared);
 
-  // Gives the record of a tensor that `entry` has returned.
+  // Returns the record of a tensor that `entry` has returned.
   [[nodiscard]] const TensorRecord& tensor(std::size_t id) const;
 
  private:

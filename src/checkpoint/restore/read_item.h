@@ -15,8 +15,8 @@ namespace headrace {
 // of them goes. Offsets count from the start of the file's data.
 class ReadItem {
  public:
-  // Intersects a piece with `target`, which is the box at `origin` of the same tensor. Gives none
-  // if they have no element in common.
+  // Intersects a piece with `target`, which is the box at `origin` of the same tensor. Returns
+  // nothing if they have no element in common.
   static std::optional<ReadItem> of(const StoredPiece& piece, const Tensor& target,
                                     const Dims& origin);
 
@@ -24,7 +24,7 @@ class ReadItem {
   Device device;     // of the destination
   Range range;       // the addresses that the destination spans
 
-  // Gives the offset of the item's first byte at or after `offset`, if there is one.
+  // Returns the offset of the item's first byte at or after `offset`, if there is one.
   [[nodiscard]] std::optional<std::uint64_t> next_byte(std::uint64_t offset) const;
   // Appends to `out` the copies that put the item's bytes in place from `data`, which holds the
   // range [begin, end) of the file.

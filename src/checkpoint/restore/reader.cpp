@@ -120,7 +120,7 @@ class Reader {
     throw;
   }
 
-  // Gives this thread its next reads. They are consecutive, because threads on neighbouring reads
+  // Returns this thread its next reads. They are consecutive, because threads on neighbouring reads
   // could fault in the same huge page of a new tensor, and each clear one. The claims get shorter
   // towards the end, so that all threads finish together.
   std::span<const CoalescedRead> claim() {
@@ -131,7 +131,7 @@ class Reader {
     return std::span(reads_).subspan(first, std::min(count, reads_.size() - first));
   }
 
-  // Reads, checks and places one range. Gives true if an upload to a device now holds the block.
+  // Reads, checks and places one range. Returns true if an upload to a device now holds the block.
   bool perform(const CoalescedRead& read, const Block& block) {
     {
       const timeline::Span span("read", read.end - read.begin);

@@ -58,8 +58,9 @@ class RestoreOperation {
       return std::vector(said.size(), wire::encode(selector_.next()));
     };
     auto candidate =
-        wire::decode<Candidate>(coordinator_.consult(call_, [] { return ""; }, decide));
-    if (!candidate.exists) coordinator_.agree(call_, attempt([&] { check_visible(candidate); }));
+        wire::decode<Candidate>(coordinator_.gather_scatter(call_, [] { return ""; }, decide));
+    if (!candidate.exists)
+      coordinator_.check_all(call_, attempt([&] { check_visible(candidate); }));
     return candidate;
   }
 
@@ -84,7 +85,7 @@ class RestoreOperation {
         {coordinator_.rank()});
   }
 
-  // Restores the candidate, and adds to its warnings. Gives false if it is damaged or has gone.
+  // Restores the candidate, and adds to its warnings. Returns false if it is damaged or has gone.
   bool try_to_use(Candidate& candidate) {
     const Path path = root_ / candidate.folder;
     std::unique_ptr<Folder> folder;
@@ -105,24 +106,24 @@ class RestoreOperation {
     };
     try {
       // No rank writes anything before all have a plan.
-      coordinator_.agree(call_, attempt(make_plan));
+      coordinator_.check_all(call_, attempt(make_plan));
       overwritten_ = overwritten_ || plan.in_place;
-      coordinator_.agree(call_, attempt([&] {
-                           checkpoint->read(plan.targets, plan.streams, options_.memory_budget);
-                         }));
+      coordinator_.check_all(call_, attempt([&] {
+                               checkpoint->read(plan.targets, plan.streams, options_.memory_budget);
+                             }));
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
       // A checkpoint that a writer deleted during the read is not damaged. It counts as damaged
       // only if its folder is still there, or if it has failed before.
       const bool listed_again = !failed_.emplace(candidate.step, candidate.sequence).second;
       const bool is_there = folder && folder->is_in_place();
-      if (!coordinator_.agree(call_, {}, listed_again || is_there)) return false;
+      if (!coordinator_.check_all(call_, {}, listed_again || is_there)) return false;
       if (!selector_.reading().history.empty())
         history_.found_damaged(selector_.reading().history.back());
       selector_.skip(candidate.step, error);
       return false;
     }
-    coordinator_.agree(call_, plan.finish ? attempt(plan.finish) : nullptr);
+    coordinator_.check_all(call_, plan.finish ? attempt(plan.finish) : nullptr);
     overwritten_ = false;
 
     const auto warn_first = [&](const std::string& heading, const std::vector<std::string>& lines) {

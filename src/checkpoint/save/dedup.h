@@ -1,4 +1,4 @@
-// Who writes what several ranks hold.
+// Decides which rank writes each value that several ranks hold.
 #pragma once
 
 #include <cstdint>
@@ -8,30 +8,34 @@
 
 namespace headrace {
 
-// Something that a rank holds, and that others may. Those with one name and content are one thing.
-struct Holding {
-  std::uint64_t name = 0;  // a digest of what it is, and of where in its tensor
+// Identifies a tensor or an attached file that other ranks may hold too. ReplicaSet with the same
+// name and content are one unique value.
+struct ReplicaId {
+  // A digest of the name, dtype and shape, and of the position within the whole tensor.
+  std::uint64_t name = 0;
   std::uint64_t content = 0;
   std::uint64_t bytes = 0;
 
   static auto fields(auto& self) { return std::tie(self.name, self.content, self.bytes); }
 };
 
-struct Holdings {
-  std::uint64_t other_bytes = 0;  // that the rank has to write in any case
-  std::vector<Holding> shared;
+struct RankReplicas {
+  std::uint64_t other_bytes = 0;  // The bytes that only this rank can write.
+  std::vector<ReplicaId> shared;
 
   static auto fields(auto& self) { return std::tie(self.other_bytes, self.shared); }
 };
 
-struct Allotment {
-  std::int64_t thing = 0;  // the same on all ranks that hold it
-  bool writes = false;     // on exactly one of them
+struct WriteAssignment {
+  // The number of the unique value, which is the same on all ranks that hold it.
+  std::int64_t value_id = 0;
+  // This is true on exactly one of those ranks.
+  bool writes = false;
 
-  static auto fields(auto& self) { return std::tie(self.thing, self.writes); }
+  static auto fields(auto& self) { return std::tie(self.value_id, self.writes); }
 };
 
-// For each rank, one for each of its shared holdings.
-std::vector<std::vector<Allotment>> allot(std::span<const Holdings> ranks);
+// Returns, for each rank, one assignment for each of that rank's replicas.
+std::vector<std::vector<WriteAssignment>> assign_writers(std::span<const RankReplicas> ranks);
 
 }  // namespace headrace

@@ -20,21 +20,21 @@ void deduct(const Tensor& tensor, DeviceUse& use) {
   if (use.buffer != nullptr) use.buffer = static_cast<std::byte*>(use.buffer) + taken;
 }
 
-DeviceSnapshot::DeviceSnapshot(std::span<Stored> stored, const DeviceUse& use, SnapshotMode mode,
-                               Stream offload)
+DeviceStager::DeviceStager(std::span<WriteItem> item, const DeviceUse& use, SnapshotMode mode,
+                           Stream offload)
     : callers_stream_(use.stream), offload_(std::move(offload)) {
   const bool may_fence = mode == SnapshotMode::fenced && can_fingerprint(offload_);
-  std::vector<Stored*> tensors;
+  std::vector<WriteItem*> tensors;
   std::vector<Range> reads;
-  for (Stored& each : stored) {
+  for (WriteItem& each : item) {
     if (each.tensor.device != device() || each.tensor.bytes() == 0) continue;
-    if (!may_fence || !can_fingerprint(each.tensor)) each.timing = Timing::at_call;
+    if (!may_fence || !can_fingerprint(each.tensor)) each.deadline = CopyDeadline::at_call;
     tensors.push_back(&each);
     reads.push_back(each.tensor.range());
   }
   // Spare memory goes first to the tensors that the caller's stream would wait for at once.
-  std::ranges::stable_partition(tensors,
-                                [](const Stored* each) { return each->timing == Timing::at_call; });
+  std::ranges::stable_partition(
+      tensors, [](const WriteItem* each) { return each->deadline == CopyDeadline::at_call; });
 
   Op copy = copy_what_fits(tensors, use);
   Op fingerprint = take_fingerprints(tensors);
@@ -46,16 +46,17 @@ DeviceSnapshot::DeviceSnapshot(std::span<Stored> stored, const DeviceUse& use, S
     fixed = submit(callers_stream_, std::move(fingerprint));
   }
   last_ = started_ = submit(offload_, {.after = {fixed}});
-  return_buffer();  // for the case that the save is refused before it starts
+  // The save may still be refused, and the buffer is then freed without a call of `start`.
+  return_buffer();
 }
 
-Op DeviceSnapshot::copy_what_fits(std::span<Stored* const> tensors, const DeviceUse& use) {
-  std::vector<std::pair<Stored*, std::size_t>> chosen;
+Op DeviceStager::copy_what_fits(std::span<WriteItem* const> tensors, const DeviceUse& use) {
+  std::vector<std::pair<WriteItem*, std::size_t>> chosen;
   std::size_t total = 0;
-  for (Stored* stored : tensors) {
-    const std::size_t room = round_up(stored->tensor.bytes(), tensor_alignment);
+  for (WriteItem* item : tensors) {
+    const std::size_t room = round_up(item->tensor.bytes(), tensor_alignment);
     if (room > use.spare_bytes - total) continue;
-    chosen.emplace_back(stored, total);
+    chosen.emplace_back(item, total);
     total += room;
   }
   if (total == 0) return {};
@@ -64,16 +65,17 @@ Op DeviceSnapshot::copy_what_fits(std::span<Stored* const> tensors, const Device
     if (!uses_buffer_) copies_ = transient_bytes(total, callers_stream_);
   } catch (const Error& error) {
     if (error.kind() != Kind::memory) throw;
-    return {};  // someone else took the memory, so the tensors are offloaded from where they are
+    // Something else has taken the memory, so the tensors are offloaded from where they are.
+    return {};
   }
 
   auto* const memory = static_cast<std::byte*>(uses_buffer_ ? use.buffer : copies_.data);
   std::vector<hr_box> boxes;
-  for (const auto& [stored, offset] : chosen) {
-    Tensor& tensor = stored->tensor;
+  for (const auto& [item, offset] : chosen) {
+    Tensor& tensor = item->tensor;
     Box::row_major(tensor).pack(0, tensor.bytes(), memory + offset, boxes);
     tensor = Tensor::over(memory + offset, tensor.dtype, tensor.shape, device());
-    stored->timing = Timing::any_time;
+    item->deadline = CopyDeadline::any_time;
   }
   Op op = batch_op(device(), HR_WITHIN_DEVICE, std::move(boxes));
   op.holds = copies_.owner;
@@ -82,18 +84,18 @@ Op DeviceSnapshot::copy_what_fits(std::span<Stored* const> tensors, const Device
   return op;
 }
 
-Op DeviceSnapshot::take_fingerprints(std::span<Stored* const> tensors) {
+Op DeviceStager::take_fingerprints(std::span<WriteItem* const> tensors) {
   std::vector<const Tensor*> taken;
-  for (const Stored* stored : tensors) {
-    if (stored->timing != Timing::by_fence) continue;
-    fingerprinted_[stored].index = taken.size();
-    taken.push_back(&stored->tensor);
+  for (const WriteItem* item : tensors) {
+    if (item->deadline != CopyDeadline::by_fence) continue;
+    fingerprinted_[item].index = taken.size();
+    taken.push_back(&item->tensor);
   }
   return fingerprint_op(device(), taken, expected_);
 }
 
-Task DeviceSnapshot::offload(std::vector<hr_box> boxes, const Block& block, std::size_t bytes,
-                             bool reads_live) {
+Task DeviceStager::offload(std::vector<hr_box> boxes, const Block& block, std::size_t bytes,
+                           bool reads_live) {
   block->pin(device());
   std::vector<Range> reads(boxes.size());
   std::ranges::transform(boxes, reads.begin(), src_range);
@@ -110,39 +112,40 @@ Task DeviceSnapshot::offload(std::vector<hr_box> boxes, const Block& block, std:
   return last_;
 }
 
-Task DeviceSnapshot::locked(const Task& member) {
+Task DeviceStager::locked(const Task& member) {
   const std::scoped_lock lock(mutex_);
   return member;
 }
 
-void DeviceSnapshot::hold_back(const Stream& stream, const char* stall) {
+void DeviceStager::order_after_reads(const Stream& stream, const char* stall) {
   const Task last = locked(last_live_);
-  if (last.state()) stall_stream(stream, last, stall);  // a failed copy fails the save anyway
+  // A failed copy fails the save, so it is not reported here.
+  if (last.state()) stall_stream(stream, last, stall);
 }
 
-void DeviceSnapshot::return_buffer() {
+void DeviceStager::return_buffer() {
   if (!uses_buffer_) return;
   const Task last = locked(last_);
   // If the stream cannot be ordered, the host waits instead.
   if (scheduler().failed(*submit_now(offload_, {.after = {last}}).state())) last.settle();
 }
 
-void DeviceSnapshot::settle() { locked(last_).settle(); }
+void DeviceStager::settle() { locked(last_).settle(); }
 
-void DeviceSnapshot::witness(const Stored& stored, std::size_t begin, std::size_t end,
-                             const std::byte* staged) {
-  if (const auto found = fingerprinted_.find(&stored); found != fingerprinted_.end()) {
+void DeviceStager::add_to_fingerprint(const WriteItem& item, std::size_t begin, std::size_t end,
+                                      const std::byte* staged) {
+  if (const auto found = fingerprinted_.find(&item); found != fingerprinted_.end()) {
     found->second.staged +=
         simd::kernels().fingerprint(staged, end - begin, begin / sizeof(std::uint64_t));
   }
 }
 
-void DeviceSnapshot::verify() const {
+void DeviceStager::verify() const {
   started_.wait();
-  for (const auto& [stored, fingerprint] : fingerprinted_) {
+  for (const auto& [item, fingerprint] : fingerprinted_) {
     if (fingerprint.staged !=
         static_cast<const std::uint64_t*>(expected_.data)[fingerprint.index]) {
-      fail(Kind::torn, "'", stored->key, "' was written on ", device().name(),
+      fail(Kind::torn, "'", item->key, "' was written on ", device().name(),
            " between the save and the fence, so the save was dropped; the automatic snapshot mode "
            "allows such writes");
     }

@@ -8,85 +8,68 @@
 #include "trace/timeline.h"
 
 namespace headrace {
-namespace {
 
-// Taking turns then delays a commit by at most a quarter.
-constexpr int slow_storage_copies = 4;
-
-}  // namespace
-
-void Batch::start(const Path& folder, const Task& made, const std::shared_ptr<const void>& holds) {
-  takes_turns_ =
-      resources_.is_short_of_cores && resources_.storage_was_slow && snapshot.fits_at_once();
+void FileSetWriter::start(const Path& folder, const Task& made,
+                          const std::shared_ptr<const void>& holds) {
   opened_ = submit(resources_.writers.front(), {.after = {made},
                                                 .run = [this, &folder] { open_files(folder); },
                                                 .holds = holds,
                                                 .name = "open files"});
-  snapshot.take(
-      resources_, [this, holds](Staged staged) { accept(std::move(staged), holds); }, holds);
+  stager.start(
+      resources_, [this, holds](StagedBlock staged) { write_when_ready(std::move(staged), holds); },
+      holds);
 }
 
-void Batch::open_files(const Path& folder) {
-  for (const FileLayout& layout : snapshot.layout().files()) {
+void FileSetWriter::open_files(const Path& folder) {
+  for (const FileLayout& file : stager.plan().files()) {
     SafetensorsHeader builder;
-    for (const Stored* stored : layout.tensors) builder.add(stored->key, stored->tensor);
+    for (const WriteItem* item : file.tensors) builder.add(item->key, item->tensor);
     const std::string header = std::move(builder).finish();
-    records_.push_back({layout.name, header.size(),
-                        simd::kernels().checksum(header.data(), header.size()), layout.bytes,
-                        snapshot.chunk_bytes()});
+    records_.push_back({file.name, header.size(),
+                        simd::kernels().checksum(header.data(), header.size()), file.bytes,
+                        stager.chunk_bytes()});
 
-    const std::uint64_t room = header.size() + round_up(layout.bytes, io_alignment);
-    files_.push_back(storage_for(folder).create(folder / layout.name, room, Io::direct));
+    const std::uint64_t room = header.size() + round_up(file.bytes, io_alignment);
+    files_.push_back(storage_for(folder).create(folder / file.name, room, Io::direct));
     const Pages aligned(header.size());
     std::memcpy(aligned.data(), header.data(), header.size());
     files_.back()->write(aligned.data(), header.size(), 0);
   }
 }
 
-void Batch::accept(Staged staged, const std::shared_ptr<const void>& holds) {
-  const std::scoped_lock lock(mutex_);
-  unwritten_.push_back(std::move(staged));
-  ++accepted_;
-  if (takes_turns_ && accepted_ < snapshot.block_count()) return;
-  if (writes_.empty()) first_write_at_ = Clock::now();
-  for (Staged& each : std::exchange(unwritten_, {})) write_when_ready(std::move(each), holds);
-}
-
-void Batch::write_when_ready(Staged staged, const std::shared_ptr<const void>& holds) {
-  Op op{.after = staged.arrivals,
+void FileSetWriter::write_when_ready(StagedBlock staged, const std::shared_ptr<const void>& holds) {
+  Op op{.after = staged.device_copies,
         .holds = holds,
         .name = "write",
-        .bytes = staged.slice.end - staged.slice.begin};
+        .bytes = staged.range.end - staged.range.begin};
   op.after.push_back(opened_);
   op.run = [this, staged = std::move(staged)] {
-    snapshot.inspect(staged);
-    const Slice& slice = staged.slice;
-    files_[slice.file]->write(staged.block->data(), round_up(slice.end - slice.begin, io_alignment),
-                              records_[slice.file].header_bytes + slice.begin);
+    stager.checksum_device_bytes(staged);
+    const FileRange& range = staged.range;
+    files_[range.file]->write(staged.block->data(), round_up(range.end - range.begin, io_alignment),
+                              records_[range.file].header_bytes + range.begin);
   };
+  const std::scoped_lock lock(mutex_);
   writes_.push_back(
       submit(resources_.writers[writes_.size() % resources_.writers.size()], std::move(op)));
 }
 
-void Batch::settle() {
-  snapshot.settle();
-  unwritten_.clear();  // of a snapshot that failed
+void FileSetWriter::settle() {
+  stager.settle();
   opened_.settle();
   for (const Task& write : writes_) write.settle();
 }
 
-std::vector<FileRecord> Batch::finish() {
+std::vector<FileRecord> FileSetWriter::finish() {
   const auto files = std::move(files_);
   opened_.wait();
   for (const Task& write : writes_) write.wait();
-  snapshot.verify();
+  stager.verify();
   const timeline::Span span("sync");
   for (std::size_t i = 0; i < files.size(); ++i) {
-    records_[i].checksums = snapshot.checksums(i);
+    records_[i].checksums = stager.checksums(i);
     files[i]->finish(records_[i].header_bytes + records_[i].data_bytes);
   }
-  resources_.storage_was_slow = !writes_.empty() && Clock::now() - first_write_at_ >
-                                                        slow_storage_copies * snapshot.copy_time();
   return std::move(records_);
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -15,50 +14,38 @@
 
 namespace headrace {
 
-// Some tensors on their way into files: each block is written as soon as it is staged.
-//
-// But writing takes a core too, the kernel's or a hypervisor's, and with just one to spare, doing
-// both at once takes the job's. So there they take turns, if storage is so slow that their overlap
-// would gain little.
-class Batch {
+// Writes a set of tensors to their files. Each block is written as soon as it is staged.
+class FileSetWriter {
  public:
-  Batch(Layout layout, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-        SaveResources& resources, std::optional<std::size_t> staged_beside = {})
-      : snapshot(std::move(layout), uses, options, resources, staged_beside),
-        resources_(resources) {}
+  FileSetWriter(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
+                SaveResources& resources, std::optional<std::size_t> staged_beside = {})
+      : stager(std::move(plan), uses, options, resources, staged_beside), resources_(resources) {}
 
-  // Blocks while it copies what the caller may change next. `folder` is read once `made` has ended,
-  // and `holds` must keep both that and this object alive.
+  // Starts the writes, and blocks while it copies the tensors that the caller may change next.
+  // `folder` is read after the task `made` has ended. `holds` must keep `folder` and this object
+  // alive.
   void start(const Path& folder, const Task& made, const std::shared_ptr<const void>& holds);
 
-  // Blocks until nothing reads the tensors or writes a file any more, whatever has failed.
+  // Blocks until nothing reads the tensors or writes a file, even after a failure.
   void settle();
-  // After that: throws any failure, or syncs the files and gives their records.
+  // Syncs the files and returns their records, or throws the first failure. Call `settle` first.
   std::vector<FileRecord> finish();
-  // A network mount cannot delete a file that is open.
+  // Closes the files of a failed save, because a network mount cannot delete an open file.
   void close_files() { files_.clear(); }
 
-  Snapshot snapshot;
+  Stager stager;
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void open_files(const Path& folder);
-  void accept(Staged staged, const std::shared_ptr<const void>& holds);
-  // Under the mutex.
-  void write_when_ready(Staged staged, const std::shared_ptr<const void>& holds);
+  // Queues the write of a block. It may be called on any thread.
+  void write_when_ready(StagedBlock staged, const std::shared_ptr<const void>& holds);
 
   SaveResources& resources_;
   std::vector<FileRecord> records_;
   std::vector<std::unique_ptr<WritableFile>> files_;
   Task opened_;
 
-  bool takes_turns_ = false;
-
   std::mutex mutex_;
-  std::size_t accepted_ = 0;
-  std::vector<Staged> unwritten_;
-  Clock::time_point first_write_at_;
   std::vector<Task> writes_;
 };
 

@@ -18,8 +18,8 @@ namespace {
 constexpr std::size_t word_bytes = sizeof(std::uint64_t);
 constexpr std::size_t window_bytes = 1 << 20;
 
-// What cannot be read where it lies goes through a window, and a last part of a word is filled up
-// with zeros.
+// Bytes that cannot be read in place are copied through a small buffer. An incomplete last word is
+// padded with zeros.
 std::uint64_t fingerprint_on_host(const Tensor& tensor) {
   const simd::Kernels& kernels = simd::kernels();
   const Device device = tensor.device;
@@ -54,7 +54,7 @@ std::uint64_t fingerprint_on_host(const Tensor& tensor) {
 
 }  // namespace
 
-// An empty batch says whether the kernel could be loaded.
+// Launching an empty batch shows whether the kernel could be loaded.
 bool can_fingerprint(const Stream& stream) {
   const Device device = stream.device();
   const auto fingerprint = device.backend().fingerprint;
@@ -84,10 +84,10 @@ Op fingerprint_op(Device device, std::span<const Tensor* const> tensors, Tensor&
           .name = "fingerprint"};
 }
 
-Fingerprints::Fingerprints(std::vector<const Stored*> tensors, std::span<const Stream> streams)
+Fingerprints::Fingerprints(std::vector<const WriteItem*> tensors, std::span<const Stream> streams)
     : tensors_(std::move(tensors)) {
   for (const Stream& stream : streams) {
-    const auto is_there = [&](const Stored* each) {
+    const auto is_there = [&](const WriteItem* each) {
       return each->tensor.device == stream.device();
     };
     if (std::ranges::none_of(tensors_, is_there)) continue;
@@ -119,9 +119,9 @@ std::vector<std::uint64_t> Fingerprints::take() const {
   }
   std::vector<std::uint64_t> all;
   all.reserve(tensors_.size());
-  for (const Stored* stored : tensors_) {
+  for (const WriteItem* item : tensors_) {
     const auto& found = known[all.size()];
-    all.push_back(found ? *found : fingerprint_on_host(stored->read()));
+    all.push_back(found ? *found : fingerprint_on_host(item->read()));
   }
   return all;
 }

@@ -1,4 +1,5 @@
-// Digests of a tensor's elements that a device and the host take alike: see hr_fingerprint_term.
+// A fingerprint is a digest of a tensor's elements that is the same on a device and on the host.
+// hr_fingerprint_term defines it.
 #pragma once
 
 #include <cstdint>
@@ -12,20 +13,24 @@
 
 namespace headrace {
 
-// Whether the stream's device has the kernel, and whether that takes this tensor.
+// The first says whether the stream's device has the fingerprint kernel, and the second whether
+// that kernel accepts the tensor.
 bool can_fingerprint(const Stream& stream);
 bool can_fingerprint(const Tensor& tensor);
 
-// An op that leaves the fingerprints of such tensors, all on `device`, in new pinned `sums`.
+// Returns an op that writes the fingerprints of tensors on `device` to `sums`, which it allocates
+// in pinned memory. The kernel must accept every tensor.
 Op fingerprint_op(Device device, std::span<const Tensor* const> tensors, Tensor& sums);
 
-// The fingerprints of any tensors, each as it would lie in a file.
+// Computes the fingerprints of tensors of any layout, from their bytes in row-major order.
 class Fingerprints {
  public:
-  // Queues what it can on the caller's streams, one for each device. The tensors must outlive this.
-  Fingerprints(std::vector<const Stored*> tensors, std::span<const Stream> streams);
+  // Queues the kernels on the caller's streams, one for each device. The tensors must outlive this
+  // object.
+  Fingerprints(std::vector<const WriteItem*> tensors, std::span<const Stream> streams);
 
-  // Blocks, and reads the rest. Nothing may write an unguarded tensor until it returns.
+  // Waits for the kernels, reads the other tensors on the host, and returns all the fingerprints.
+  // Nothing may write an unguarded tensor until it returns.
   [[nodiscard]] std::vector<std::uint64_t> take() const;
 
  private:
@@ -35,7 +40,7 @@ class Fingerprints {
     Task task;
   };
 
-  std::vector<const Stored*> tensors_;
+  std::vector<const WriteItem*> tensors_;
   std::vector<Queued> queued_;
 };
 

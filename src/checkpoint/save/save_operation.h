@@ -21,69 +21,76 @@
 
 namespace headrace {
 
-// One rank's part in one save. What it alone holds leaves at once. The rest is compared with the
-// other ranks' first, and it writes only its share of that. Rank 0 makes the folder, and commits it
-// once every rank has synced its files. Its ops keep it alive.
-class Save : public std::enable_shared_from_this<Save> {
+// One rank's part in one save. Tensors that only this rank holds are written at once. The others
+// are first compared between the ranks, and each rank writes its share of them. Rank 0 makes the
+// folder, and commits it when every rank has synced its files. The queued ops keep this object
+// alive.
+class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
  public:
-  // All must last until both tasks have ended.
-  struct Site {
-    Repository& repository;  // only rank 0 changes it
+  // These objects must live until both tasks have ended.
+  struct SaveContext {
+    Repository& repository;  // Only rank 0 changes it.
     const CheckpointerOptions& options;
     SaveResources& resources;
-    Coordinator& coordinator;  // for the background alone
+    Coordinator& coordinator;  // Only background threads use it.
   };
 
   struct Tasks {
     Task committed;
-    Task tidied;  // old checkpoints, or the remains of this one, are gone
+    Task cleaned_up;  // Ends when old checkpoints, or the files of a failed save, are deleted.
   };
 
-  // Says nothing to the other ranks yet.
-  Save(std::int64_t step, Layout layout, SaveOptions given, const Site& site);
+  // Prepares the save without contacting the other ranks.
+  SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given, const SaveContext& context);
 
-  // Blocks while it copies what the caller may change next. A failure stays with the tasks.
+  // Starts the save, and blocks while it copies the tensors that the caller may change next. The
+  // tasks report any failure.
   Tasks start();
 
-  // See Checkpointer.
+  // These two do what the methods of Checkpointer do.
   void fence(std::span<const Stream> streams);
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout) const;
 
  private:
-  // These three consult the other ranks. Each is called in turn, whatever has failed.
-  void divide_replicas();
+  // These three exchange messages with the other ranks, so all are called, in this order, even
+  // after a failure.
+  void assign_replicas();
   void make_folder();
   void commit();
 
   void start_share();
-  [[nodiscard]] Report finish_files();
+  [[nodiscard]] WriteResult finish_files();
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
   void publish(Manifest manifest);
-  void await_commit_in_view(std::int64_t sequence);
+  void wait_for_visible_commit(std::int64_t sequence);
   [[nodiscard]] std::string call() const;
 
   const std::int64_t step_;
-  const Site site_;
-  SaveOptions given_;
-  std::optional<TerminationDelay> termination_delay_;  // from `start` until its last op has ended
+  const SaveContext context_;
+  SaveOptions save_options_;
+  // SIGTERM is delayed from `start` until the last op has ended.
+  std::optional<TerminationDelay> termination_delay_;
 
-  std::optional<Batch> own_;
-  // With other ranks: the whole state, and those of its tensors that they may hold too.
-  std::optional<Layout> whole_;
-  std::optional<Replicas> replicas_;
-  std::vector<Allotment> allotments_;
-  std::optional<Batch> share_;
-  Task divided_;
+  std::optional<FileSetWriter> own_;
+  // A save on several ranks also has the plan of the whole state, and the tensors that other ranks
+  // may hold too.
+  std::optional<SavePlan> whole_;
+  std::optional<ReplicaSet> replicas_;
+  std::vector<WriteAssignment> assignments_;
+  std::optional<FileSetWriter> share_;
+  Task replicas_assigned_;
   Task share_started_;
-  std::exception_ptr share_failure_;  // on the caller's thread
+  // A failure on the caller's thread.
+  std::exception_ptr share_failure_;
 
   Path folder_;
   Task folder_made_;
-  std::optional<std::int64_t> committed_;  // its sequence, on rank 0
+  // The sequence number of the commit, which only rank 0 knows.
+  std::optional<std::int64_t> committed_;
   std::exception_ptr retention_failure_;
 };
 
 // Throws if an attached file's name is not plain, or is one that the checkpoint needs.
-void validate_attachments(const std::map<std::string, std::string>& files, const Layout& layout);
+void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan);
 
 }  // namespace headrace

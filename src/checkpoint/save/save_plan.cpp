@@ -12,12 +12,12 @@
 namespace headrace {
 namespace {
 
-// Each file costs a sync, so entries past this many share one.
+// Each file costs a sync, so the entries beyond this number share one file.
 constexpr std::size_t max_own_files = 16;
 constexpr std::string_view shared_stem = "state";
 constexpr std::string_view rank_infix = "-rank";
 
-// Lower case only, since some file systems fold case.
+// Only lower-case names are used, because some file systems ignore case.
 bool can_name_a_file(std::string_view name) {
   return !name.empty() && name.size() <= 64 && name != shared_stem && name.front() != '-' &&
          name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") == std::string_view::npos;
@@ -32,7 +32,8 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
   return a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides && a.device == b.device;
 }
 
-// For two tensors of this shape. A manifest lets them share bytes only as the same box.
+// Returns whether two tensors of this shape are the same box of a whole tensor. A manifest lets
+// them share bytes only if they are.
 bool is_same_box(const std::optional<Portion>& a, const std::optional<Portion>& b,
                  const Dims& shape) {
   const auto is_whole = [&](const std::optional<Portion>& each) {
@@ -57,7 +58,8 @@ bool are_boxes_of_one_tensor(const NamedTensor& a, const NamedTensor& b) {
 
 void check_tensors(const Entry& entry, bool alone) {
   std::unordered_set<std::string_view> names(entry.tensors.size());
-  std::size_t held = 0;  // of the tensor that the latest boxes belong to
+  // The bytes that this process holds of the current tensor.
+  std::size_t held = 0;
   for (auto each = entry.tensors.begin(); each != entry.tensors.end(); ++each) {
     const std::string& name = each->name;
     const Tensor& tensor = each->tensor;
@@ -87,7 +89,7 @@ void check_tensors(const Entry& entry, bool alone) {
 
 }  // namespace
 
-Layout::Layout(State state, bool alone) : alone_(alone), entries_(state.size()) {
+SavePlan::SavePlan(State state, bool alone) : alone_(alone), entries_(state.size()) {
   refuse_repeated_entries(state);
   ByAddress by_address;
   // The model goes first, so that its file has all its weights, whatever they are tied to.
@@ -99,12 +101,12 @@ Layout::Layout(State state, bool alone) : alone_(alone), entries_(state.size()) 
     if (entry == model) continue;
     entries_[static_cast<std::size_t>(entry - state.begin())] = add(std::move(*entry), by_address);
   }
-  // One of our files is what shows that a folder without its manifest was a checkpoint.
+  // Every checkpoint has a tensor file, which identifies the folder if its manifest is lost.
   if (files_.empty()) file_named(shared_stem);
   make_keys_unique();
 }
 
-std::size_t Layout::file_named(std::string_view stem) {
+std::size_t SavePlan::file_named(std::string_view stem) {
   const std::string name = std::string(stem).append(safetensors_suffix);
   const auto index =
       static_cast<std::size_t>(std::ranges::find(files_, name, &FileLayout::name) - files_.begin());
@@ -112,14 +114,15 @@ std::size_t Layout::file_named(std::string_view stem) {
   return index;
 }
 
-Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
+SavePlan::PlannedEntry SavePlan::add(Entry entry, ByAddress& by_address) {
   check_tensors(entry, alone_);
   const bool has_own_file =
       entry.name == "model" || (alone_ && can_name_a_file(entry.name) && !is_bare_tensor(entry) &&
                                 files_.size() < max_own_files);
   std::optional<std::size_t> file;
-  Named named{entry.name, std::move(entry.tree)};
-  named.tensors.reserve(entry.tensors.size());  // `by_address` points into it
+  PlannedEntry named{entry.name, std::move(entry.tree)};
+  // The vector must not grow, because `by_address` points into it.
+  named.tensors.reserve(entry.tensors.size());
 
   for (NamedTensor& each : entry.tensors) {
     Tensor& tensor = each.tensor;
@@ -129,13 +132,13 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
     }
     const auto [first, last] = by_address.equal_range(tensor.data);
     const auto tie = std::find_if(first, last, [&](const auto& other) {
-      return is_same_view(stored_[other.second->stored].tensor, tensor) &&
+      return is_same_view(items_[other.second->item].tensor, tensor) &&
              is_same_box(other.second->portion, each.portion, tensor.shape);
     });
     if (tie != last) {
-      const std::size_t index = tie->second->stored;
-      if (!each.fenced) stored_[index].timing = Timing::at_call;
-      if (each.parameter) stored_[index].parameter = true;
+      const std::size_t index = tie->second->item;
+      if (!each.fenced) items_[index].deadline = CopyDeadline::at_call;
+      if (each.parameter) items_[index].parameter = true;
       named.tensors.push_back({std::move(each.name), index, std::move(each.portion)});
       continue;
     }
@@ -143,76 +146,78 @@ Layout::Named Layout::add(Entry entry, ByAddress& by_address) {
     std::string key = each.name.empty() ? entry.name : each.name;
     if (!has_own_file && !each.name.empty()) key.insert(0, entry.name + ".");
     const bool sole = each.portion && each.portion->sole;
-    named.tensors.push_back({std::move(each.name), stored_.size(), std::move(each.portion)});
+    named.tensors.push_back({std::move(each.name), items_.size(), std::move(each.portion)});
     if (tensor.bytes() > 0) by_address.emplace(tensor.data, &named.tensors.back());
-    stored_.push_back({std::move(tensor), std::move(key),
-                       each.fenced ? Timing::by_fence : Timing::at_call, *file, stored_.size(),
-                       sole});
-    stored_.back().guard = each.guard;
-    stored_.back().parameter = each.parameter;
+    items_.push_back({std::move(tensor), std::move(key),
+                      each.fenced ? CopyDeadline::by_fence : CopyDeadline::at_call, *file,
+                      items_.size(), sole});
+    items_.back().guard = each.guard;
+    items_.back().parameter = each.parameter;
   }
   return named;
 }
 
-std::string Layout::path_of(std::size_t index) const {
-  for (const Named& entry : entries_) {
-    const auto found = std::ranges::find(entry.tensors, index, &Name::stored);
+std::string SavePlan::path_of(std::size_t index) const {
+  for (const PlannedEntry& entry : entries_) {
+    const auto found = std::ranges::find(entry.tensors, index, &PlannedTensor::item);
     if (found == entry.tensors.end()) continue;
     return found->name.empty() ? entry.entry : text(entry.entry, ".", found->name);
   }
-  return stored_[index].key;
+  return items_[index].key;
 }
 
-void Layout::make_keys_unique() {
+void SavePlan::make_keys_unique() {
   std::vector<std::unordered_set<std::string_view>> taken(files_.size(), {metadata_key});
-  for (std::size_t i = 0; i < stored_.size(); ++i) {
-    std::string& key = stored_[i].key;
-    while (!taken[stored_[i].file].insert(key).second) key += "#" + std::to_string(i);
+  for (std::size_t i = 0; i < items_.size(); ++i) {
+    std::string& key = items_[i].key;
+    while (!taken[items_[i].file].insert(key).second) key += "#" + std::to_string(i);
   }
 }
 
-void Layout::arrange() {
-  // After the aligned sizes come the others by falling width, which aligns each to its elements.
-  const auto place = [](const Stored* stored) {
-    const bool odd = stored->tensor.bytes() % tensor_alignment != 0;
-    const auto width = static_cast<int>(size_of(stored->tensor.dtype));
-    return std::tuple(odd, odd ? -width : 0, (stored->timing == Timing::at_call) != odd, stored);
+void SavePlan::arrange() {
+  // Tensors of aligned size come first. The others follow in order of falling element size, which
+  // aligns each to its elements.
+  const auto place = [](const WriteItem* item) {
+    const bool odd = item->tensor.bytes() % tensor_alignment != 0;
+    const auto width = static_cast<int>(size_of(item->tensor.dtype));
+    return std::tuple(odd, odd ? -width : 0, (item->deadline == CopyDeadline::at_call) != odd,
+                      item);
   };
-  std::vector<Stored*> order;
-  order.reserve(stored_.size());
-  for (Stored& stored : stored_) order.push_back(&stored);
+  std::vector<WriteItem*> order;
+  order.reserve(items_.size());
+  for (WriteItem& item : items_) order.push_back(&item);
   std::ranges::sort(order, {}, place);
-  for (Stored* stored : order) {
-    FileLayout& file = files_[stored->file];
-    stored->begin = file.bytes;
-    stored->end = file.bytes += stored->tensor.bytes();
-    file.tensors.push_back(stored);
+  for (WriteItem* item : order) {
+    FileLayout& file = files_[item->file];
+    item->begin = file.bytes;
+    item->end = file.bytes += item->tensor.bytes();
+    file.tensors.push_back(item);
   }
 }
 
-std::vector<Slice> Layout::slices(std::size_t chunk_bytes, std::size_t block_bytes) const {
-  std::vector<Slice> slices;
+std::vector<FileRange> SavePlan::ranges(std::size_t chunk_bytes, std::size_t block_bytes) const {
+  std::vector<FileRange> ranges;
   for (std::size_t file = 0; file < files_.size(); ++file) {
     for (std::size_t begin = 0; begin < files_[file].bytes; begin += chunk_bytes) {
       const std::size_t end = std::min(begin + chunk_bytes, files_[file].bytes);
       bool at_call = false;
-      for_each_in(file, begin, end, [&](const Stored& stored, std::size_t, std::size_t) {
-        at_call = at_call || stored.timing == Timing::at_call;
+      for_each_in(file, begin, end, [&](const WriteItem& item, std::size_t, std::size_t) {
+        at_call = at_call || item.deadline == CopyDeadline::at_call;
       });
-      if (begin > 0 && slices.back().at_call == at_call &&
-          end - slices.back().begin <= block_bytes) {
-        slices.back().end = end;
+      if (begin > 0 && ranges.back().at_call == at_call &&
+          end - ranges.back().begin <= block_bytes) {
+        ranges.back().end = end;
       } else {
-        slices.push_back({file, begin, end, at_call});
+        ranges.push_back({file, begin, end, at_call});
       }
     }
   }
-  return slices;
+  return ranges;
 }
 
-Layout Layout::part(std::span<const std::size_t> indices, int rank, std::string_view suffix,
-                    Owners owners) const {
-  Layout part;
+SavePlan SavePlan::subset(std::span<const std::size_t> indices, int rank, std::string_view suffix,
+                          Owners owners) const {
+  SavePlan part;
   part.owners_ = std::move(owners);
   std::vector<std::string> stems;
   stems.reserve(files_.size());
@@ -221,14 +226,14 @@ Layout Layout::part(std::span<const std::size_t> indices, int rank, std::string_
                          rank_infix, rank, suffix));
   }
   for (const std::size_t index : indices) {
-    Stored& stored = part.stored_.emplace_back(stored_[index]);
-    stored.file = part.file_named(stems[stored.file]);
+    WriteItem& item = part.items_.emplace_back(items_[index]);
+    item.file = part.file_named(stems[item.file]);
   }
-  if (rank == 0 && suffix.empty() && stored_.empty()) part.file_named(stems.front());
+  if (rank == 0 && suffix.empty() && items_.empty()) part.file_named(stems.front());
   return part;
 }
 
-bool Layout::may_name_a_file(std::string_view name) const {
+bool SavePlan::may_name_a_file(std::string_view name) const {
   if (alone_) return std::ranges::count(files_, name, &FileLayout::name) > 0;
   return name.ends_with(safetensors_suffix) && (name.starts_with(text("model", rank_infix)) ||
                                                 name.starts_with(text(shared_stem, rank_infix)));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -14,7 +13,8 @@ namespace headrace {
 // The streams and staging memory that one checkpointer's saves share.
 struct SaveResources {
   explicit SaveResources(StagingMemory& memory) : staging(memory) {
-    // Four writes in flight fill a disk's queue, and four copies a socket's memory bandwidth.
+    // Four writes in flight fill a disk's queue, and four copies use all of a socket's memory
+    // bandwidth.
     constexpr unsigned most = 4;
     const unsigned cores = usable_cores();
     while (writers.size() < most) writers.push_back(background_stream("checkpoint writer"));
@@ -22,7 +22,6 @@ struct SaveResources {
       copiers.push_back(background_stream("checkpoint copier"));
     }
     background_copiers = std::clamp(cores / 4, 1U, most);
-    is_short_of_cores = cores <= 2;
   }
 
   static Stream background_stream(const char* name) { return Stream(Device(), 1, name); }
@@ -33,24 +32,20 @@ struct SaveResources {
                                    : offloads.emplace_back(device, 0, "checkpoint offload");
   }
 
-  // Compares replicas with the other ranks'.
-  const Stream& envoy() {
-    return envoy_stream ? *envoy_stream
-                        : envoy_stream.emplace(background_stream("checkpoint envoy"));
+  // Returns the stream that compares replicated tensors with those of the other ranks.
+  const Stream& dedup_stream() {
+    return dedup ? *dedup : dedup.emplace(background_stream("checkpoint dedup"));
   }
 
   StagingMemory& staging;
-  // All work on the directory, in order.
+  // This stream makes every change to the directory, so the changes happen in order.
   Stream committer = background_stream("checkpoint committer");
   std::vector<Stream> writers;
   std::vector<Stream> copiers;
-  // How many of the copiers work while the caller computes; all do while it waits.
+  // The number of copiers that work while the caller computes. All of them work while it waits.
   unsigned background_copiers;
-  bool is_short_of_cores;
-  // In the last save, storage took several times as long as the copy.
-  std::atomic<bool> storage_was_slow = false;
   std::vector<Stream> offloads;
-  std::optional<Stream> envoy_stream;
+  std::optional<Stream> dedup;
 };
 
 }  // namespace headrace

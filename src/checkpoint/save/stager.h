@@ -19,57 +19,54 @@
 
 namespace headrace {
 
-// A slice in its staging block.
-struct Staged {
-  Slice slice;
+// A range of a file, and the staging block that holds its bytes.
+struct StagedBlock {
+  FileRange range;
   Block block;
-  std::vector<Task> arrivals{};  // copies from devices that are still filling it
+  // The copies from devices that are still filling the block.
+  std::vector<Task> device_copies{};
 };
 
-// Throws unless `uses` has a stream for each device of the layout, and waits for our own pending
-// ops on its host tensors.
-void prepare_to_read(const Layout& layout, std::span<const DeviceUse> uses);
+// Waits for the library's pending writes to the plan's host tensors. Throws unless `uses` has a
+// stream for each of the plan's devices.
+void prepare_to_read(const SavePlan& plan, std::span<const DeviceUse> uses);
 
-// Brings a state's bytes, as they were at the call, into staging blocks, and checksums them.
-class Snapshot {
+// Copies a state's bytes, as they were when `save` was called, into staging blocks, and checksums
+// them.
+class Stager {
  public:
-  // Takes each block as it is filled, on any thread.
-  using Sink = std::function<void(Staged)>;
+  // Receives each block when it has been filled. It is called on any thread.
+  using Sink = std::function<void(StagedBlock)>;
 
-  // Fixes the layout. If the save has another snapshot, `staged_beside` is what that has taken of
-  // the crew's pool so far.
-  Snapshot(Layout layout, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-           SaveResources& resources, std::optional<std::size_t> staged_beside);
+  // Sets the offsets in the plan. If the save has a second stager, `staged_beside` is the number of
+  // bytes that the other has taken from the pool so far.
+  Stager(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
+         SaveResources& resources, std::optional<std::size_t> staged_beside);
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_bytes_; }
-  [[nodiscard]] std::size_t block_count() const noexcept {
-    return at_call_.slices.size() + queued_at_call_.slices.size() + later_.slices.size();
-  }
-  // Whether it is all on the host, and can be staged with no block coming back meanwhile.
-  [[nodiscard]] bool fits_at_once() const noexcept { return fits_at_once_; }
-  // Spent on filling blocks so far, without the time to get them.
-  [[nodiscard]] std::chrono::nanoseconds copy_time() const noexcept {
-    return std::chrono::nanoseconds(copy_nanoseconds_.load());
-  }
-  [[nodiscard]] const Layout& layout() const noexcept { return layout_; }
+  [[nodiscard]] const SavePlan& plan() const noexcept { return plan_; }
   [[nodiscard]] std::size_t chunk_bytes() const noexcept { return chunk_bytes_; }
 
-  // Blocks while it copies what the caller may change next, and starts on the rest. The sink, and
-  // `holds`, which must keep this object alive, are dropped when all is staged.
-  void take(SaveResources& resources, const Sink& sink, const std::shared_ptr<const void>& holds);
+  // Copies the tensors that the caller may change next, and starts to copy the rest in the
+  // background. `holds` must keep this object alive. It and the sink are released when everything
+  // is staged.
+  void start(SaveResources& resources, const Sink& sink, const std::shared_ptr<const void>& holds);
 
-  // See Checkpointer.
+  // These two do what the methods of Checkpointer do.
   void fence(std::span<const Stream> streams);
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout) const;
 
-  // Call once a block's arrivals have ended: checksums what came from devices. Thread-safe.
-  void inspect(const Staged& staged);
+  // Checksums the bytes that came from devices. Call it, on any thread, after the copies into the
+  // block have ended.
+  void checksum_device_bytes(const StagedBlock& staged);
 
-  // Blocks until every block has gone to the sink, and gives back device memory.
+  // Blocks until every block has gone to the sink, and frees device memory.
   void settle();
-  // Once every block has been inspected: throws unless the snapshot is whole and untorn.
+  // Throws if a copy failed or a tensor changed too early. Call it after every block has been
+  // checksummed.
   void verify() const;
-  // After that too: the lowest index, in the whole state, of a parameter that holds NaN.
+  // Returns the lowest index, in the whole state, of a parameter that holds NaN. Call it after
+  // `verify`.
   [[nodiscard]] std::optional<std::size_t> first_with_nan() const noexcept {
     return first_with_nan_ == SIZE_MAX ? std::nullopt : std::optional(first_with_nan_.load());
   }
@@ -79,42 +76,47 @@ class Snapshot {
 
  private:
   struct Queue {
-    std::vector<Slice> slices;
+    std::vector<FileRange> ranges;
     std::atomic<std::size_t> next = 0;
   };
 
-  void cut_slices(std::optional<std::size_t> budget, std::optional<std::size_t> staged_beside);
-  void order_slices();
-  [[nodiscard]] std::size_t block_bytes_for(const Slice& slice) const;
+  void cut_ranges(std::optional<std::size_t> budget, std::optional<std::size_t> staged_beside);
+  void order_ranges();
+  [[nodiscard]] std::size_t block_bytes_for(const FileRange& range) const;
   void check_guards() const;
-  void work_off(Queue& queue, const Sink& sink);
-  Staged stage(const Slice& slice);
-  void gather_on_host(const Staged& staged);
-  void gather_from_devices(Staged& staged);
-  void note_nan(const Stored& stored) noexcept;
+  void stage_all(Queue& queue, const Sink& sink);
+  StagedBlock stage(const FileRange& range);
+  void gather_on_host(const StagedBlock& staged);
+  void gather_from_devices(StagedBlock& staged);
+  void note_nan(const WriteItem& item) noexcept;
 
-  Layout layout_;
+  SavePlan plan_;
   Owners owners_;
   std::shared_ptr<Pool> pool_;
-  std::deque<DeviceSnapshot> devices_;
+  std::deque<DeviceStager> devices_;
 
   std::size_t block_bytes_ = 0;
   std::size_t chunk_bytes_ = 0;
   std::size_t staging_bytes_ = 0;
-  bool fits_at_once_ = false;
-  bool shares_owners_;  // with another snapshot, whose guards go only when both have let go
-  std::atomic<std::int64_t> copy_nanoseconds_ = 0;
+  // Another stager holds the same tensors, and their write guards stay until both have released
+  // them.
+  bool shares_owners_;
   Queue at_call_;
-  Queue queued_at_call_;  // on a device whose buffer goes back when `save` returns
+  // These ranges come from a device buffer that is freed when `save` returns.
+  Queue queued_at_call_;
   Queue later_;
   std::vector<std::vector<std::uint64_t>> checksums_;
   std::atomic<std::size_t> first_with_nan_ = SIZE_MAX;
 
-  std::exception_ptr failure_;  // on the caller's thread
+  // A failure on the caller's thread.
+  std::exception_ptr failure_;
   std::vector<Task> copying_;
-  Task queued_;  // every slice is staged, or on a device's queue
-  Task taken_;   // nothing reads the caller's tensors any more
-  Task fence_;   // what the host waits for at the fence: one of those two, or nothing
+  // Ends when every range is staged or queued on its device.
+  Task queued_;
+  // Ends when nothing reads the caller's tensors any more.
+  Task taken_;
+  // The host waits for this at the fence. It is one of the two tasks above, or empty.
+  Task fence_;
 };
 
 }  // namespace headrace

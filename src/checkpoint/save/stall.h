@@ -1,4 +1,4 @@
-// Waits that cost the job time. A timeline shows them only where there was something to wait for.
+// These waits cost the job time. A timeline shows one only if there was something to wait for.
 #pragma once
 
 #include "headrace/stream.h"

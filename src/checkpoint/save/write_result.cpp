@@ -14,9 +14,10 @@
 namespace headrace {
 namespace {
 
-// Where a part lies: in a file of all ranks' files, or wherever a thing has been written.
+// The location of a piece is either an offset in one of all the ranks' files, or the number of a
+// unique value.
 struct Place {
-  std::int64_t thing = -1;
+  std::int64_t value_id = -1;
   std::int64_t file = -1;
   std::uint64_t offset = 0;
 
@@ -26,16 +27,16 @@ struct Place {
 class Places {
  public:
   // `first_file` is the number of the reporting rank's first file.
-  Place note(const Report::Part& part, std::int64_t first_file) {
-    const Place in_file{-1, first_file + part.file, part.offset};
-    if (part.thing < 0) return in_file;
-    if (part.file >= 0) written_[part.thing] = in_file;
-    return {part.thing};
+  Place note(const PieceResult& piece, std::int64_t first_file) {
+    const Place in_file{-1, first_file + piece.file, piece.offset};
+    if (piece.value_id < 0) return in_file;
+    if (piece.file >= 0) written_[piece.value_id] = in_file;
+    return {piece.value_id};
   }
 
-  // Once all ranks have been noted.
+  // Sets the piece's file and offset. Call it after the results of all ranks have been noted.
   void locate(StoredPiece& piece, const Place& place) const {
-    const Place& found = place.thing < 0 ? place : written_.at(place.thing);
+    const Place& found = place.value_id < 0 ? place : written_.at(place.value_id);
     piece.file = static_cast<std::size_t>(found.file);
     piece.offset = found.offset;
   }
@@ -44,7 +45,7 @@ class Places {
   std::unordered_map<std::int64_t, Place> written_;
 };
 
-// Items by their names, in the order in which those first come.
+// Finds items by name, and keeps them in the order in which the names first appear.
 template <typename Item>
 class ByName {
  public:
@@ -61,7 +62,8 @@ class ByName {
   std::unordered_map<std::string_view, Item*> by_name_;
 };
 
-// The ranks that have each value, the commonest first. If all ranks have one, that gets no list.
+// Returns each value with the ranks that have it, the commonest first. If every rank has a value,
+// the commonest gets an empty list, which stands for all other ranks.
 template <typename Value>
 std::vector<std::pair<Value, Ranks>> variants(std::map<Value, Ranks>&& holders, int ranks) {
   std::vector<std::pair<Value, Ranks>> found;
@@ -77,22 +79,23 @@ std::vector<std::pair<Value, Ranks>> variants(std::map<Value, Ranks>&& holders, 
   return found;
 }
 
-// What the ranks have under one name.
+// Merges the tensors that the ranks have under one name.
 class MergedTensor {
  public:
   explicit MergedTensor(std::string given) : name(std::move(given)) {}
 
   const std::string name;
 
-  void add(int rank, Report::Held& held, std::span<const Place> places, const std::string& entry) {
+  void add(int rank, TensorResult& tensor, std::span<const Place> places,
+           const std::string& entry) {
     if (wholes_.empty() && changes_.empty()) {
       first_rank_ = rank;
-      first_ = {{}, held.dtype, held.shape, held.sharded};
+      first_ = {{}, tensor.dtype, tensor.shape, tensor.sharded};
     }
-    if (held.sharded || first_.sharded) check_form(rank, held, entry);
-    for (const Report::Part& part : held.parts) check_tie(rank, part, entry);
-    if (held.sharded) return add_shards(rank, held, places);
-    wholes_[{held.dtype, std::move(held.shape),
+    if (tensor.sharded || first_.sharded) check_form(rank, tensor, entry);
+    for (const PieceResult& piece : tensor.pieces) check_tie(rank, piece, entry);
+    if (tensor.sharded) return add_shards(rank, tensor, places);
+    wholes_[{tensor.dtype, std::move(tensor.shape),
              places.empty() ? std::nullopt : std::optional(places.front())}]
         .push_back(rank);
   }
@@ -111,41 +114,42 @@ class MergedTensor {
   // The boxes in which a rank's copy differs from that of their first holder.
   using Changes = std::vector<std::pair<std::size_t, Place>>;
 
-  void check_form(int rank, const Report::Held& held, const std::string& entry) const {
-    if (held.sharded == first_.sharded && held.dtype == first_.dtype && held.shape == first_.shape)
+  void check_form(int rank, const TensorResult& tensor, const std::string& entry) const {
+    if (tensor.sharded == first_.sharded && tensor.dtype == first_.dtype &&
+        tensor.shape == first_.shape)
       return;
-    const auto words = [](const Report::Held& form, int on) {
+    const auto words = [](const TensorResult& form, int on) {
       return text(form.sharded ? "a sharded " : "a plain ", describe(form.dtype, form.shape),
                   " on rank ", on);
     };
     throw RankError(text("the ranks disagree: '", name, "' in entry '", entry, "' is ",
-                         words(first_, first_rank_), ", but ", words(held, rank)),
+                         words(first_, first_rank_), ", but ", words(tensor, rank)),
                     {rank});
   }
 
   // Tensors that shared only some of their pieces would be read as damage.
-  void check_tie(int rank, const Report::Part& part, const std::string& entry) {
-    if (!first_tie_) first_tie_ = {part.tied_to, rank};
-    if (part.tied_to == first_tie_->first) return;
+  void check_tie(int rank, const PieceResult& piece, const std::string& entry) {
+    if (!first_tie_) first_tie_ = {piece.tied_to, rank};
+    if (piece.tied_to == first_tie_->first) return;
     const auto words = [](const std::string& other, int on) {
       return text(other.empty() ? "nothing" : text("'", other, "'"), " on rank ", on);
     };
     fail(Kind::invalid, "a shard of '", name, "' in entry '", entry, "' is tied to ",
          words(first_tie_->first, first_tie_->second), ", but another to ",
-         words(part.tied_to, rank), "; tie all of them, or none");
+         words(piece.tied_to, rank), "; tie all of them, or none");
   }
 
-  void add_shards(int rank, Report::Held& held, std::span<const Place> places) {
+  void add_shards(int rank, TensorResult& tensor, std::span<const Place> places) {
     Changes changes;
     for (std::size_t i = 0; i < places.size(); ++i) {
-      Report::Part& part = held.parts[i];
-      // A box that is no thing has no other holder.
+      PieceResult& piece = tensor.pieces[i];
+      // A box without the number of a unique value has no other holder.
       const std::size_t index =
-          part.thing < 0
+          piece.value_id < 0
               ? pieces_.size()
-              : by_box_.try_emplace({part.origin, part.shape}, pieces_.size()).first->second;
+              : by_box_.try_emplace({piece.origin, piece.shape}, pieces_.size()).first->second;
       if (index == pieces_.size()) {
-        pieces_.push_back({0, 0, std::move(part.origin), std::move(part.shape)});
+        pieces_.push_back({0, 0, std::move(piece.origin), std::move(piece.shape)});
         places_.push_back(places[i]);
       } else if (places[i] != places_[index]) {
         changes.emplace_back(index, places[i]);
@@ -173,8 +177,9 @@ class MergedTensor {
   }
 
   int first_rank_ = 0;
-  Report::Held first_;
-  std::optional<std::pair<std::string, int>> first_tie_;  // and its rank
+  TensorResult first_;
+  // The first tie that was reported, and the rank that reported it.
+  std::optional<std::pair<std::string, int>> first_tie_;
 
   std::map<std::tuple<DType, Dims, std::optional<Place>>, Ranks> wholes_;
 
@@ -194,52 +199,53 @@ struct MergedEntry {
 
 }  // namespace
 
-std::vector<Report::Entry> describe_entries(const Layout& layout,
-                                            std::span<const Report::Part> places) {
-  std::vector<Report::Entry> entries;
-  for (const auto& named : layout.entries()) {
-    Report::Entry& entry = entries.emplace_back(named.entry, named.tree);
-    std::unordered_map<std::size_t, std::string_view> first_names;  // of shards
+std::vector<EntryResult> describe_entries(const SavePlan& plan,
+                                          std::span<const PieceResult> places) {
+  std::vector<EntryResult> entries;
+  for (const auto& named : plan.entries()) {
+    EntryResult& entry = entries.emplace_back(named.entry, named.tree);
+    // The first name of each shard.
+    std::unordered_map<std::size_t, std::string_view> first_names;
     for (const auto& [name, index, portion] : named.tensors) {
-      const Tensor& tensor = layout.stored()[index].tensor;
+      const Tensor& tensor = plan.items()[index].tensor;
       if (entry.tensors.empty() || entry.tensors.back().name != name) {
         entry.tensors.push_back(
             {name, tensor.dtype, portion ? portion->whole : tensor.shape, portion.has_value()});
       }
       if (tensor.bytes() == 0) continue;
-      Report::Part& part = entry.tensors.back().parts.emplace_back(places[index]);
-      part.origin = portion ? portion->origin : Dims(tensor.shape.size());
-      part.shape = tensor.shape;
+      PieceResult& piece = entry.tensors.back().pieces.emplace_back(places[index]);
+      piece.origin = portion ? portion->origin : Dims(tensor.shape.size());
+      piece.shape = tensor.shape;
       if (!portion || portion->whole == tensor.shape) continue;
       if (const auto [first, is_new] = first_names.try_emplace(index, name); !is_new) {
-        part.tied_to = first->second;
+        piece.tied_to = first->second;
       }
     }
   }
   return entries;
 }
 
-Manifest merge(int ranks, const std::function<Report(int rank)>& report_of) {
+Manifest merge(int ranks, const std::function<WriteResult(int rank)>& result_of) {
   Manifest manifest;
   manifest.summary.ranks = ranks;
   Places places;
   ByName<MergedEntry> entries;
   std::vector<Place> noted;
   for (int rank = 0; rank < ranks; ++rank) {
-    Report report = report_of(rank);
-    for (const auto& [name, value] : report.metrics) manifest.summary.metrics.emplace(name, value);
-    if (manifest.summary.nan.empty()) manifest.summary.nan = std::move(report.nan);
-    for (Report::Entry& reported : report.entries) {
+    WriteResult result = result_of(rank);
+    for (const auto& [name, value] : result.metrics) manifest.summary.metrics.emplace(name, value);
+    if (manifest.summary.nan.empty()) manifest.summary.nan = std::move(result.nan);
+    for (EntryResult& reported : result.entries) {
       MergedEntry& entry = entries[reported.name];
       if (!reported.tree.empty()) entry.trees[std::move(reported.tree)].push_back(rank);
-      for (Report::Held& held : reported.tensors) {
+      for (TensorResult& tensor : reported.tensors) {
         noted.clear();
-        for (const Report::Part& part : held.parts)
-          noted.push_back(places.note(part, std::ssize(manifest.files)));
-        entry.tensors[held.name].add(rank, held, noted, entry.name);
+        for (const PieceResult& piece : tensor.pieces)
+          noted.push_back(places.note(piece, std::ssize(manifest.files)));
+        entry.tensors[tensor.name].add(rank, tensor, noted, entry.name);
       }
     }
-    std::ranges::move(report.files, std::back_inserter(manifest.files));
+    std::ranges::move(result.files, std::back_inserter(manifest.files));
   }
 
   for (MergedEntry& merged : entries.all) {

@@ -4,7 +4,8 @@
 
 namespace headrace {
 
-// The process will not exit before `task` has ended, nor with status 0 if it failed unseen.
+// Makes the process wait for `task` at exit, and exit with an error if the task has a failure that
+// was never thrown.
 void check_at_exit(const Task& task);
 
 }  // namespace headrace

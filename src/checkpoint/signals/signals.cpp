@@ -21,12 +21,13 @@ namespace {
 // The handler can take no lock, so all that it reads is atomic, or is written before it is
 // installed.
 struct SignalState {
-  struct sigaction previous{};  // what our handler replaced
+  struct sigaction previous{};  // The action that our handler replaced.
   std::atomic<bool> fatal = true;
   std::atomic<int> listeners = 0;
   std::atomic<bool> arrived = false;
   std::atomic<bool> reported = false;
-  std::atomic<bool> forwarding = false;  // `previous` is running, and may call us back
+  // This is set while `previous` runs, because that may call our handler.
+  std::atomic<bool> forwarding = false;
 };
 
 std::array<SignalState, NSIG> signal_states;
@@ -110,7 +111,8 @@ void install_handler(int number) {
   if (is_our_action(current)) return;
   SignalState& state = state_of_signal(number);
   const bool fatal = is_fatal(current);
-  if (!fatal && state.listeners == 0) return;  // the program decides when to end
+  // The program has its own handler, and decides when to end.
+  if (!fatal && state.listeners == 0) return;
   state.previous = current;
   state.fatal = fatal;
   struct sigaction ours{};

@@ -25,7 +25,7 @@ class SignalListener {
   // May end the process, by delivering a signal that was never reported.
   ~SignalListener();
 
-  // Whether one of the signals has arrived.
+  // Returns whether one of the signals has arrived.
   [[nodiscard]] bool received() const noexcept;
   // Notes that the program has been told to stop, so that these signals need no delivery.
   void mark_reported() const noexcept;
@@ -53,7 +53,7 @@ class TerminationDelay {
   Task save_;
 };
 
-// Whether a fatal signal has arrived that no listener has reported.
+// Returns whether a fatal signal has arrived that no listener has reported.
 [[nodiscard]] bool has_unreported_signal() noexcept;
 
 // Installs our handler again for each signal with a listener, if another library has replaced it.
@@ -62,8 +62,9 @@ void reinstall_signal_handlers();
 // Gives SIGTERM back unless a listener or a delay needs it, and in a forked child every signal.
 void restore_signal_handlers();
 
-// Takes every handler for a crash reporter, but for those in the binary that holds `address`. An
-// interpreter passes one of its own functions: the program's handlers all run through it.
+// Treats every handler as a crash reporter's, except those in the binary that holds `address`. An
+// interpreter passes one of its own functions, because all of the program's handlers run through
+// the interpreter.
 void set_interpreter_address(const void* address);
 
 // Calls the handler of `action`, if it has one. It is safe in a signal handler.

@@ -31,8 +31,8 @@ struct LoaderWorker {
   pid_t parent = 0;
   std::array<char, 32> parent_status_path{};
   std::array<struct sigaction, NSIG> previous{};
-  sigset_t early{};   // the signals that arrived while the worker was starting
-  sem_t signalled{};  // posted for each signal that the worker outlives
+  sigset_t early{};   // The signals that arrived while the worker was starting.
+  sem_t signalled{};  // This is posted for each signal that the worker outlives.
 } loader_worker;
 
 // Reads the parent's entry in /proc. It is safe in a signal handler. What cannot be read counts as
@@ -44,7 +44,7 @@ class ParentStatus {
     if (file < 0) return;
     const ssize_t size = read(file, buffer_.data(), buffer_.size());
     if (size > 0) text_ = {buffer_.data(), static_cast<std::size_t>(size)};
-    std::ignore = close(file);  // nothing was written
+    std::ignore = close(file);  // Closing a file that was only read cannot lose data.
   }
 
   [[nodiscard]] bool has_ended() const {
@@ -70,7 +70,8 @@ class ParentStatus {
 };
 
 bool worker_outlives(int number, pid_t sender) {
-  if (getpid() != loader_worker.pid) return false;  // a process that the worker has forked
+  // A process that the worker has forked is not protected.
+  if (getpid() != loader_worker.pid) return false;
   if (sender == loader_worker.parent || sender == loader_worker.pid) return false;
   // The parent may have dealt with an early signal, and removed its handler, a while ago.
   return sigismember(&loader_worker.early, number) == 1 || ParentStatus().handles(number);
@@ -107,7 +108,8 @@ void check_worker_call(int result, const char* call) {
 }  // namespace
 
 void follow_parent_at_signals(pid_t parent, std::span<const int> signals) {
-  restore_signal_handlers();  // those that a fork has inherited
+  // A forked worker has inherited the handlers of its parent.
+  restore_signal_handlers();
   loader_worker.pid = getpid();
   loader_worker.parent = parent;
   auto& path = loader_worker.parent_status_path;

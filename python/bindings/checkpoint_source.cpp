@@ -17,7 +17,7 @@
 namespace headrace::python {
 namespace {
 
-// Into how many parts each axis is cut.
+// Returns the number of parts into which each axis is cut.
 std::vector<std::size_t> cuts_of(const TensorRecord& tensor) {
   std::vector<std::size_t> cuts;
   for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
@@ -73,7 +73,7 @@ nb::list error_rows(CheckpointSource& self, const nb::callable& advance) {
 
 }  // namespace
 
-void bind_inspection(nb::module_& module) {
+void bind_checkpoint_source(nb::module_& module) {
   nb::class_<StepMetadata>(module, "StepMetadata")
       .def_ro("nan", &StepMetadata::nan)
       .def_ro("version", &StepMetadata::version)
