@@ -120,7 +120,7 @@ class Reader {
     throw;
   }
 
-  // Returns this thread its next reads. They are consecutive, because threads on neighbouring reads
+  // Returns the next reads for this thread. They are consecutive, because threads on neighbouring reads
   // could fault in the same huge page of a new tensor, and each clear one. The claims get shorter
   // towards the end, so that all threads finish together.
   std::span<const CoalescedRead> claim() {
