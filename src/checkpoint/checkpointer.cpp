@@ -158,7 +158,9 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
     fail(Kind::invalid, "the memory budget is in bytes, and must be at least ", smallest_budget,
          ", but it is ", *options.memory_budget);
   }
-  if (options.timeout.count() <= 0) fail(Kind::invalid, "the timeout must be positive");
+  if (options.timeout.count() <= 0)
+    fail(Kind::invalid, "the timeout must be positive, but it is ",
+         std::chrono::duration<double>(options.timeout).count(), " s");
   // The process may change its working directory later.
   const Path root = absolute(directory);
   impl_ =
@@ -181,7 +183,8 @@ void Checkpointer::join(std::unique_ptr<Peers> peers) {
   const std::scoped_lock lock(self.write_mutex, self.collective_mutex);
   if (self.joined || self.resources) {
     fail(Kind::invalid, "the checkpointer of ", self.root.native(),
-         " has already joined ranks, or has saved without them");
+         " has already joined ranks, or has saved without them; call join once, before the first "
+         "save");
   }
   if (peers->size() == 1) return;
   if (!self.closed) self.background = {peers->another(), self.options.timeout};

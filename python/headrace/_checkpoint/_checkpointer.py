@@ -73,10 +73,10 @@ class Checkpointer:
         timeout: Seconds to wait for another rank, also while that is still writing.
         overwrite: Lets this job replace, and `keep` delete, the steps of a run that it did not
             resume. It also lets `restore` start afresh beside another tool's checkpoints.
-        snapshot: For tensors on a device. Both modes copy them there, as far as spare memory goes.
-            With "auto" the current stream waits for the offload of the rest. With "fenced" only the
-            next optimizer step does, and the save fails if its parameters or optimizer state
-            are written before the next optimizer step.
+        snapshot: How tensors on a device are captured. Both modes first copy what fits into spare
+            device memory. With "auto", the current stream waits until the rest is on the host. With
+            "fenced", only the next optimizer step waits, and the save fails if parameters or
+            optimizer state change before that step.
         signals: What `stopping` reports, by number or name, caught from now on. By default it
             reports SIGTERM, which is caught from its first call on.
     """
@@ -104,7 +104,7 @@ class Checkpointer:
         stop_signals = _preemption.signal_numbers(signals)
 
         self._budget = memory_budget
-        self._alone = distributed is not None and not distributed
+        self._never_joins = distributed is not None and not distributed
         self._fenced = snapshot == "fenced"
         self._rank, self._ranks = 0, 1
         self._trained = _TrainedObjects({})
@@ -161,16 +161,16 @@ class Checkpointer:
         _active_runs.settle("restore")
         self._join("restore")
         load_kernels()
-        is_other = self._trained.differs_from(state)
+        into_other_objects = self._trained.differs_from(state)
         taken = self._read(
             lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
             step,
             strict,
             alone=self._not_a_rank is not None,
-            is_other=is_other,
+            into_other_objects=into_other_objects,
         )
         _staging.reserve_for(state, self._native, self._ranks)
-        if not is_other:
+        if not into_other_objects:
             self._trained = _TrainedObjects(state)
         return taken
 
@@ -340,15 +340,24 @@ class Checkpointer:
         tree: dict[Any, Any] = {}
         taken = self._read(lambda found: plan_load(found, tree, keys, rank), step, True, alone=True)
         if taken is None:
-            raise UsageError(f"{self._native.path(0).parent} has no checkpoint")
+            raise UsageError(
+                f"{self._native.path(0).parent} has no checkpoint; check the path, or call "
+                "restore(), which returns None on a first run"
+            )
         return taken, tree
 
     def _read(
-        self, make_plan: Any, step: int | None, strict: bool, *, alone: bool, is_other: bool = False
+        self,
+        make_plan: Any,
+        step: int | None,
+        strict: bool,
+        *,
+        alone: bool,
+        into_other_objects: bool = False,
     ) -> int | None:
         chosen = None if step is None else whole_number("step", step)
         return self._native.restore(
-            make_plan, chosen, bool(strict), alone, is_other, self._only_folder
+            make_plan, chosen, bool(strict), alone, into_other_objects, self._only_folder
         )
 
     def _join(self, call: str) -> list[TrainingFramework]:
@@ -357,11 +366,11 @@ class Checkpointer:
         Every call does this, since the job may import its framework or create its process group
         after it creates the checkpointer.
         """
-        if not self._alone and self._ranks == 1 and _frameworks.may_have_ranks():
+        if not self._never_joins and self._ranks == 1 and _frameworks.may_have_ranks():
             try:
                 _native.call_in_wait_context(call, _ALL_RANKS_ADVICE, self._join_ranks)
             except NotARankError as error:
-                self._alone, self._not_a_rank = True, str(error)
+                self._never_joins, self._not_a_rank = True, str(error)
             except RankError as error:
                 raise RankError(
                     f"in {call}, {error}; every rank has to make this call, unless the "
@@ -438,7 +447,10 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 def _attachments(files: Mapping[str, Any]) -> dict[str, bytes]:
     for name, content in files.items():
         if not is_text(name) or not (is_text(content) or isinstance(content, bytes | bytearray)):
-            raise UsageError(f"files must map names to text or bytes, and {name!r} does not")
+            raise UsageError(
+                f"files must map names to text or bytes, but {name!r} maps to a value of type "
+                f"{type(content).__qualname__}"
+            )
     return {
         name: content.encode() if isinstance(content, str) else bytes(content)
         for name, content in files.items()

@@ -186,7 +186,7 @@ class OptimizerLoader(abc.ABC):
 
 def leave_out_followers(plan: RestorePlan, optimizer: Any, path: str) -> None:
     """Refuses schedulers and other objects that hold an optimizer whose groups have moved."""
-    for where, follower in plan.loaders.items():
+    for where, follower in plan.stateful_objects.items():
         if any(each is optimizer for each in held_by(follower)):
             plan.left_out.add(where)
             plan.mismatch(

@@ -61,9 +61,9 @@ class RestorePlan:
         self.sharding_templates: dict[str, Any] = {}
         # Objects in the state dicts of other objects, by their full paths.
         self.nested: dict[str, Any] = {}
-        # Objects that load their own state dicts, by their full paths, and the paths of those that
-        # are not to, because the optimizer that they follow has other groups.
-        self.loaders: dict[str, Any] = {}
+        # Objects that have `load_state_dict`, by their full paths.
+        self.stateful_objects: dict[str, Any] = {}
+        # The paths of those to skip, because their optimizer's groups differ from the saved ones.
         self.left_out: set[str] = set()
         # The settings of each state dict that stands in for an optimizer, by its full path.
         self.optimizer_dicts: dict[str, Any] = {}

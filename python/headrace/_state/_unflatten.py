@@ -84,7 +84,7 @@ def fill_stateful(entry: SavedEntry, node: Node, target: Any, path: str, last: b
             live = target.state_dict()
             plan.sharding_templates.update(_leaves_of(live, path) if may_be_sharded else ())
     state = unflatten_for_loader(entry, state_dict_node(node), live, path)
-    plan.loaders[path] = target
+    plan.stateful_objects[path] = target
 
     def load() -> None:
         if path not in plan.left_out:

@@ -41,7 +41,7 @@ std::int64_t sequence_after(std::int64_t newest, const Path& root) {
 
 }  // namespace
 
-void JobHistory::restored(Reading reading, bool into_other_objects) {
+void JobHistory::restored(ReadCheckpoint reading, bool into_other_objects) {
   std::unique_lock lock(mutex_);
   // Before the first commit, a job that restores several checkpoints continues the newest of them.
   if (into_other_objects && !parent_.empty() && !reading.history.empty() &&
@@ -54,7 +54,7 @@ void JobHistory::restored(Reading reading, bool into_other_objects) {
   newest_seen_ = newest_seen_.value_or(reading.newest);
 }
 
-void JobHistory::loaded(Reading reading) {
+void JobHistory::loaded(ReadCheckpoint reading) {
   if (reading.history.empty()) return;
   const std::scoped_lock lock(mutex_);
   const std::int64_t step = reading.history.back().step;
@@ -66,7 +66,7 @@ void JobHistory::found_damaged(const CheckpointId& id) {
   damaged_.insert(id);
 }
 
-void JobHistory::resume(Reading reading) {
+void JobHistory::resume(ReadCheckpoint reading) {
   parent_is_own_ = parent_is_own_ && reading.history.back() == parent_.back();
   parent_ = std::move(reading.history);
   has_resumed_ = true;
@@ -81,7 +81,7 @@ void JobHistory::adopt_load(std::int64_t step) {
   const bool goes_on = !parent_.empty() && step >= parent_.back().step;
   const auto above = loads_.upper_bound(step);
   if (!goes_on && above != loads_.begin()) {
-    Reading& reading = std::prev(above)->second;
+    ReadCheckpoint& reading = std::prev(above)->second;
     // Only a restore makes the job accept the commits of another job.
     if (!parent_.empty()) reading.newest = *newest_seen_;
     resume(std::move(reading));
@@ -95,7 +95,7 @@ void JobHistory::adopt_load(std::int64_t step) {
   loads_.clear();
 }
 
-bool JobHistory::is_unsettled() const {
+bool JobHistory::needs_parent_check() const {
   const std::scoped_lock lock(mutex_);
   return !parent_is_own_ || !loads_.empty();
 }
@@ -107,11 +107,11 @@ void JobHistory::check_save(std::int64_t step, const std::vector<StepInfo>& list
 }
 
 void JobHistory::check(std::int64_t step, const std::vector<StepInfo>& listed) const {
-  refuse_rival(listed);
+  refuse_other_writer(listed);
   if (!overwrite_) refuse_earlier_run(step, listed);
 }
 
-void JobHistory::refuse_rival(const std::vector<StepInfo>& listed) const {
+void JobHistory::refuse_other_writer(const std::vector<StepInfo>& listed) const {
   if (!newest_seen_ || newest_sequence(listed) <= *newest_seen_) return;
   const char* since = parent_is_own_ ? "last saved" : "resumed";
   throw Error(Kind::storage,
@@ -142,7 +142,7 @@ void JobHistory::refuse_earlier_run(std::int64_t step, const std::vector<StepInf
   }
 }
 
-void JobHistory::stamp(StepMetadata& summary, const std::vector<StepInfo>& listed) {
+void JobHistory::assign_history(StepMetadata& summary, const std::vector<StepInfo>& listed) {
   const std::scoped_lock lock(mutex_);
   check(summary.step, listed);
   const std::int64_t parent = parent_.empty() ? 0 : parent_.back().sequence;

@@ -31,7 +31,8 @@ void Repository::continue_from(const Path& folder) {
       if (each.folder == folder && each.summary) history = history_of(*each.summary);
     }
   }
-  // What a job starts from is never deleted for having no alias, even if a kill left it so.
+  // This clears the step's deletion mark, so that the step that the job resumes from is kept even
+  // if a kill left it without an alias.
   if (!history.empty()) Aliases(folder.parent_path()).unmark(history.back().step);
   history_.restored({std::move(history), newest_sequence(list())});
 }
@@ -59,7 +60,7 @@ void Repository::check_save(std::int64_t step, const CommitOptions& options) {
   const auto refusal = attempt([&] {
     folders_->check_target(step);
     for (const Path& name : options.aliases.names) Aliases(root_).check_name(name);
-    if (history_.is_unsettled() || step <= last_step_ || storage_.status(path_of(step))) {
+    if (history_.needs_parent_check() || step <= last_step_ || storage_.status(path_of(step))) {
       history_.check_save(step, catalog_.list());
     }
     last_step_ = step;
@@ -74,7 +75,7 @@ StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
   StepMetadata& head = manifest.summary;
   folders_->check_target(head.step);
   const std::vector<StepInfo> listed = catalog_.list();
-  history_.stamp(head, listed);
+  history_.assign_history(head, listed);
   if (!head.nan.empty()) guard_last_good(head, listed);
 
   std::set<Path> changed{temporary};
@@ -110,7 +111,8 @@ void Repository::guard_last_good(const StepMetadata& head, const std::vector<Ste
                                                    "stays until a newer one has none"));
 }
 
-void Repository::tidy(const StepMetadata& head, const CommitOptions& options) {
+void Repository::apply_aliases_and_retention(const StepMetadata& head,
+                                             const CommitOptions& options) {
   if (!options.aliases.names.empty()) {
     Aliases(root_).update(options.aliases, path_of(head.step), *folders_);
     remove_steps_without_aliases();

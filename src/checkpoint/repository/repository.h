@@ -14,8 +14,9 @@ namespace headrace {
 
 // One job's view of a checkpoint directory. It is the only code that commits or deletes steps.
 //
-// Rank 0 makes these calls for each save, in this order: `check_save`, `begin`, `commit`, `tidy`
-// and `collect_garbage`. The next `check_save` may run beside the last of those. Every call blocks.
+// Rank 0 makes these calls for each save, in this order: `check_save`, `begin`, `commit`,
+// `apply_aliases_and_retention` and `collect_garbage`. The next `check_save` may run beside the
+// last of those. Every call blocks.
 class Repository {
  public:
   // Reads and writes nothing on disk.
@@ -45,7 +46,7 @@ class Repository {
   // Returns the summary, which now has its place in the history.
   StepMetadata commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
   // After the commit of `head`, updates the aliases, and removes the steps that have expired.
-  void tidy(const StepMetadata& head, const CommitOptions& options);
+  void apply_aliases_and_retention(const StepMetadata& head, const CommitOptions& options);
   // Deletes the files of removed steps and of failed saves.
   void collect_garbage() { folders_->collect_garbage(); }
 

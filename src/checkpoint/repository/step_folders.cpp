@@ -131,7 +131,8 @@ void StepFolders::commit(const Path& temporary, std::int64_t step) {
 }
 
 void StepFolders::replace(const Path& temporary, std::int64_t step) {
-  // The old folder will end up under this name, so it must be one that is deleted as a step is.
+  // The new folder first moves to a removal name. After the exchange the old step has that name,
+  // and `collect_garbage` deletes it.
   const Path ours = removal_path(step);
   storage_.rename(temporary, ours);
   storage_.sync_folder(private_);
@@ -167,7 +168,8 @@ void StepFolders::remove(std::int64_t step) {
   const Path folder = folder_of(step);
   if (storage_.type(folder) != FileType::directory)
     fail_on(folder, "delete through the link", ENOTDIR);
-  // Without this, an older copy of the step could come back.
+  // Any step-N.replaced is resolved first, or a later call would rename it back to the step that is
+  // removed here.
   finish_replacements();
   storage_.rename(folder, removal_path(step));
 }

@@ -39,7 +39,7 @@ class CandidateSelector {
   // Excludes a damaged step from later choices. Throws `damage` if the caller named the checkpoint.
   void skip(std::int64_t step, const Error& damage);
   // Returns what the job's history should record about the latest candidate.
-  [[nodiscard]] const JobHistory::Reading& reading() const noexcept { return reading_; }
+  [[nodiscard]] const JobHistory::ReadCheckpoint& reading() const noexcept { return reading_; }
 
  private:
   [[nodiscard]] Candidate named_folder() const;
@@ -56,7 +56,7 @@ class CandidateSelector {
 
   std::set<std::int64_t> skipped_;
   std::vector<std::string> damage_;
-  JobHistory::Reading reading_;
+  JobHistory::ReadCheckpoint reading_;
 };
 
 // Formats a message's list, with each item on an indented line of its own.

@@ -120,9 +120,9 @@ class Reader {
     throw;
   }
 
-  // Returns the next reads for this thread. They are consecutive, because threads on neighbouring reads
-  // could fault in the same huge page of a new tensor, and each clear one. The claims get shorter
-  // towards the end, so that all threads finish together.
+  // Returns the next reads for this thread. They are consecutive, because threads on neighbouring
+  // reads could fault in the same huge page of a new tensor, and each clear one. The claims get
+  // shorter towards the end, so that all threads finish together.
   std::span<const CoalescedRead> claim() {
     constexpr std::size_t longest_claim = 16;
     const std::size_t left = reads_.size() - std::min(next_.load(), reads_.size());

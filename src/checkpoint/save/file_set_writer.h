@@ -18,8 +18,9 @@ namespace headrace {
 class FileSetWriter {
  public:
   FileSetWriter(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-                SaveResources& resources, std::optional<std::size_t> staged_beside = {})
-      : stager(std::move(plan), uses, options, resources, staged_beside), resources_(resources) {}
+                SaveResources& resources, std::optional<std::size_t> other_stager_bytes = {})
+      : stager(std::move(plan), uses, options, resources, other_stager_bytes),
+        resources_(resources) {}
 
   // Starts the writes, and blocks while it copies the tensors that the caller may change next.
   // `folder` is read after the task `made` has ended. `holds` must keep `folder` and this object

@@ -56,20 +56,22 @@ SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given
     : step_(step), context_(context), save_options_(std::move(given)) {
   prepare_to_read(plan, save_options_.devices);
   if (context.coordinator.size() == 1) {
-    own_.emplace(std::move(plan), save_options_.devices, context.options, context.resources);
+    unique_writer_.emplace(std::move(plan), save_options_.devices, context.options,
+                           context.resources);
     return;
   }
-  replicas_.emplace(whole_.emplace(std::move(plan)), save_options_.devices,
+  replicas_.emplace(full_plan_.emplace(std::move(plan)), save_options_.devices,
                     context.options.memory_budget);
   std::vector<std::size_t> sole;
-  for (const WriteItem& item : whole_->items()) {
+  for (const WriteItem& item : full_plan_->items()) {
     if (item.sole && item.tensor.bytes() > 0) sole.push_back(item.index);
   }
-  own_.emplace(whole_->subset(sole, context.coordinator.rank(), "", whole_->owners()),
-               save_options_.devices, context.options, context.resources, 0);
-  // The write guards must be gone by the fence, which does not wait for the writing of our own
-  // copies.
-  if (replicas_->deadline() == CopyDeadline::any_time) whole_->take_owners();
+  unique_writer_.emplace(
+      full_plan_->subset(sole, context.coordinator.rank(), "", full_plan_->owners()),
+      save_options_.devices, context.options, context.resources, 0);
+  // No replicated tensor will be read from the caller's memory, so the full plan drops its
+  // references. They would otherwise keep the write guards in place after the fence.
+  if (replicas_->deadline() == CopyDeadline::any_time) full_plan_->take_owners();
 }
 
 std::string SaveOperation::call() const { return text("the save of step ", step_); }
@@ -87,18 +89,19 @@ SaveOperation::Tasks SaveOperation::start() {
                {.run = [self] { self->assign_replicas(); }, .name = "compare replicas"});
   folder_made_ =
       submit(resources.committer, {.run = [self] { self->make_folder(); }, .name = "make folder"});
-  own_->start(folder_, folder_made_, self);
+  unique_writer_->start(folder_, folder_made_, self);
 
   if (caller_waits) {
-    share_failure_ = attempt([this] { start_share(); });
+    replica_write_failure_ = attempt([this] { start_replica_writes(); });
   } else if (replicas_) {
-    share_started_ = submit(resources.dedup_stream(),
-                            {.run = [self] { self->start_share(); }, .name = "start share"});
+    replica_writes_started_ =
+        submit(resources.dedup_stream(),
+               {.run = [self] { self->start_replica_writes(); }, .name = "start replica writes"});
   }
 
-  const auto tidy = [self] {
-    self->own_->close_files();
-    if (self->share_) self->share_->close_files();
+  const auto clean_up = [self] {
+    self->unique_writer_->close_files();
+    if (self->replica_writer_) self->replica_writer_->close_files();
     if (self->context_.coordinator.rank() != 0) return;
     const auto failure = attempt([&] { self->context_.repository.collect_garbage(); });
     // A failed save has already reported an error. A second one would fail the process after the
@@ -107,14 +110,14 @@ SaveOperation::Tasks SaveOperation::start() {
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
   };
   const Task committed =
-      submit(resources.committer, {.run = [self] { self->commit(); }, .name = "finish save"});
+      submit(resources.committer, {.run = [self] { self->finish_save(); }, .name = "finish save"});
   termination_delay_->report_failure_of(committed);
-  return {committed, submit(resources.committer, {.run = tidy, .name = "delete old files"})};
+  return {committed, submit(resources.committer, {.run = clean_up, .name = "delete old files"})};
 }
 
 void SaveOperation::assign_replicas() {
   const auto request = [this] {
-    return wire::encode(replicas_->replica_ids(*whole_, save_options_.files));
+    return wire::encode(replicas_->replica_ids(*full_plan_, save_options_.files));
   };
   const auto decide = [](const std::vector<std::string>& requests) {
     std::vector<RankReplicas> replica_ids(requests.size());
@@ -128,29 +131,30 @@ void SaveOperation::assign_replicas() {
       context_.coordinator.gather_scatter(call(), request, decide));
 }
 
-void SaveOperation::start_share() {
+void SaveOperation::start_replica_writes() {
   replicas_assigned_.settle();
-  Owners owners = whole_->take_owners();
+  Owners owners = full_plan_->take_owners();
   replicas_assigned_.wait();
   std::vector<std::size_t> share;
   bool only_copies = true;
   for (std::size_t i = 0; const std::size_t index : replicas_->indices()) {
     if (!assignments_[i++].writes) continue;
     share.push_back(index);
-    only_copies = only_copies && whole_->items()[index].deadline == CopyDeadline::any_time;
+    only_copies = only_copies && full_plan_->items()[index].deadline == CopyDeadline::any_time;
   }
   if (only_copies) owners.clear();
   owners.push_back(replicas_->copies());
 
   for (DeviceUse& use : save_options_.devices) {
-    for (const WriteItem& item : whole_->items()) {
+    for (const WriteItem& item : full_plan_->items()) {
       if (item.sole && item.tensor.device == use.stream.device()) deduct(item.tensor, use);
     }
   }
-  share_.emplace(whole_->subset(share, context_.coordinator.rank(), "-shared", std::move(owners)),
-                 save_options_.devices, context_.options, context_.resources,
-                 own_->stager.staging_bytes());
-  share_->start(folder_, folder_made_, shared_from_this());
+  replica_writer_.emplace(
+      full_plan_->subset(share, context_.coordinator.rank(), "-shared", std::move(owners)),
+      save_options_.devices, context_.options, context_.resources,
+      unique_writer_->stager.staging_bytes());
+  replica_writer_->start(folder_, folder_made_, shared_from_this());
 }
 
 void SaveOperation::make_folder() {
@@ -174,20 +178,21 @@ void SaveOperation::make_folder() {
 }
 
 bool SaveOperation::fence_ready(std::chrono::nanoseconds timeout) const {
-  if (!own_->stager.fence_ready(timeout)) return false;
+  if (!unique_writer_->stager.fence_ready(timeout)) return false;
   if (!replicas_ || replicas_->deadline() == CopyDeadline::any_time) return true;
-  return share_started_.settle_for(timeout) && (!share_ || share_->stager.fence_ready(timeout));
+  return replica_writes_started_.settle_for(timeout) &&
+         (!replica_writer_ || replica_writer_->stager.fence_ready(timeout));
 }
 
 void SaveOperation::fence(std::span<const Stream> streams) {
-  own_->stager.fence(streams);
+  unique_writer_->stager.fence(streams);
   if (!replicas_ || replicas_->deadline() == CopyDeadline::any_time) return;
-  stall_host(share_started_, fence_stall);
-  if (share_) share_->stager.fence(streams);
+  stall_host(replica_writes_started_, fence_stall);
+  if (replica_writer_) replica_writer_->stager.fence(streams);
 }
 
 std::vector<FileRecord> SaveOperation::write_attachments() const {
-  const std::size_t chunk_bytes = own_->stager.chunk_bytes();
+  const std::size_t chunk_bytes = unique_writer_->stager.chunk_bytes();
   std::vector<FileRecord> records;
   for (std::size_t i = replicas_ ? replicas_->indices().size() : 0;
        const auto& [name, content] : save_options_.files) {
@@ -203,25 +208,27 @@ std::vector<FileRecord> SaveOperation::write_attachments() const {
       storage_for(folder_).write_file(folder_ / name, content);
     } catch (const Error& error) {
       if (error.system_code() != EEXIST || !replicas_) throw;
-      fail(Kind::invalid, "the ranks give different contents for '", name, "' in `files`");
+      fail(Kind::invalid, "the ranks give different contents for '", name,
+           "' in `files`; pass the same contents on every rank, or give each rank's file its own "
+           "name");
     }
   }
   return records;
 }
 
 WriteResult SaveOperation::finish_files() {
-  share_started_.wait();
-  if (share_failure_) std::rethrow_exception(share_failure_);
+  replica_writes_started_.wait();
+  if (replica_write_failure_) std::rethrow_exception(replica_write_failure_);
   folder_made_.wait();
 
   WriteResult result;
   for (const auto& [name, value] : save_options_.metrics) result.metrics.push_back({name, value});
-  const SavePlan& whole = whole_ ? *whole_ : own_->stager.plan();
+  const SavePlan& whole = full_plan_ ? *full_plan_ : unique_writer_->stager.plan();
   std::vector<PieceResult> places(whole.items().size());
   for (std::size_t i = 0; replicas_ && i < replicas_->indices().size(); ++i) {
     places[replicas_->indices()[i]].value_id = assignments_[i].value_id;
   }
-  for (std::optional<FileSetWriter>* batch : {&own_, &share_}) {
+  for (std::optional<FileSetWriter>* batch : {&unique_writer_, &replica_writer_}) {
     if (!*batch) continue;
     for (const WriteItem& item : (*batch)->stager.plan().items()) {
       places[item.index].file = static_cast<std::int64_t>(result.files.size() + item.file);
@@ -236,15 +243,15 @@ WriteResult SaveOperation::finish_files() {
   return result;
 }
 
-void SaveOperation::commit() {
+void SaveOperation::finish_save() {
   // Nothing may still read the state or write a file after this block, even if the save has failed.
   {
     const timeline::Span span("wait for writes");
-    share_started_.settle();
-    own_->settle();
-    if (share_) share_->settle();
+    replica_writes_started_.settle();
+    unique_writer_->settle();
+    if (replica_writer_) replica_writer_->settle();
   }
-  if (!replicas_) return publish(merge(1, [this](int) { return finish_files(); }));
+  if (!replicas_) return commit_on_rank_zero(merge(1, [this](int) { return finish_files(); }));
   const auto request = [this] {
     const WriteResult result = finish_files();
     // On a network mount, each machine has to sync the directory entries that it made.
@@ -252,7 +259,7 @@ void SaveOperation::commit() {
     return wire::encode(result);
   };
   const auto decide = [this](std::vector<std::string> requests) {
-    publish(merge(context_.coordinator.size(), [&](int rank) {
+    commit_on_rank_zero(merge(context_.coordinator.size(), [&](int rank) {
       return wire::decode<WriteResult>(std::exchange(requests[static_cast<std::size_t>(rank)], {}));
     }));
     requests.assign(requests.size(), wire::encode(*committed_));
@@ -276,12 +283,13 @@ void SaveOperation::wait_for_visible_commit(std::int64_t sequence) {
   std::ignore = attempt([&] { context_.coordinator.check_all(call()); });
 }
 
-void SaveOperation::publish(Manifest manifest) {
+void SaveOperation::commit_on_rank_zero(Manifest manifest) {
   manifest.summary.step = step_;
   const StepMetadata head =
       context_.repository.commit(folder_, std::move(manifest), save_options_.commit);
   committed_ = head.sequence;
-  retention_failure_ = attempt([&] { context_.repository.tidy(head, save_options_.commit); });
+  retention_failure_ =
+      attempt([&] { context_.repository.apply_aliases_and_retention(head, save_options_.commit); });
 }
 
 }  // namespace headrace

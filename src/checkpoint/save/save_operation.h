@@ -56,12 +56,12 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   // after a failure.
   void assign_replicas();
   void make_folder();
-  void commit();
+  void finish_save();
 
-  void start_share();
+  void start_replica_writes();
   [[nodiscard]] WriteResult finish_files();
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
-  void publish(Manifest manifest);
+  void commit_on_rank_zero(Manifest manifest);
   void wait_for_visible_commit(std::int64_t sequence);
   [[nodiscard]] std::string call() const;
 
@@ -71,17 +71,17 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   // SIGTERM is delayed from `start` until the last op has ended.
   std::optional<TerminationDelay> termination_delay_;
 
-  std::optional<FileSetWriter> own_;
+  std::optional<FileSetWriter> unique_writer_;
   // A save on several ranks also has the plan of the whole state, and the tensors that other ranks
   // may hold too.
-  std::optional<SavePlan> whole_;
+  std::optional<SavePlan> full_plan_;
   std::optional<ReplicaSet> replicas_;
   std::vector<WriteAssignment> assignments_;
-  std::optional<FileSetWriter> share_;
+  std::optional<FileSetWriter> replica_writer_;
   Task replicas_assigned_;
-  Task share_started_;
+  Task replica_writes_started_;
   // A failure on the caller's thread.
-  std::exception_ptr share_failure_;
+  std::exception_ptr replica_write_failure_;
 
   Path folder_;
   Task folder_made_;

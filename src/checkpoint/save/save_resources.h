@@ -38,7 +38,7 @@ struct SaveResources {
   }
 
   StagingMemory& staging;
-  // This stream makes every change to the directory, so the changes happen in order.
+  // This stream makes each save's folder, commits it and deletes old steps, in that order.
   Stream committer = background_stream("checkpoint committer");
   std::vector<Stream> writers;
   std::vector<Stream> copiers;

@@ -46,14 +46,15 @@ void prepare_to_read(const SavePlan& plan, std::span<const DeviceUse> uses) {
 }
 
 Stager::Stager(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-               SaveResources& resources, std::optional<std::size_t> staged_beside)
+               SaveResources& resources, std::optional<std::size_t> other_stager_bytes)
     : plan_(std::move(plan)),
       owners_(plan_.take_owners()),
       pool_(resources.staging.pool()),
-      shares_owners_(staged_beside > 0 && !owners_.empty()) {
+      shares_owners_(other_stager_bytes > 0 && !owners_.empty()) {
   std::size_t bytes = 0;
   for (const WriteItem& item : plan_.items()) bytes += item.tensor.bytes();
-  const bool may_use_buffers = resources.staging.is_ready_for(bytes, staged_beside.value_or(0));
+  const bool may_use_buffers =
+      resources.staging.is_ready_for(bytes, other_stager_bytes.value_or(0));
   for (DeviceUse use : uses) {
     const Device device = use.stream.device();
     const auto is_there = [&](const WriteItem& item) { return item.tensor.device == device; };
@@ -68,22 +69,22 @@ Stager::Stager(SavePlan plan, std::span<const DeviceUse> uses, const Checkpointe
   plan_.arrange();
   block_bytes_ = devices_.empty() ? resources.staging.host_block_bytes()
                                   : resources.staging.pinned_block_bytes(bytes);
-  cut_ranges(options.memory_budget, staged_beside);
+  cut_ranges(options.memory_budget, other_stager_bytes);
   if (!devices_.empty()) order_ranges();
 }
 
 void Stager::cut_ranges(std::optional<std::size_t> budget,
-                        std::optional<std::size_t> staged_beside) {
+                        std::optional<std::size_t> other_stager_bytes) {
   chunk_bytes_ = std::min(block_bytes_, usual_chunk_bytes);
 
   for (const FileRange& range : plan_.ranges(chunk_bytes_, block_bytes_)) {
     (range.at_call ? at_call_ : later_).ranges.push_back(range);
     staging_bytes_ += Pool::charge(block_bytes_for(range));
   }
-  std::size_t needed = staging_bytes_ + staged_beside.value_or(0);
+  std::size_t needed = staging_bytes_ + other_stager_bytes.value_or(0);
   // The budget never falls here. The ranges vary with the spare device memory, and a lower budget
   // would unpin blocks or drop those that the save's second stager will need.
-  if (!devices_.empty() || staged_beside) needed = std::max(needed, pool_->budget());
+  if (!devices_.empty() || other_stager_bytes) needed = std::max(needed, pool_->budget());
   pool_->set_budget(std::min(needed, budget.value_or(needed)));
   for (const FileLayout& file : plan_.files()) {
     checksums_.emplace_back((file.bytes + chunk_bytes_ - 1) / chunk_bytes_);

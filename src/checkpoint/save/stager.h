@@ -38,10 +38,10 @@ class Stager {
   // Receives each block when it has been filled. It is called on any thread.
   using Sink = std::function<void(StagedBlock)>;
 
-  // Sets the offsets in the plan. If the save has a second stager, `staged_beside` is the number of
-  // bytes that the other has taken from the pool so far.
+  // Sets the offsets in the plan. A save on several ranks has two stagers. `other_stager_bytes` is
+  // 0 for the first, and the first's `staging_bytes()` for the second. It is empty on one rank.
   Stager(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
-         SaveResources& resources, std::optional<std::size_t> staged_beside);
+         SaveResources& resources, std::optional<std::size_t> other_stager_bytes);
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_bytes_; }
   [[nodiscard]] const SavePlan& plan() const noexcept { return plan_; }
@@ -80,7 +80,7 @@ class Stager {
     std::atomic<std::size_t> next = 0;
   };
 
-  void cut_ranges(std::optional<std::size_t> budget, std::optional<std::size_t> staged_beside);
+  void cut_ranges(std::optional<std::size_t> budget, std::optional<std::size_t> other_stager_bytes);
   void order_ranges();
   [[nodiscard]] std::size_t block_bytes_for(const FileRange& range) const;
   void check_guards() const;

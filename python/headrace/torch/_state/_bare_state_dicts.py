@@ -47,7 +47,9 @@ def follow_state_dict(plan: RestorePlan, template: dict[Any, Any], path: str) ->
 
 def _load(plan: RestorePlan, scheduler: LRScheduler, state: dict[str, Any]) -> None:
     """Loads `state`, unless the scheduler was restored itself and `state` is a mere record."""
-    if not any(each is scheduler for owner in plan.loaders.values() for each in held_by(owner)):
+    if not any(
+        each is scheduler for owner in plan.stateful_objects.values() for each in held_by(owner)
+    ):
         scheduler.load_state_dict(dict(state))
 
 
