@@ -92,7 +92,7 @@ TEST_F(Together, ALongWaitInTheBackgroundSaysThatARankIsStillWriting) {
     const ScopedEnv soon("HEADRACE_WAIT_NOTICE", "0.05");
     const fs::path log = base / "stderr";
     ASSERT_NE(std::freopen(log.c_str(), "w", stderr), nullptr);
-    std::setbuf(stderr, nullptr);
+    ASSERT_EQ(std::setvbuf(stderr, nullptr, _IONBF, 0), 0);
     alarm(60);
     on(2, [&](Checkpointer& checkpointer, int rank) {
       const Stream stream(mock_device());

@@ -76,6 +76,7 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
     code = """
         import torch
         from headrace import _native
+        from headrace._framework import _frameworks
         from headrace.torch import _storage
 
         def is_mapped(address):  # an allocation this large has a mapping of its own
@@ -89,7 +90,7 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
             _storage.hold([storage], views)
             if early:
                 storage.resize_(0)
-            written, _ = hr._frameworks.describe([target])
+            written, _ = _frameworks.describe([target])
             task = _native.copy(written, views, _native.Order(None, []))
             task.settle()
             task.release_device_memory()

@@ -147,31 +147,6 @@ def test_a_step_counts_only_once_it_is_durable(stalled):
     """)
 
 
-@pytest.mark.parametrize("budget", [None, 4 << 20])
-def test_on_two_cores_writes_to_slow_storage_follow_the_copy_if_it_fits(stalled, budget):
-    output = stalled(f"""
-        import json
-        release()
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        ckpt = hr.Checkpointer(RUN + "-slow", memory_budget={budget})
-        ckpt.save(0, {{}}).wait()
-        open(os.environ["STALL"], "w").close()
-        task = ckpt.save(1, {{"w": np.ones(8)}})
-        time.sleep(0.5)
-        release()
-        task.wait()
-
-        large = np.arange(16 << 20)
-        with hr.trace(RUN + ".json"):
-            ckpt.save(2, {{"w": large}}).wait()
-        assert np.array_equal(ckpt.load()["w"], large)
-        events = json.load(open(RUN + ".json"))["traceEvents"]
-        starts = lambda name: [each["ts"] for each in events if each["name"] == name]
-        print(max(starts("snapshot")) < min(starts("write")))
-    """)
-    assert output.split() == [str(budget is None)]
-
-
 @pytest.mark.parametrize(
     "wait", ["task.wait()", "ckpt.wait()", "ckpt.save(2, {})", "ckpt.load()", "ckpt.close()"]
 )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 from launch import on_ranks
-from support import Job, network
+from support import HAS_GUARDS, Job, network
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import headrace as hr
@@ -62,8 +62,10 @@ def test_a_training_run_shows_its_steps_beside_the_stages_of_checkpoints(path, r
 
     slices = read(path)
     for track, names in {
-        "main": ["step", "AdamW.step", "walk the state", "save", "restore", "plan"],
-        "checkpoint copier": ["snapshot"],
+        "main": ["step", "AdamW.step", "walk the state", "save", "restore", "plan"]
+        + ([] if HAS_GUARDS else ["snapshot"]),
+        # Without write guards, the caller copies a small state itself.
+        "checkpoint copier": ["snapshot"] if HAS_GUARDS else [],
         "checkpoint writer": ["open files", "write"],
         "checkpoint committer": ["sync", "commit", "retention", "delete old files"],
         "checkpoint reader": ["read", "check and place"],
@@ -89,14 +91,15 @@ def test_stalls_are_shown_only_where_there_was_a_wait(path, run):
             ckpt.wait()
         assert list(read(path)) == ["AdamW.step"]
 
+        stalls = {"fence stall", "storage stall"} if HAS_GUARDS else {"storage stall"}
         for step in range(1, 20):  # until the snapshot loses its race with the optimizer
             with hr.trace(path):
                 ckpt.save(step, job.state)
                 job.optim.step()
                 ckpt.wait()
-            if {"fence stall", "storage stall"} <= read(path).keys():
+            if stalls <= read(path).keys():
                 return
-        pytest.fail("no save showed both stalls")
+        pytest.fail(f"no save showed {stalls}")
 
 
 def test_spans_may_have_any_name_thread_and_order(path):

@@ -96,7 +96,7 @@ std::optional<Path> search_below(const Path& folder, int depth) {
   std::ignore = attempt([&] { names = storage_for(folder).list(folder); });
   std::ranges::sort(names);
   for (const std::string& name : names) {
-    const Path path = folder / name;
+    Path path = folder / name;
     // Outside a step's folder, a manifest.json is more likely to describe data.
     if (name != manifest_name && is_foreign_checkpoint_file(path)) return path;
     if (depth == 0 || !is_checkpoint_folder_name(lower_case(name))) continue;

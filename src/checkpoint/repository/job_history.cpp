@@ -5,6 +5,7 @@
 #include <chrono>
 #include <iterator>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include "base/errors.h"
@@ -135,8 +136,9 @@ void JobHistory::refuse_earlier_run(std::int64_t step, const std::vector<StepInf
          " belongs to another run than the one that this job ",
          "resumed; move or remove it, or pass overwrite=True");
   }
-  const auto newest = std::find_if(listed.rbegin(), listed.rend(), is_earlier);
-  if (would_replace || (newest != listed.rend() && step <= newest->step)) {
+  const auto reversed = std::views::reverse(listed);
+  const auto newest = std::ranges::find_if(reversed, is_earlier);
+  if (would_replace || (newest != reversed.end() && step <= newest->step)) {
     fail(Kind::invalid, root_.native(), " holds step ", std::max(step, newest->step),
          " of an earlier run; restore before saving step ", step, ", or pass overwrite=True");
   }
