@@ -1,4 +1,7 @@
 // Checkpoints of tensors on a GPU. The caller's work is on the legacy stream, as PyTorch's is.
+#include <chrono>
+#include <thread>
+
 #include "base/errors.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"
@@ -8,6 +11,14 @@ namespace headrace::test {
 namespace {
 
 constexpr std::size_t weight_bytes = 300 << 10;
+
+// The thread that ran a copy may release its memory a moment after the save has ended.
+bool device_bytes_return_to(std::uint64_t expected) {
+  for (int tries = 0; tries < 30'000 && hr_sim_device_bytes() != expected; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return hr_sim_device_bytes() == expected;
+}
 constexpr std::size_t plenty = 1 << 30;
 
 // Tensors for the copy engine and for the kernels, with and without a fingerprint, on two devices
@@ -148,7 +159,7 @@ TEST_P(EachWay, ASaveTakesNoMoreDeviceMemoryThanIsSpareAndGivesItBack) {
     EXPECT_EQ(taken > 0, spare_bytes > 0);
     hr_sim_open_gates();
     checkpointer.wait();
-    EXPECT_EQ(hr_sim_device_bytes(), before);
+    EXPECT_TRUE(device_bytes_return_to(before));
   });
 }
 
@@ -296,12 +307,15 @@ TEST_F(GpuCheckpoint, ASaveAfterTheFirstMakesNoCallThatWaitsForTheDevice) {
       for (const std::string& call : vendor().waiting_calls) total += calls_of(call);
       return total;
     };
+    const std::uint64_t bytes = hr_sim_device_bytes();
     checkpointer.save(1, state, Job::uses(plenty)).wait();
-    const std::pair before(waiting_calls(), hr_sim_device_bytes());
+    EXPECT_TRUE(device_bytes_return_to(bytes));
+    const std::uint64_t before = waiting_calls();
     const Stream busy(gpu());
     hr_sim_close_gate(0, busy.handle());
     checkpointer.save(2, state, Job::uses(plenty)).wait();
-    EXPECT_EQ(std::pair(waiting_calls(), hr_sim_device_bytes()), before);
+    EXPECT_TRUE(device_bytes_return_to(bytes));
+    EXPECT_EQ(waiting_calls(), before);
     EXPECT_EQ(calls_of(vendor().allocate_on), 2U);
     hr_sim_open_gates();
   });
@@ -315,8 +329,8 @@ TEST_F(GpuCheckpoint, WithoutAPoolTheCopyIsInPlainMemory) {
       const std::pair before(calls_of(vendor().deallocate), hr_sim_device_bytes());
       fail_call(vendor().create_pool, 1, vendor().out_of_memory);
       Checkpointer(root).save(supported ? 2 : 1, live.state, Job::uses(plenty)).wait();
+      EXPECT_TRUE(device_bytes_return_to(before.second));
       EXPECT_EQ(calls_of(vendor().deallocate) - before.first, supported ? 1U : 2U);
-      EXPECT_EQ(hr_sim_device_bytes(), before.second);
       EXPECT_TRUE(holds(supported ? 2 : 1, 1));
     });
   }
