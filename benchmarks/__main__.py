@@ -15,16 +15,16 @@ from typing import Any
 from benchmarks import runner
 from benchmarks.disk import CORES
 from benchmarks.figure import Figure, table
-from benchmarks.rows import GPU, HOST, PADDLE, ROWS
+from benchmarks.rows import GPU, HOST, PADDLE, ROWS, WIDE
 from benchmarks.settings import Settings
 
 BUILD = Path(__file__).parents[1] / "build"
-GROUPS = {"host": [*HOST, *PADDLE], "paddle": list(PADDLE), "gpu": list(GPU)}
+GROUPS = {"host": [*HOST, *PADDLE], "paddle": list(PADDLE), "gpu": list(GPU), "wide": list(WIDE)}
 UNLIMITED = 7 * 24 * 3600.0
 
 
 def parse_arguments() -> argparse.Namespace:
-    rows = "\n".join(f"  {name:12} {row.about} ({row.seconds:g} s)" for name, row in ROWS.items())
+    rows = "\n".join(f"  {name:14} {row.about} ({row.seconds:g} s)" for name, row in ROWS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         "rows",
         nargs="*",
         metavar="ROW",
-        help='a row, or all of "host" (the default), "paddle", "gpu"',
+        help='a row, or all of "host" (the default), "paddle", "gpu", "wide"',
     )
     add("--rounds", type=int, help="take this many rounds, and lift the rows' own time budgets")
     add("--seconds", type=float, help="the time budget of each row")
@@ -47,6 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--gpu", default="cuda", help='the device of the GPU rows; "cpu" rehearses them')
     add("--paddle", type=Path, default=BUILD / "paddle/bin/python", help="a Python with Paddle")
     add("--tiny", action="store_true", help="rehearse at sizes whose figures mean nothing")
+    add("--only", default="", metavar="REGEX", help="only the wide cases whose names have a match")
+    add("--seed", type=int, default=0, help="draws the shapes and values of the wide cases")
     arguments = parser.parse_args()
 
     names = arguments.rows or ["host"]
@@ -56,6 +58,12 @@ def parse_arguments() -> argparse.Namespace:
     for option in ("rounds", "seconds", "limit", "row_limit"):
         if (value := getattr(arguments, option)) is not None and value <= 0:
             parser.error(f"--{option.replace('_', '-')} must be positive")
+    if arguments.seed < 0:
+        parser.error("--seed must not be negative")
+    try:
+        re.compile(arguments.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
     return arguments
 
 
@@ -83,10 +91,12 @@ def run_row(name: str, arguments: argparse.Namespace, end: float) -> tuple[list[
     with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.directory) as directory:
         settings = Settings(
             directory=Path(directory),
-            rounds=arguments.rounds or row.rounds,
+            rounds=arguments.rounds or (1 if arguments.tiny and name in WIDE else row.rounds),
             deadline=now + min(seconds, 0.8 * (end - now)),
             gpu=arguments.gpu,
             tiny=arguments.tiny,
+            seed=arguments.seed,
+            only=arguments.only,
         )
         try:
             for figure in runner.run(row, settings, kill_at, arguments.paddle):
@@ -112,23 +122,35 @@ def main() -> int:
     machine = describe_machine()
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
     results: dict[str, dict[str, Any]] = {}
-    everything: list[Figure] = []
+    in_order: list[Figure] = []
+    wide: list[Figure] = []
     for name in arguments.rows:
         print(f"{name}: {ROWS[name].about}", flush=True)
         start = time.monotonic()
         figures, error = run_row(name, arguments, end)
         seconds = time.monotonic() - start
         print(f"  {f'FAILED: {error}' if error else 'done'} ({seconds:.0f} s)", flush=True)
-        everything += figures
+        (wide if name in WIDE else in_order).extend(figures)
         results[name] = {
             "seconds": seconds,
             "error": error,
             "figures": [figure.to_json() for figure in figures],
         }
-        report = {"machine": machine, "tiny": arguments.tiny, "rows": results}
+        report = {
+            "machine": machine,
+            "tiny": arguments.tiny,
+            "seed": arguments.seed,
+            "rows": results,
+        }
         arguments.json.write_text(json.dumps(report, indent=1))
 
-    print(f"\n{table(figure for figure in everything if figure.target)}")
+    wide.sort(key=lambda figure: figure.share_of_target, reverse=True)
+    print(f"\n{table(figure for figure in wide + in_order if figure.target)}")
+    if wide:
+        missed = sum(figure.share_of_target > 1 for figure in wide)
+        print(
+            f"A wide case is our cost over its peer's. Of {len(wide)}, {missed} missed the target."
+        )
     print(f"\nEvery figure and sample is in {arguments.json}.")
     if failed := [name for name, result in results.items() if result["error"]]:
         print(f"These rows did not finish: {', '.join(failed)}.")

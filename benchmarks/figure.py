@@ -20,6 +20,13 @@ class Figure:
     estimate: Estimate
     unit: str
     target: Target | None = None
+    note: str = ""  # such as the two sides of a ratio
+
+    @property
+    def share_of_target(self) -> float:
+        """Of an upper bound, so more than 1 is a miss."""
+        assert self.target is not None
+        return self.estimate.value / self.target[1]
 
     @property
     def verdict(self) -> str:
@@ -39,18 +46,20 @@ class Figure:
             str(len(self.estimate.samples) or ""),
             f"{self.target[0]} {self.target[1]:.3g}" if self.target else "",
             self.verdict,
+            self.note,
         ]
 
     def __str__(self) -> str:
-        what, value, interval, _, _, verdict = self.cells()
-        return " ".join(filter(None, [f"{what}: {value}", interval and f"({interval})", verdict]))
+        what, value, interval, _, _, verdict, note = self.cells()
+        parts = [f"{what}: {value}", interval and f"({interval})", verdict, note and f"[{note}]"]
+        return " ".join(filter(None, parts))
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "verdict": self.verdict}
 
 
 def table(figures: Iterable[Figure]) -> str:
-    headers = ["what", "value", "interval", "n", "target", "verdict"]
+    headers = ["what", "value", "interval", "n", "target", "verdict", ""]
     body = tabulate([f.cells() for f in figures], headers, "github", disable_numparse=True)
     return f"{body}\n\nAn interval has 95% confidence, or is the range of a few samples."
 

@@ -24,9 +24,9 @@ class Lockstep(abc.ABC):
     def largest(self, value: float) -> float:
         """Among the ranks."""
 
-    def each_round(self, settings: Settings) -> Iterator[int]:
+    def each_round(self, settings: Settings, least: int = 1) -> Iterator[int]:
         """As many as rank 0 has time for."""
-        rounds = settings.each_round()
+        rounds = settings.each_round(least)
         while (index := self.largest(next(rounds, -1) if self.rank == 0 else -1)) >= 0:
             yield int(index)
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figure import Figure
-from benchmarks.rows import GPU, PADDLE, Row
+from benchmarks.rows import GPU, PADDLE, WIDE, Row
 from benchmarks.settings import Settings
 
 
@@ -60,8 +60,10 @@ def _start(
             raise RowError(f"there is no {paddle}; make bench sets it up, or pass --paddle")
         settings = replace(settings, directory=settings.directory.absolute())
         return _OtherPython(paddle.absolute(), (row, settings, kill_at), sender)
-    # A GPU's time is scarce, so its rows share the imports. The server never touches the device.
-    context: Any = multiprocessing.get_context("forkserver" if row in GPU.values() else "spawn")
+    # Short rows share the imports, as do a GPU's, whose time is scarce. The server never touches
+    # the device.
+    shares_imports = row in (GPU | WIDE).values()
+    context: Any = multiprocessing.get_context("forkserver" if shares_imports else "spawn")
     context.set_forkserver_preload(["torch", "benchmarks.runner"])
     child: BaseProcess = context.Process(target=_measure, args=(row, settings, kill_at, sender))
     child.start()

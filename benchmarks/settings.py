@@ -16,18 +16,20 @@ class Settings:
     deadline: float  # by time.monotonic, which all processes share
     gpu: str  # "cpu" rehearses the GPU rows
     tiny: bool
+    seed: int  # of the shapes and values in the wide rows
+    only: str  # a regular expression that selects their cases
 
     def part(self, share: float) -> Self:
         """The same settings, with a share of the time that is left."""
         now = time.monotonic()
         return replace(self, deadline=now + (self.deadline - now) * share)
 
-    def each_round(self) -> Iterator[int]:
-        """Counts rounds while another would end in time. There is always one."""
+    def each_round(self, least: int = 1) -> Iterator[int]:
+        """Counts rounds while another would end in time, or there have been fewer than `least`."""
         start = time.monotonic()
         allowed = self.deadline - start
         for index in range(self.rounds):
-            if index and (time.monotonic() - start) * (index + 1) / index > allowed:
+            if index >= least and (time.monotonic() - start) * (index + 1) / index > allowed:
                 return
             yield index
 

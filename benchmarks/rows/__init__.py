@@ -53,4 +53,14 @@ PADDLE = {
     "paddle-sync": _row("paddle_sync:measure", "a step, beside paddle.DataParallel", 20, 150),
 }
 
-ROWS = HOST | PADDLE | GPU
+
+def _wide(module: str, about: str, seconds: float) -> Row:
+    return Row(f"benchmarks.wide.{module}:measure", about, 9, seconds)
+
+
+WIDE = {
+    "wide-copies": _wide("copies", "copy, offload, concat and split", 40),
+    "wide-states": _wide("states", "save, load and restore", 80),
+}
+
+ROWS = HOST | PADDLE | GPU | WIDE
