@@ -66,14 +66,18 @@ class Checkpoint {
     Tensor tensor;
     std::string path{};                // The name that messages use for the tensor.
     std::optional<Portion> portion{};  // Set this to read only a box of the stored tensor.
+    bool cast = false;                 // Lets the tensor have another floating-point type.
   };
 
   // Opens a step's folder and checks its manifest.
   explicit Checkpoint(const std::filesystem::path& folder);
+  // Reads through a source of the library's own, such as one for another tool's files.
+  explicit Checkpoint(std::unique_ptr<CheckpointSource> source);
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
   ~Checkpoint();
 
+  [[nodiscard]] CheckpointSource& source() const noexcept { return *source_; }
   [[nodiscard]] std::int64_t step() const noexcept;
   [[nodiscard]] int ranks() const noexcept;
   [[nodiscard]] const Metrics& metrics() const noexcept;

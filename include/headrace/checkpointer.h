@@ -98,6 +98,8 @@ struct RestoreOptions {
   bool into_other_objects = false;
   // Restores the checkpoint in this folder of the directory, whatever its name and step.
   std::string folder{};
+  // Lets the tensors of a State have other floating-point types than were saved.
+  bool cast = false;
 };
 
 // Says how to restore one checkpoint. Making a plan changes nothing in the caller's state.

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "checkpoint/restore/checkpoint_source.h"
 #include "checkpoint/restore/restore_plan.h"
 
 namespace headrace::python {
@@ -50,9 +51,11 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def(nb::init<const std::filesystem::path&>(), nb::call_guard<nb::gil_scoped_release>())
       .def("read", &read_boxes)
+      .def_prop_ro("source", &Checkpoint::source)
       .def_prop_ro("step", &Checkpoint::step)
       .def_prop_ro("ranks", &Checkpoint::ranks)
       .def("match_entry", &match_tuple)
+      .def("first_rank_with", &Checkpoint::first_rank_with)
       .def("entry_names", &Checkpoint::entry_names)
       .def("entry", [](Checkpoint& self, const std::string& name, int rank, bool compared) {
         return entry_tuple(self.entry(name, rank, compared));

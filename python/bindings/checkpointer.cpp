@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "checkpoint/restore/restore_operation.h"
 #include "checkpoint/save/stall.h"
 #include "rendezvous.h"
 #include "torch_storage.h"
@@ -138,6 +139,8 @@ RestorePlan convert(const nb::object& plan) {
       converted.targets.push_back({ids[i], std::move(box), paths.at(i), std::move(portion)});
     });
   }
+  const bool cast = nb::cast<bool>(plan.attr("cast"));
+  for (Checkpoint::Target& target : converted.targets) target.cast = cast;
   return converted;
 }
 
@@ -239,6 +242,12 @@ void bind_checkpointer(nb::module_& module) {
       .def("wait", &await_all)
       .def("close", &Checkpointer::close, WithoutGil());
 
+  module.def("restore_opened", [](Checkpoint& checkpoint, const nb::object& plan, bool strict,
+                                  const std::filesystem::path& path) {
+    RestorePlan converted = convert(plan);
+    const nb::gil_scoped_release released;
+    restore_opened(checkpoint, std::move(converted), strict, path, warn);
+  });
   module.def("finish_saves", &finish_saves, WithoutGil());
 }
 

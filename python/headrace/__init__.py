@@ -20,6 +20,7 @@ from headrace._base._errors import (
 )
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._keep import Keep
+from headrace._checkpoint._open import Checkpoint, open  # noqa: A004
 from headrace._distributed._group import Group
 from headrace._program._program import Graph, Operation, Program
 from headrace._runtime._devices import devices
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from headrace import transformers as transformers
 
 __all__ = [
+    "Checkpoint",
     "Checkpointer",
     "DamageError",
     "DeviceError",
@@ -61,6 +63,7 @@ __all__ = [
     "devices",
     "merge_traces",
     "offload",
+    "open",
     "reload",
     "set_pinned_budget",
     "split",

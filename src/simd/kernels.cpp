@@ -258,8 +258,11 @@ void relay(std::byte* dst, std::byte* middle, const std::byte* src, std::size_t 
 }  // namespace
 
 void HEADRACE_ISA_REDUCE(const Reduce& job);
+void HEADRACE_ISA_CAST(std::byte* dst, DType to, const std::byte* src, DType from,
+                       std::size_t count);
 
-extern const Kernels HEADRACE_ISA{HEADRACE_ISA_NAME, copy_boxes,          checksum, gather, has_nan,
-                                  fingerprint,       HEADRACE_ISA_REDUCE, relay};
+extern const Kernels HEADRACE_ISA{
+    HEADRACE_ISA_NAME, copy_boxes,          checksum, gather,           has_nan,
+    fingerprint,       HEADRACE_ISA_REDUCE, relay,    HEADRACE_ISA_CAST};
 
 }  // namespace headrace::simd

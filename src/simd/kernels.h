@@ -62,6 +62,8 @@ struct Kernels {
   void (*reduce)(const Reduce& job);
   // Copies `middle` to `dst`, and `src` to `middle`, in one pass. The three must not overlap.
   void (*relay)(std::byte* dst, std::byte* middle, const std::byte* src, std::size_t bytes);
+  // Converts `count` elements between two real floating-point types, by way of float.
+  void (*cast)(std::byte* dst, DType to, const std::byte* src, DType from, std::size_t count);
 };
 
 // Returns the builds that this processor can run, fastest first.

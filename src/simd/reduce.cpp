@@ -288,7 +288,50 @@ void reduce_booleans(Reduce job) {
   reduce_integers<std::uint8_t>(job);
 }
 
+template <typename To, typename From>
+void convert(std::byte* dst, const std::byte* src, size_t count) {
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) store(dst, i, static_cast<To>(load<From>(src, i)));
+}
+
+// The conversions of a type to and from float.
+struct FloatCodec {
+  Convert to_float;
+  Convert from_float;
+};
+
+template <typename Format>
+constexpr FloatCodec codec_for{widen<Format>, narrow<Format>};
+
+FloatCodec codec_of(DType dtype) {
+  using enum DType;
+  // clang-format off
+  switch (dtype) {
+    case f64:         return {convert<float, double>, convert<double, float>};
+    case f16:         return codec_for<Half>;
+    case bf16:        return codec_for<BFloat16>;
+    case f8_e4m3:     return codec_for<E4M3>;
+    case f8_e5m2:     return codec_for<E5M2>;
+    case f8_e4m3fnuz: return codec_for<E4M3Fnuz>;
+    case f8_e5m2fnuz: return codec_for<E5M2Fnuz>;
+    default:          return {convert<float, float>, convert<float, float>};
+  }
+  // clang-format on
+}
+
 }  // namespace
+
+void HEADRACE_ISA_CAST(std::byte* dst, DType to, const std::byte* src, DType from, size_t count) {
+  if (from == DType::f32) return codec_of(to).from_float(dst, src, count);
+  if (to == DType::f32) return codec_of(from).to_float(dst, src, count);
+  alignas(64) std::byte floats[tile_bytes];
+  constexpr size_t tile = tile_bytes / sizeof(float);
+  for (size_t at = 0; at < count; at += tile) {
+    const size_t some = count - at < tile ? count - at : tile;
+    codec_of(from).to_float(floats, src + (at * size_of(from)), some);
+    codec_of(to).from_float(dst + (at * size_of(to)), floats, some);
+  }
+}
 
 void HEADRACE_ISA_REDUCE(const Reduce& job) {
   using enum DType;

@@ -23,7 +23,8 @@ from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import load_kernels
 from headrace._runtime._task import Task
 from headrace._state._flatten import FlatState
-from headrace._state._restore import PerRank, check_per_rank, plan_load, plan_restore
+from headrace._state._renaming import Rename
+from headrace._state._restore import PerRank, check_arguments, check_state, plan_load, plan_restore
 
 _ALL_RANKS_ADVICE = (
     "Every rank has to make this call, unless the checkpointer is made with distributed=False."
@@ -146,6 +147,8 @@ class Checkpointer:
         step: int | None = None,
         strict: bool = True,
         per_rank: PerRank = None,
+        rename: Rename | None = None,
+        cast: bool = False,
     ) -> int | None:
         """Fills `state` in place, and returns the step, or `None` on a first run.
 
@@ -155,15 +158,19 @@ class Checkpointer:
 
         `per_rank` applies when the number of ranks has changed, to the entries that differed
         between the ranks that saved them. It is "first" or "skip", or a dict of those by entry.
+
+        `rename` takes a saved tensor's name within its entry, and returns its name in `state`, or
+        None to skip it. With `cast`, a tensor may have another floating-point type than was saved.
         """
-        _check_state(state, MutableMapping)
-        check_per_rank(per_rank)
+        check_arguments(state, per_rank, rename)
         _active_runs.settle("restore")
         self._join("restore")
         load_kernels()
         into_other_objects = self._trained.differs_from(state)
         taken = self._read(
-            lambda found: plan_restore(found, state, per_rank, self._rank, self._ranks),
+            lambda found: plan_restore(
+                found, state, per_rank, self._rank, self._ranks, rename, cast
+            ),
             step,
             strict,
             alone=self._not_a_rank is not None,
@@ -276,7 +283,7 @@ class Checkpointer:
             number = -1
             try:
                 number = whole_number("step", step)
-                _check_state(state, Mapping)
+                check_state(state, Mapping)
                 numbers, files = _numbers(metrics), gather_files()
                 files = files._replace(attached=_attachments(files.attached))
                 flat = FlatState.of(state, self._ranks)
@@ -418,13 +425,6 @@ def _native_keep(keep: Keep | int) -> _native.Keep:
     if not isinstance(keep, Keep):
         keep = Keep(last=whole_number("keep", keep, least=1))
     return _native.Keep(keep.last, keep.every, keep.best, keep.mode == "max")
-
-
-def _check_state(state: Any, kind: type) -> None:
-    if not isinstance(state, kind):
-        raise UsageError(
-            f'state must be a dict, such as {{"model": model}}, not a {type(state).__qualname__}'
-        )
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 from headrace import _native
 from headrace._base._errors import UsageError
-from headrace._base._launcher import declares_ranks
+from headrace._base._launcher import declares_ranks, paddle_env, torchrun_env
 from headrace._framework._memory_headroom import SnapshotBuffer
 from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 
@@ -254,6 +254,14 @@ def resharder() -> _native.Resharder:
 def may_have_ranks() -> bool:
     has_variables = declares_ranks(paddle=False) or declares_ranks(paddle=True)
     return bool(sys.modules.get("torch")) or has_variables
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Returns this process's rank and the job's number of ranks, without reaching another rank."""
+    if (group := _default_process_group()) is not None:
+        return group.rank(), group.size()
+    job = paddle_env() or torchrun_env()
+    return (job.rank, job.size) if job else (0, 1)
 
 
 def has_inherited_process_group() -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace._state._attributes import held_by
 from headrace._state._flatten import FlatEntry, join
+from headrace._state._renaming import parameters_by_saved_path, skipped_parameters
 from headrace._state._restore_plan import RestorePlan, SavedEntry
 from headrace._state._tensor_loader import TensorLoader
 from headrace._state._type_registry import Flatten, Node, framework_of, kind_of
@@ -135,12 +136,15 @@ class OptimizerLoader(abc.ABC):
             return has_shape and id(parameter) not in plan.unfit
 
         numbers: dict[Any, int] = {}
-        unfit = set()
+        by_name = parameters_by_saved_path(plan)
+        unfit = {number_of[each] for each in skipped_parameters(plan) & number_of.keys()}
         for position, name in enumerate(names):
             if provable or not isinstance(name, str):
                 number = by_position.get(name)
             else:
-                number = number_of.get(id(plan.parameters.get(name)))
+                number = number_of.get(id(by_name.get(name)))
+            if number in unfit or plan.renamed.get(name, "") is None:
+                continue  # `rename` has skipped the parameter.
             if number is None:
                 plan.mismatch(path, f"does not optimize parameter {name}, as it did")
             elif fits(parameters[number], shapes[position] if shapes else None):

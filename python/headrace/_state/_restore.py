@@ -10,15 +10,26 @@ from headrace import _native
 from headrace._base._checks import one_of
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
-from headrace._state._flatten import entry_name
+from headrace._state._flatten import entry_name, join
+from headrace._state._renaming import Rename, check_rename, renamed
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
+from headrace._state._type_registry import Node
 from headrace._state._unflatten import unflatten
 
 Choice = Literal["first", "skip"]
 PerRank = Choice | Mapping[Any, Choice] | None
 
 
-def check_per_rank(per_rank: PerRank) -> None:
+def check_state(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise UsageError(
+            f'state must be a dict, such as {{"model": model}}, not a {type(state).__qualname__}'
+        )
+
+
+def check_arguments(state: Any, per_rank: PerRank, rename: Rename | None) -> None:
+    check_state(state, MutableMapping)
+    check_rename(rename)
     for choice in per_rank.values() if isinstance(per_rank, Mapping) else [per_rank]:
         one_of("per_rank", choice, (None, "first", "skip"))
 
@@ -29,21 +40,24 @@ def plan_restore(
     per_rank: PerRank,
     rank: int,
     ranks: int,
+    rename: Rename | None,
+    cast: bool,
 ) -> RestorePlan:
     resized_rank = None if checkpoint.ranks == ranks else rank
     plan = RestorePlan(checkpoint, unflatten, in_place=True, resized_rank=resized_rank)
     plan.has_peers = ranks > 1
+    plan.cast = bool(cast)
     for key, template in state.items():
         name = entry_name(key)
         choice = per_rank.get(key) if isinstance(per_rank, Mapping) else per_rank
-        dependence = functools.partial(_rank_dependence, plan, name, template)
+        dependence = functools.partial(_rank_dependence, plan, name, template, rename)
         stored, mismatch = checkpoint.match_entry(
             name, repr(key), choice or "", rank, ranks, dependence
         )
         if mismatch:
             plan.mismatch(name, mismatch)
         elif stored:
-            value = SavedEntry(plan, *stored).restore(template, name)
+            value = _restore_entry(SavedEntry(plan, *stored), name, template, rename)
             if value is not template:
                 plan.then(name, functools.partial(state.__setitem__, key, value))
         elif per_rank == "skip":
@@ -53,8 +67,19 @@ def plan_restore(
     return plan.complete()
 
 
+def _restore_entry(entry: SavedEntry, name: str, template: Any, rename: Rename | None) -> Any:
+    def adapt(tree: Node) -> Node:
+        return tree if rename is None else renamed(entry.plan, tree, name, template, rename)
+
+    return entry.restore(template, name, adapt)
+
+
 def _rank_dependence(
-    plan: RestorePlan, name: str, template: Any, stored: "_native.StoredEntry"
+    plan: RestorePlan,
+    name: str,
+    template: Any,
+    rename: Rename | None,
+    stored: "_native.StoredEntry",
 ) -> tuple[bool, bool]:
     """Returns whether the entry differed between ranks, and whether it was partitioned among them.
 
@@ -62,7 +87,7 @@ def _rank_dependence(
     """
     trial = RestorePlan(plan.checkpoint, unflatten, in_place=True, resized_rank=plan.resized_rank)
     entry = SavedEntry(trial, *stored)
-    entry.restore(template, name)
+    _restore_entry(entry, name, template, rename)
     return entry.differs_between_ranks(), entry.needs_same_ranks
 
 
@@ -76,10 +101,42 @@ def plan_load(
         if entry is None and only is None:
             continue  # only other ranks saved it
         if entry is None:
-            present = ", ".join(checkpoint.entry_names())[:500]
-            raise UsageError(f"step {checkpoint.step} has no entry {name!r}; it has {present}")
+            raise _no_entry(checkpoint, name)
         into[_key_of(entry, name)] = entry.restore(ABSENT, name)
     return plan.complete()
+
+
+def plan_tensor(
+    checkpoint: _native.Checkpoint, into: list[Any], key: Any, path: str
+) -> RestorePlan:
+    """Plans to append to `into` the tensor at a dotted path within an entry."""
+    plan = RestorePlan(checkpoint, unflatten, in_place=False)
+    name = entry_name(key)
+    if (entry := plan.entry(name, checkpoint.first_rank_with(name))) is None:
+        raise _no_entry(checkpoint, name)
+    node = _node_at(entry, entry.tree, path)
+    if type(node) is not dict or entry.items(node) is not None:
+        raise UsageError(f"the entry {name!r} has no tensor {path!r}; `headrace show` lists them")
+    into.append(entry.unflatten(node, ABSENT, join(name, path)))
+    return plan.complete()
+
+
+def _node_at(entry: SavedEntry, node: Node, path: str) -> Node:
+    """Returns the node at a dotted path, or None. A key may have dots of its own."""
+    if not path:
+        return node
+    items = node.get("tuple") if type(node) is dict else node
+    children = entry.items(node) or dict(enumerate(items if type(items) is list else ()))
+    for key, child in children.items():
+        is_on_path = f"{path}.".startswith(f"{key}.")
+        if is_on_path and (found := _node_at(entry, child, path[len(f"{key}.") :])) is not None:
+            return found
+    return None
+
+
+def _no_entry(checkpoint: _native.Checkpoint, name: str) -> UsageError:
+    present = ", ".join(checkpoint.entry_names())[:500]
+    return UsageError(f"the checkpoint has no entry {name!r}; it has {present}")
 
 
 def _key_of(entry: SavedEntry, name: str) -> Any:

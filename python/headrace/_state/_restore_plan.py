@@ -46,6 +46,12 @@ class RestorePlan:
         # This rank, if a different number of ranks saved the checkpoint.
         self.resized_rank = resized_rank
         self.in_place = in_place  # If this is false, every tensor is new and on the host.
+        self.cast = False  # Whether a tensor may take elements of another floating-point type.
+        # The stored dtype of each parameter that is cast, by the parameter's id.
+        self.cast_from: dict[int, str] = {}
+        # The full paths that `rename` has changed or skipped, and those that are to stay unfilled.
+        self.renamed: dict[str, str | None] = {}
+        self.skipped: set[str] = set()
         self.mismatches: list[str] = []
         self.ids: list[int] = []
         self.paths: list[str] = []
@@ -83,7 +89,8 @@ class RestorePlan:
         return None if found is None else SavedEntry(self, *found)
 
     def mismatch(self, path: str, complaint: str) -> None:
-        self.mismatches.append(printable(f"{path} {complaint}"))
+        if path not in self.skipped:
+            self.mismatches.append(printable(f"{path} {complaint}"))
 
     def claim(self, container: Any, kind: type) -> bool:
         """Whether to refill a container in place. It must be a `kind`, and not yet claimed."""
@@ -176,9 +183,11 @@ class SavedEntry:
             self._differs(node[key], [other[key] for other in others]) for key in keys
         )
 
-    def restore(self, target: Any, name: str) -> Any:
+    def restore(self, target: Any, name: str, adapt: Callable[[Node], Node] | None = None) -> Any:
+        """Plans the restore of the whole entry, from the tree that `adapt` makes of its own."""
+        tree = self.tree if adapt is None else adapt(self.tree)
         try:
-            return self.unflatten(self.tree, target, name)
+            return self.unflatten(tree, target, name)
         except Error:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:

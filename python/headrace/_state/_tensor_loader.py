@@ -30,7 +30,10 @@ class TensorLoader:
         if isinstance(tensor, self.parameter):
             entry.plan.parameters[path] = tensor
             if stored is None or self.dtypes.get(stored.dtype) != tensor.dtype:
-                entry.plan.unfit.add(id(tensor))
+                if stored and entry.plan.cast:
+                    entry.plan.cast_from[id(tensor)] = stored.dtype
+                else:
+                    entry.plan.unfit.add(id(tensor))
         return tensor
 
     def fill_elements(

@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
+#include "checkpoint/restore/cast.h"
 #include "checkpoint/restore/checkpoint_source.h"
 #include "checkpoint/restore/reader.h"
 #include "transfer/overlap.h"
@@ -20,6 +21,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder)
       source_->read_file(i, [](std::string_view) {});
   }
 }
+
+Checkpoint::Checkpoint(std::unique_ptr<CheckpointSource> source) : source_(std::move(source)) {}
 
 Checkpoint::~Checkpoint() = default;
 
@@ -62,9 +65,10 @@ std::optional<std::string> Checkpoint::misfit(const Target& target) const {
   const Tensor& tensor = target.tensor;
   tensor.validate();
   const Dims& shape = target.portion ? target.portion->whole : tensor.shape;
-  if (tensor.dtype != record.dtype || shape != record.shape) {
+  const bool is_castable = shape == record.shape && can_cast(record.dtype, tensor.dtype);
+  if ((tensor.dtype != record.dtype || shape != record.shape) && !(target.cast && is_castable)) {
     return text("is ", describe(tensor.dtype, shape), ", but was saved as ",
-                describe(record.dtype, record.shape));
+                describe(record.dtype, record.shape), is_castable ? "; pass cast=True" : "");
   }
   if (target.portion && tensor.bytes() > 0 && !target.portion->holds(tensor.shape))
     return text("has a shard that does not lie within its whole, ", describe(tensor.dtype, shape));
@@ -76,10 +80,15 @@ std::optional<std::string> Checkpoint::misfit(const Target& target) const {
 void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> streams,
                       std::optional<std::size_t> memory_budget) {
   std::map<std::size_t, std::vector<ReadItem>> by_file;
+  std::vector<CastTarget> casts;
   for (const Target& target : targets) {
     const TensorRecord& record = source_->metadata().tensor(target.id);
     if (const auto why = misfit(target)) fail(Kind::mismatch, "'", record.name, "' ", *why);
     if (target.tensor.bytes() == 0) continue;
+    if (target.tensor.dtype != record.dtype) {
+      casts.push_back({&target, record.dtype});
+      continue;
+    }
     const Dims origin = target.portion ? target.portion->origin : Dims(record.shape.size());
     for (const StoredPiece& piece : record.pieces) {
       if (auto item = ReadItem::of(piece, target.tensor, origin))
@@ -96,6 +105,7 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
     }
     read_into_place(requests, streams, memory_budget);
   }
+  read_and_cast(casts, [&](std::span<const Target> slabs) { read(slabs, streams, memory_budget); });
 }
 
 }  // namespace headrace

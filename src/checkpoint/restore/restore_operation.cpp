@@ -13,6 +13,17 @@ namespace {
 
 constexpr const char* partly_overwritten = "\nThe state has been partly overwritten.";
 
+// Checks a plan's targets. If `strict` is set, it throws unless the whole state matches.
+void check_plan(const Checkpoint& checkpoint, RestorePlan& plan, bool strict, const Path& path) {
+  check_targets(checkpoint, plan);
+  if (strict && !plan.mismatches.empty())
+    fail(Kind::mismatch, "the state does not match ", path.native(), ":", bullets(plan.mismatches));
+}
+
+std::string left_out_heading(const Path& path) {
+  return text("left out what does not match ", path.native(), ":");
+}
+
 // Runs one restore on one rank. For each candidate, rank 0 chooses it, every rank plans, every rank
 // reads, and every rank finishes its plan. The ranks agree on the outcome after each of these
 // phases, so that all of them take the same step, or all go on to the next candidate.
@@ -96,13 +107,9 @@ class RestoreOperation {
       const timeline::Span span("plan");
       check_visible(candidate);
       plan = planner_(checkpoint.emplace(path));
-      check_targets(*checkpoint, plan);
       // After a partial read of a damaged checkpoint, a mismatch is an error even without `strict`,
       // because the tensors that are left out would keep that checkpoint's values.
-      if (!plan.mismatches.empty() && (restore_.strict || overwritten_)) {
-        fail(Kind::mismatch, "the state does not match ", path.native(), ":",
-             bullets(plan.mismatches));
-      }
+      check_plan(*checkpoint, plan, restore_.strict || overwritten_, path);
     };
     try {
       // No rank writes anything before all have a plan.
@@ -130,7 +137,7 @@ class RestoreOperation {
       if (!lines.empty())
         candidate.warnings.insert(candidate.warnings.begin(), heading + bullets(lines));
     };
-    warn_first(text("left out what does not match ", path.native(), ":"), plan.mismatches);
+    warn_first(left_out_heading(path), plan.mismatches);
     warn_first(text("took step ", candidate.step, ", and skipped damaged checkpoints:"),
                candidate.damage);
     return true;
@@ -157,6 +164,21 @@ std::optional<std::int64_t> restore_from(const Repository& repository, const Pla
                                          const CheckpointerOptions& options,
                                          Coordinator& coordinator, JobHistory& history) {
   return RestoreOperation(repository, planner, restore, options, coordinator, history).run();
+}
+
+void restore_opened(Checkpoint& checkpoint, RestorePlan plan, bool strict, const Path& path,
+                    const std::function<void(const std::string&)>& warn) {
+  const timeline::Span span("restore");
+  check_plan(checkpoint, plan, strict, path);
+  try {
+    checkpoint.read(plan.targets, plan.streams);
+    if (plan.finish) plan.finish();
+  } catch (const Error& error) {
+    if (!plan.in_place) throw;
+    throw Error(error.kind(), text(error.what(), partly_overwritten), error.system_code());
+  }
+  if (!plan.mismatches.empty())
+    warn_through(warn, left_out_heading(path) + bullets(plan.mismatches));
 }
 
 }  // namespace headrace

@@ -18,4 +18,9 @@ std::optional<std::int64_t> restore_from(const Repository& repository, const Pla
                                          const CheckpointerOptions& options,
                                          Coordinator& coordinator, JobHistory& history);
 
+// Carries out a plan for a checkpoint that the caller has opened at `path`. No other rank takes
+// part, and damage is an error, since there is no other checkpoint to try.
+void restore_opened(Checkpoint& checkpoint, RestorePlan plan, bool strict, const Path& path,
+                    const std::function<void(const std::string&)>& warn);
+
 }  // namespace headrace

@@ -68,6 +68,7 @@ RestorePlan plan_restore(Checkpoint& checkpoint, State& state, const RestoreOpti
     match_tensors(entry, *stored, plan);
     trees.emplace_back(&entry, std::move(stored->tree));
   }
+  for (Checkpoint::Target& target : plan.targets) target.cast = options.cast;
   plan.finish = [trees = std::move(trees)] {
     for (const auto& [entry, tree] : trees) entry->tree = tree;
   };
@@ -78,7 +79,7 @@ void check_targets(const Checkpoint& checkpoint, RestorePlan& plan) {
   using View = std::tuple<const void*, DType, Dims, Dims>;
   std::map<View, std::pair<std::size_t, std::string>> filled;
   std::erase_if(plan.targets, [&](const Checkpoint::Target& target) {
-    const auto& [id, tensor, path, portion] = target;
+    const auto& [id, tensor, path, portion, cast] = target;
     const auto refuse = [&](const auto&... why) {
       plan.mismatches.push_back(text(target.path, " ", why...));
       return true;

@@ -244,7 +244,10 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
             # A tensor that was on the host beside device state, such as a counter, stays there.
             on_host = "device" not in each and (was_on_device or key == "step")
             device = torch.device("cpu") if on_host else parameter.device
-            form = (_memory.DTYPES[stored.dtype], torch.Size(stored.shape), device)
+            # State that had its parameter's dtype is cast along with the parameter.
+            is_cast = key != "step" and entry.plan.cast_from.get(id(parameter)) == stored.dtype
+            dtype = parameter.dtype if is_cast else _memory.DTYPES[stored.dtype]
+            form = (dtype, torch.Size(stored.shape), device)
             like = None if key == "step" else parameter
             # State that had its parameter's strides gets the current ones, as fused steps require.
             has_its_shape = form[1] == self._shape_of(parameter)
