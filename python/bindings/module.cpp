@@ -1,4 +1,6 @@
 #include "bindings.h"
+#include "operands.h"
+#include "ordering.h"
 
 NB_MODULE(_native, module) {
   using namespace headrace::python;
@@ -9,6 +11,8 @@ NB_MODULE(_native, module) {
   bind_views(module);
   bind_dlpack(module);
   bind_torch_storage(module);
+  bind_operands(module);
+  bind_ordering(module);
   bind_transfer(module);
   bind_program(module);
   bind_group(module);

@@ -38,33 +38,34 @@ void delete_unless_held(void* context) {
   deleter(context);
 }
 
-// `storages` belong to the last tensors of `views`, one for each.
-void hold_storages(const StorageOffsets& offsets, Views& views, const nb::list& storages) {
-  struct Owner {
-    nb::list storages;
-    std::shared_ptr<StorageHolds> holds;
-  };
-  auto* owner = new Owner{storages, std::make_shared<StorageHolds>(storages.size())};
-  views.owners.append(nb::capsule(owner, [](void* pointer) noexcept {
-    const std::unique_ptr<Owner> dropped(static_cast<Owner*>(pointer));
-    dropped->holds->release(false);
-  }));
-  std::size_t index = views.tensors.size() - storages.size();
-  for (const nb::handle storage : storages) {
-    owner->holds->add(storage, offsets, views.tensors.at(index++));
-  }
-  views.storages.push_back(owner->holds);
+}  // namespace
+
+void TorchStorage::check_has(const Tensor& tensor) const {
+  if (tensor.range().end <= end()) return;
+  fail(Kind::invalid, "the storage of a tensor of ", describe(tensor.dtype, tensor.shape),
+       " has been freed or shrunk to ", bytes(), " bytes; resize it to fit first");
 }
 
-}  // namespace
+StorageHolds& StorageHolds::of(Views& views) {
+  using Shared = std::shared_ptr<StorageHolds>;
+  if (views.storages.empty()) {
+    auto* holds = new Shared(std::make_shared<StorageHolds>());
+    views.owners.append(nb::capsule(holds, [](void* pointer) noexcept {
+      const std::unique_ptr<Shared> dropped(static_cast<Shared*>(pointer));
+      (*dropped)->release(false);
+    }));
+    views.storages.push_back(*holds);
+  }
+  return *views.storages.back();
+}
 
 void StorageHolds::add(nb::handle object, const StorageOffsets& offsets, const Tensor& tensor) {
   const TorchStorage storage(object, offsets);
+  storage.check_has(tensor);
+  // Views of one tensor often come in a row, and one hold serves them all.
+  if (!storages_.empty() && storages_.back().is(object)) return;
+  storages_.push_back(nb::borrow(object));
   void* const data = storage.data();
-  if (tensor.range().end > reinterpret_cast<std::uintptr_t>(data) + storage.bytes()) {
-    fail(Kind::invalid, "the storage of a tensor of ", describe(tensor.dtype, tensor.shape),
-         " has been freed or shrunk to ", storage.bytes(), " bytes; resize it to fit first");
-  }
   const bool on_host = tensor.device.is_host();
   void* const present = storage.context();
   // A device's allocator uses the address as the context, and other device memory is never resized.
@@ -115,6 +116,8 @@ void StorageHolds::let_go(const Held& held) noexcept {
 }
 
 void StorageHolds::release(bool devices_only) noexcept {
+  // The storages must outlive their holds.
+  const auto storages = devices_only ? std::vector<nb::object>() : std::exchange(storages_, {});
   if (owner_process_.inherited()) return held_.clear();
   const auto stays = [&](const Held& held) { return devices_only && held.on_host; };
   // A deleter may run Python code, so the list is in order before any is called.
@@ -138,7 +141,6 @@ void bind_torch_storage(nb::module_& module) {
   using Offset = std::size_t;
   nb::class_<StorageOffsets>(module, "StorageOffsets")
       .def(nb::init<Offset, Offset, Offset, Offset, Offset, Offset>())
-      .def("hold", &hold_storages)
       .def("guard", [](const StorageOffsets& self, Views& views, nb::handle storage) {
         if (!views.guards) views.guards = std::make_shared<StorageGuards>();
         views.owners.append(storage);

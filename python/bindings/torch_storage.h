@@ -33,7 +33,9 @@ class TorchStorage {
  public:
   // `storage` is a torch.UntypedStorage.
   TorchStorage(nb::handle storage, const StorageOffsets& offsets)
-      : offsets_(offsets), address_(address_of(storage)) {}
+      : TorchStorage(address_of(storage), offsets) {}
+  TorchStorage(std::byte* address, const StorageOffsets& offsets)
+      : offsets_(offsets), address_(address) {}
 
   [[nodiscard]] void* address() const noexcept { return address_; }
   [[nodiscard]] auto data() const noexcept { return field<void*>(offsets_.data); }
@@ -47,6 +49,17 @@ class TorchStorage {
     return field<StorageCallback>(offsets_.materializer);
   }
   [[nodiscard]] auto checks_writes() const noexcept { return field<bool>(offsets_.checks_writes); }
+
+  // Returns the address just past the storage's memory.
+  [[nodiscard]] std::uintptr_t end() const noexcept {
+    return reinterpret_cast<std::uintptr_t>(data().load()) + bytes();
+  }
+  // Returns false if the storage is certainly neither a lazy clone nor guarded.
+  [[nodiscard]] bool may_act_on_write() const noexcept {
+    return offsets_.materializer != 0 ? materializer() != nullptr : context() != data().load();
+  }
+  // Throws unless the storage has all of the tensor's bytes.
+  void check_has(const Tensor& tensor) const;
 
  private:
   static std::byte* address_of(nb::handle storage) {
@@ -74,7 +87,8 @@ bool replace_field(std::atomic_ref<T> field, std::type_identity_t<T> expected,
 // meanwhile, and their old memory is then freed on release. Every method needs the GIL.
 class StorageHolds {
  public:
-  explicit StorageHolds(std::size_t expected) { held_.reserve(expected); }
+  // Returns the holds of `views`, which releasing their `owners` releases.
+  static StorageHolds& of(Views& views);
 
   // Throws unless the storage has all of the tensor's bytes.
   void add(nb::handle object, const StorageOffsets& offsets, const Tensor& tensor);
@@ -95,6 +109,7 @@ class StorageHolds {
   static void let_go(const Held& held) noexcept;
 
   OwnerProcess owner_process_;
+  std::vector<nb::object> storages_;
   std::vector<Held> held_;
   bool moved_ = false;
 };

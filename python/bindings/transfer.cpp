@@ -28,10 +28,6 @@ PyTask transfer(Views& dst, Views& src, const Start& start) {
 }  // namespace
 
 void bind_transfer(nb::module_& module) {
-  nb::class_<Order>(module, "Order")
-      .def(nb::init<std::optional<Stream>, std::vector<Stream>>(), nb::arg("stream").none(),
-           nb::arg("follows"));
-
   module.def("copy", [](Views& dst, Views& src, const Order& order) {
     return transfer(dst, src,
                     [&](auto& to, auto& from) { return headrace::copy(to, from, order); });

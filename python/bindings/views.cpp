@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "checkpoint/save/save_plan.h"
 #include "memory/pages.h"
+#include "tensor_reader.h"
 
 namespace headrace::python {
 namespace {
@@ -19,19 +20,10 @@ Dims dims_from(nb::handle tuple) {
   return dims;
 }
 
-// Appends a view for each row. A row is the tuple (address, dtype, shape, strides, device).
+// Appends a view for each row.
 void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
             const nb::object& owner) {
-  for (const nb::handle each : rows) {
-    const auto row = nb::cast<nb::tuple>(each);
-    if (row.size() != 5) fail(Kind::invalid, "a row needs 5 items, not ", row.size());
-    const DType dtype = parse_dtype(nb::cast<std::string_view>(row[1]));
-    Tensor& tensor = views.tensors.emplace_back(
-        reinterpret_cast<void*>(nb::cast<std::uintptr_t>(row[0])), dtype, dims_from(row[2]),
-        dims_from(row[3]), nb::cast<const Device&>(row[4]));
-    if (strides_in_bytes) continue;
-    for (std::int64_t& stride : tensor.strides) stride *= static_cast<std::int64_t>(size_of(dtype));
-  }
+  for (const nb::handle row : rows) views.tensors.push_back(tensor_of_row(row, strides_in_bytes));
   views.owners.append(owner);
 }
 
@@ -49,16 +41,6 @@ Views packed_like(const Views& like, std::uintptr_t address, Device device,
   return packed;
 }
 
-// Returns true if any of the host tensors begins in memory that is pinned for `device`.
-bool has_pinned(const Views& views, Device device) {
-  return views.known_pinned || std::ranges::any_of(views.tensors, [&](const Tensor& tensor) {
-           if (!tensor.device.is_host() || tensor.bytes() == 0) return false;
-           std::int32_t pinned = 0;
-           device.check(device.backend().is_pinned(device.index(), tensor.data, 1, &pinned));
-           return pinned != 0;
-         });
-}
-
 // Adds the host tensors of `other`, without keeping their memory alive.
 void add_host_tensors(Views& views, const Views& other) {
   views.known_pinned = views.known_pinned || other.known_pinned;
@@ -73,6 +55,17 @@ DType parse_dtype(std::string_view name) {
   const auto dtype = dtype_named(name);
   if (!dtype) fail(Kind::invalid, "there is no dtype ", name);
   return *dtype;
+}
+
+Tensor tensor_of_row(nb::handle row, bool strides_in_bytes) {
+  const auto items = nb::cast<nb::tuple>(row);
+  if (items.size() != 5) fail(Kind::invalid, "a row needs 5 items, not ", items.size());
+  Tensor tensor{reinterpret_cast<void*>(nb::cast<std::uintptr_t>(items[0])),
+                parse_dtype(nb::cast<std::string_view>(items[1])), dims_from(items[2]),
+                dims_from(items[3]), nb::cast<const Device&>(items[4])};
+  const auto unit = static_cast<std::int64_t>(strides_in_bytes ? 1 : size_of(tensor.dtype));
+  for (std::int64_t& stride : tensor.strides) stride *= unit;
+  return tensor;
 }
 
 std::vector<Tensor> Views::take(const std::shared_ptr<PyObjectRef>& hold) {
@@ -93,8 +86,7 @@ void bind_views(nb::module_& module) {
       .def("extend", &extend)
       .def("hold", [](Views& self, const nb::object& owner) { self.owners.append(owner); })
       .def("add_host_tensors", &add_host_tensors)
-      .def("has_pinned", &has_pinned, WithoutGil())
-      .def_rw("known_pinned", &Views::known_pinned)
+      .def_ro("known_pinned", &Views::known_pinned)
       .def("packed", &packed_like)
       .def("snapshot_bytes",
            [](const Views& self, Device device) {

@@ -50,7 +50,6 @@ def end_span(name: str, begin: int, failed: bool, /) -> None: ...
 class Views:
     known_pinned: bool
     def add_host_tensors(self, other: Views, /) -> None: ...
-    def has_pinned(self, device: Device, /) -> bool: ...
     def extend(
         self,
         rows: Iterable[tuple[int, str, tuple[int, ...], tuple[int, ...], Device]],
@@ -68,14 +67,6 @@ class Views:
 # A framework's `__dlpack_c_exchange_api__`. It must be given only that framework's tensors.
 class Exchange:
     def __init__(self, capsule: object, /) -> None: ...
-    def describe(
-        self,
-        views: Views,
-        tensors: list[Any],
-        addresses: list[int],
-        kind_of: Callable[[Any], tuple[str, Device]],
-        /,
-    ) -> None: ...
     def places(self, tensors: list[Any], /) -> list[bytes]: ...
 
 # Where the fields of PyTorch's storages are: see python/bindings/torch_storage.h.
@@ -90,11 +81,57 @@ class StorageOffsets:
         checks_writes: int,
         /,
     ) -> None: ...
-    def hold(self, views: Views, storages: list[Any], /) -> None: ...
     def guard(self, views: Views, storage: Any, /) -> bool: ...
 
-class Order:
-    def __init__(self, stream: Stream | None, follows: Sequence[Stream]) -> None: ...
+class TensorOffsets:
+    def __init__(
+        self, impl: int, storage: int, dtype: int, dispatch_keys: int, lazy_keys: int, /
+    ) -> None: ...
+
+class TensorHooks:
+    def __init__(
+        self,
+        describe: Callable[[Any, bool], Any],
+        owner_of: Callable[[Any], object] | None,
+        note_write: Callable[[Sequence[Any]], None] | None,
+        empty: Callable[[Any, Any], Any],
+        empty_like: Callable[[Sequence[Any], Views, str], tuple[Callable[[], list[Any]], Views]],
+    ) -> None: ...
+
+class TensorReader:
+    def __init__(self, hooks: TensorHooks, /) -> None: ...
+
+class ArrayReader(TensorReader):
+    def __init__(self, hooks: TensorHooks, ndarray: type, /) -> None: ...
+
+class ExchangeReader(TensorReader):
+    def __init__(
+        self, hooks: TensorHooks, exchange: Exchange, is_exportable: Callable[[Any], bool], /
+    ) -> None: ...
+
+class TorchReader(TensorReader):
+    def __init__(
+        self,
+        hooks: TensorHooks,
+        exchange: Exchange,
+        data_ptr: Callable[[Any], int],
+        storage: StorageOffsets,
+        tensor: TensorOffsets | None,
+        /,
+    ) -> None: ...
+
+class Order: ...
+
+def describe(
+    tensors: Sequence[Any], *, writable: bool = False, tracked: bool = True
+) -> tuple[Views, list[str]]: ...
+def forget_tensor_readers() -> None: ...
+def order_for(
+    stream: Any, device: str | None, first: Views | None = None, second: Views | None = None
+) -> Order: ...
+def streams_to_follow(views: Views, /) -> list[Stream]: ...
+def wait_until_filled(views: Views, /) -> None: ...
+def wait_for_current_streams() -> None: ...
 
 class Declaration:
     def __init__(

@@ -1,7 +1,6 @@
 """The NumPy adapter, and the type handlers for NumPy's values. Importing this registers them."""
 
 import base64
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace import _native
 from headrace._base._errors import UsageError
-from headrace._framework._frameworks import Framework, register
+from headrace._framework._frameworks import Description, Framework, register
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
@@ -37,27 +36,21 @@ class _BFloat16Bits(np.ndarray[Any, np.dtype[np.uint16]]):
     """An array whose elements are described to C++ as bfloat16, which NumPy lacks."""
 
 
-def _owner_of(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
+def _describe(array: Array, writable: bool) -> Description:
+    if array.dtype not in _NAMES or isinstance(array, np.ma.MaskedArray):
+        raise UsageError(f"cannot copy a {type(array).__name__} of {array.dtype}")
+    if writable and not array.flags.writeable:
+        raise UsageError("a destination array is read-only")
+    dtype = "BF16" if type(array) is _BFloat16Bits else _NAMES[array.dtype]
+    return array, (array.ctypes.data, dtype, array.shape, array.strides, _HOST), False
 
 
 class _Arrays:
     """Implements `Tensors`."""
 
-    def describe(self, tensors: Sequence[Array], views: _native.Views, writable: bool) -> list[str]:
-        for array in tensors:
-            if array.dtype not in _NAMES or isinstance(array, np.ma.MaskedArray):
-                raise UsageError(f"cannot copy a {type(array).__name__} of {array.dtype}")
-            if writable and not array.flags.writeable:
-                raise UsageError("a destination array is read-only")
-        are_bits = bool(tensors) and type(tensors[0]) is _BFloat16Bits
-        names: dict[np.dtype[Any], str] = {np.dtype(np.uint16): "BF16"} if are_bits else _NAMES
-        rows = ((a.ctypes.data, names[a.dtype], a.shape, a.strides, _HOST) for a in tensors)
-        # NumPy refuses to resize an array that has a weak reference, even with `refcheck=False`.
-        views.extend(rows, True, [*tensors, *map(weakref.ref, map(_owner_of, tensors))])
-        return []
+    def reader(self, _kind: type[Array]) -> _native.TensorReader:
+        hooks = _native.TensorHooks(_describe, None, None, self.empty, self.empty_like)
+        return _native.ArrayReader(hooks, np.ndarray)
 
     def places(self, arrays: Sequence[Any]) -> list[Any]:
         return [(each.__array_interface__["data"][0], each.shape, each.strides) for each in arrays]
@@ -74,9 +67,7 @@ class _Arrays:
         if device != "cpu":
             raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
         arrays = [np.empty_like(array, subok=False) for array in tensors]
-        views = _native.Views()
-        self.describe(arrays, views, True)
-        return arrays.copy, views
+        return arrays.copy, _native.describe(arrays)[0]
 
     def empty(self, like: Array, shape: Sequence[int]) -> Array:
         return np.empty(shape, like.dtype)

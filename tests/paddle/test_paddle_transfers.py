@@ -77,6 +77,14 @@ def test_a_trace_shows_optimizer_steps(tmp_path):
     assert json.dumps(json.loads((tmp_path / "trace.json").read_text())).count("AdamW.step") == 2
 
 
+def test_an_unusual_tensor_is_refused_after_an_ordinary_one():
+    cleared = grid()
+    cleared._clear_data()
+    for unusual in cleared, grid().to_sparse_coo(2):
+        with pytest.raises(hr.UsageError, match="cannot copy a tensor that is"):
+            hr.offload([grid(), unusual])
+
+
 def test_what_cannot_be_copied_is_named():
     with pytest.raises(hr.UsageError, match="a tensor that is sparse"):
         hr.offload(paddle.eye(2).to_sparse_coo(2))

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import struct
 
@@ -7,7 +8,9 @@ import torch
 from torch import nn
 
 import headrace as hr
+from headrace import _native
 from headrace._checkpoint import _staging
+from headrace.torch import _memory
 from headrace.torch._state import _write_guard
 
 # Earlier releases have no hook for a guard, so their host tensors are copied at the call.
@@ -67,6 +70,26 @@ def network(width=256):
     return nn.Sequential(
         nn.Linear(width, width), nn.BatchNorm1d(width), nn.Dropout(0.2), nn.Linear(width, width)
     )
+
+
+@contextlib.contextmanager
+def tensors_on(device, kind=torch.Tensor):
+    """Makes headrace take the host tensors of this class for tensors on a `_native.Device`."""
+    describe = _memory.describe
+
+    def describe_on_device(tensor, writable):
+        if not isinstance(tensor, kind):
+            return describe(tensor, writable)
+        dtype = _memory.DTYPE_NAMES[tensor.dtype]
+        return tensor, (tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device), False
+
+    _memory.describe = describe_on_device
+    _native.forget_tensor_readers()
+    try:
+        yield
+    finally:
+        _memory.describe = describe
+        _native.forget_tensor_readers()
 
 
 class Job:

@@ -76,8 +76,7 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
     code = """
         import torch
         from headrace import _native
-        from headrace._framework import _frameworks
-        from headrace.torch import _storage
+        from support import tensors_on
 
         def is_mapped(address):  # an allocation this large has a mapping of its own
             ranges = (line.split()[0].split("-") for line in open("/proc/self/maps"))
@@ -85,13 +84,13 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
 
         for early in False, True:
             source, target = torch.ones(1 << 24), np.zeros(1 << 24, np.float32)
-            address, storage, views = source.data_ptr(), source.untyped_storage(), _native.Views()
-            views.extend([(address, "F32", (1 << 24,), (1,), _native.Device("toy"))], False, source)
-            _storage.hold([storage], views)
+            address, storage = source.data_ptr(), source.untyped_storage()
+            with tensors_on(_native.Device("toy")):
+                views, _ = _native.describe([source])
             if early:
                 storage.resize_(0)
-            written, _ = _frameworks.describe([target])
-            task = _native.copy(written, views, _native.Order(None, []))
+            written, _ = _native.describe([target])
+            task = _native.copy(written, views, _native.order_for(None, None))
             task.settle()
             task.release_device_memory()
             assert target.all() and is_mapped(address) != early

@@ -143,21 +143,16 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
         from cuda_stand_in import MIB, Cuda
         from headrace import _native
         from headrace.torch import _memory
+        from support import tensors_on
 
         toy = _native.Device("toy")
         current = _native.Stream(toy, 0)
-
-        def describe(tensors, views, _writable):
-            rows = [(t.data_ptr(), "F32", t.shape, t.stride(), toy) for t in tensors]
-            views.extend(rows, False, list(tensors))
-            return ["toy:0"]
 
         def save(ckpt, step):
             \"""Gives whether the weights went through the buffer.\"""
             with torch.no_grad():
                 model.weight.fill_(step)
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(_memory, "describe", describe)
+            with tensors_on(toy), pytest.MonkeyPatch.context() as patch:
                 patch.setattr(_memory, "current_stream", lambda _: current)
                 task = ckpt.save(step, state)
             assert not any(block.is_live for block in cuda.blocks)
@@ -175,8 +170,7 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
             ckpt._native.reserve_staging(0, toy).settle()
             assert save(ckpt, 1)
             with pytest.raises(hr.UsageError, match="plain file name") as kept:
-                with pytest.MonkeyPatch.context() as patch:
-                    patch.setattr(_memory, "describe", describe)
+                with tensors_on(toy), pytest.MonkeyPatch.context() as patch:
                     patch.setattr(_memory, "current_stream", lambda _: current)
                     ckpt.save(2, state, files={"a/b": ""})
             assert not cuda.blocks[0].is_live

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh, placement
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from headrace._base._private_names import find_private
-from headrace.torch import _compat
+from headrace.torch import _compat, _storage
 from headrace.torch._distributed._process_group import ProcessGroup
 from headrace.torch._distributed._work import Work
 
@@ -29,6 +29,18 @@ def test_no_other_file_uses_a_private_name():
 
 def test_every_name_has_a_test():
     assert untested_names(_compat, __file__) == set()
+
+
+def test_increment_version_counts_a_write_to_each_tensor():
+    with torch.inference_mode():
+        unversioned = torch.ones(1)
+    tensor = torch.ones(1)
+    _compat.increment_version((tensor, unversioned))
+    assert tensor._version == 1
+
+
+def test_the_fields_of_a_tensor_are_found():
+    assert _storage.tensor_offsets() is not None
 
 
 def test_a_missing_function_raises_only_when_it_is_called():

@@ -22,6 +22,9 @@ from headrace._framework._memory_headroom import SnapshotBuffer
 from headrace._framework._optimizer_step_tracker import OptimizerStepTracker
 
 T = TypeVar("T")
+# This is the tensor that has the memory; its address, dtype, shape, strides and device; and whether
+# the framework knows it to be pinned although the back end cannot tell.
+Description = tuple[Any, tuple[int, str, tuple[int, ...], tuple[int, ...], _native.Device], bool]
 
 _ADAPTERS = {
     "torch": "headrace.torch._adapter",
@@ -36,8 +39,16 @@ _registered_for_training: dict[str, "TrainingFramework"] = {}
 class Tensors(Protocol):
     """Describes and allocates a framework's tensors."""
 
-    def describe(self, tensors: Sequence[Any], views: _native.Views, writable: bool) -> list[str]:
-        """Adds the tensors to `views`, and returns their devices other than the host."""
+    def reader(self, kind: type[Any]) -> _native.TensorReader:
+        """Returns the native reader for a class of tensors. It calls these hooks of the adapter:
+
+        - `describe(tensor, writable)` returns a `Description`, or raises `UsageError`. The reader
+          calls it for the first tensor of each dtype and device, and for unusual tensors.
+        - `owner_of(tensor)` returns an object that keeps the tensor's memory alive.
+        - `note_write(tensors)` works as the method of that name does.
+        - `empty(like, shape)` returns a new tensor with the dtype and device of `like`.
+        - `empty_like` works as the method of that name does.
+        """
 
     def places(self, tensors: Sequence[Any]) -> list[Any]:
         """Returns a value for each tensor that changes with its address, shape or strides."""
@@ -344,29 +355,14 @@ def of(kind: type) -> Tensors:
     raise UsageError(f"expected a tensor or an array, not {kind.__qualname__}")
 
 
+def reader_of(kind: type) -> _native.TensorReader:
+    """Makes the reader for a class of tensors. The bindings call this once for each class."""
+    return of(kind).reader(kind)
+
+
 def note_write(tensors: Sequence[Any]) -> None:
     for kind, run in itertools.groupby(tensors, type):
         of(kind).note_write(list(run))
 
 
-def describe(
-    tensors: Sequence[Any], *, writable: bool = False, tracked: bool = True
-) -> tuple[_native.Views, list[str]]:
-    """Returns views that keep the tensors' memory alive, and their devices other than the host.
-
-    Autograd is told of a write only if it is `tracked`. PyTorch's own collectives do not tell it.
-    """
-    views = _native.Views()
-    devices: list[str] = []
-    runs = (
-        [tensors]
-        if len(tensors) == 1
-        else [list(run) for _, run in itertools.groupby(tensors, type)]
-    )
-    for run in runs:
-        kind: type = type(run[0])
-        adapter = of(kind)
-        devices += adapter.describe(run, views, writable)
-        if writable and tracked:
-            adapter.note_write(run)
-    return views, devices if len(devices) < 2 else list(dict.fromkeys(devices))
+describe = _native.describe

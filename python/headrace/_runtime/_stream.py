@@ -10,9 +10,7 @@ from headrace import _native
 from headrace._base._checks import int32
 from headrace._base._errors import DeviceError, UsageError
 from headrace._framework import _frameworks
-from headrace._runtime import _devices, _pinned
-
-_UNORDERED = _native.Order(None, [])
+from headrace._runtime import _devices
 
 
 class Stream:
@@ -61,19 +59,7 @@ def native_stream(stream: Any) -> _native.Stream:
     raise UsageError(f"expected a stream, not {stream!r}")
 
 
-def native_order(stream: Any, device: str | None, *views: _native.Views | None) -> _native.Order:
-    """Says where work runs (on `stream`, or else on a side stream) and what it waits for.
-
-    The work follows what the frameworks have queued on `device`. If `views` include pinned memory,
-    it follows what they have queued on every device.
-    """
-    follows = _pinned.streams_to_follow(*views) if views else []
-    if device is not None:
-        others = [each for each in follows if each.device.name != device]
-        follows = _frameworks.current_streams(device) + others
-    if stream is None and not follows:
-        return _UNORDERED
-    return _native.Order(None if stream is None else native_stream(stream), follows)
+native_order = _native.order_for
 
 
 def load_kernels() -> None:

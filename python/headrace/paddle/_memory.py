@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from headrace import _native
 from headrace._base._errors import UsageError
+from headrace._framework._frameworks import Description
 from headrace.paddle import _compat, _devices
 from headrace.paddle._compat import core
 
@@ -43,25 +44,29 @@ def device_of(tensor: Tensor) -> str:
     return _devices.name_of(tensor.place)
 
 
-def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -> list[str]:
-    if reason := next(filter(None, map(unsupported_reason, tensors)), None):
+def reader(_kind: type[Tensor]) -> _native.TensorReader:
+    hooks = _native.TensorHooks(describe, _allocation, note_write, empty, empty_like)
+    table = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    # DLPack has no names for the places of XPUs and custom devices.
+    if table is None or paddle.is_compiled_with_xpu() or core.get_all_custom_device_type():
+        return _native.TensorReader(hooks)
+    return _native.ExchangeReader(hooks, _native.Exchange(table), Tensor.is_dense)
+
+
+def describe(tensor: Tensor, _writable: bool) -> Description:
+    if reason := unsupported_reason(tensor):
         raise UsageError(f"cannot copy a tensor that is {reason}")
-    devices = list(map(device_of, tensors))
-    rows = [
-        (t.data_ptr(), _NAMES[t.dtype], tuple(t.shape), tuple(t.strides), _devices.native(device))
-        for t, device in zip(tensors, devices, strict=True)
-    ]
-    views.extend(
-        rows, False, [_allocation(each) for each in tensors if _compat.is_initialized(each)]
-    )
+    shape, strides = tuple(tensor.shape), tuple(tensor.strides)
+    device = _devices.native(device_of(tensor))
     # An XPU's runtime cannot be asked what is pinned.
-    if paddle.is_compiled_with_xpu() and any(t.place.is_xpu_pinned_place() for t in tensors):
-        views.known_pinned = True
-    return [device for device in dict.fromkeys(devices) if device != _devices.HOST]
+    pinned = paddle.is_compiled_with_xpu() and tensor.place.is_xpu_pinned_place()
+    return tensor, (tensor.data_ptr(), _NAMES[tensor.dtype], shape, strides, device), pinned
 
 
 def _allocation(tensor: Tensor) -> Any:
     """Returns an owner of the memory. A detached tensor would lose it with the original."""
+    if not _compat.is_initialized(tensor):
+        return None
     holder = core.DenseTensor()
     _compat.share_memory(holder, tensor.get_tensor())
     return holder
@@ -106,6 +111,4 @@ def empty_like(
     tensors: Sequence[Tensor], _views: _native.Views, device: str
 ) -> tuple[Callable[[], list[Tensor]], _native.Views]:
     outs = [new(each.shape, each.dtype, device, device_of(each)) for each in tensors]
-    described = _native.Views()
-    describe(outs, described, False)
-    return outs.copy, described
+    return outs.copy, _native.describe(outs)[0]

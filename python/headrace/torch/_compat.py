@@ -25,6 +25,7 @@ storage_id = attrgetter("_cdata")
 storage_use_count = _find("_C._storage_Use_Count")  # It takes a `storage_id`.
 tensor_use_count = _find("Tensor._use_count")
 storage_address = _find("_C._data_address")  # Unlike `data_ptr`, this counts as no write.
+increment_version = _find("_C._increment_version")  # The public one adds a Python call.
 sparse_indices = _find("Tensor._indices")  # Unlike `indices`, this needs no `coalesce`.
 sparse_values = _find("Tensor._values")
 

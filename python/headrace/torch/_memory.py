@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace import _native
 from headrace._base._errors import DeviceError, UsageError
+from headrace._framework._frameworks import Description
 from headrace.torch import _compat, _storage
 
 DTYPES = {
@@ -33,7 +34,6 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Results of one offload share an allocation if they are no larger than this on average.
 _PACKED_BYTES = 1 << 20
 
-_HOST = _native.Device("cpu")
 _EXCHANGE = _native.Exchange(Tensor.__dlpack_c_exchange_api__)
 
 _dtype = operator.attrgetter("dtype")
@@ -84,53 +84,31 @@ def torch_name(name: str) -> str:
     return name.replace("hip", "cuda", 1) if torch.version.hip else name
 
 
-def describe(tensors: Sequence[Tensor], views: _native.Views, _writable: bool) -> list[str]:
-    if len(tensors) == 1 and _add_plain_host_tensor(tensors[0], views):
-        return []
-    if type(tensors[0]).__name__ == "AsyncCollectiveTensor":
-        return describe([tensor.wait() for tensor in tensors], views, _writable)  # type: ignore[attr-defined]
-    devices: list[str] = []
-
-    def kind_of(tensor: Tensor) -> tuple[str, _native.Device]:
-        device = _HOST
-        if not tensor.is_cpu:
-            device = _native_device(tensor.device)
-            devices.append(device.name)
-        return DTYPE_NAMES[tensor.dtype], device
-
-    # Each property is mapped over all tensors, since a Python loop costs more than a small copy.
-    try:
-        if is_wrapper(type(tensors[0])) or any(map(Tensor.is_conj, tensors)):
-            raise ValueError
-        if any(map(Tensor.is_neg, tensors)):
-            raise ValueError
-        # Asking for a writable address ends any lazy clone, and tells a save's guard of the write.
-        _EXCHANGE.describe(views, list(tensors), list(map(Tensor.data_ptr, tensors)), kind_of)
-        # The views hold the storages, since assigning to `tensor.data` releases a tensor's memory.
-        _storage.hold(list(map(Tensor.untyped_storage, tensors)), views)
-    except (KeyError, ValueError, RuntimeError, BufferError) as error:
-        reason = next(filter(None, map(unsupported_reason, tensors)), None)
-        if reason is None:
-            raise
-        raise UsageError(f"cannot copy a tensor that is {reason}") from error
-    return devices
+def reader(kind: type[Tensor]) -> _native.TensorReader:
+    is_plain = kind in {Tensor, torch.nn.Parameter}
+    hooks = _native.TensorHooks(
+        describe,
+        Tensor.untyped_storage,
+        _compat.increment_version,
+        Tensor.new_empty if is_plain else empty,  # `new_empty` would keep a subclass.
+        empty_like,
+    )
+    if (storage := _storage.offsets()) is None:
+        return _native.TensorReader(hooks)
+    is_unusual = is_wrapper(kind) or issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
+    fields = None if is_unusual else _storage.tensor_offsets()
+    return _native.TorchReader(hooks, _EXCHANGE, Tensor.data_ptr, storage, fields)
 
 
-def _add_plain_host_tensor(tensor: Tensor, views: _native.Views) -> bool:
-    """Describes one ordinary host tensor, or returns False if it is not one.
-
-    This is a fast path: a small collective takes less time than the general path of `describe`.
-    """
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
-        return False
-    try:
-        row = (tensor.data_ptr(), DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), _HOST)
-        storages = [tensor.untyped_storage()]
-        views.extend((row,), False, storages)
-        _storage.hold(storages, views)
-    except (KeyError, RuntimeError):
-        return False
-    return True
+def describe(tensor: Tensor, _writable: bool) -> Description:
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.wait()  # type: ignore[attr-defined]
+    if reason := unsupported_reason(tensor):
+        raise UsageError(f"cannot copy a tensor that is {reason}")
+    # Asking for a writable address ends any lazy clone, and tells a save's guard of the write.
+    address, device = tensor.data_ptr(), _native_device(tensor.device)
+    dtype = DTYPE_NAMES[tensor.dtype]
+    return tensor, (address, dtype, tensor.shape, tensor.stride(), device), False
 
 
 def peek(tensors: Sequence[Tensor]) -> _native.Views:
@@ -172,7 +150,7 @@ def aliases(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def note_write(tensors: Sequence[Tensor]) -> None:
-    torch.autograd.graph.increment_version(tensors)
+    _compat.increment_version(tensors)
 
 
 def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -209,9 +187,7 @@ def empty_like(
         outs = [make_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
     else:
         outs = [torch.empty_like(tensor, device=torch_name(device)) for tensor in tensors]
-    described = _native.Views()
-    describe(outs, described, False)
-    return outs.copy, described
+    return outs.copy, _native.describe(outs)[0]
 
 
 def make_pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finds the fields of PyTorch's storages that python/bindings/torch_storage.h describes.
+"""Finds the fields of PyTorch's storages and tensors that the bindings use.
 
 They are private and differ between releases, so no offset is assumed. Each is found by its value
-in a storage of our own, and is used only if that storage looks exactly as expected.
+in an object of our own, and is used only if that object looks exactly as expected.
 """
 
 import ctypes
@@ -9,22 +9,16 @@ import functools
 import sys
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from headrace import _native
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 # No release has a smaller storage object than this.
 _WORDS = 11
+# No release has a smaller TensorImpl than this.
+_TENSOR_WORDS = 22
 _MATERIALIZE_COW = "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE"
-
-
-def hold(storages: list[UntypedStorage], views: _native.Views) -> None:
-    """Keeps the memory of the last tensors in `views` alive, even if these storages are resized."""
-    if found := offsets():
-        found.hold(views, storages)
-    else:
-        views.hold(storages)
 
 
 @functools.cache
@@ -40,6 +34,51 @@ def offsets() -> _native.StorageOffsets | None:
     return _native.StorageOffsets(
         data, data + _WORD, context, size, *_materializer_offsets(storage)
     )
+
+
+@functools.cache
+def tensor_offsets() -> _native.TensorOffsets | None:
+    """Returns the offsets of a tensor's fields, or None if this release has an unknown layout."""
+    try:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return _find_tensor_offsets()
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+def _find_tensor_offsets() -> _native.TensorOffsets:
+    """Raises `ValueError` unless there is exactly one candidate for each field."""
+
+    def new(dtype: torch.dtype = torch.complex64) -> Tensor:
+        return torch.empty(3, dtype=dtype, device="cpu")
+
+    def words(tensor: Tensor) -> list[int]:
+        return list((ctypes.c_size_t * _TENSOR_WORDS).from_address(tensor._cdata))
+
+    tensor = new()
+    in_object = (ctypes.c_size_t * (Tensor.__basicsize__ // _WORD)).from_address(id(tensor))
+    (impl,) = (i for i, word in enumerate(in_object) if word == tensor._cdata)
+    address = tensor.untyped_storage()._cdata
+    (storage,) = (i for i, word in enumerate(words(tensor)) if word == address)
+
+    # These are the dtypes' numbers in c10::ScalarType, which saved models depend on.
+    numbers = {torch.uint8: 0, torch.int32: 3, torch.float32: 6, torch.bfloat16: 15}
+    samples = [new(each) for each in numbers]
+    columns = zip(
+        *(ctypes.string_at(t._cdata, _TENSOR_WORDS * _WORD) for t in samples), strict=True
+    )
+    (dtype,) = (i for i, column in enumerate(columns) if column == tuple(numbers.values()))
+
+    # The dispatch keys are in the word after the dtype's, which is the last of the object.
+    keys = dtype // _WORD + 1
+    key_set = ctypes.c_uint64.from_address(tensor._cdata + keys * _WORD)
+    plain = key_set.value
+    torch._C._set_conj(tensor, True)
+    torch._C._set_neg(tensor, True)
+    lazy_keys = key_set.value ^ plain
+    if lazy_keys.bit_count() != 2 or key_set.value != torch._C._dispatch_keys(tensor).raw_repr():
+        raise ValueError("the dispatch keys are elsewhere")
+    return _native.TensorOffsets(impl * _WORD, storage * _WORD, dtype, keys * _WORD, lazy_keys)
 
 
 def _materializer_offsets(storage: UntypedStorage) -> tuple[int, int]:

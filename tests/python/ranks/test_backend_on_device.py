@@ -12,10 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch import on_ranks
+from support import tensors_on
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from headrace import _native
-from headrace.torch import _memory, _storage
+from headrace.torch import _memory
 from headrace.torch._distributed import _work
 
 ROOT = Path(__file__).parents[3]
@@ -42,28 +43,14 @@ class Toy:
         self.is_busy = ctypes.c_int.in_dll(ctypes.CDLL(library), "toy_is_busy")
         self.device = _native.Device("toy")
         self.current = 1
-        _memory.describe = self.describe
+        self.placement = tensors_on(self.device)
+        self.placement.__enter__()
         _memory.borrow = lambda stream: _native.Stream.borrow(self.device, stream)
         _memory.current_stream = lambda _: _memory.borrow(self.current)
         torch.cuda.current_stream = lambda _=None: self.current
         torch.cuda.stream = self.stream
         _work._future_stream = lambda _: 9
         _work.Future = lambda **_: types.SimpleNamespace(set_result=lambda _: None)
-
-    def describe(self, tensors, views, _writable):
-        rows = [
-            (
-                each.data_ptr(),
-                _memory.DTYPE_NAMES[each.dtype],
-                each.shape,
-                each.stride(),
-                self.device,
-            )
-            for each in tensors
-        ]
-        views.extend(rows, False, list(tensors))
-        _storage.hold([each.untyped_storage() for each in tensors], views)
-        return [self.device.name]
 
     @contextlib.contextmanager
     def stream(self, stream):
