@@ -26,7 +26,7 @@ NATIVE_SOURCES := $(shell find $(NATIVE_DIRS) cmake) CMakeLists.txt $(wildcard p
 CXX_FILES := $(shell find $(NATIVE_DIRS) tests examples benchmarks -regex '.*\.\(h\|c\|cpp\|cu\|cuh\|hip\)')
 
 .PHONY: help demo test bench lint sanitize format prepare package paddle-package paddle-demo
-.PHONY: soak packages build-dev build-asan build-tsan
+.PHONY: bench-rehearsal soak packages build-dev build-asan build-tsan
 
 help:
 	@echo "make demo      fine-tune, kill, resume, and compare with an unbroken run"
@@ -55,6 +55,11 @@ bench: package $(STAMPS)/extra-bench paddle-package $(PADDLE)/extra-bench
 	$(BIN)/cmake --preset dev --log-level=WARNING
 	$(BIN)/cmake --build --preset dev --target timers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Runs every wide case once at a tiny size, which checks its results and measures nothing.
+bench-rehearsal: build-dev package $(STAMPS)/extra-bench paddle-package $(PADDLE)/extra-bench
+	nice $(BIN)/python -m benchmarks wide --tiny --gpu cpu > build/rehearsal.log || \
+	  { grep FAILED build/rehearsal.log; exit 1; }
 
 soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='*Kills*'
@@ -88,7 +93,8 @@ format: $(STAMPS)/extra-lint
 	$(BIN)/ruff format
 
 # What test and lint need, but for the package. With -j, the downloads go on beside the compiler.
-prepare: build-dev $(addprefix $(STAMPS)/extra-,tests lint demo bench) $(PADDLE)/extra-tests
+prepare: build-dev $(addprefix $(STAMPS)/extra-,tests lint demo bench) \
+  $(addprefix $(PADDLE)/extra-,tests bench)
 
 # Clang builds for the sanitizers in little over half of GCC's time.
 build-asan build-tsan: COMPILER = CXX=$$(scripts/find-clang || echo c++)
@@ -118,7 +124,7 @@ paddle-package: package $(PADDLE)/pyvenv.cfg
 	  ln -sf $$($(BIN)/python -c 'from headrace import _native; print(_native.__file__)') $$site/headrace
 
 $(PADDLE)/extra-%: $(PADDLE)/pyvenv.cfg $(STAMPS)/tools
-	scripts/python-packages $(PADDLE) paddle-$*
+	flock $(PADDLE) scripts/python-packages $(PADDLE) paddle-$*
 	@touch $@
 
 $(PADDLE)/pyvenv.cfg: | $(STAMPS)/tools

@@ -4,7 +4,7 @@ if(HEADRACE_SANITIZE)
 endif()
 
 add_custom_target(timers)
-foreach(timer commit_timer concat_timer planning_timer)
+foreach(timer commit_timer planning_timer wide_timer)
   add_executable(${timer} ${timer}.cpp)
   target_link_libraries(${timer} PRIVATE headrace headrace_internal)
   add_dependencies(timers ${timer})

@@ -24,7 +24,7 @@ UNLIMITED = 7 * 24 * 3600.0
 
 
 def parse_arguments() -> argparse.Namespace:
-    rows = "\n".join(f"  {name:14} {row.about} ({row.seconds:g} s)" for name, row in ROWS.items())
+    rows = "\n".join(f"  {name:17} {row.about} ({row.seconds:g} s)" for name, row in ROWS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

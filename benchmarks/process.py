@@ -15,7 +15,7 @@ def in_new_process(function: Callable[[], T], *, cuda: bool = False) -> T:
     """Calls `function` where no pool, thread or allocator has been used before."""
     # A server that has done nothing but import saves seconds each time. CUDA cannot be forked.
     context = multiprocessing.get_context("spawn" if cuda else "forkserver")
-    context.set_forkserver_preload(["benchmarks.estimate", "benchmarks.savers"])
+    context.set_forkserver_preload([getattr(function, "func", function).__module__])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function).result()
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figure import Figure
-from benchmarks.rows import GPU, PADDLE, WIDE, Row
+from benchmarks.rows import GPU, WIDE, Row
 from benchmarks.settings import Settings
 
 
@@ -55,7 +55,7 @@ class _OtherPython:
 def _start(
     row: Row, settings: Settings, kill_at: float, sender: Connection, paddle: Path
 ) -> BaseProcess | _OtherPython:
-    if row in PADDLE.values():
+    if row.needs_paddle:
         if not paddle.exists():
             raise RowError(f"there is no {paddle}; make bench sets it up, or pass --paddle")
         settings = replace(settings, directory=settings.directory.absolute())

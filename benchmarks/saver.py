@@ -86,11 +86,14 @@ class Headrace(Saver):
         self._watcher = ThreadPoolExecutor(max_workers=1)
         self._drained: Future[None] | None = None
 
+    def state(self) -> dict[str, Any]:
+        return self.job.state
+
     def restore(self) -> None:
         self._checkpointer.restore(self.job.state)
 
     def save(self, step: int) -> None:
-        self._checkpointer.save(step, self.job.state)
+        self._checkpointer.save(step, self.state())
         self._drained = None
 
     def durable(self) -> bool:

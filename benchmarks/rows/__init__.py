@@ -9,10 +9,11 @@ class Row:
     about: str
     rounds: int
     seconds: float  # no round starts that is expected to end after this
+    needs_paddle: bool = False  # It then runs in Paddle's environment.
 
 
 def _row(function: str, about: str, rounds: int, seconds: float) -> Row:
-    return Row(f"{__name__}.{function}", about, rounds, seconds)
+    return Row(f"{__name__}.{function}", about, rounds, seconds, function.startswith("paddle"))
 
 
 HOST = {
@@ -23,8 +24,6 @@ HOST = {
     "durable": _row("durable:measure", "from save to durable, beside the raw disk", 7, 45),
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
-    "scaling": _row("scaling:measure", "growth with bytes, tensors and saves", 3, 90),
-    "concat": _row("host_concat:measure", "host concat, beside torch.cat", 40, 20),
     "all-reduce": _row("all_reduce:measure", "all-reduce from C++, beside Open MPI", 15, 60),
     "collectives": _row("collectives:measure", "torch.distributed, beside Gloo", 15, 60),
     "reshard": _row("reshard:measure", "copy_to, beside DTensor.redistribute on Gloo", 15, 40),
@@ -47,7 +46,6 @@ GPU = {
     "gpu-train": _row("gpu_train:measure", "training time lost by a 1B model", 4, 220),
 }
 
-# These run in Paddle's environment.
 PADDLE = {
     "paddle-lost": _row("paddle_lost:measure", "training time lost, beside paddle.save", 10, 600),
     "paddle-sync": _row("paddle_sync:measure", "a step, beside paddle.DataParallel", 20, 150),
@@ -55,12 +53,22 @@ PADDLE = {
 
 
 def _wide(module: str, about: str, seconds: float) -> Row:
-    return Row(f"benchmarks.wide.{module}:measure", about, 9, seconds)
+    return Row(f"benchmarks.wide.{module}:measure", about, 9, seconds, module.startswith("paddle"))
 
 
 WIDE = {
-    "wide-copies": _wide("copies", "copy, offload, concat and split", 40),
-    "wide-states": _wide("states", "save, load and restore", 80),
+    "wide-copies": _wide("copies", "copy, offload, concat and split", 20),
+    "wide-states": _wide("states", "save, load and restore", 50),
+    "wide-programs": _wide("programs", "programs and traces", 10),
+    "wide-training": _wide("training", "training time lost, in less usual jobs", 40),
+    "wide-growth": _wide("growth", "200,000 tensors and 2,000 kept steps", 30),
+    "wide-ranks": _wide("ranks", "collectives, DataParallel and DTensors", 25),
+    "wide-trainers": _wide("trainers", "the Hugging Face and Lightning trainers", 30),
+    "wide-command": _wide("command", "the command, and the import", 20),
+    "wide-cpp": _wide("cpp", "copies and checkpoints from C++", 10),
+    "wide-paddle": _wide("paddle_alone", "Paddle's copies, states and programs", 35),
+    "wide-paddle-ranks": _wide("paddle_ranks", "Paddle's collectives and DataParallel", 10),
+    "wide-gpu": _wide("on_gpu", "the host's time in small calls on a GPU", 15),
 }
 
 ROWS = HOST | PADDLE | GPU | WIDE

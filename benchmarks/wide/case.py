@@ -25,6 +25,7 @@ class Inputs:
     """
 
     def __init__(self, settings: Settings, name: str, stack: ExitStack, ranks: Any) -> None:
+        self.settings = settings
         self.tiny = settings.tiny
         self.size = settings.size
         self.ranks = ranks  # The `Lockstep` of the case's process.

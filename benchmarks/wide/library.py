@@ -18,6 +18,8 @@ class Library:
     copy_all: Callable[[Sequence[Any], Sequence[Any]], object]
     concat: Callable[..., Any]  # Takes the pieces, the axis and perhaps `out`.
     split: Callable[[Any, Sequence[int], int, Sequence[Any]], object]
+    add_to: Callable[[Any, Any], object]
+    sin: Callable[[Any], Any]
     save: Callable[[Any, Path], object]
     load: Callable[[Path], Any]
 
@@ -53,6 +55,8 @@ NUMPY = Library(
     copy_all=_copy_all,
     concat=np.concatenate,
     split=_split,
+    add_to=np.ndarray.__iadd__,
+    sin=np.sin,
     save=_save,
     load=_load,
 )

@@ -27,7 +27,7 @@ LEAST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class _Alone(Lockstep):
+class Alone(Lockstep):
     rank: int = 0
 
     def barrier(self) -> None:
@@ -41,7 +41,7 @@ def race(
     cases: Iterable[Case], settings: Settings, ranks: Lockstep | None = None
 ) -> Iterator[Figure]:
     """Runs the cases that the settings select. One that fails does not stop the others."""
-    ranks = ranks or _Alone()
+    ranks = ranks or Alone()
     chosen = [case for case in cases if re.search(settings.only, case.name, re.IGNORECASE)]
     failed = []
     for index, case in enumerate(chosen):
@@ -115,7 +115,7 @@ def digest(value: Any) -> Any:
         return {key: digest(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [digest(each) for each in value]
-    array = value if isinstance(value, np.ndarray | np.generic) else value.detach().numpy()
+    array = value if isinstance(value, np.ndarray | np.generic) else value.detach().cpu().numpy()
     return array.dtype, array.shape, zlib.crc32(np.ascontiguousarray(array).data)
 
 

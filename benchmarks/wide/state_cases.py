@@ -13,7 +13,7 @@ from typing import Any
 import headrace as hr
 from benchmarks.disk import cache, fsync
 from benchmarks.wide.case import MIB, Calls, Case, Inputs
-from benchmarks.wide.copy_cases import Draw
+from benchmarks.wide.copy_cases import Draw, Wrap
 from benchmarks.wide.library import Library
 
 
@@ -21,17 +21,21 @@ def named(tensors: Any) -> dict[str, Any]:
     return {f"layers.{index}.weight": tensor for index, tensor in enumerate(tensors)}
 
 
+def small_tensors(count: int, inputs: Inputs, wrap: Wrap) -> dict[str, Any]:
+    return named(wrap(inputs.array(inputs.between(16, 256))) for _ in range(inputs.size(count)))
+
+
 TENSORS: dict[str, Draw] = {
     "one small tensor": lambda i, wrap: named([wrap(i.matrix(1024))]),
-    "20,000 small tensors": lambda i, wrap: named(
-        wrap(i.array(i.between(16, 256))) for _ in range(i.size(20_000))
-    ),
+    "20,000 small tensors": partial(small_tensors, 20_000),
     "300 mixed tensors": lambda i, wrap: named(map(wrap, i.mixed(i.size(300)))),
     "8 x 32 MiB": lambda i, wrap: named(wrap(i.matrix(i.size(32 * MIB))) for _ in range(8)),
     "16 x 8 MiB, transposed": lambda i, wrap: named(
         wrap(i.matrix(i.size(8 * MIB))).T for _ in range(16)
     ),
 }
+# The number of layers, and their least and greatest width.
+MODELS = {"1,000 small layers": (1000, 8, 32), "12 large layers": (12, 700, 1400)}
 
 
 def cases(
@@ -70,6 +74,16 @@ def saves(library: Library, inputs: Inputs, state: Any, plain: Callable[[], Any]
         lambda: save_durably(library, plain(), inputs.folder / "peer"),
         outcome=lambda path: library.load(path) if path else checkpointer.load(),
     )
+
+
+def state_dicts(job: dict[str, Any]) -> dict[str, Any]:
+    return {name: part.state_dict() for name, part in job.items()}
+
+
+def saves_of_job(library: Library, inputs: Inputs, job: dict[str, Any]) -> Calls:
+    """Only the models are compared, since an optimizer's tree is not its `state_dict`."""
+    calls = saves(library, inputs, job, partial(state_dicts, job))
+    return Calls(calls.ours, calls.peer, outcome=lambda path: calls.outcome(path)["model"])
 
 
 def saved(library: Library, inputs: Inputs, state: Any, plain: Any) -> tuple[Path, Path]:

@@ -44,13 +44,9 @@ SMALL_TRANSPOSED: dict[str, Draw] = {
     )
 }
 ARRAYS: dict[str, Draw] = {
-    "5,000 small arrays": lambda i, wrap: state_cases.named(
-        wrap(i.array(i.between(16, 256))) for _ in range(i.size(5000))
-    ),
+    "5,000 small arrays": partial(state_cases.small_tensors, 5000),
     **{name: state_cases.TENSORS[name] for name in ("300 mixed tensors", "16 x 8 MiB, transposed")},
 }
-# The number of layers, and their least and greatest width.
-MODELS = {"1,000 small layers": (1000, 8, 32), "12 large layers": (12, 700, 1400)}
 
 
 def _job(inputs: Inputs, layers: int, low: int, high: int) -> dict[str, Any]:
@@ -62,19 +58,13 @@ def _job(inputs: Inputs, layers: int, low: int, high: int) -> dict[str, Any]:
     return {"model": model, "optim": optim}
 
 
-def _state_dicts(job: dict[str, Any]) -> dict[str, Any]:
-    return {name: part.state_dict() for name, part in job.items()}
-
-
 def _save_job(shape: tuple[int, int, int], inputs: Inputs) -> Calls:
-    job = _job(inputs, *shape)
-    calls = state_cases.saves(TORCH, inputs, job, partial(_state_dicts, job))
-    return Calls(calls.ours, calls.peer, outcome=lambda path: calls.outcome(path)["model"])
+    return state_cases.saves_of_job(TORCH, inputs, _job(inputs, *shape))
 
 
 def _resume_job(shape: tuple[int, int, int], inputs: Inputs) -> Calls:
     job = _job(inputs, *shape)
-    run, file = state_cases.saved(TORCH, inputs, job, _state_dicts(job))
+    run, file = state_cases.saved(TORCH, inputs, job, state_cases.state_dicts(job))
     checkpointer = inputs.enter(hr.Checkpointer(run))
 
     def ours() -> None:
@@ -90,12 +80,12 @@ def _resume_job(shape: tuple[int, int, int], inputs: Inputs) -> Calls:
         ours,
         peer,
         reset=lambda: [each.detach().zero_() for each in job["model"].parameters()],
-        outcome=lambda _: _state_dicts(job),
+        outcome=lambda _: state_cases.state_dicts(job),
     )
 
 
 def _job_cases() -> Iterator[Case]:
-    for name, shape in MODELS.items():
+    for name, shape in state_cases.MODELS.items():
         what = f"{name} and AdamW"
         yield Case(f"PyTorch: save of {what}", "its save, synced", partial(_save_job, shape))
         yield Case(f"PyTorch: resume of {what}", "load_state_dict", partial(_resume_job, shape))

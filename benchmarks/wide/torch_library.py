@@ -17,6 +17,8 @@ TORCH = Library(
     split=lambda whole, sizes, axis, outs: torch.split_with_sizes_copy(
         whole, sizes, axis, out=outs
     ),
+    add_to=torch.Tensor.add_,
+    sin=torch.sin,
     save=torch.save,
     load=partial(torch.load, weights_only=False),  # The default unpickler is several times slower.
 )
