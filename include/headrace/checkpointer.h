@@ -16,6 +16,7 @@
 #include "headrace/directory_format.h"
 #include "headrace/keep.h"
 #include "headrace/peers.h"
+#include "headrace/save_stats.h"
 #include "headrace/state.h"
 #include "headrace/stream.h"
 #include "headrace/task.h"
@@ -79,6 +80,7 @@ struct SaveOptions {
   std::map<std::string, std::string> files{};  // Files to store beside the tensors, by name.
   std::vector<DeviceUse> devices{};            // One for each device in the state.
   CommitOptions commit{};                      // Only those of rank 0 have an effect.
+  std::shared_ptr<SaveStats> stats{};          // If this is set, the save fills it in.
 };
 
 // How to restore an entry that differed between ranks, when the number of ranks has changed.
@@ -176,6 +178,12 @@ class Checkpointer {
 
   // Returns the committed steps, oldest commit first.
   [[nodiscard]] std::vector<std::int64_t> steps() const;
+  // Returns the metrics that each committed step was saved with.
+  [[nodiscard]] std::map<std::int64_t, Metrics> metrics() const;
+  // Exempts a step from retention, durably and for later jobs too, or ends that. Any rank or other
+  // process may call these, since they need no lock. They wait for a save of that step.
+  void pin(std::int64_t step);
+  void unpin(std::int64_t step);
   // Returns the path of a step's folder, whether or not it exists.
   [[nodiscard]] std::filesystem::path path(std::int64_t step) const;
   // Waits for the save in flight, and deletes one checkpoint. On other ranks than 0 it only waits.

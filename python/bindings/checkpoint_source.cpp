@@ -88,6 +88,7 @@ void bind_checkpoint_source(nb::module_& module) {
       .def("files", &file_rows)
       .def("entry_names", [](CheckpointSource& self) { return self.metadata().entry_names(); })
       .def("entry", &entry_row, nb::arg(), nb::arg().none())
+      .def("hold_files", &CheckpointSource::hold_files, WithoutGil())
       .def("verify", &error_rows)
       .def("read_file", [](CheckpointSource& self, std::size_t file, const nb::callable& take) {
         self.read_file(file,

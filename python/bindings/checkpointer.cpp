@@ -30,6 +30,11 @@ using FileContents = std::map<std::string, nb::bytes>;
 // The members of headrace._checkpoint._checkpointer.SaveFiles.
 using SaveFiles = std::tuple<FileContents, FileContents, std::optional<std::int64_t>, Paths, Paths>;
 
+// C++ shares the figures themselves, so a worker thread never releases a Python object.
+struct PySaveStats {
+  std::shared_ptr<SaveStats> shared = std::make_shared<SaveStats>();
+};
+
 std::map<std::string, std::string> copy_of(const FileContents& files) {
   std::map<std::string, std::string> copied;
   for (const auto& [name, content] : files) copied[name].assign(content.c_str(), content.size());
@@ -77,7 +82,7 @@ void await_all(Checkpointer& self) {
 PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entries, Views& views,
             const std::vector<bool>& fenced, const std::vector<bool>& parameters,
             const nb::list& parts, Metrics metrics, const SaveFiles& files,
-            const std::vector<DeviceFields>& devices) {
+            const std::vector<DeviceFields>& devices, const PySaveStats& stats) {
   // The tensors keep the guards alive.
   const StorageGuards* guards = views.guards.get();
   std::vector<Tensor> tensors = views.take(PyObjectRef::of(views.owners));
@@ -101,7 +106,8 @@ PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entri
   const auto& [attached, unlisted, protected_step, aliases, removed] = files;
   SaveOptions options{.metrics = std::move(metrics),
                       .files = copy_of(attached),
-                      .commit = {copy_of(unlisted), protected_step, {aliases, removed}}};
+                      .commit = {copy_of(unlisted), protected_step, {aliases, removed}},
+                      .stats = stats.shared};
   for (const auto& [stream, buffer] : devices) {
     DeviceUse& use = options.devices.emplace_back(DeviceUse{stream});
     if (!buffer) continue;
@@ -179,6 +185,13 @@ void bind_checkpointer(nb::module_& module) {
           },
           "last"_a, "every"_a.none(), "best"_a.none(), "highest"_a);
 
+  nb::class_<PySaveStats>(module, "SaveStats")
+      .def(nb::init<>())
+      .def("figures", [](const PySaveStats& self) {
+        const SaveStats& stats = *self.shared;
+        return std::tuple(stats.bytes.load(), stats.blocked_seconds.load(), stats.seconds.load());
+      });
+
   nb::class_<Checkpointer>(module, "Checkpointer", nb::is_weak_referenceable())
       .def(
           "__init__",
@@ -237,6 +250,9 @@ void bind_checkpointer(nb::module_& module) {
       .def("await_ready", &await_ready)
       .def("stopping", &Checkpointer::stopping, WithoutGil())
       .def("steps", &Checkpointer::steps, WithoutGil())
+      .def("metrics", &Checkpointer::metrics, WithoutGil())
+      .def("pin", &Checkpointer::pin, WithoutGil())
+      .def("unpin", &Checkpointer::unpin, WithoutGil())
       .def("path", &Checkpointer::path)
       .def("remove", &Checkpointer::remove, WithoutGil())
       .def("wait", &await_all)

@@ -11,6 +11,7 @@
 #include "bindings.h"
 #include "checkpoint/repository/aliases.h"
 #include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/pins.h"
 #include "checkpoint/repository/unlisted.h"
 #include "storage/mount.h"
 #include "storage/posix_file.h"
@@ -70,9 +71,17 @@ void bind_directory(nb::module_& module) {
       .def_ro("folder", &StepInfo::folder)
       .def_ro("abandoned", &StepInfo::abandoned)
       .def_ro("is_stock", &StepInfo::is_stock)
+      .def_prop_ro("sequence",
+                   [](const StepInfo& self) { return self.summary ? self.summary->sequence : -1; })
       .def_prop_ro("problem", [](const StepInfo& self) {
         return text_with_paths(self.summary ? "" : self.damage);
       });
+  nb::class_<Catalog>(module, "Catalog")
+      .def("__init__",
+           [](Catalog* self, const Path& directory, DirectoryFormat format) {
+             new (self) Catalog(directory, NameFormat(format));
+           })
+      .def("list", &Catalog::list, WithoutGil());
   module.def(
       "list_steps",
       [](const Path& directory, DirectoryFormat format) {
@@ -86,6 +95,7 @@ void bind_directory(nb::module_& module) {
       .def("is_copy", &Aliases::is_copy)
       .def("marked", &Aliases::marked);
 
+  module.def("has_pin", &has_pin, WithoutGil());
   module.def("abandoned", &abandoned_among, WithoutGil());
   module.def("unlisted", &unlisted_rows);
   module.def("refuse_url", [](const nb::bytes& path) { refuse_url(path.c_str()); });

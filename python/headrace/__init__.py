@@ -19,8 +19,10 @@ from headrace._base._errors import (
     WaitTimeoutError,
 )
 from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._follow import follow
 from headrace._checkpoint._keep import Keep
 from headrace._checkpoint._open import Checkpoint, open  # noqa: A004
+from headrace._checkpoint._save_task import SaveStats, SaveTask
 from headrace._distributed._group import Group
 from headrace._program._program import Graph, Operation, Program
 from headrace._runtime._devices import devices
@@ -52,6 +54,8 @@ __all__ = [
     "OutOfMemoryError",
     "Program",
     "RankError",
+    "SaveStats",
+    "SaveTask",
     "StorageError",
     "Stream",
     "Task",
@@ -61,6 +65,7 @@ __all__ = [
     "concat",
     "copy",
     "devices",
+    "follow",
     "merge_traces",
     "offload",
     "open",

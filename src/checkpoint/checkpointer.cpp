@@ -52,6 +52,7 @@ struct Checkpointer::Impl {
 
   struct InFlight {
     std::weak_ptr<SaveOperation> save;
+    std::int64_t step = -1;
     Task committed;
     // A task stays here until it has succeeded or its failure has been thrown.
     std::vector<Task> unreported;
@@ -66,6 +67,15 @@ struct Checkpointer::Impl {
 
   void settle() const {
     for (const Task& task : in_flight().unreported) stall_host(task, storage_stall);
+  }
+
+  // Waits for the save in flight only if it is of this step, since its retention could otherwise
+  // delete the step meanwhile.
+  void await_save_of(std::int64_t step) {
+    const InFlight latest = in_flight();
+    if (latest.step != step) return;
+    stall_host(latest.committed, storage_stall);
+    report();
   }
 
   void report() {
@@ -230,6 +240,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   {
     const std::scoped_lock state_lock(self.mutex);
     self.current.save = save;
+    self.current.step = step;
     self.current.committed = committed;
     self.current.unreported.insert(self.current.unreported.end(), {committed, cleaned_up});
   }
@@ -237,6 +248,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   check_at_exit(cleaned_up);
   lock = {};
   collective_lock = {};
+  save->stats().blocked_seconds += SaveStats::since(save->stats().start);
   self.deliver_warnings();
   return committed;
 }
@@ -247,12 +259,20 @@ Task Checkpointer::reserve_staging(std::size_t bytes, Device device) {
 }
 
 void Checkpointer::fence(std::span<const Stream> streams) {
-  if (const auto save = impl_->in_flight().save.lock()) save->fence(streams);
+  const auto save = impl_->in_flight().save.lock();
+  if (!save) return;
+  const auto start = SaveStats::Clock::now();
+  save->fence(streams);
+  save->stats().blocked_seconds += SaveStats::since(start);
 }
 
 bool Checkpointer::fence_ready(std::chrono::nanoseconds timeout) const {
   const auto save = impl_->in_flight().save.lock();
-  return !save || save->fence_ready(timeout);
+  if (!save) return true;
+  const auto start = SaveStats::Clock::now();
+  const bool is_ready = save->fence_ready(timeout);
+  save->stats().blocked_seconds += SaveStats::since(start);
+  return is_ready;
 }
 
 std::optional<std::int64_t> Checkpointer::restore(State& state, const RestoreOptions& options,
@@ -325,6 +345,24 @@ std::vector<std::int64_t> Checkpointer::steps() const {
     if (listed.summary) steps.push_back(listed.step);
   }
   return steps;
+}
+
+std::map<std::int64_t, Metrics> Checkpointer::metrics() const {
+  std::map<std::int64_t, Metrics> by_step;
+  for (const StepInfo& listed : impl_->repository.list()) {
+    if (listed.summary) by_step[listed.step] = listed.summary->metrics;
+  }
+  return by_step;
+}
+
+void Checkpointer::pin(std::int64_t step) {
+  impl_->await_save_of(step);
+  impl_->repository.pin(step);
+}
+
+void Checkpointer::unpin(std::int64_t step) {
+  impl_->await_save_of(step);
+  impl_->repository.unpin(step);
 }
 
 std::filesystem::path Checkpointer::path(std::int64_t step) const {

@@ -124,3 +124,22 @@ def test_a_diverged_lightning_job_keeps_its_last_good_step_until_it_recovers(run
 
     lightning_jobs.fit(ModelCheckpoint(run), lightning_jobs.after_batch(diverge), epochs=4)
     assert (left[-1], lightning_jobs.steps(run)) == ([2, 6], [8])
+
+
+def test_a_pin_holds_against_the_trainers_limit_and_its_last_clearing(run):
+    trained(run, max_steps=1)
+    hr.Checkpointer(run).pin(1)
+    best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = trained(run, True, max_steps=4, save_total_limit=1, **best)
+    assert steps_in(run) == [1, trainer.state.best_global_step]
+    assert trainer.args.save_total_limit == 1
+
+
+def test_a_pin_holds_a_step_that_lightning_no_longer_names(run):
+    lightning_jobs.fit(ModelCheckpoint(run, save_last=True))
+    hr.Checkpointer(run).pin(2)
+    lightning_jobs.fit(ModelCheckpoint(run, save_last=True), epochs=2, resume="last")
+    assert lightning_jobs.steps(run) == [2, 4]
+    hr.Checkpointer(run).unpin(2)
+    lightning_jobs.fit(ModelCheckpoint(run, save_last=True), epochs=3, resume="last")
+    assert lightning_jobs.steps(run) == [6]

@@ -15,13 +15,13 @@ from headrace._base._errors import RankError, UsageError
 from headrace._base._launcher import NotARankError
 from headrace._checkpoint import _staging
 from headrace._checkpoint._keep import Keep
+from headrace._checkpoint._save_task import SaveTask
 from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
 from headrace._framework._memory_headroom import SnapshotBuffer
 from headrace._framework._optimizer_step_tracker import between_steps
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import load_kernels
-from headrace._runtime._task import Task
 from headrace._state._flatten import FlatState
 from headrace._state._renaming import Rename
 from headrace._state._restore import PerRank, check_arguments, check_state, plan_load, plan_restore
@@ -109,6 +109,7 @@ class Checkpointer:
         self._fenced = snapshot == "fenced"
         self._rank, self._ranks = 0, 1
         self._trained = _TrainedObjects({})
+        self._last_step = -1  # That of the latest save.
         self._not_a_rank: str | None = None  # The reason, if this process is a rank's child.
         self._native = _native.Checkpointer(
             expanded_path("directory", directory),
@@ -133,7 +134,7 @@ class Checkpointer:
         state: Mapping[Any, Any],
         metrics: Mapping[str, SupportsFloat] | None = None,
         files: Mapping[str, str | bytes] | None = None,
-    ) -> Task[Path]:
+    ) -> SaveTask:
         """Saves `state` as it is now. The task ends at the commit, and returns the step's folder.
 
         The call first waits for the previous save, and raises its failure if nobody has seen it.
@@ -212,6 +213,22 @@ class Checkpointer:
         """Returns the committed steps, oldest commit first."""
         return self._native.steps()
 
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """Returns the metrics that each committed step was saved with, by step."""
+        return self._native.metrics()
+
+    def pin(self, step: int) -> None:
+        """Exempts a step from retention, for later jobs too. It is durable when this returns.
+
+        Any rank may call it, and so may another process while the job runs. If that step's save is
+        in flight, it waits for the commit.
+        """
+        self._native.pin(self._after_save_of(step))
+
+    def unpin(self, step: int) -> None:
+        """Removes a step's pin, if it has one. Retention may delete it after the next commit."""
+        self._native.unpin(self._after_save_of(step))
+
     def path(self, step: int) -> Path:
         """Returns the folder of a step, whether or not the step exists."""
         return self._native.path(whole_number("step", step))
@@ -240,13 +257,20 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _after_save_of(self, step: int) -> int:
+        """Checks and returns `step`, after a wait for its save that Ctrl-C can interrupt."""
+        number = whole_number("step", step)
+        if number == self._last_step:
+            self._native.await_ready()
+        return number
+
     def _save(
         self,
         step: int,
         state: Mapping[Any, Any],
         metrics: Mapping[str, Any],
         gather_files: Callable[[], SaveFiles],
-    ) -> Task[Path]:
+    ) -> SaveTask:
         """Starts a save, and calls `gather_files` once the previous save has ended.
 
         If `gather_files` raises on one rank, the save fails on all.
@@ -256,11 +280,12 @@ class Checkpointer:
                 "a signal handler can run in the middle of a step, so it cannot save; "
                 "check stopping(), or a flag that the handler sets, in the training loop"
             )
+        stats = _native.SaveStats()
         with _signals.child_exits_deferred():
-            task = self._start_save(step, state, metrics, gather_files)
+            task = self._start_save(step, state, metrics, gather_files, stats)
         self._trained = _TrainedObjects(state)
-        folder = self.path(step)
-        return Task(task, lambda: folder)
+        self._last_step = whole_number("step", step)
+        return SaveTask(task, self._last_step, self.path(step), stats)
 
     def _start_save(
         self,
@@ -268,6 +293,7 @@ class Checkpointer:
         state: Mapping[Any, Any],
         metrics: Mapping[str, Any],
         gather_files: Callable[[], SaveFiles],
+        stats: _native.SaveStats,
     ) -> _native.Task:
         _active_runs.settle("save")
         adapters = self._join(f"save of step {step}")
@@ -305,6 +331,7 @@ class Checkpointer:
                 numbers,
                 files,
                 uses,
+                stats,
             )
         if not self._fenced:  # the current stream then follows every read on a device
             task.release_device_memory()

@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from headrace import _native
 from headrace._base._errors import Error
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult, message_of, state_after, worst_of
@@ -56,6 +57,7 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
         "state": "committed",
         **metadata_report(found.summary),
         "abandoned": found.abandoned,
+        "pinned": _native.has_pin(found.folder),
         "nan": found.summary.nan or None,
         "bytes": size,
         "saved": saved.astimezone().isoformat(timespec="seconds"),
@@ -72,6 +74,8 @@ def _row(report: dict[str, Any]) -> list[object]:
         folder += f" ({', '.join(links)})"
     if "problem" in report:
         return [report["state"], "", "", "", folder, ""]
+    if report["pinned"]:
+        folder += " [pinned]"
     if report["abandoned"]:
         folder += " [abandoned]"
     if report["nan"]:

@@ -65,17 +65,23 @@ class TrainerCheckpointer(Checkpointer):
         """Waits for the save in flight. Even a failure to delete is raised on every rank."""
         from_each_rank(self._world_size, super().wait)
 
-    def keep_only(self, folder: Path) -> None:
-        def delete_others() -> None:
+    def keep_only(self, folder: Path) -> bool:
+        """Deletes the other checkpoints unless they are pinned, and returns whether any is."""
+
+        def delete_others() -> bool:
             if not (self._is_main and folder.is_dir()):
-                return
+                return False
+            has_spared = False
             for each in _native.list_steps(self.run, FORMAT):
+                if _native.has_pin(each.folder):
+                    has_spared = True
                 # A link leads to another run's checkpoint.
-                if not each.folder.is_symlink() and not each.folder.samefile(folder):
+                elif not each.folder.is_symlink() and not each.folder.samefile(folder):
                     self.remove(each.step)
+            return has_spared
 
         self.wait()
-        from_each_rank(self._world_size, delete_others)
+        return from_each_rank(self._world_size, delete_others)[0]
 
     def _step_of(self, folder: Path | None) -> int | None:
         """Returns the step whose folder in this run is `folder`, or None."""

@@ -195,15 +195,22 @@ class Trainer(transformers.Trainer):
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         if self._checkpointer:
             self._checkpointer.wait()
-        if not self.args.load_best_model_at_end:
-            self._drop_all_but_best()
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        limit = self.args.save_total_limit
+        try:
+            if not self.args.load_best_model_at_end:
+                self._drop_all_but_best()
+            return super()._finalize_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self.args.save_total_limit = limit
 
     def _drop_all_but_best(self) -> None:
         """Deletes the other checkpoints atomically, before the stock code does so file by file."""
         best = self.state.best_model_checkpoint
-        if self._checkpointer and best and self.args.save_total_limit == 1:
-            self._checkpointer.keep_only(Path(best))
+        if not (self._checkpointer and best and self.args.save_total_limit == 1):
+            return
+        if self._checkpointer.keep_only(Path(best)):
+            # The stock code would delete the pinned ones. `_finalize_training` sets the limit back.
+            self.args.save_total_limit = None
 
     def _close_checkpointer(self) -> None:
         checkpointer, self._checkpointer = self._checkpointer, None

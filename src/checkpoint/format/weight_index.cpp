@@ -9,14 +9,19 @@ namespace headrace {
 
 std::optional<std::string> weight_index(const Manifest& manifest) {
   const auto model = std::ranges::find(manifest.entries, "model", &EntryRecord::name);
-  if (manifest.summary.ranks == 1 || model == manifest.entries.end()) return std::nullopt;
+  if (model == manifest.entries.end() ||
+      std::ranges::count(manifest.files, weight_index_name, &FileRecord::name) > 0) {
+    return std::nullopt;
+  }
   nlohmann::json files = nlohmann::json::object();
   std::size_t total = 0;
   // A file stores tied tensors under one name.
   std::set<std::pair<std::size_t, std::uint64_t>> seen;
   for (const TensorRecord& tensor : model->tensors) {
-    if (tensor.pieces.empty()) continue;
+    // A name that starts with "#data:" holds a long plain value, and no weight.
+    if (tensor.pieces.empty() || tensor.name.starts_with("#data:")) continue;
     const StoredPiece& piece = tensor.pieces.front();
+    if (piece.shape != tensor.shape) return std::nullopt;
     if (!seen.emplace(piece.file, piece.offset).second || files.contains(tensor.name)) continue;
     files[tensor.name] = manifest.files[piece.file].name;
     total += Tensor::over(nullptr, tensor.dtype, tensor.shape).bytes();

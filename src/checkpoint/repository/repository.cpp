@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "checkpoint/format/weight_index.h"
 #include "checkpoint/repository/aliases.h"
 #include "checkpoint/repository/lineage.h"
+#include "checkpoint/repository/pins.h"
 #include "trace/timeline.h"
 
 namespace headrace {
@@ -83,9 +83,7 @@ StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
     storage_.make_folders(*changed.insert((temporary / name).parent_path()).first);
     storage_.write_file(temporary / name, content);
   }
-  if (const auto index = names_.owns_whole_folders() ? weight_index(manifest) : std::nullopt) {
-    storage_.write_file(temporary / weight_index_name, *index);
-  }
+  if (has_pin(path_of(head.step))) storage_.write_file(temporary / pin_name, {});
   storage_.write_file(temporary / manifest_name, to_text(manifest));
   for (const Path& folder : changed) storage_.sync_folder(folder);
 
@@ -124,8 +122,14 @@ void Repository::apply_aliases_and_retention(const StepMetadata& head,
   for (const std::int64_t step :
        retention_.expired(listed, head, options.protected_step, warnings_)) {
     // If the step cannot be removed now, the next commit tries again.
-    folders_->remove_if_possible(step);
+    expire(step);
   }
+}
+
+// Removes a step that no rule keeps, and returns whether it could. Only now is the pin looked for:
+// a store charges for each request, and a network mount remembers that a name was missing.
+bool Repository::expire(std::int64_t step) {
+  return !has_pin(path_of(step)) && folders_->remove_if_possible(step);
 }
 
 // If the commit of `head` began a rollback, this stores that fact: see `rollback_name`.
@@ -158,7 +162,7 @@ void Repository::remove_steps_without_aliases() {
   for (const std::int64_t step : aliases.marked()) {
     const bool is_garbage = aliases.takes_aliases(step) && !aliases.has_alias(step);
     if (is_garbage && good != nullptr && good->step == step) continue;
-    if (!is_garbage || folders_->remove_if_possible(step)) aliases.unmark(step);
+    if (!is_garbage || expire(step)) aliases.unmark(step);
   }
 }
 
@@ -176,7 +180,25 @@ void Repository::with_lock(const Work& work) {
 
 void Repository::remove(std::int64_t step) {
   if (std::ranges::count(list(), step, &StepInfo::step) == 0) fail_for_missing(root_, step);
-  with_lock([&] { folders_->remove(step); });
+  with_lock([&] { remove_pin(folders_->remove(step)); });
+}
+
+std::optional<StepInfo> Repository::find(std::int64_t step) const {
+  for (const NameFormat names : {names_, NameFormat(DirectoryFormat::hugging_face)}) {
+    for (StepInfo& each : Catalog(root_, names).list()) {
+      if (each.step == step) return std::move(each);
+    }
+  }
+  return std::nullopt;
+}
+
+void Repository::pin(std::int64_t step) const {
+  const auto found = find(step);
+  if (!found || !add_pin(found->folder)) fail_for_missing(root_, step);
+}
+
+void Repository::unpin(std::int64_t step) const {
+  if (const auto found = find(step)) remove_pin(found->folder);
 }
 
 void Repository::update_aliases(const AliasUpdate& update, const Path& target) {

@@ -54,6 +54,11 @@ class Repository {
   void remove(std::int64_t step);
   void update_aliases(const AliasUpdate& update, const Path& target);
 
+  // These two need no lock, so any thread of any process may call them. They also find the steps of
+  // a Hugging Face Trainer, whose own checkpointer is private.
+  void pin(std::int64_t step) const;
+  void unpin(std::int64_t step) const;
+
   void unlock() noexcept { folders_.reset(); }
 
  private:
@@ -63,6 +68,8 @@ class Repository {
   void guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed);
   void record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed) const;
   void remove_steps_without_aliases();
+  bool expire(std::int64_t step);
+  [[nodiscard]] std::optional<StepInfo> find(std::int64_t step) const;
 
   const Storage& storage_;
   const Path root_;

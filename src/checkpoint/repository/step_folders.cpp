@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "base/errors.h"
+#include "checkpoint/repository/pins.h"
 #include "checkpoint/repository/step_reading.h"
 #include "checkpoint/repository/unlisted.h"
 #include "storage/mount.h"
@@ -163,7 +164,7 @@ void StepFolders::finish_replacements() {
   }
 }
 
-void StepFolders::remove(std::int64_t step) {
+Path StepFolders::remove(std::int64_t step) {
   refuse_without_lock();
   const Path folder = folder_of(step);
   if (storage_.type(folder) != FileType::directory)
@@ -171,7 +172,9 @@ void StepFolders::remove(std::int64_t step) {
   // Any step-N.replaced is resolved first, or a later call would rename it back to the step that is
   // removed here.
   finish_replacements();
-  storage_.rename(folder, removal_path(step));
+  Path removed = removal_path(step);
+  storage_.rename(folder, removed);
+  return removed;
 }
 
 bool StepFolders::remove_if_possible(std::int64_t step) try {
@@ -208,17 +211,32 @@ void StepFolders::collect_garbage() {
     const auto failure = attempt([&] {
       // Without this sync, a power cut could bring the step back without its files.
       storage_.sync_folder(root_);
+      const auto step =
+          names_.step_named(name.substr(0, name.find('.')).substr(name.find('-') + 1));
+      if (step && put_back_if_pinned(folder, *step)) return;
       if (!is_removed) {
         storage_.remove_tree(folder);
         return;
       }
-      const auto step =
-          names_.step_named(name.substr(0, name.find('.')).substr(removing_prefix.size()));
       if (step && storage_.type(folder) == FileType::directory) delete_files(folder, *step);
     });
     if (!first_failure) first_failure = failure;
   }
   if (first_failure) std::rethrow_exception(first_failure);
+}
+
+// Another process may have pinned the step just as retention took it. If the step is in place, this
+// folder is only a version that was replaced. Its pin then goes before any of its files do, so a
+// folder that is partly deleted never comes back.
+bool StepFolders::put_back_if_pinned(const Path& folder, std::int64_t step) {
+  if (!has_pin(folder)) return false;
+  if (storage_.exists(folder_of(step))) {
+    remove_pin(folder);
+    return false;
+  }
+  storage_.rename(folder, folder_of(step));
+  storage_.sync_folder(root_);
+  return true;
 }
 
 void StepFolders::delete_files(const Path& folder, std::int64_t step) {

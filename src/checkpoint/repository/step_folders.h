@@ -27,8 +27,9 @@ class StepFolders {
   // Makes a complete, synced folder the checkpoint of `step`, durably, replacing any other.
   void commit(const Path& temporary, std::int64_t step);
 
-  // Takes a step out of the directory. Its files go at the next `collect_garbage`.
-  void remove(std::int64_t step);
+  // Takes a step out of the directory, and returns where it now is. The next `collect_garbage`
+  // deletes its files, or puts it back if it has a pin.
+  Path remove(std::int64_t step);
   // Like `remove`, but returns false and changes nothing for a link to another run's step, or for a
   // folder that is in use.
   bool remove_if_possible(std::int64_t step);
@@ -47,6 +48,7 @@ class StepFolders {
   void refuse_without_lock() const;
   void replace(const Path& temporary, std::int64_t step);
   void finish_replacements();
+  bool put_back_if_pinned(const Path& folder, std::int64_t step);
   void delete_files(const Path& folder, std::int64_t step);
 
   const Storage& storage_;

@@ -84,6 +84,12 @@ std::shared_ptr<ChecksummedFile> CheckpointSource::open(std::size_t index) {
   return file;
 }
 
+void CheckpointSource::hold_files() {
+  holds_files_ = true;
+  for (std::size_t i = 0; i < files_.size(); ++i) open(i);
+  for (const auto& file : files_) file->check_size_and_header();
+}
+
 void CheckpointSource::read_file(std::size_t index,
                                  const std::function<void(std::string_view)>& take) {
   const auto file = open(index);

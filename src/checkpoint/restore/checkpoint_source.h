@@ -57,7 +57,12 @@ class CheckpointSource {
   [[nodiscard]] const Path& path() const noexcept { return folder_->path(); }
   [[nodiscard]] Metadata& metadata() noexcept { return metadata_; }
   [[nodiscard]] const Manifest& manifest() const noexcept { return metadata_.manifest(); }
-  [[nodiscard]] bool keeps_files_open() const noexcept { return files_.size() <= max_open_files; }
+  [[nodiscard]] bool keeps_files_open() const noexcept {
+    return holds_files_ || files_.size() <= max_open_files;
+  }
+  // Opens all files now, however many there are, and keeps them open. Throws unless each has its
+  // size and header.
+  void hold_files();
 
   // Returns a file by its index in the manifest. Nothing of the file has been checked yet.
   std::shared_ptr<ChecksummedFile> open(std::size_t index);
@@ -68,6 +73,7 @@ class CheckpointSource {
   std::unique_ptr<Folder> folder_;
   Metadata metadata_;
   std::vector<std::shared_ptr<ChecksummedFile>> files_;  // null where a file is not kept open
+  bool holds_files_ = false;
 };
 
 }  // namespace headrace

@@ -8,6 +8,7 @@
 
 #include "base/errors.h"
 #include "checkpoint/coordinator/serialization.h"
+#include "checkpoint/format/weight_index.h"
 #include "checkpoint/save/stall.h"
 #include "simd/kernels.h"
 #include "storage/mount.h"
@@ -21,6 +22,14 @@ struct TemporaryPath {
   std::string folder;  // Relative to `root`.
 
   static auto fields(auto& self) { return std::tie(self.root, self.folder); }
+};
+
+// What rank 0 tells the other ranks about a commit.
+struct CommitReport {
+  std::int64_t sequence = 0;
+  std::uint64_t bytes = 0;
+
+  static auto fields(auto& self) { return std::tie(self.sequence, self.bytes); }
 };
 
 void wait_until_visible(const Path& root, const TemporaryPath& made,
@@ -54,6 +63,7 @@ void validate_attachments(const std::map<std::string, std::string>& files, const
 SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given,
                              const SaveContext& context)
     : step_(step), context_(context), save_options_(std::move(given)) {
+  if (!save_options_.stats) save_options_.stats = std::make_shared<SaveStats>();
   prepare_to_read(plan, save_options_.devices);
   if (context.coordinator.size() == 1) {
     unique_writer_.emplace(std::move(plan), save_options_.devices, context.options,
@@ -109,8 +119,11 @@ SaveOperation::Tasks SaveOperation::start() {
     if (failure && self->committed_) std::rethrow_exception(failure);
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
   };
-  const Task committed =
-      submit(resources.committer, {.run = [self] { self->finish_save(); }, .name = "finish save"});
+  const auto finish = [self] {
+    self->finish_save();
+    self->stats().seconds = SaveStats::since(self->stats().start);
+  };
+  const Task committed = submit(resources.committer, {.run = finish, .name = "finish save"});
   termination_delay_->report_failure_of(committed);
   return {committed, submit(resources.committer, {.run = clean_up, .name = "delete old files"})};
 }
@@ -191,21 +204,26 @@ void SaveOperation::fence(std::span<const Stream> streams) {
   if (replica_writer_) replica_writer_->stager.fence(streams);
 }
 
-std::vector<FileRecord> SaveOperation::write_attachments() const {
+FileRecord SaveOperation::write_attachment(const std::string& name,
+                                           const std::string& content) const {
   const std::size_t chunk_bytes = unique_writer_->stager.chunk_bytes();
+  FileRecord record{.name = name, .data_bytes = content.size(), .chunk_bytes = chunk_bytes};
+  for (std::size_t at = 0; at < content.size(); at += chunk_bytes) {
+    record.checksums.push_back(
+        simd::kernels().checksum(content.data() + at, std::min(chunk_bytes, content.size() - at)));
+  }
+  const timeline::Span span("write attachment", content.size());
+  storage_for(folder_).write_file(folder_ / name, content);
+  return record;
+}
+
+std::vector<FileRecord> SaveOperation::write_attachments() const {
   std::vector<FileRecord> records;
   for (std::size_t i = replicas_ ? replicas_->indices().size() : 0;
        const auto& [name, content] : save_options_.files) {
     if (replicas_ && !assignments_[i++].writes) continue;
-    FileRecord& record = records.emplace_back(
-        FileRecord{.name = name, .data_bytes = content.size(), .chunk_bytes = chunk_bytes});
-    for (std::size_t at = 0; at < content.size(); at += chunk_bytes) {
-      record.checksums.push_back(simd::kernels().checksum(
-          content.data() + at, std::min(chunk_bytes, content.size() - at)));
-    }
-    const timeline::Span span("write attachment", content.size());
     try {
-      storage_for(folder_).write_file(folder_ / name, content);
+      records.push_back(write_attachment(name, content));
     } catch (const Error& error) {
       if (error.system_code() != EEXIST || !replicas_) throw;
       fail(Kind::invalid, "the ranks give different contents for '", name,
@@ -262,11 +280,13 @@ void SaveOperation::finish_save() {
     commit_on_rank_zero(merge(context_.coordinator.size(), [&](int rank) {
       return wire::decode<WriteResult>(std::exchange(requests[static_cast<std::size_t>(rank)], {}));
     }));
-    requests.assign(requests.size(), wire::encode(*committed_));
+    requests.assign(requests.size(), wire::encode(CommitReport{*committed_, stats().bytes}));
     return requests;
   };
-  wait_for_visible_commit(
-      wire::decode<std::int64_t>(context_.coordinator.gather_scatter(call(), request, decide)));
+  const auto report =
+      wire::decode<CommitReport>(context_.coordinator.gather_scatter(call(), request, decide));
+  stats().bytes = report.bytes;
+  wait_for_visible_commit(report.sequence);
 }
 
 // A save ends only once every rank can read the step, or one could go on to load an older step.
@@ -285,6 +305,13 @@ void SaveOperation::wait_for_visible_commit(std::int64_t sequence) {
 
 void SaveOperation::commit_on_rank_zero(Manifest manifest) {
   manifest.summary.step = step_;
+  const bool is_for_hugging_face =
+      context_.options.format == DirectoryFormat::hugging_face ||
+      std::ranges::count(manifest.files, "config.json", &FileRecord::name) > 0;
+  if (const auto index = is_for_hugging_face ? weight_index(manifest) : std::nullopt)
+    manifest.files.push_back(write_attachment(weight_index_name, *index));
+  for (const FileRecord& file : manifest.files)
+    stats().bytes += file.header_bytes + file.data_bytes;
   const StepMetadata head =
       context_.repository.commit(folder_, std::move(manifest), save_options_.commit);
   committed_ = head.sequence;

@@ -51,6 +51,8 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   void fence(std::span<const Stream> streams);
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout) const;
 
+  [[nodiscard]] SaveStats& stats() const noexcept { return *save_options_.stats; }
+
  private:
   // These three exchange messages with the other ranks, so all are called, in this order, even
   // after a failure.
@@ -60,6 +62,8 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
 
   void start_replica_writes();
   [[nodiscard]] WriteResult finish_files();
+  [[nodiscard]] FileRecord write_attachment(const std::string& name,
+                                            const std::string& content) const;
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
   void commit_on_rank_zero(Manifest manifest);
   void wait_for_visible_commit(std::int64_t sequence);
