@@ -9,17 +9,11 @@
 #include <utility>
 
 #include "bindings.h"
+#include "python_work.h"
 #include "runtime/operation_scope.h"
-#include "runtime/unobserved.h"
 
 namespace headrace::python {
 namespace {
-
-// Carries a Python exception through C++. Any thread may destroy it, and it can be raised more than
-// once.
-struct PyError : ForeignError {
-  std::shared_ptr<PyObjectRef> error;
-};
 
 // Calls Python with the GIL held, and turns a Python exception into a PyError.
 template <typename Call>
@@ -28,8 +22,7 @@ void in_python(const Call& call) {
   try {
     call();
   } catch (const nb::python_error& error) {
-    // NOLINTNEXTLINE(bugprone-std-exception-baseclass)
-    throw PyError{{error.what()}, PyObjectRef::of(nb::borrow(error.value()))};
+    throw_carried(error);
   }
 }
 
@@ -82,14 +75,8 @@ PyTask started(std::vector<Stream> follows, nb::object holds, const Start& start
 
 void bind_building(nb::class_<Program>& program) {
   program.def(nb::init<Device, std::size_t>())
-      .def("add",
-           [](Program& self, nb::object work, const Declaration& declaration) {
-             const auto call = [hold = PyObjectRef::of(std::move(work))](const Stream& stream) {
-               const bool is_captured = OperationScope::current()->is_captured;
-               in_python([&] { hold->object()(handle_of(stream), is_captured); });
-             };
-             return self.add(call, declaration);
-           })
+      .def("add", [](Program& self, const PythonWork& python,
+                     const Declaration& declaration) { return self.add(python.work, declaration); })
       .def("copy", [](Program& self, Views& dst, Views& src,
                       const Declaration& more) { return self.copy(taken(dst), taken(src), more); })
       .def("concat",
@@ -114,6 +101,8 @@ void bind_program(nb::module_& module) {
       PyErr_SetObject(error.type().ptr(), error.ptr());
     }
   });
+
+  bind_python_work(module);
 
   using Addresses = std::vector<std::uintptr_t>;
   nb::class_<Declaration>(module, "Declaration")

@@ -146,12 +146,40 @@ class Declaration:
         name: str,
     ) -> None: ...
 
+class Modes:
+    def __init__(
+        self, probes: list[tuple[Callable[[], bool], bool]], enter: Callable[[], object], /
+    ) -> None: ...
+
+class DrawWatch:
+    ranges: list[tuple[int, int]]
+    def __init__(
+        self,
+        ranges: list[tuple[int, int]],
+        held: Callable[[], object],
+        report: Callable[[], None],
+        /,
+    ) -> None: ...
+
+class ThreadCounter:
+    def __init__(self, read: Callable[[], int], advance: Callable[[], object], /) -> None: ...
+
+class Work:
+    def __init__(
+        self,
+        operation: object,
+        takes_stream: bool,
+        modes: Modes,
+        draws: DrawWatch | None,
+        node_count: ThreadCounter | None,
+    ) -> None: ...
+
 class Graph:
     def replay(self, follows: list[Stream], holds: object, /) -> Task: ...
 
 class Program:
     def __init__(self, device: Device, streams: int, /) -> None: ...
-    def add(self, work: Callable[[int, bool], None], declaration: Declaration, /) -> int: ...
+    def add(self, work: Work, declaration: Declaration, /) -> int: ...
     def copy(self, dst: Views, src: Views, more: Declaration, /) -> int: ...
     def concat(self, out: Views, pieces: Views, more: Declaration, axis: int, /) -> int: ...
     def split(self, outs: Views, whole: Views, more: Declaration, axis: int, /) -> int: ...

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
+#include <span>
 #include <utility>
 
 #include "base/errors.h"
@@ -16,13 +18,35 @@ using timeline::Clock;
 
 // Handing a step to another core takes about this long, so shorter steps all run on one thread.
 constexpr std::chrono::nanoseconds tiny_step{300};
+// Threads take turns at an interpreter's lock, and sleep while they wait for it. Whether they gain
+// on steps between these two times depends on how much of a step runs without the lock.
+constexpr std::chrono::microseconds short_interpreted_step{10};
+constexpr std::chrono::microseconds long_interpreted_step{300};
+
+bool is_interpreted(const Operation& operation) {
+  return operation.work.target<InterpretedWork>() != nullptr;
+}
+
+ThreadChoice thread_choice_for(const std::vector<Operation>& operations) {
+  // A run in order would ignore the priorities.
+  const auto priority = [](const Operation& each) { return each.declaration.priority; };
+  if (std::ranges::none_of(operations, is_interpreted) ||
+      std::ranges::adjacent_find(operations, std::not_equal_to(), priority) != operations.end()) {
+    return {tiny_step, tiny_step};
+  }
+  return {short_interpreted_step, long_interpreted_step};
+}
 
 }  // namespace
 
-HostRunner::HostRunner(Schedule planned, std::size_t limit) : Runner(std::move(planned)) {
+HostRunner::HostRunner(Schedule planned, std::size_t limit)
+    : Runner(std::move(planned)), thread_choice_(thread_choice_for(schedule.operations)) {
   const auto& streams = schedule.assignment.streams;
   const std::size_t threads = std::min(streams.size(), limit + schedule.named_streams.size());
   for (const Operation& operation : schedule.operations) works_.push_back(operation.work);
+  if (std::ranges::any_of(schedule.operations, is_interpreted)) {
+    for (const Program::Work& work : works_) works_in_order_.push_back(in_session(work));
+  }
   try {
     while (workers_.size() + 1 < threads) {
       const std::shared_ptr<ScheduleJitter> delays = ScheduleJitter::from_environment();
@@ -43,12 +67,26 @@ void HostRunner::stop_workers() noexcept {
   for (std::thread& worker : workers_) worker.join();
 }
 
-[[gnu::always_inline]] inline void HostRunner::perform(OpIndex step, StepScope& scope) {
+Program::Work HostRunner::in_session(Program::Work work) {
+  if (const auto* interpreted = work.target<InterpretedWork>()) {
+    return [this, own = *interpreted](const Stream& stream) {
+      if (!session_) session_ = own.open();
+      own.call(*session_, stream);
+    };
+  }
+  return [this, work = std::move(work)](const Stream& stream) {
+    if (session_) session_->pause();
+    work(stream);
+  };
+}
+
+[[gnu::always_inline]] inline void HostRunner::perform(const Program::Work& work, OpIndex step,
+                                                       StepScope& scope) {
   if (run_state_.skips(step)) [[unlikely]]
     return;
   scope.step = step;
   try {
-    works_[step](here_);
+    work(here_);
   } catch (...) {
     run_state_.fail(step, std::current_exception());
   }
@@ -100,23 +138,32 @@ void HostRunner::run_steps(const StreamState* task_stream) {
   outer_ = OperationScope::current();
   task_stream_ = task_stream;
   run_state_.begin();
-  const std::size_t steps = schedule.operations.size();
   const auto start = Clock::now();
-  if (!delays_ && (has_tiny_steps_ || schedule.assignment.streams.size() == 1)) {
-    StepScope scope(run_state_);
-    enter(scope);
-    const bool is_timed = timeline::is_on();
-    for (OpIndex step = 0; step < steps; ++step) {
-      is_timed ? perform_timed(step, scope) : perform(step, scope);
-    }
+  if (!delays_ && (thread_choice_.in_order() || schedule.assignment.streams.size() == 1)) {
+    run_in_order();
   } else {
     dispatcher_.start();
     take_steps(true, delays_.get());
   }
   const auto taken = Clock::now() - start;
-  has_tiny_steps_ = taken < tiny_step * static_cast<std::int64_t>(steps);
   is_brief_.store(taken < spin_time, std::memory_order_relaxed);
+  // A run that failed may have skipped its long steps.
   if (const auto failure = run_state_.end()) std::rethrow_exception(failure);
+  thread_choice_.note(ThreadChoice::Duration(taken) / std::max<std::size_t>(works_.size(), 1));
+}
+
+void HostRunner::run_in_order() {
+  StepScope scope(run_state_);
+  enter(scope);
+  const std::span works(works_in_order_.empty() ? works_ : works_in_order_);
+  const bool is_timed = timeline::is_on();
+  const auto failure = attempt([&] {
+    for (OpIndex step = 0; step < works.size(); ++step) {
+      is_timed ? perform_timed(works[step], step, scope) : perform(works[step], step, scope);
+    }
+  });
+  session_.reset();
+  if (failure) std::rethrow_exception(failure);
 }
 
 void HostRunner::take_steps(bool is_leader, ScheduleJitter* delays) {
@@ -124,7 +171,8 @@ void HostRunner::take_steps(bool is_leader, ScheduleJitter* delays) {
   while (const auto step = dispatcher_.take(is_leader)) {
     if (delays != nullptr) delays->sleep();
     enter(scope);
-    timeline::is_on() ? perform_timed(*step, scope) : perform(*step, scope);
+    const Program::Work& work = works_[*step];
+    timeline::is_on() ? perform_timed(work, *step, scope) : perform(work, *step, scope);
     dispatcher_.finish(*step);
   }
 }
@@ -135,15 +183,16 @@ void HostRunner::enter(StepScope& scope) const noexcept {
   scope.run = task_stream_;
 }
 
-void HostRunner::perform_timed(OpIndex step, StepScope& scope) {
+void HostRunner::perform_timed(const Program::Work& work, OpIndex step, StepScope& scope) {
   if (run_state_.skips(step)) return;
   const auto begin = Clock::now();
-  perform(step, scope);
+  perform(work, step, scope);
   timeline::note({schedule.stream_names[schedule.assignment.steps[step].stream],
                   schedule.name_of(step), begin, Clock::now(), 0, run_state_.has_failed(step)});
 }
 
 void HostRunner::await_calls(StepScope& scope) {
+  if (session_) session_->pause();
   for (const Task& task : std::exchange(scope.started, {})) {
     const auto await = [&] {
       task.settle();

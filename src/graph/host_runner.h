@@ -8,9 +8,11 @@
 #include <thread>
 #include <vector>
 
+#include "graph/interpreted_work.h"
 #include "graph/run_state.h"
 #include "graph/runner.h"
 #include "graph/step_dispatcher.h"
+#include "graph/thread_choice.h"
 #include "runtime/schedule_jitter.h"
 
 namespace headrace::graph {
@@ -28,11 +30,13 @@ class HostRunner final : public Runner {
   // Runs all steps with the workers, blocks until they end, and throws the run's failure. If the
   // run is a task, `task_stream` is that task's stream.
   void run_steps(const StreamState* task_stream);
+  void run_in_order();
   void take_steps(bool is_leader, ScheduleJitter* delays);
   void enter(StepScope& scope) const noexcept;
-  void perform(OpIndex step, StepScope& scope);
-  void perform_timed(OpIndex step, StepScope& scope);
+  void perform(const Program::Work& work, OpIndex step, StepScope& scope);
+  void perform_timed(const Program::Work& work, OpIndex step, StepScope& scope);
   void await_calls(StepScope& scope);
+  Program::Work in_session(Program::Work work);
   void stop_workers() noexcept;
 
   const Stream stream_{{}, 0, "program"};
@@ -41,6 +45,9 @@ class HostRunner final : public Runner {
 
   // The operations' functions are copied here, so that they are adjacent in the cache.
   std::vector<Program::Work> works_;
+  // A run in order calls these instead, so that its interpreted steps share `session_`.
+  std::vector<Program::Work> works_in_order_;
+  std::unique_ptr<InterpretedWork::Session> session_;
 
   std::mutex running_;
   RunState run_state_{schedule};
@@ -49,7 +56,7 @@ class HostRunner final : public Runner {
   const OperationScope* outer_ = nullptr;
   const StreamState* task_stream_ = nullptr;
   // These two describe how long the last run took.
-  bool has_tiny_steps_ = false;
+  ThreadChoice thread_choice_;
   std::atomic<bool> is_brief_ = false;
 
   std::vector<std::thread> workers_;

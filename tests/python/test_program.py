@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import pickle
 import random
@@ -163,6 +164,127 @@ def test_undeclared_draws_are_reported_unless_they_are_ordered(kind):
     program.add(draw, name="stray")
     with pytest.raises(hr.UsageError, match=r"'stray' on .* default random generator.*writes"):
         program.run().wait()
+
+
+def settled(program):
+    """Runs a program of short operations until it has had the chance to take them in order."""
+    for _ in range(5):
+        program.run().wait()
+    return program
+
+
+LATE_DRAWS = {
+    **{kind: DRAWS[kind][1] for kind in ("torch", "numpy", "python")},
+    # The second of each pair of normal samples comes from a cache.
+    "torch normal": lambda: torch.randn(1),
+    "torch double normal": lambda: torch.randn(1, dtype=torch.float64),
+    "numpy normal": np.random.randn,
+    "python normal": random.gauss,
+    # These bring the position in the table back to where it was.
+    "torch table": lambda: torch.rand(624),
+    "numpy table": lambda: np.random.rand(312),  # noqa: NPY002
+    "python table": lambda: random.getrandbits(32 * 624),
+}
+
+
+@pytest.mark.parametrize("kind", LATE_DRAWS)
+def test_undeclared_draws_that_begin_in_a_later_run_are_reported(kind):
+    program, draws = hr.Program(), []
+    for index in range(200):
+        program.add(lambda i=index: i in draws and LATE_DRAWS[kind](), name=f"number {index}")
+    settled(program)
+    draws += [70, 71]
+    with pytest.raises(hr.UsageError, match=r"'number 7\d' on .* both use a default random"):
+        program.run().wait()
+
+
+def test_a_replaced_default_generator_of_numpy_is_watched():
+    program, before = hr.Program(), np.random.get_bit_generator()
+    for _ in range(2):
+        program.add(np.random.rand)
+    np.random.set_bit_generator(np.random.PCG64(0))
+    try:
+        with pytest.raises(hr.UsageError, match="both use a default random"):
+            program.run().wait()
+    finally:
+        np.random.set_bit_generator(before)
+
+
+def test_putting_back_a_generators_state_is_no_draw():
+    def put_back():
+        torch.set_rng_state(torch.get_rng_state())
+        random.setstate(random.getstate())
+        np.random.set_state(np.random.get_state())  # noqa: NPY002
+
+    program = hr.Program()
+    for _ in range(4):
+        program.add(put_back)
+    torch.randn(1), torch.randn(1), random.gauss()
+    settled(program)
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_an_operations_modes_do_not_reach_the_next(streams):
+    def modes():
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts("cpu")
+
+    autocasts, program, expected = torch.is_autocast_enabled, hr.Program(streams=streams), {}
+    contexts = [
+        torch.enable_grad,
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+    ]
+    for one, other in itertools.product(contexts, repeat=2):
+        with one():
+            expected[program.add(modes)] = modes()
+            program.add(lambda: torch.set_grad_enabled(not torch.is_grad_enabled()))
+        with other():
+            expected[program.add(modes)] = modes()
+    for _ in range(5):
+        program.run().wait()
+        assert {operation: operation.value for operation in expected} == expected
+
+
+def test_backward_follows_the_list_for_nodes_that_no_torch_function_shows():
+    class Logged(torch.autograd.Function):
+        @staticmethod
+        def forward(context, value, index):
+            context.index = index
+            return value.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            order.append(context.index)
+            return gradient, None
+
+    weight, kept, order = torch.ones((), requires_grad=True), {}, []
+    program = hr.Program(streams=4)
+    for index in range(8):
+        program.add(lambda i=index: kept.update({i: Logged.apply(weight, i)}), priority=-index)
+    program.run().wait()
+    torch.stack([kept[index] for index in range(8)]).sum().backward()
+    assert order == list(range(8))[::-1]
+
+
+def test_short_operations_keep_their_priorities():
+    program, order = hr.Program(streams=1), []
+    for index in range(100):
+        program.add(lambda i=index: order.append(i) or sum(range(100)), priority=-(index == 99))
+    settled(program)
+    assert order[::100] == [99] * 5
+
+
+def test_other_threads_run_while_a_short_operations_call_is_awaited():
+    source, out, stream = torch.ones(4), torch.zeros(4), hr.Stream("cpu")
+    inner, program = hr.Program(streams=1), hr.Program(streams=1)
+    begun = threading.Event()
+    inner.add(lambda: begun.wait(60), stream=stream)
+    program.add(lambda: (hr.copy(out, source, stream=stream), begun.set()))
+    seen = program.add(out.sum)
+    inner.run()
+    program.run().wait()
+    assert seen.value == 4
 
 
 def test_a_failure_is_raised_as_itself_and_skips_only_its_dependants():

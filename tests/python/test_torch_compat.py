@@ -1,5 +1,6 @@
 """Checks that PyTorch's private names still behave as `headrace.torch._compat` assumes."""
 
+import ctypes
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -140,12 +141,23 @@ def test_sequence_numbers_order_the_backward_pass():
     leaf, order = torch.ones((), requires_grad=True), []
     number = _compat.next_sequence_number()
     first, second = leaf * 2, leaf * 3
-    assert _compat.sequence_number_getter(first.grad_fn)() == number
-    _compat.sequence_number_setter(first.grad_fn)(number + 100)
+    assert _compat.next_sequence_number() == number + 2
     first.register_hook(lambda _: order.append("first"))
     second.register_hook(lambda _: order.append("second"))
     (first + second).backward()
-    assert order == ["first", "second"]
+    assert order == ["second", "first"]
+
+
+def test_any_autocast():
+    assert _compat.is_any_autocast_enabled() is False
+    with torch.autocast("cpu"):
+        assert _compat.is_any_autocast_enabled() is True
+
+
+def test_a_generator_has_its_seed_near_its_address():
+    generator = torch.Generator().manual_seed(0x123456789A)
+    head = ctypes.string_at(_compat.generator_address(generator), 256)
+    assert bytes(ctypes.c_uint64(0x123456789A)) in head
 
 
 def test_wrapper_attributes():

@@ -12,7 +12,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Protocol, TypeVar
 
 from headrace import _native
@@ -127,13 +127,29 @@ class Recorder(Protocol):
         """Raises if a tensor that the graph uses has moved."""
 
 
+class Modes(Protocol):
+    """A framework's thread-local modes, such as whether it records gradients. They are hashable."""
+
+    def probes(self) -> list[tuple[Callable[[], bool], bool]]:
+        """Returns quick functions, each with the value that it gives under these modes."""
+
+    def enter(self, stack: ExitStack) -> None:
+        """Puts these modes in force on this thread, until the stack is closed."""
+
+
 class Executor(Protocol):
     """Runs a framework's operations as part of a program, and records them in graphs."""
 
     def performer(
         self, fn: Callable[[], T], device: str, tensors: Sequence[Any]
-    ) -> Callable[[int], T]:
-        """Wraps `fn` to run under this thread's present modes, on a stream given by its handle."""
+    ) -> Callable[[int], T] | None:
+        """Wraps `fn` to run on a stream given by its handle, and under any mode that `Modes` lacks.
+
+        Returns None if `fn` needs no wrapper.
+        """
+
+    def node_counter(self) -> _native.ThreadCounter | None:
+        """Returns the counter that numbers autograd's nodes, if this thread would now make any."""
 
     def current_stream(self, device: str) -> _native.Stream | None:
         """Returns None if the framework has no streams on the device."""
@@ -148,7 +164,8 @@ class Executor(Protocol):
 
     def is_default_generator(self, item: Any) -> bool: ...
 
-    def default_generator_state(self) -> object: ...
+    def default_generator_memory(self) -> list[tuple[int, int]]:
+        """Returns addresses and sizes of bytes that any draw from the host's generator changes."""
 
     def default_draws_undone(self) -> AbstractContextManager[object]: ...
 
@@ -172,6 +189,7 @@ class TrainingFramework(Framework, Protocol):
     streams: Streams
     ranks: Ranks
     graphs: Executor | None
+    runs_concurrently: bool  # Whether several threads may run its operations at once.
 
     def watch(self) -> None:
         """Starts to follow optimizer steps."""
@@ -187,8 +205,8 @@ class TrainingFramework(Framework, Protocol):
     def distributed(self, tensors: Sequence[Any]) -> Distributed | None:
         """Returns None unless one of the tensors is a distributed tensor of this framework."""
 
-    def exclusive_operation(self, fn: Callable[[], T]) -> Callable[[], T] | None:
-        """Wraps `fn` for a program, if this framework's operations must run one at a time."""
+    def present_modes(self, device: str) -> Modes:
+        """Returns this thread's modes, for an operation of a program on the device."""
 
     def snapshot_buffer(self, device: str, wanted: int, /) -> SnapshotBuffer | None:
         """Takes spare memory for a snapshot, if the allocator can take it back when it needs to."""
@@ -247,10 +265,6 @@ def training() -> list[TrainingFramework]:
 
 def executor() -> Executor | None:
     return _named_for_training("torch").graphs if sys.modules.get("torch") else None
-
-
-def exclusive_operation(fn: Callable[[], T]) -> Callable[[], T] | None:
-    return next(filter(None, (each.exclusive_operation(fn) for each in training())), None)
 
 
 def launcher(name: str | None = None) -> Ranks:

@@ -2,15 +2,14 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, NoReturn, TypedDict, TypeVar, Unpack
 
 from headrace import _native
 from headrace._base._checks import int32, printable, whole_number
 from headrace._base._errors import UsageError, operation_error
 from headrace._framework import _frameworks
-from headrace._program import _rng_ordering
+from headrace._program import _modes, _rng_ordering
 from headrace._program._access_set import AccessSet, AddressGuard
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import device_name, native_stream
@@ -30,8 +29,9 @@ class OperationOptions(TypedDict, total=False):
 class Operation(Generic[T]):
     """One item of a program. A later one that lists it in `reads` may use its `value`."""
 
-    def __init__(self, name: str, perform: Callable[[int], T] | None) -> None:
+    def __init__(self, name: str, perform: Callable[..., T] | None) -> None:
         self.name = name
+        # python/bindings/python_work.cpp calls the function, and sets the result.
         self._perform = perform
         self._result: tuple[T] | None = None
 
@@ -44,6 +44,11 @@ class Operation(Generic[T]):
 
     def __repr__(self) -> str:
         return f"<headrace.Operation {self.name!r}>"
+
+    def _raise(self, error: BaseException, is_captured: bool) -> NoReturn:
+        if isinstance(error, Exception):
+            raise operation_error(self.name, error, is_captured) from error
+        raise error
 
 
 class Program:
@@ -84,19 +89,24 @@ class Program:
         indices = self._operations.indices
         read, written = AccessSet.of(reads, indices), AccessSet.of(writes, indices)
         uses = read.resources | written.resources
-        if exclusive := _frameworks.exclusive_operation(fn):
-            # Paddle's tracer and generator are shared by all threads, so its operations take turns.
-            fn, uses = exclusive, uses | {_rng_ordering.DEFAULTS}
-        # On a device one thread calls every operation in order, so draws cannot race.
-        is_watched = self._device == "cpu" and _rng_ordering.DEFAULTS not in uses
+        if not all(each.runs_concurrently for each in _frameworks.training()):
+            uses.add(_rng_ordering.DEFAULTS)
+        # On a device one thread calls every operation in order, so draws cannot race, and autograd
+        # numbers its nodes in that order.
+        on_host = self._device == "cpu"
+        is_watched = on_host and _rng_ordering.DEFAULTS not in uses
 
         adapter = _frameworks.executor()
-        perform = (
-            adapter.performer(fn, self._device, read.tensors + written.tensors)
-            if adapter
-            else lambda _stream: fn()
+        tensors = read.tensors + written.tensors
+        on_stream = adapter.performer(fn, self._device, tensors) if adapter else None
+        operation: Operation[T] = Operation(name, on_stream or fn)
+        work = _native.Work(
+            operation,
+            on_stream is not None,
+            _modes.present(self._device),
+            _rng_ordering.watch() if is_watched else None,
+            adapter.node_counter() if adapter and on_host else None,
         )
-        operation = Operation(name, _rng_ordering.watched(perform) if is_watched else perform)
         declaration = _native.Declaration(
             read.views(writable=False),
             written.views(writable=True),
@@ -106,10 +116,8 @@ class Program:
             *self._placement(stream, priority),
             name,
         )
-        # The reference is weak, since `fn` may refer to this program, and Python's collector
-        # cannot find a cycle through C++.
-        self._native.add(functools.partial(_call, weakref.ref(operation)), declaration)
-        self._operations = self._operations.appended(operation, read, written)
+        self._native.add(work, declaration)
+        self._operations = self._operations.appended(operation, read, written, is_watched)
         return operation
 
     def copy(self, dst: Any, src: Any, **where: Unpack[OperationOptions]) -> Operation[Any]:
@@ -233,6 +241,7 @@ class _OperationList:
     def __init__(self, device: str) -> None:
         self.device = device
         self.count = 0
+        self._is_watched = False
         self.indices: dict[Any, int] = {}
         self._entries: list[tuple[Operation[Any], AccessSet, AccessSet]] = []
         # For each value: the last operation to write it, and those that have read it since.
@@ -244,7 +253,11 @@ class _OperationList:
         return sorted(writers.union(*(self._users[value] for value in written.after)))
 
     def appended(
-        self, operation: Operation[Any], read: AccessSet, written: AccessSet
+        self,
+        operation: Operation[Any],
+        read: AccessSet,
+        written: AccessSet,
+        is_watched: bool = False,
     ) -> "_OperationList":
         self.indices[operation] = self.count
         self._entries.append((operation, read, written))
@@ -252,7 +265,7 @@ class _OperationList:
             self._users[value].append(self.count)
         self._users.update({value: [self.count] for value in (*written.after, self.count)})
         longer = _OperationList(self.device)
-        longer._users = self._users
+        longer._users, longer._is_watched = self._users, self._is_watched or is_watched
         longer.count, longer.indices, longer._entries = self.count + 1, self.indices, self._entries
         return longer
 
@@ -296,6 +309,8 @@ class _OperationList:
 
     def start(self, begin: Callable[[list[_native.Stream], object], _native.Task]) -> Task[None]:
         self.guard.check()
+        if self._is_watched:
+            _rng_ordering.watch()
         _frameworks.note_write(self._copy_destinations)
         follows = self.follows()
         for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []
@@ -308,14 +323,3 @@ class _OperationList:
 @functools.cache
 def _keep_forever(stream: _native.Stream) -> None:
     """Keeps a stream alive, since a framework's allocator may use any stream that it has seen."""
-
-
-def _call(reference: "weakref.ref[Operation[Any]]", stream: int, is_captured: bool) -> None:
-    operation = reference()
-    assert operation is not None, "every run holds its operations"
-    assert operation._perform is not None
-    operation._result = None
-    try:
-        operation._result = (operation._perform(stream),)
-    except Exception as error:
-        raise operation_error(operation.name, error, is_captured) from error

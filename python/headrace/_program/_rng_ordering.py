@@ -1,17 +1,19 @@
 """Keeps the draws from random generators in program order."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from headrace import _native
 from headrace._framework import _frameworks
 
-T = TypeVar("T")
-
 # One resource stands for the default generators of Python, NumPy and the framework's host.
 DEFAULTS = id(random)
+
+_PYTHON = random.random.__self__  # type: ignore[attr-defined]
+_SMALL_STATE, _END_BYTES = 1024, 64
 
 
 def resource_of(item: Any) -> int | None:
@@ -30,27 +32,54 @@ def resource_of(item: Any) -> int | None:
     return DEFAULTS if adapter.is_default_generator(item) else id(item)
 
 
-def watched(perform: Callable[[int], T]) -> Callable[[int], T]:
-    """Wraps an operation to report an undeclared draw from a default generator.
+def watch() -> _native.DrawWatch:
+    """Returns what reports an operation's undeclared draw from a default generator.
 
     The draw is an error unless the stream assignment happens to order it. A generator's state does
-    not say which thread changed it, so a wrapped operation never runs beside one that declares its
-    draws.
+    not say which thread changed it, so a watched operation never runs beside one that declares its
+    draws. Call this again before each run, since NumPy's default generator can be replaced.
     """
+    current = (_numpy_default(), _frameworks.executor())
+    if _watched != current:
+        _follow(*current)
+    return _WATCH
 
-    def perform_watched(stream: int) -> T:
-        before = _default_states()
-        result = perform(stream)
-        if _default_states() != before:
-            _native.note_use(
-                DEFAULTS,
-                "a default random generator, unless only one does or another thread drew meanwhile",
-                "list the generator, such as torch.default_generator, in the writes of each "
-                "operation that draws from it",
-            )
-        return result
 
-    return perform_watched
+def _follow(bit_generator: Any, adapter: _frameworks.Executor | None) -> None:
+    import numpy as np
+
+    global _watched  # noqa: PLW0603
+    # Each of these keeps its state inside itself, after the header that every object has.
+    owners = (_PYTHON, bit_generator, np.random.rand.__self__)  # type: ignore[attr-defined]
+    header = object.__basicsize__
+    states = [(id(each) + header, type(each).__basicsize__ - header) for each in owners]
+    ranges = [each for state in states for each in _ends(*state)]
+    _WATCH.ranges = ranges + (adapter.default_generator_memory() if adapter else [])
+    _watched = (bit_generator, adapter)  # This keeps the memory alive.
+
+
+def _ends(address: int, size: int) -> list[tuple[int, int]]:
+    """Returns the addresses and sizes of the parts of a state that any draw changes.
+
+    A Mersenne twister has its position before or after its table, and refills all of that at once.
+    """
+    if size <= _SMALL_STATE:
+        return [(address, size)]
+    return [(address, _END_BYTES), (address + size - _END_BYTES, _END_BYTES)]
+
+
+def _report_draw() -> None:
+    _native.note_use(
+        DEFAULTS,
+        "a default random generator, unless only one does or another thread drew meanwhile",
+        "list the generator, such as torch.default_generator, in the writes of each operation that "
+        "draws from it",
+    )
+
+
+# `random.gauss` keeps every other sample in an attribute.
+_WATCH = _native.DrawWatch([], functools.partial(getattr, _PYTHON, "gauss_next"), _report_draw)
+_watched: tuple[Any, ...] = ()
 
 
 @contextlib.contextmanager
@@ -78,13 +107,3 @@ def _numpy_default() -> Any:
     import numpy as np
 
     return np.random.get_bit_generator()  # type: ignore[attr-defined]
-
-
-def _default_states() -> tuple[object, ...]:
-    adapter = _frameworks.executor()
-    state: Any = _numpy_default().state["state"]
-    return (
-        random.getstate(),
-        [each if isinstance(each, int) else each.tobytes() for each in state.values()],
-        adapter.default_generator_state() if adapter else None,
-    )

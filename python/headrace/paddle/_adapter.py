@@ -41,9 +41,10 @@ class PaddleFramework(TrainingFramework):
     streams = _devices
     ranks = _rendezvous
     graphs = None
+    runs_concurrently = False  # All threads share Paddle's tracer and generator.
     steps = _steps.STEPS
 
-    exclusive_operation = staticmethod(_executor.under_present_modes)
+    present_modes = staticmethod(_executor.present_modes)
     resharder = staticmethod(_resharder.current)
     restored = staticmethod(_steps.STEPS.forget_unfinished)
     steps_as_spans = staticmethod(_steps.steps_as_spans)

@@ -1,19 +1,23 @@
 """Runs Paddle's operations in a program on the host."""
 
+import contextlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple
 
 import paddle
 
-T = TypeVar("T")
+
+class Modes(NamedTuple):
+    """Implements the `Modes` protocol."""
+
+    grad: bool
+
+    def probes(self) -> list[tuple[Callable[[], bool], bool]]:
+        return [(paddle.is_grad_enabled, self.grad)]
+
+    def enter(self, stack: contextlib.ExitStack) -> None:
+        stack.enter_context(paddle.set_grad_enabled(self.grad))
 
 
-def under_present_modes(fn: Callable[[], T]) -> Callable[[], T]:
-    """Wraps `fn` to run, on any thread, with gradients enabled or disabled as they are now."""
-    grad = paddle.is_grad_enabled()
-
-    def call() -> T:
-        with paddle.set_grad_enabled(grad):
-            return fn()
-
-    return call
+def present_modes(_device: str) -> Modes:
+    return Modes(paddle.is_grad_enabled())

@@ -1,7 +1,7 @@
 """The PyTorch adapter. Importing this registers it, and the handlers of PyTorch's types."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +38,7 @@ class TorchFramework(TrainingFramework):
     streams = _memory
     ranks = _rendezvous
     graphs = _executor
+    runs_concurrently = True
     steps = _steps.STEPS
 
     loading = staticmethod(_optimizer_loading.loading)
@@ -48,8 +49,8 @@ class TorchFramework(TrainingFramework):
     steps_as_spans = staticmethod(_tracing.steps_as_spans)
     watch = staticmethod(_steps.watch)
 
-    def exclusive_operation(self, _fn: Callable[[], Any]) -> None:
-        """Returns None, because PyTorch's operations may run on several threads at once."""
+    def present_modes(self, device: str) -> _executor.Modes:
+        return _executor.present_modes(device)
 
     def distributed(self, tensors: Sequence[Any]) -> Distributed | None:
         kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)

@@ -46,8 +46,8 @@ backward_accumulates = _find("autograd._is_checkpoint_valid")
 queue_backward_callback = _find("autograd.Variable._execution_engine.queue_callback")
 gradient_hooks = attrgetter("_backward_hooks")
 next_sequence_number = _find("_C._autograd._get_sequence_nr")
-sequence_number_getter = attrgetter("_sequence_nr")
-sequence_number_setter = attrgetter("_set_sequence_nr")
+is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
+generator_address = attrgetter("_cdata")
 
 # Modules, optimizers and schedulers
 

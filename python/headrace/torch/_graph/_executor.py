@@ -2,54 +2,91 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from headrace import _native
-from headrace.torch import _memory
-from headrace.torch._graph import _autograd_order
+from headrace.torch import _compat, _memory
+from headrace.torch._graph import _probes
 from headrace.torch._graph._recorder import Recorder
 from headrace.torch._state._rng import Rng
 
 T = TypeVar("T")
 
 recorder = Recorder
+default_generator_memory = _probes.default_generator_memory
 
 
-def performer(fn: Callable[[], T], device: str, tensors: Sequence[Any]) -> Callable[[int], T]:
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    autocasts = [
-        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-        for kind in (("cpu", "cuda") if _is_gpu(device) else ("cpu",))
-    ]
-    caches = torch.is_autocast_cache_enabled()
+class Modes(NamedTuple):
+    """Implements the `Modes` protocol. Autocast is off, and `performer` turns it on."""
 
-    if grad and device == "cpu":
-        fn = _autograd_order.numbered(fn)
+    grad: bool
+    inference: bool
+    device_types: tuple[str, ...]
+
+    def probes(self) -> list[tuple[Callable[[], bool], bool]]:
+        return [
+            (torch.is_grad_enabled, self.grad),
+            (torch.is_inference_mode_enabled, self.inference),
+            (_compat.is_any_autocast_enabled, False),
+        ]
+
+    def enter(self, stack: contextlib.ExitStack) -> None:
+        if self.inference != torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(self.inference))
+        if self.grad != torch.is_grad_enabled():
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+        for kind in filter(torch.is_autocast_enabled, self.device_types):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+
+
+def present_modes(device: str) -> Modes:
+    return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _device_types(device))
+
+
+def node_counter() -> _native.ThreadCounter | None:
+    return _probes.node_counter() if torch.is_grad_enabled() else None
+
+
+def performer(
+    fn: Callable[[], T], device: str, tensors: Sequence[Any]
+) -> Callable[[int], T] | None:
+    kinds = list(filter(torch.is_autocast_enabled, _device_types(device)))
+    for kind in kinds:
+        fn = _under_present_autocast(fn, kind)
+    if not _is_gpu(device):
+        return (lambda _stream: fn()) if kinds else None
 
     leaves = [each for each in tensors if _has_gradient(each) and each.is_cuda]
 
     def perform(stream: int) -> T:
-        with contextlib.ExitStack() as stack:
-            if _is_gpu(device):
-                current = _memory.stream_at(device, stream)
-                stack.enter_context(torch.cuda.stream(current))
-                _keep_gradients(leaves, current)
-            if inference != torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(inference))
-            if grad != torch.is_grad_enabled():
-                stack.enter_context(torch.set_grad_enabled(grad))
-            for kind, enabled, dtype in autocasts:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, caches))
-                    # A cached cast from another stream, or from outside a graph, is unsafe here.
-                    torch.clear_autocast_cache()
-                    stack.callback(torch.clear_autocast_cache)
+        current = _memory.stream_at(device, stream)
+        with torch.cuda.stream(current):
+            _keep_gradients(leaves, current)
             return fn()
 
     return perform
+
+
+def _device_types(device: str) -> tuple[str, ...]:
+    return ("cpu", "cuda") if _is_gpu(device) else ("cpu",)
+
+
+def _under_present_autocast(fn: Callable[[], T], kind: str) -> Callable[[], T]:
+    dtype, caches = torch.get_autocast_dtype(kind), torch.is_autocast_cache_enabled()
+
+    def call() -> T:
+        with torch.autocast(kind, dtype, True, caches):
+            # A cached cast from another stream, or from outside a graph, is unsafe here.
+            torch.clear_autocast_cache()
+            try:
+                return fn()
+            finally:
+                torch.clear_autocast_cache()
+
+    return call
 
 
 def _has_gradient(item: Any) -> bool:
@@ -101,10 +138,6 @@ def is_generator(item: Any) -> bool:
 
 def is_default_generator(item: Any) -> bool:
     return item is torch.default_generator or isinstance(item, Rng)
-
-
-def default_generator_state() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,27 @@
+// Calls Python from a program's threads.
+#pragma once
+
+#include <memory>
+
+#include "bindings.h"
+#include "runtime/unobserved.h"
+
+namespace headrace::python {
+
+// Carries a Python exception through C++. Any thread may destroy it, and it can be raised more than
+// once.
+struct PyError : ForeignError {
+  std::shared_ptr<PyObjectRef> error;
+};
+
+// Throws a Python exception as a PyError. It needs the GIL.
+[[noreturn]] void throw_carried(const nb::python_error& error);
+
+// Binds `Work`, which holds a `Program::Work` that calls a Python function, and what it is made of.
+void bind_python_work(nb::module_& module);
+
+struct PythonWork {
+  Program::Work work;
+};
+
+}  // namespace headrace::python
