@@ -4,7 +4,7 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
+file(GLOB_RECURSE bindings CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_native PRIVATE headrace headrace_internal)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

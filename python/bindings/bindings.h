@@ -31,6 +31,7 @@ void bind_ranks(nb::module_& module);
 void bind_reducer(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_sharded_copy(nb::module_& module);
+void bind_state(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_source(nb::module_& module);
 void bind_directory(nb::module_& module);

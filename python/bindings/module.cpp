@@ -21,6 +21,7 @@ NB_MODULE(_native, module) {
   bind_sharding(module);
   bind_sharded_copy(module);
   bind_checkpoint(module);
+  bind_state(module);
   bind_checkpoint_source(module);
   bind_directory(module);
   bind_checkpointer(module);

@@ -160,7 +160,12 @@ def _new_array(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     if raw and dtype.itemsize != stored.shape[-1]:
         raise ValueError(f"{dtype} is not the size of the stored elements")
     key = (stored.id, dtype)
-    if key not in entry.plan.made:
+    if key not in entry.plan.made and "view" in node:
+        base = _new_array(entry, {"array": node[kind_of(node)]}, ABSENT, path)
+        offset, shape, strides = node["view"]
+        in_bytes = [stride * dtype.itemsize for stride in strides]
+        entry.plan.made[key] = np.ndarray(shape, dtype, base, offset * dtype.itemsize, in_bytes)
+    elif key not in entry.plan.made:
         shape = stored.shape[:-1] if raw else stored.shape
         array = np.empty(shape, dtype, "F" if node.get("order") == "F" else "C")
         entry.plan.made[key] = _fill_array(entry, node, array, path)

@@ -249,7 +249,7 @@ def test_tied_tensors_are_stored_once_and_load_tied(ckpt):
     assert_same(untied, {"model": {"a": weight, "b": weight}})
 
 
-def test_two_saved_tensors_cannot_fill_one(ckpt):
+def test_two_different_tensors_cannot_fill_one(ckpt):
     ckpt.save(0, {"a": torch.ones(2), "b": torch.zeros(2)})
     tied = torch.empty(2)
     with pytest.raises(hr.MismatchError, match="b is tied to a"):

@@ -23,6 +23,7 @@ from headrace._framework._optimizer_step_tracker import between_steps
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import load_kernels
 from headrace._state._flatten import FlatState
+from headrace._state._overlapping_views import merge_overlapping
 from headrace._state._renaming import Rename
 from headrace._state._restore import PerRank, check_arguments, check_state, plan_load, plan_restore
 
@@ -363,7 +364,10 @@ class Checkpointer:
                 buffers[device] = buffer
                 del buffer  # a traceback would keep it
             uses.append((stream, buffers[device][:3] if device in buffers else None))
-        return views, [id(tensor) in fenced for tensor in tensors], uses
+        is_fenced = [id(tensor) in fenced or id(tensor) in flat.constant for tensor in tensors]
+        for index in merge_overlapping(flat, views):
+            is_fenced[index] = False
+        return views, is_fenced, uses
 
     def _load(
         self, step: int | None, only: Iterable[Any] | None, rank: int

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from headrace import _native
@@ -11,16 +11,13 @@ from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
 from headrace._runtime import _devices
 
-# Models and optimizers lie near the top of a state.
-_DEPTH = 3
-
 
 def reserve_for(state: Mapping[Any, Any], saver: _native.Checkpointer, ranks: int) -> None:
     """Reserves staging memory for `state`, and again after each optimizer's first step.
 
     It does nothing for a state with no optimizer, which will probably never be saved.
     """
-    values = list(_values_in(state, _DEPTH))
+    values = _native.leaves_in(dict(state))
     for adapter in _frameworks.training():
         if optimizers := [value for value in values if isinstance(value, adapter.optimizer_type)]:
             estimate = _StateSizeEstimate(adapter, optimizers, ranks)
@@ -57,11 +54,3 @@ class _StateSizeEstimate:
         if optimizer not in self._stepped:
             self._stepped.add(optimizer)
             self.reserve(saver, [each() for each in self._optimizers])
-
-
-def _values_in(value: Any, depth: int) -> Iterator[Any]:
-    if not isinstance(value, Mapping | list | tuple):
-        yield value
-    elif depth > 0:
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _values_in(each, depth - 1)

@@ -1,18 +1,26 @@
-"""Flattens a state into a tree and a list of tensors for each entry. It copies no elements."""
+"""Flattens a state into a tree and a list of tensors for each entry. It copies no tensor.
 
-import json
+The walk itself is in python/bindings/state/flattener.cpp.
+"""
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from headrace import _native
 from headrace._base._checks import is_text, printable
 from headrace._base._errors import UsageError
 from headrace._runtime._trace import Span
+from headrace._state._collector import collector_paused
 from headrace._state._type_registry import TYPES, Node, is_stateful
 
-MAX_DEPTH = 64
+# These start the names of stored tensors that are no tensors of the state: those that hold a long
+# value, and those that hold the memory of overlapping views.
+DATA_PREFIX, BASE_PREFIX = RESERVED_PREFIXES = "#data:", "#base:"
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = _native.to_json
 
 
 def join(path: str, key: Any) -> str:
@@ -34,17 +42,24 @@ class FlatState:
     known_views: dict[int, int] = field(default_factory=dict)
     # Work that runs after the walk, when every parameter has its name.
     postponed: list[Callable[[], None]] = field(default_factory=list)
+    # The ids of the arrays that hold long values. Nothing can change those.
+    constant: set[int] = field(default_factory=set)
+    walk: _native.Flattener = field(default_factory=_native.Flattener)
 
     @classmethod
     def of(cls, state: Mapping[Any, Any], ranks: int = 1) -> "FlatState":
         flat = cls(ranks)
-        with Span("walk the state"):
+        with Span("walk the state"), collector_paused():
+            trees = []
             for key, value in state.items():
                 entry = FlatEntry(flat, entry_name(key))
                 flat.entries.append(entry)
-                entry.tree = entry.flatten(value, "")
+                trees.append(entry.flatten(value, ""))
             while flat.postponed:
                 flat.postponed.pop(0)()
+            for entry in reversed(flat.entries):
+                entry.text = flat.walk.text_of(trees.pop())
+            flat.walk = _native.Flattener()  # The old one holds nodes and containers.
         return flat
 
     def tensors(self) -> list[Any]:
@@ -64,7 +79,9 @@ class FlatState:
                 id(tensor) in known or (name in entry.parts and entry.full_path(name) in paths)
                 for name, tensor in entry.tensors.items()
             ]
-            flags += [True] * len(own) if entry.name == "model" and not any(own) else own
+            if entry.name == "model" and not any(own):
+                own = [id(tensor) not in self.constant for tensor in entry.tensors.values()]
+            flags += own
         return flags
 
     def parts(self) -> list[Any]:
@@ -73,7 +90,7 @@ class FlatState:
 
     def outline(self) -> list[tuple[str, str, list[str]]]:
         """Returns each entry's name, its tree as JSON, and the names of its tensors."""
-        return [(entry.name, to_json(entry.tree), list(entry.tensors)) for entry in self.entries]
+        return [(entry.name, entry.text, list(entry.tensors)) for entry in self.entries]
 
     def release(self) -> None:
         """Breaks the cycle with the entries, so that tensors need not wait for the collector."""
@@ -84,55 +101,50 @@ class FlatState:
 class FlatEntry:
     """One top-level item of a state. Type handlers call it to flatten what a value holds."""
 
-    __slots__ = ("_depth", "name", "parts", "state", "tensors", "tree", "types")
+    __slots__ = ("is_key", "name", "parts", "state", "tensors", "text", "types")
 
     def __init__(self, state: FlatState, name: str) -> None:
         self.state = state
         self.name = name
         self.types = TYPES  # A handler may choose another registry for the entry's values.
-        self.tree: Node = None
+        self.text = ""  # The tree as JSON, once the walk has ended.
         self.tensors: dict[str, Any] = {}
         self.parts: dict[str, Any] = {}  # For each shard, where it lies in the whole tensor.
-        self._depth = 0
+        self.is_key = False  # Whether the value being flattened is a key or a set's member.
 
     def flatten(self, value: Any, path: str) -> Node:
-        handler = self.types[type(value)]
-        if handler.is_scalar:
-            return handler.flatten(self, value, path)
-        if self._depth == MAX_DEPTH:
-            raise self.refusal(path, f"it is nested over {MAX_DEPTH} deep, or contains itself")
-        self._depth += 1
-        node = handler.flatten(self, value, path)
-        self._depth -= 1
-        if handler.is_object and self._depth and type(node) is dict:
-            node["object"] = True
-        return node
+        """Returns the value's node, which the caller may change only if `path` is its own."""
+        return self.state.walk.flatten(self, value, path)
 
     def flatten_all(self, values: Iterable[Any], path: str) -> list[Node]:
-        nodes: list[Node] = []
-        kind = None
-        for value in values:
-            if type(value) is not kind:  # Long lists mostly hold one type.
-                kind = type(value)
-                handler = self.types[kind]
-                is_scalar, flatten = handler.is_scalar, handler.flatten
-            if is_scalar:
-                nodes.append(flatten(self, value, path))
-            else:
-                nodes.append(self.flatten(value, join(path, len(nodes))))
-        return nodes
+        return self.state.walk.flatten_all(self, values, path)
 
     def flatten_key(self, key: Any, path: str) -> Node:
         """Flattens a key or a set's member. A restore hashes those before it reads any tensor."""
+        if type(key) is str and key.isascii():
+            return key
         tensors_before = len(self.tensors)
-        node = self.flatten(key, path)
+        was_key, self.is_key = self.is_key, True
+        try:
+            node = self.flatten(key, path)
+        finally:
+            self.is_key = was_key
         if len(self.tensors) != tensors_before or is_stateful(type(key)):
             raise self.refusal(path, f"a {type(key).__qualname__} cannot be a key or be in a set")
         return node
 
     def add(self, tensor: Any, path: str) -> str:
         """Adds a tensor to the entry, and returns the unique name that it is stored under."""
-        name = printable(path)
+        return self._add(tensor, f"#{path}" if path.startswith(RESERVED_PREFIXES) else path)
+
+    def add_data(self, data: bytes, dtype: str, path: str) -> Node:
+        """Stores the bytes of a long value as a tensor, and returns a node that refers to it."""
+        array = np.frombuffer(data, dtype)
+        self.state.constant.add(id(array))
+        return {"data": self._add(array, DATA_PREFIX + path)}
+
+    def _add(self, tensor: Any, name: str) -> str:
+        name = printable(name)
         while name in self.tensors:
             name = f"{name}#{len(self.tensors)}"
         self.tensors[name] = tensor

@@ -10,11 +10,11 @@ from headrace import _native
 from headrace._base._checks import one_of
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
+from headrace._state._collector import collector_paused
 from headrace._state._flatten import entry_name, join
 from headrace._state._renaming import Rename, check_rename, renamed
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
 from headrace._state._type_registry import Node
-from headrace._state._unflatten import unflatten
 
 Choice = Literal["first", "skip"]
 PerRank = Choice | Mapping[Any, Choice] | None
@@ -34,6 +34,7 @@ def check_arguments(state: Any, per_rank: PerRank, rename: Rename | None) -> Non
         one_of("per_rank", choice, (None, "first", "skip"))
 
 
+@collector_paused()
 def plan_restore(
     checkpoint: _native.Checkpoint,
     state: MutableMapping[Any, Any],
@@ -44,7 +45,7 @@ def plan_restore(
     cast: bool,
 ) -> RestorePlan:
     resized_rank = None if checkpoint.ranks == ranks else rank
-    plan = RestorePlan(checkpoint, unflatten, in_place=True, resized_rank=resized_rank)
+    plan = RestorePlan(checkpoint, in_place=True, resized_rank=resized_rank)
     plan.has_peers = ranks > 1
     plan.cast = bool(cast)
     for key, template in state.items():
@@ -85,16 +86,17 @@ def _rank_dependence(
 
     It plans the entry on the side, which shows whether only buffers and generators differed.
     """
-    trial = RestorePlan(plan.checkpoint, unflatten, in_place=True, resized_rank=plan.resized_rank)
+    trial = RestorePlan(plan.checkpoint, in_place=True, resized_rank=plan.resized_rank)
     entry = SavedEntry(trial, *stored)
     _restore_entry(entry, name, template, rename)
     return entry.differs_between_ranks(), entry.needs_same_ranks
 
 
+@collector_paused()
 def plan_load(
     checkpoint: _native.Checkpoint, into: dict[Any, Any], only: Iterable[Any] | None, rank: int
 ) -> RestorePlan:
-    plan = RestorePlan(checkpoint, unflatten, in_place=False)
+    plan = RestorePlan(checkpoint, in_place=False)
     into.clear()
     for name in checkpoint.entry_names() if only is None else map(entry_name, only):
         entry = plan.entry(name, rank)
@@ -110,7 +112,7 @@ def plan_tensor(
     checkpoint: _native.Checkpoint, into: list[Any], key: Any, path: str
 ) -> RestorePlan:
     """Plans to append to `into` the tensor at a dotted path within an entry."""
-    plan = RestorePlan(checkpoint, unflatten, in_place=False)
+    plan = RestorePlan(checkpoint, in_place=False)
     name = entry_name(key)
     if (entry := plan.entry(name, checkpoint.first_rank_with(name))) is None:
         raise _no_entry(checkpoint, name)

@@ -4,20 +4,26 @@ Planning changes nothing. It lists the tensors to fill, which C++ checks and rea
 that then put every other value in its place.
 """
 
-import json
+import functools
+import math
+import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from headrace import _native
 from headrace._base._checks import printable
-from headrace._base._errors import Error, MismatchError
+from headrace._base._errors import DamageError, Error, MismatchError
 from headrace._framework import _frameworks
 from headrace._runtime import _pinned
-from headrace._state._type_registry import MAPPING_TYPES, Node, Unflatten, kind_of
+from headrace._state._flatten import DATA_PREFIX
+from headrace._state._type_registry import MAPPING_TYPES, Node, kind_of
 
 # The target of a node for which the state has no value.
 ABSENT: Any = object()
+_NUMBER_TYPES = {"BOOL": np.bool_, "I64": np.int64, "F64": np.float64}
 
 
 class TensorMetadata(NamedTuple):
@@ -27,6 +33,7 @@ class TensorMetadata(NamedTuple):
     dtype: str
     shape: list[int]
     per_rank: bool
+    view: Node = None  # The node, if this is a view that is stored within a base.
 
 
 class RestorePlan:
@@ -35,13 +42,12 @@ class RestorePlan:
     def __init__(
         self,
         checkpoint: _native.Checkpoint,
-        unflatten: Unflatten,
         *,
         in_place: bool,
         resized_rank: int | None = None,
     ) -> None:
         self.checkpoint = checkpoint
-        self.unflatten = unflatten  # It takes a node of any kind.
+        self.walk = _native.Unflattener()
         self.has_peers = False
         # This rank, if a different number of ranks saved the checkpoint.
         self.resized_rank = resized_rank
@@ -82,7 +88,10 @@ class RestorePlan:
         # Planning that runs after the walk, when every parameter has been seen.
         self.postponed: list[Callable[[], None]] = []
         self._actions: list[tuple[bool, str, Callable[[], object]]] = []
-        self._claimed: set[int] = set()
+        # The containers that the last action refills, if that is what it does.
+        self.refills: list[Any] | None = None
+        # The ids of the views that are stored within a base, by that base's id and their geometry.
+        self.view_ids: dict[str, int] = {}
 
     def entry(self, name: str, rank: int = 0) -> "SavedEntry | None":
         found = self.checkpoint.entry(name, rank, self.resized_rank is not None)
@@ -92,16 +101,17 @@ class RestorePlan:
         if path not in self.skipped:
             self.mismatches.append(printable(f"{path} {complaint}"))
 
-    def claim(self, container: Any, kind: type) -> bool:
-        """Whether to refill a container in place. It must be a `kind`, and not yet claimed."""
-        if type(container) is not kind or id(container) in self._claimed:
-            return False
-        self._claimed.add(id(container))
-        return True
-
     def then(self, path: str, action: Callable[[], object], *, last: bool = False) -> None:
         """Runs `action` after the tensors are filled, and after all other actions if `last`."""
         self._actions.append((last, path, action))
+        self.refills = None
+
+    def begin_refills(self, path: str) -> list[Any]:
+        """Returns a list for the walk to add live containers to, each followed by its new items."""
+        pairs: list[Any] = []
+        self.then(path, functools.partial(_native.refill_containers, pairs))
+        self.refills = pairs
+        return pairs
 
     def complete(self) -> "RestorePlan":
         """Ends the planning, and describes the tensors for C++."""
@@ -143,7 +153,12 @@ class SavedEntry:
     ) -> None:
         self.plan = plan
         self.per_rank = per_rank
-        self.tree: Node = json.loads(tree) if tree else _dict_of(tensors)
+        self.tree, self._shared = _parse(plan, tree) if tree else (_dict_of(tensors), {})
+        # The label of each node that stands for a shared container, by the node's id. On another
+        # number of ranks, entries that differed may come from different ranks, and share nothing.
+        scope = f"{id(self)}:" if per_rank and plan.resized_rank is not None else ""
+        self.labels = {id(node): scope + label for label, node in self._shared.items()}
+        self._data: dict[int, bytes] = {}
         self._tensors = tensors
         self._other_trees = other_trees
         self._may_differ: set[int] = set()
@@ -163,7 +178,7 @@ class SavedEntry:
 
     def differs_between_ranks(self) -> bool:
         """Whether the ranks saved different values, other than where that has been allowed."""
-        others = list(map(json.loads, self._other_trees))
+        others = [_parse(self.plan, each)[0] for each in self._other_trees]
         return self.depends_on_ranks or (self.per_rank and self._differs(self.tree, others))
 
     def _differs(self, node: Node, others: list[Node]) -> bool:
@@ -178,8 +193,8 @@ class SavedEntry:
                 or (other.keys() if isinstance(other, dict) else range(len(other))) != keys
             ):
                 return True
-        stored = self.stored(node)
-        return bool(stored and stored.per_rank) or any(
+        names = (node.get(tag) for tag in ("tensor", "array", "data") if isinstance(node, dict))
+        return any(type(name) is str and self._tensors[name][3] for name in names) or any(
             self._differs(node[key], [other[key] for other in others]) for key in keys
         )
 
@@ -187,7 +202,7 @@ class SavedEntry:
         """Plans the restore of the whole entry, from the tree that `adapt` makes of its own."""
         tree = self.tree if adapt is None else adapt(self.tree)
         try:
-            return self.unflatten(tree, target, name)
+            return self.plan.walk.unflatten(self, tree, target, name, True)
         except Error:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -196,7 +211,11 @@ class SavedEntry:
 
     def unflatten(self, node: Node, target: Any, path: str) -> Any:
         """Returns the value that `node` stands for, which is `target` if that can be filled."""
-        return self.plan.unflatten(self, node, target, path)
+        return self.plan.walk.unflatten(self, node, target, path, False)
+
+    def unflatten_all(self, nodes: list[Node], target: Any, path: str) -> list[Any]:
+        """Returns the values of `nodes`. If `target` is a sequence, it has a target for each."""
+        return self.plan.walk.unflatten_all(self, nodes, target, path)
 
     def items(self, node: Node) -> dict[Any, Node] | None:
         """Returns a mapping's nodes by their keys, or None if `node` is not a mapping."""
@@ -210,13 +229,78 @@ class SavedEntry:
     def stored(self, node: Node) -> TensorMetadata | None:
         """Returns the stored tensor of a tensor's or an array's node, or None for other nodes."""
         kind = kind_of(node)
-        return TensorMetadata(*self._tensors[node[kind]]) if kind in {"tensor", "array"} else None
+        if kind not in {"tensor", "array"}:
+            return None
+        stored = TensorMetadata(*self._tensors[node[kind]])
+        return self._view_in(stored, node) if "view" in node else stored
+
+    def data(self, reference: Node) -> bytes:
+        """Returns the bytes of a long value. The first call reads those of the whole entry."""
+        if not self._data:
+            rows = {
+                row[0]: row[:3] for k, row in self._tensors.items() if k.startswith(DATA_PREFIX)
+            }
+            read = _native.read_data(self.plan.checkpoint, [*rows.values()])
+            self._data.update(zip(rows, read, strict=True))
+        return self._data[self._tensors[reference["data"]][0]]
+
+    def numbers(self, reference: Node) -> list[Any]:
+        """Returns the items of a long list of numbers."""
+        dtype = _NUMBER_TYPES[self._tensors[reference["data"]][1]]
+        return np.frombuffer(self.data(reference), dtype).tolist()  # type: ignore[no-any-return]
 
     def fill(self, tensor: Any, stored: TensorMetadata, path: str, parts: Any = None) -> None:
+        if stored.view is not None:
+            self._fill_from_view(tensor, stored, path, parts)
+            return
         self.plan.parts.append(parts)
         self.plan.ids.append(stored.id)
         self.plan.paths.append(printable(path))
         self.plan.tensors.append(tensor)
+
+    def _view_in(self, base: TensorMetadata, node: Node) -> TensorMetadata:
+        """Describes a view that is stored within `base`. Its id is negative."""
+        offset, shape, strides = node["view"]
+        last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if offset < 0 or min(shape + strides, default=1) < 1 or last >= math.prod(base.shape):
+            raise ValueError(f"the view {node['view']} does not lie within its base")
+        ids = self.plan.view_ids
+        number = ids.setdefault(f"{base.id} {node['view']}", -1 - len(ids))
+        return base._replace(id=number, shape=shape, view=node)
+
+    def _fill_from_view(self, tensor: Any, stored: TensorMetadata, path: str, parts: Any) -> None:
+        """Reads the base into new memory, and plans a copy from the view of that."""
+        node = stored.view
+        is_torch = isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
+        source = {"tensor" if is_torch else "array": node[kind_of(node)], "view": node["view"]}
+        view = self.unflatten(source, ABSENT, path)
+        saved_dtype, dtype = (str(each.dtype).rpartition(".")[2] for each in (view, tensor))
+        shape = list(parts.shape if parts else tensor.shape)
+        may_cast = self.plan.cast and "float" in saved_dtype and "float" in dtype
+        if shape != stored.shape or not (dtype == saved_dtype or may_cast):
+            self.plan.mismatch(
+                path, f"is {dtype}{shape}, but was saved as {saved_dtype}{stored.shape}"
+            )
+            return
+        whole = [0] * len(shape)
+        for origin, local_origin, extent in parts.boxes if parts else [(whole, whole, shape)]:
+            live = tensor.detach() if is_torch else tensor
+            there, here = (_box_at(each, extent) for each in (origin, local_origin))
+            self.plan.then(path, functools.partial(live.__setitem__, here, view[there]))
+
+
+def _box_at(origin: Sequence[int], extent: Sequence[int]) -> tuple[Any, ...]:
+    return (*(slice(at, at + size) for at, size in zip(origin, extent, strict=True)), ...)
+
+
+def _parse(plan: RestorePlan, text: str) -> tuple[Node, dict[str, Node]]:
+    """Returns a tree, and the nodes of its shared containers by their labels."""
+    try:
+        return _native.parse_tree(text)
+    except ValueError as error:
+        raise DamageError(
+            f"the manifest of step {plan.checkpoint.step} is damaged: {error}"
+        ) from error
 
 
 def _dict_of(tensors: Mapping[str, Any]) -> Node:

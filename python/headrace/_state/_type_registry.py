@@ -7,9 +7,11 @@ tags and never code, so it can build only what a registered handler builds.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from headrace import _native
 from headrace._framework import _frameworks
 
 if TYPE_CHECKING:
@@ -29,6 +31,12 @@ MAPPING_TYPES: dict[str, type[Any]] = {
     "counter": collections.Counter,
     "default_dict": collections.defaultdict,
 }
+COLLECTION_TYPES: dict[str, type[Any]] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "deque": collections.deque,
+}
 # A framework's adapter registers its handlers when it is imported, and these tags need that.
 _FRAMEWORK_OF_TAG = {
     **dict.fromkeys(("sparse", "size", "torch_dtype", "torch_device"), "torch"),
@@ -47,8 +55,10 @@ class TypeHandler:
             without it is data, which the saved value replaces.
         builders: By tag, the functions that make a value from a node when no live one is filled.
             A tag that several frameworks write is qualified, as in "tensor:torch".
-        is_scalar: Whether values hold no tensor or container, so that `flatten` needs no path.
+        is_scalar: Whether values hold no tensor or container.
         is_object: Whether the type has a state dict. The registry sets this.
+        members: Returns what a value holds, by name. It marks a type that has `fill` but is data,
+            as a dataclass is.
     """
 
     flatten: Flatten
@@ -56,6 +66,7 @@ class TypeHandler:
     builders: Mapping[str, Unflatten] = dataclasses.field(default_factory=dict)
     is_scalar: bool = False
     is_object: bool = False
+    members: Callable[[Any], dict[Any, Any]] | None = None
 
 
 class TypeRegistry(dict[type, TypeHandler]):
@@ -67,7 +78,7 @@ class TypeRegistry(dict[type, TypeHandler]):
 
     def __init__(self, parent: "TypeRegistry | None" = None) -> None:
         self.builders: dict[str, Unflatten] = {}
-        self.tags = {"tensor", *_FRAMEWORK_OF_TAG}
+        self.tags = {"tensor", "list", *MAPPING_TYPES, *COLLECTION_TYPES, *_FRAMEWORK_OF_TAG}
         self._parent = parent
         self._exact: dict[type, TypeHandler] = {}
         self._tested: list[tuple[Callable[[type], bool], TypeHandler]] = []
@@ -82,8 +93,7 @@ class TypeRegistry(dict[type, TypeHandler]):
         else:
             (self._fallbacks if fallback else self._tested).append((kind, handler))
         self.builders.update(handler.builders)
-        # A list is stored as a JSON list, so "list" is never the name of a member.
-        self.tags.update(tag.partition(":")[0] for tag in handler.builders if tag != "list")
+        self.tags.update(tag.partition(":")[0] for tag in handler.builders)
         self.clear()
 
     def __missing__(self, kind: type) -> TypeHandler:
@@ -131,14 +141,8 @@ def is_stateful(kind: type) -> bool:
     )
 
 
-def kind_of(node: Node) -> str:
-    """Returns the node's tag, or else "list" for a list and "value" for any other JSON value."""
-    if type(node) is not dict:
-        return "list" if type(node) is list else "value"
-    for key in node:
-        if key in TYPES.tags:
-            return str(key)
-    raise ValueError(f"no kind of value has the members {list(node)}")
+# Returns a node's tag, or else "list" for a JSON list and "value" for any other JSON value.
+kind_of: Callable[[Node], str] = functools.partial(_native.kind_of, TYPES.tags)
 
 
 def framework_of(tensor: Node) -> str:

@@ -1,48 +1,61 @@
-"""Matches a saved tree with the caller's state, and hands each node to its type handler."""
+"""The rules by which a saved tree meets the live objects of the caller's state.
 
-import collections
+The walk is in python/bindings/state/unflattener.cpp, which uses this module's public names.
+"""
+
 import contextlib
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from headrace import _native
 from headrace._framework import _frameworks
 from headrace._state._attributes import held_by
-from headrace._state._flatten import join
-from headrace._state._restore_plan import ABSENT, SavedEntry
-from headrace._state._type_registry import (
-    MAPPING_TYPES,
-    TYPES,
-    Node,
-    builder_for,
-    is_stateful,
-    kind_of,
-)
+from headrace._state._flatten import join, to_json
+from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
+from headrace._state._type_registry import TYPES, Node, is_stateful, kind_of
+
+# By a key, a function to call with each dict that has the key and that a restore will fill, and
+# with the dict's path. An adapter adds one to recognize the state dicts of its framework's objects.
+DICT_OBSERVERS: dict[str, Callable[[RestorePlan, dict[Any, Any], str], None]] = {}
 
 
-def unflatten(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
-    """Plans the restore of any node: a live target is filled, and other values are built anew."""
-    if entry.is_for_loader and target is ABSENT and type(node) is dict:
-        if path in entry.plan.nested:
-            with _for_loader(entry, False):
-                return unflatten(entry, node, entry.plan.nested.pop(path), path)
-        if "object" in node:
-            entry.plan.mismatch(
-                path,
-                "was saved as an object inside another's state dict, which now has no object "
-                "there; create the object before restoring",
-            )
-    if target is not ABSENT and (fill := TYPES[type(target)].fill):
-        return fill(entry, node, target, path)
-    kind = kind_of(node)
-    if target is not ABSENT and not _can_fill(kind, target) and holds_live_objects(target):
-        entry.plan.mismatch(path, f"holds tensors or objects, but was saved as a {kind}")
-        return target
-    return node if kind == "value" else builder_for(node, kind)(entry, node, target, path)
+def nested_object(entry: SavedEntry, node: Node, path: str) -> Any:
+    """Fills and returns the object at this path of a live state dict, or else returns `ABSENT`."""
+    if path in entry.plan.nested:
+        with _for_loader(entry, False):
+            return entry.unflatten(node, entry.plan.nested.pop(path), path)
+    if "object" in node:
+        entry.plan.mismatch(
+            path,
+            "was saved as an object inside another's state dict, which now has no object "
+            "there; create the object before restoring",
+        )
+    return ABSENT
+
+
+def unsaved_items(entry: SavedEntry, node: Node, had: dict[Any, Any], path: str) -> dict[Any, Any]:
+    """Returns the items of a dict that stay, though unsaved, because they hold live objects."""
+    saved = entry.items(node) or {}
+    unsaved = {k: v for k, v in had.items() if k not in saved and holds_live_objects(v)}
+    for key in unsaved:
+        entry.plan.mismatch(join(path, key), "is not in the checkpoint")
+    if unsaved:  # The keys were probably renamed, so the error also lists the saved ones.
+        for key in (key for key in saved if key not in had):
+            entry.plan.mismatch(join(path, key), "is not in the state")
+    return unsaved
+
+
+def must_keep_length(entry: SavedEntry, had: Sequence[Any], saved_length: int, path: str) -> bool:
+    """Records a mismatch if `had` is a list of modules or parameters, and not one of data."""
+    keeps = holds_live_objects(list(had)[saved_length:] or list(had), is_live_object)
+    if keeps:
+        entry.plan.mismatch(path, f"has {len(had)} items, but was saved with {saved_length}")
+    return keeps
 
 
 def _is_filled_in_place(value: Any) -> bool:
-    return TYPES[type(value)].fill is not None
+    handler = TYPES[type(value)]
+    return handler.fill is not None and handler.members is None
 
 
 def is_live_object(value: Any) -> bool:
@@ -53,21 +66,7 @@ def is_live_object(value: Any) -> bool:
 
 def holds_live_objects(target: Any, counts: Callable[[Any], bool] = _is_filled_in_place) -> bool:
     """Whether the target is, or contains, a value that the caller expects to be filled in place."""
-    pending, seen = [target], set()
-    while pending:
-        value = pending.pop()
-        if counts(value):
-            return True
-        if isinstance(value, dict | list | tuple | collections.deque) and id(value) not in seen:
-            seen.add(id(value))
-            pending += reversed(value.values() if isinstance(value, dict) else value)
-    return False
-
-
-def _can_fill(kind: str, container: Any) -> bool:
-    if isinstance(container, dict):
-        return kind in MAPPING_TYPES
-    return kind in {"list", "tuple", "named_tuple", "deque"}
+    return any(map(counts, _native.leaves_in(target)))
 
 
 def fill_stateful(entry: SavedEntry, node: Node, target: Any, path: str, last: bool = False) -> Any:
@@ -78,11 +77,12 @@ def fill_stateful(entry: SavedEntry, node: Node, target: Any, path: str, last: b
     """
     plan, live = entry.plan, None
     if not last:
-        text = json.dumps(node)
+        text = to_json(node, entry.labels)
         may_be_sharded = (plan.has_peers or plan.resized_rank is not None) and '"tensor":' in text
         if may_be_sharded or '"object":' in text or _names_an_object(entry, node, target):
             live = target.state_dict()
-            plan.sharding_templates.update(_leaves_of(live, path) if may_be_sharded else ())
+            if may_be_sharded:
+                plan.sharding_templates.update(_native.leaves_by_path(live, path))
     state = unflatten_for_loader(entry, state_dict_node(node), live, path)
     plan.stateful_objects[path] = target
 
@@ -110,9 +110,8 @@ def unflatten_for_loader(entry: SavedEntry, node: Node, live: Any, path: str) ->
 
     A saved object cannot be built anew, so the one at the same place in `live` is filled and used.
     """
-    entry.plan.nested.update(
-        (where, each) for where, each in _leaves_of(live, path) if is_stateful(type(each))
-    )
+    leaves = _native.leaves_by_path(live, path).items()
+    entry.plan.nested.update((where, each) for where, each in leaves if is_stateful(type(each)))
     with _for_loader(entry, True):
         return entry.unflatten(node, ABSENT, path)
 
@@ -129,15 +128,6 @@ def _for_loader(entry: SavedEntry, value: bool) -> Iterator[None]:
         yield
     finally:
         entry.is_for_loader = before
-
-
-def _leaves_of(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    is_container = isinstance(value, dict | list | tuple | collections.deque)
-    if is_container and not is_stateful(type(value)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves_of(item, join(path, key))
-    else:
-        yield path, value
 
 
 def restore_generator(

@@ -1,6 +1,5 @@
 """Describes a checkpoint's entries as one rank saved them, from the manifest alone."""
 
-import json
 from dataclasses import dataclass
 
 from headrace import _native
@@ -59,4 +58,6 @@ def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> Ent
             dtype, shape, size, parts, differed, None if first == key else first
         )
     default = {"dict": [node for key in tensors for node in (key, {"tensor": key})]}
-    return EntryMetadata(saved_by, per_rank, json.loads(tree) if tree else default, tensors)
+    return EntryMetadata(
+        saved_by, per_rank, _native.parse_tree(tree)[0] if tree else default, tensors
+    )

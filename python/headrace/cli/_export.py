@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import DamageError, UsageError
+from headrace._state._flatten import BASE_PREFIX, DATA_PREFIX
 from headrace.cli import _arguments, _destination, _fidelity, _weights
 from headrace.cli._command_result import CommandResult, NotFoundError
 from headrace.cli._discovery import on_newest
@@ -146,7 +147,7 @@ def _weights_of(
             dtype=dtype,
         )
         for key, (number, dtype, shape, _) in stored[1].items()
-        if key.startswith(prefix)
+        if key.removeprefix(BASE_PREFIX).startswith(prefix) and not key.startswith(DATA_PREFIX)
     }
     if not weights:
         raise NotFoundError(f"no tensor of {name!r} has a name that starts with {prefix!r}")

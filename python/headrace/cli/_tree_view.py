@@ -5,24 +5,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace._state import _values
-from headrace._state._type_registry import MAPPING_TYPES, Node
+from headrace._state._type_registry import COLLECTION_TYPES, MAPPING_TYPES, Node
 from headrace.cli._entries import EntryMetadata, TensorMetadata
 from headrace.cli._terminal import size_text
 
 Row = tuple[str, str, str, str]
 
-_SEQUENCES = (*_values.COLLECTION_TYPES, "named_tuple", "size", "sparse")
+_SEQUENCES = (*COLLECTION_TYPES, "named_tuple", "size", "sparse")
 _LONGEST_VALUE = 60
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _LONGEST_VALUE
 
 
 def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Row]:
+    shown: dict[int, str] = {}  # The label under which each container has been listed.
+
     def rows(label: str, node: Node, level: int) -> Iterator[Row]:
         label = "  " * level + label
         kind, children = _kind_and_children(node)
         if tensor := _tensor_at(node, entry):
-            yield label, f"{tensor.dtype}{tensor.shape}", size_text(tensor.bytes), _layout(tensor)
+            yield label, *_tensor_columns(node, tensor)
+        elif id(node) in shown:
+            yield label, f"the same {kind or 'value'} as {shown[id(node)]}", "", ""
         elif not children or _is_flat(node):
             yield label, _text(node), "", ""
         else:
@@ -30,6 +34,7 @@ def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Ro
                 label = f"{label[:_LONGEST_VALUE]}..."
             yield label, f"{kind} of {len(children)}", "", ""
             if level != depth:
+                shown[id(node)] = label.strip()
                 for key, child in children:
                     yield from rows(key, child, level + 1)
 
@@ -43,8 +48,29 @@ def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Ro
 
 
 def _tensor_at(node: Node, entry: EntryMetadata) -> TensorMetadata | None:
-    name = node.get("tensor", node.get("array")) if isinstance(node, dict) else None
+    name = _tensor_name(node)
     return entry.tensors.get(name) if isinstance(name, str) else None
+
+
+def _tensor_name(node: Node) -> Any:
+    """Returns the name of the tensor that holds the node's elements, bytes or numbers, if any."""
+    if not (isinstance(node, dict) and node):
+        return None
+    content = next(iter(node.values()))
+    data = content.get("data") if isinstance(content, dict) else None
+    return node.get("tensor", node.get("array", data))
+
+
+def _tensor_columns(node: Node, tensor: TensorMetadata) -> tuple[str, str, str]:
+    if isinstance(view := node.get("view"), list) and len(view) == 3:
+        return f"{tensor.dtype}{view[1]}", "", f"a view within {size_text(tensor.bytes)}"
+    is_tensor = node.keys() & {"tensor", "array"}
+    content = f"{tensor.dtype}{tensor.shape}"
+    return (
+        content if is_tensor else f"{next(iter(node))} as {content}",
+        size_text(tensor.bytes),
+        _layout(tensor),
+    )
 
 
 def _layout(tensor: TensorMetadata) -> str:
@@ -76,12 +102,14 @@ def _numbered(items: list[Node]) -> list[tuple[str, Node]]:
     return [(str(i), item) for i, item in enumerate(items)]
 
 
-def _is_flat(node: Node) -> bool:
-    """Whether the node fits on one row, because it holds no tensor and no mapping."""
+def _is_flat(node: Node, levels: int = 4) -> bool:
+    """Whether the node fits on one row, because it is shallow and holds no tensor or mapping."""
     kind, children = _kind_and_children(node)
     if children is None:
-        return not (isinstance(node, dict) and node.keys() & {"tensor", "array"})
-    return kind not in MAPPING_TYPES and all(_is_flat(each) for _, each in children)
+        return _tensor_name(node) is None
+    if kind in MAPPING_TYPES or levels == 0:
+        return False
+    return all(_is_flat(each, levels - 1) for _, each in children)
 
 
 def _text(node: Node) -> str:

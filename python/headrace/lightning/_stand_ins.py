@@ -24,8 +24,15 @@ import torch
 from headrace._base._errors import MismatchError, UsageError
 from headrace._state import _type_registry
 from headrace._state._flatten import FlatEntry
-from headrace._state._type_registry import TYPES, Node, TypeHandler, is_stateful, subclass_of
-from headrace._state._values import COLLECTION_TYPES, is_named_tuple
+from headrace._state._type_registry import (
+    COLLECTION_TYPES,
+    TYPES,
+    Node,
+    TypeHandler,
+    is_stateful,
+    subclass_of,
+)
+from headrace._state._values import is_named_tuple
 from headrace.lightning._package import pl
 
 # These handlers apply only within Lightning's checkpoint dict.

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from headrace._state import _models
 from headrace._state._flatten import FlatEntry, FlatState
 from headrace._state._type_registry import Node, TypeHandler, register_type
-from headrace._state._values import flatten_mapping
+from headrace._state._values import flatten_container
 from headrace.lightning._package import pl
 from headrace.lightning._stand_ins import LIGHTNING_TYPES, rebuild
 from headrace.torch import _memory, _steps
@@ -30,7 +30,7 @@ class _Entry:
 def _flatten_entry(entry: FlatEntry, part: _Entry, path: str) -> Node:
     entry.types = LIGHTNING_TYPES
     if part.trainer is None:
-        return flatten_mapping(entry, part.members, path)
+        return flatten_container(entry, part.members, path)
     for optimizer in part.trainer.optimizers:
         entry.state.optimized.update(map(id, _steps.written_by(optimizer)))
     if part.trainer.model is not None:

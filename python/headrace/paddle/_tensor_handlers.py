@@ -24,6 +24,8 @@ def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     if isinstance(tensor, Parameter):
         entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
         node["parameter"] = not tensor.stop_gradient
+    elif not tensor.stop_gradient:
+        node["requires_grad"] = True
     return node
 
 
@@ -68,7 +70,7 @@ def new_like(like: Any, shape: Sequence[int], dtype: Any, device: str) -> Tensor
 def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     plan, stored = entry.plan, entry.stored(node)
     assert stored is not None
-    key = (stored.id, "paddle", node.get("parameter"))
+    key = (stored.id, "paddle", node.get("parameter"), node.get("requires_grad"))
     if key not in plan.made:
         device = _devices.current() if "device" in node and plan.in_place else _devices.HOST
         tensor = new_like(
@@ -78,6 +80,8 @@ def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
             plan.made_whole.append(path)
         if "parameter" in node:
             tensor = _as_parameter(tensor, trainable=node["parameter"])
+        elif "requires_grad" in node:
+            tensor.stop_gradient = False
         fill_elements(entry, tensor, stored, path)
         plan.made[key] = tensor
     return plan.made[key]

@@ -16,8 +16,8 @@ from headrace._framework._frameworks import (
     register_training,
 )
 from headrace._state._type_registry import TypeHandler, register_type, subclass_of
-from headrace._state._values import DICT_OBSERVERS
-from headrace.torch import _dtensor, _memory, _steps, _tracing
+from headrace._state._unflatten import DICT_OBSERVERS
+from headrace.torch import _compat, _dtensor, _memory, _steps, _tracing
 from headrace.torch._distributed import _rendezvous, _resharder
 from headrace.torch._graph import _executor
 from headrace.torch._state import (
@@ -103,4 +103,6 @@ register_type(
     subclass_of(Optimizer), TypeHandler(_optimizer.flatten_optimizer, _optimizer.fill_optimizer)
 )
 register_type(_loader.is_loader, TypeHandler(_loader.flatten_loader, _loader.fill_loader))
-DICT_OBSERVERS.append(_bare_state_dicts.follow_state_dict)
+DICT_OBSERVERS.update(
+    dict.fromkeys(("param_groups", _compat.LAST_LR), _bare_state_dicts.follow_state_dict)
+)

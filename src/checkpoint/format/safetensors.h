@@ -9,6 +9,9 @@
 
 namespace headrace {
 
+// This starts the name of a tensor that holds a long value of a tree, such as bytes.
+inline constexpr std::string_view data_prefix = "#data:";
+
 inline constexpr std::string_view safetensors_suffix = ".safetensors";
 // The format's limit on the JSON, plus the eight bytes of its length.
 inline constexpr std::size_t max_header_bytes = 100'000'000 + 8;

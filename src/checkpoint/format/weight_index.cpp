@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/format/safetensors.h"
+
 namespace headrace {
 
 std::optional<std::string> weight_index(const Manifest& manifest) {
@@ -18,8 +20,7 @@ std::optional<std::string> weight_index(const Manifest& manifest) {
   // A file stores tied tensors under one name.
   std::set<std::pair<std::size_t, std::uint64_t>> seen;
   for (const TensorRecord& tensor : model->tensors) {
-    // A name that starts with "#data:" holds a long plain value, and no weight.
-    if (tensor.pieces.empty() || tensor.name.starts_with("#data:")) continue;
+    if (tensor.pieces.empty() || tensor.name.starts_with(data_prefix)) continue;
     const StoredPiece& piece = tensor.pieces.front();
     if (piece.shape != tensor.shape) return std::nullopt;
     if (!seen.emplace(piece.file, piece.offset).second || files.contains(tensor.name)) continue;

@@ -119,7 +119,8 @@ SavePlan::PlannedEntry SavePlan::add(Entry entry, ByAddress& by_address) {
   const bool has_own_file =
       entry.name == "model" || (alone_ && can_name_a_file(entry.name) && !is_bare_tensor(entry) &&
                                 files_.size() < max_own_files);
-  std::optional<std::size_t> file;
+  std::optional<std::size_t> own_file;
+  std::optional<std::size_t> shared_file;
   PlannedEntry named{entry.name, std::move(entry.tree)};
   // The vector must not grow, because `by_address` points into it.
   named.tensors.reserve(entry.tensors.size());
@@ -142,9 +143,12 @@ SavePlan::PlannedEntry SavePlan::add(Entry entry, ByAddress& by_address) {
       named.tensors.push_back({std::move(each.name), index, std::move(each.portion)});
       continue;
     }
-    if (!file) file = file_named(has_own_file ? entry.name : shared_stem);
+    // A long value is no weight, and tools that open an entry's own file would take it for one.
+    const bool in_own_file = has_own_file && !each.name.starts_with(data_prefix);
+    std::optional<std::size_t>& file = in_own_file ? own_file : shared_file;
+    if (!file) file = file_named(in_own_file ? entry.name : shared_stem);
     std::string key = each.name.empty() ? entry.name : each.name;
-    if (!has_own_file && !each.name.empty()) key.insert(0, entry.name + ".");
+    if (!in_own_file && !each.name.empty()) key.insert(0, entry.name + ".");
     const bool sole = each.portion && each.portion->sole;
     named.tensors.push_back({std::move(each.name), items_.size(), std::move(each.portion)});
     if (tensor.bytes() > 0) by_address.emplace(tensor.data, &named.tensors.back());

@@ -1,6 +1,7 @@
 """The type handlers for PyTorch's tensors, generators, sizes, dtypes and devices."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import Parameter
 
 from headrace._base._errors import UsageError
 from headrace._state._flatten import FlatEntry, join
-from headrace._state._restore_plan import ABSENT, SavedEntry
+from headrace._state._restore_plan import ABSENT, SavedEntry, TensorMetadata
 from headrace._state._tensor_loader import TensorLoader
 from headrace._state._type_registry import (
     Node,
@@ -27,6 +28,7 @@ LOADER = TensorLoader(
     Parameter, _memory.DTYPES, _memory.local, _dtensor.parts_of, _memory.unsupported_reason
 )
 fill_elements = LOADER.fill_elements
+_HOST = torch.device("cpu")
 
 
 def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
@@ -34,6 +36,8 @@ def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     if isinstance(tensor, Parameter):
         entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
         node["parameter"] = tensor.requires_grad
+    elif tensor.requires_grad:
+        node["requires_grad"] = True
     return node
 
 
@@ -83,39 +87,58 @@ def _device_for(entry: SavedEntry, device_type: str) -> str:
 
 
 def new_strided(
-    shape: torch.Size, saved: list[int] | None, dtype: torch.dtype, device: Any
+    shape: Sequence[int], saved: list[int] | None, dtype: torch.dtype, device: Any
 ) -> Tensor:
     """Makes a tensor with the saved strides, which can be updated outside inference mode too."""
-    with torch.inference_mode(False):
-        return torch.empty_strided(shape, strides_for(shape, saved), dtype=dtype, device=device)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return new_strided(shape, saved, dtype, device)
+    return torch.empty_strided(shape, strides_for(shape, saved), dtype=dtype, device=device)
 
 
 def _new_tensor(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
-    stored = entry.stored(node)
+    stored, made = entry.stored(node), entry.plan.made
     assert stored is not None
+    if (elements := made.get(stored.id)) is None:
+        make = _new_view if "view" in node else _new_elements
+        elements = made[stored.id] = make(entry, node, stored, path)
+    if "parameter" not in node and "requires_grad" not in node:
+        return elements
     key = (stored.id, node.get("parameter"))
-    if key not in entry.plan.made:
-        if "parameter" in node:
-            elements = _new_tensor(
-                entry, {k: v for k, v in node.items() if k != "parameter"}, ABSENT, path
+    if key not in made:
+        with torch.inference_mode(False):
+            made[key] = (
+                Parameter(elements, requires_grad=node["parameter"])
+                if "parameter" in node
+                else elements.detach().requires_grad_()
             )
-            entry.plan.made[key] = Parameter(elements, requires_grad=node["parameter"])
-        else:
-            device = _device_for(entry, node.get("device", "cpu"))
-            like = entry.plan.sharding_templates.get(path)
-            like = like if isinstance(like, Tensor) and _dtensor.is_dtensor(like) else None
-            if like is None and "sharded" in node:
-                entry.plan.made_whole.append(path)
-            shape, dtype = torch.Size(stored.shape), _memory.DTYPES[stored.dtype]
-            if like is not None:
-                tensor = _memory.trainable_empty(shape, dtype, like.device, like)
-            elif "strides" in node:
-                tensor = new_strided(shape, node["strides"], dtype, device)
-            else:
-                tensor = _memory.trainable_empty(shape, dtype, device)
-            fill_elements(entry, tensor, stored, path)
-            entry.plan.made[key] = tensor
-    return entry.plan.made[key]
+    return made[key]
+
+
+def _new_elements(entry: SavedEntry, node: Node, stored: TensorMetadata, path: str) -> Tensor:
+    dtype = _memory.DTYPES[stored.dtype]
+    like = entry.plan.sharding_templates.get(path)
+    if like is not None and isinstance(like, Tensor) and _dtensor.is_dtensor(like):
+        tensor = _memory.trainable_empty(torch.Size(stored.shape), dtype, like.device, like)
+        fill_elements(entry, tensor, stored, path)
+        return tensor
+    if "sharded" in node:
+        entry.plan.made_whole.append(path)
+    device = _device_for(entry, node["device"]) if "device" in node else _HOST
+    if "strides" in node:
+        tensor = new_strided(stored.shape, node["strides"], dtype, device)
+    else:
+        tensor = _memory.trainable_empty(stored.shape, dtype, device)
+    entry.fill(tensor, stored, path)
+    return tensor
+
+
+def _new_view(entry: SavedEntry, node: Node, _stored: TensorMetadata, _path: str) -> Tensor:
+    whole = {key: node[key] for key in ("tensor", "device") if key in node}
+    base: Tensor = _new_tensor(entry, whole, ABSENT, node["tensor"])
+    offset, shape, strides = node["view"]
+    with torch.inference_mode(False):
+        return base.as_strided(shape, strides, offset).detach()
 
 
 def _new_sparse(entry: SavedEntry, node: Node, _target: Any, path: str) -> Tensor:
@@ -125,7 +148,7 @@ def _new_sparse(entry: SavedEntry, node: Node, _target: Any, path: str) -> Tenso
     )
     # The tensor shares its indices and values, which can be checked only once they are filled.
     entry.plan.then(path, lambda: build(check_invariants=True))
-    return build(check_invariants=False)
+    return build(check_invariants=False, requires_grad="requires_grad" in node)
 
 
 def _fill_sparse(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Tensor:
@@ -168,7 +191,7 @@ def _dtype_named(name: str) -> torch.dtype:
 
 _BUILDERS = {"tensor:torch": _new_tensor, "sparse": _new_sparse}
 _GENERATORS = TypeHandler(_flatten_generator, fill_generator, {"generator:torch": _new_generator})
-register_type(Tensor, TypeHandler(flatten_elements, fill_tensor, _BUILDERS))
+register_type(Tensor, TypeHandler(flatten_tensor, fill_tensor, _BUILDERS))
 register_type(subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor))
 register_type(torch.Generator, _GENERATORS)
 register_type(torch.Size, tagged("size", list, torch.Size))

@@ -1,0 +1,104 @@
+"""Long bytes, strings and lists of numbers are stored in the tensor files, exactly."""
+
+import collections
+import json
+import struct
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from support import assert_same
+
+import headrace as hr
+from headrace import _native
+
+LENGTH = 5000
+ODD_NAN = struct.unpack(">d", bytes.fromhex("fff8000000000123"))[0]
+BINARY = {
+    "bytes": bytes(range(250)) * 20,
+    "bytearray": bytearray(b"ab" * LENGTH),
+    "text": "é\ud800😀" * LENGTH,
+    "ints": [-(2**63), 2**63 - 1, *range(LENGTH)],
+    "floats": (ODD_NAN, -0.0, float("inf"), *(i / 7 for i in range(LENGTH))),
+    "bools": [i % 3 == 0 for i in range(LENGTH)],
+    "deque": collections.deque(range(LENGTH), LENGTH + 1),
+    "set": set(range(0, 7 * LENGTH, 7)),
+}
+MIXED = {
+    "bool among ints": [*range(LENGTH), True],
+    "int among bools": [*[False] * LENGTH, 0],
+    "int among floats": [*[0.5] * LENGTH, 1],
+    "big int": [*range(LENGTH), 2**63],
+}
+
+
+@pytest.mark.parametrize("value", BINARY.values(), ids=BINARY)
+def test_a_long_value_stays_out_of_the_manifest(ckpt, value):
+    folder = ckpt.save(0, {"v": value}).result()
+    assert (folder / "manifest.json").stat().st_size < 2000
+    assert_same(ckpt.load(), {"v": value})
+    state = {"v": type(value)()}
+    ckpt.restore(state)
+    assert_same(state, {"v": value})
+
+
+@pytest.mark.parametrize("value", MIXED.values(), ids=MIXED)
+def test_each_item_of_a_mixed_list_keeps_its_type(ckpt, value):
+    ckpt.save(0, {"v": value})
+    assert_same(ckpt.load(), {"v": value})
+
+
+def test_long_values_are_those_at_the_call_and_may_be_keys(ckpt):
+    key = (BINARY["bytes"], BINARY["text"], tuple(range(LENGTH)))
+    state = {key: {key: bytearray(LENGTH)}, "list": [1] * LENGTH}
+    ckpt.save(0, state)
+    state[key][key][0] = state["list"][0] = 7
+    assert_same(ckpt.load(), {key: {key: bytearray(LENGTH)}, "list": [1] * LENGTH})
+
+
+def test_a_long_value_is_no_weight(ckpt):
+    model = {"w": torch.ones(2), "#data:v": torch.zeros(1), "v": BINARY["floats"]}
+    folder = ckpt.save(0, {"model": model}).result()
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        assert len(file.keys()) == 2
+    assert "nan" not in json.loads((folder / "manifest.json").read_text())["headrace"]
+    assert_same(ckpt.load(), {"model": model})
+
+
+def test_a_list_of_parameters_does_not_take_stored_numbers(ckpt):
+    ckpt.save(0, {"v": BINARY["ints"]})
+    with pytest.raises(hr.MismatchError, match=r"v\.0 is a tensor"):
+        ckpt.restore({"v": [torch.nn.Parameter(torch.ones(1))]})
+
+
+def test_damage_to_a_long_value_is_found(ckpt):
+    ckpt.save(0, {"v": b"a" * LENGTH})
+    path = ckpt.save(1, {"v": b"b" * LENGTH}).result() / "state.safetensors"
+    path.write_bytes(path.read_bytes()[:-1] + b"c")
+    state = {"v": b""}
+    with pytest.warns(UserWarning, match="damaged"):
+        assert ckpt.restore(state) == 0
+    assert state["v"] == b"a" * LENGTH
+
+
+finite = st.floats(allow_nan=False, allow_infinity=False)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | finite | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
+)
+
+
+@given(json_values)
+def test_the_text_of_a_tree_is_that_of_pythons_json(value):
+    """The names of old entries were written by `json`, and are compared as text."""
+    assert _native.to_json(value) == json.dumps(value, separators=(",", ":"))
+    for text in json.dumps(value, indent=1), json.dumps(value, ensure_ascii=False):
+        assert_same(_native.parse_tree(text)[0], value)
+
+
+@pytest.mark.parametrize("text", ["", "[1,", '"a\\', "[1]]", "{1:2}", "[" * 9999, '{"shared":"a"}'])
+def test_a_bad_tree_is_refused(text):
+    with pytest.raises(ValueError, match=r"tree|shared"):
+        _native.parse_tree(text)
