@@ -234,6 +234,21 @@ def test_process_groups(world):
     assert callable(_compat.source_rank_getter(work))
 
 
+def test_a_batch_whose_messages_come_one_by_one(world, monkeypatch):
+    found = []
+
+    def send(*_):
+        found.append(_compat.unbatched_messages(world))
+        assert _compat.unbatched_messages(None) is None
+        return dist.Work()
+
+    monkeypatch.setattr(dist.ProcessGroup, "send", send)
+    messages = [dist.P2POp(dist.isend, torch.ones(1), 0)] * 2
+    dist.batch_isend_irecv(messages)
+    dist.isend(torch.ones(1), 0)
+    assert found == [(messages, False), (messages, True), None]
+
+
 @pytest.mark.usefixtures("world")
 def test_ddp():
     layer = nn.Linear(1, 1)

@@ -6,6 +6,7 @@ of storages and checks its own result, and the `torch.distributed` back end over
 """
 
 import functools
+import sys
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -88,6 +89,23 @@ STRIDED_SHARD = "_StridedShard"  # This class is in `torch.distributed.tensor.pl
 def is_registered(process_group: Any) -> bool:
     """Whether `torch.distributed` has finished setting up the process group."""
     return process_group in torch.distributed.distributed_c10d._world.pg_map
+
+
+def unbatched_messages(process_group: Any) -> tuple[list[Any], bool] | None:
+    """Finds a call of `batch_isend_irecv` on this thread that passes its messages one by one.
+
+    Returns its `P2POp`s, and whether it has got a `Work` yet. Before torch 2.14, it makes a batch
+    only for back ends in C++. The call is found on the stack, since replacing the function would
+    miss the modules that have already imported it.
+    """
+    names = vars(torch.distributed.distributed_c10d)
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_globals is names and frame.f_code.co_name == "batch_isend_irecv":
+            found = frame.f_locals
+            if found["group"] is process_group and "reqs" in found:
+                return found["p2p_op_list"], bool(found["reqs"])
+    return None
 
 
 def timeout_of(process_group: Any) -> float:

@@ -27,6 +27,7 @@ Tensors = list[Tensor]
 
 _OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _UNSET = timedelta(milliseconds=-1)
+_UNBATCHES = torch.__version__ < "2.14"  # See `_compat.unbatched_messages`.
 
 _open: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 _our_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
@@ -187,13 +188,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
         if self._coalesced is None:
-            return self._message(self.group.send, tensors, peer, tag)
+            return self._uncoalesced(self.group.send, tensors, peer, tag)
         self._coalesced.sends += [(tensor, peer, tag) for tensor in tensors]
         return None
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
         if self._coalesced is None:
-            return self._message(self.group.recv, tensors, peer, tag)
+            return self._uncoalesced(self.group.recv, tensors, peer, tag)
         self._coalesced.recvs += [(tensor, peer, tag) for tensor in tensors]
         return None
 
@@ -296,6 +297,24 @@ class ProcessGroup(dist.ProcessGroup):
             self._coalesced.tasks.append(task)
             self._coalesced.tensors += tensors
         return Work((task,), tensors, self.group, self._completer)
+
+    def _uncoalesced(
+        self, call: Callable[..., Task[Any]], tensors: Tensors, peer: int, tag: int
+    ) -> Work | None:
+        """Starts a message. If PyTorch has taken a device's batch apart, the first starts all."""
+        batch = _compat.unbatched_messages(self) if _UNBATCHES and tensors[0].is_cuda else None
+        if batch is None or not batch[0][0].tensor.is_cuda:
+            return self._message(call, tensors, peer, tag)
+        messages, has_started = batch
+        if has_started:
+            return None
+        self._coalesced = _CoalescedCalls()
+        try:
+            for each in messages:
+                each.op(each.tensor, each.peer, self, each.tag)
+            return self._end_coalescing(None)
+        finally:
+            self._coalesced = None
 
     def _message(
         self, call: Callable[..., Task[Any]], tensors: Tensors, peer: int | None, tag: int
