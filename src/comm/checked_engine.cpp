@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -78,6 +79,7 @@ class CheckedEngine final : public Engine {
 
   [[nodiscard]] Traits traits() const noexcept override { return {network_->traits().name}; }
   [[nodiscard]] bool reduces(DType, Reduction) const noexcept override { return true; }
+  void check() override { failures_.check_one_rank(checks_++ % members_.size()); }
   void abort(const std::exception_ptr& cause) noexcept override {
     // The reason is published first, so that ranks can read it when their connections break.
     failures_.publish_abort(cause);
@@ -106,6 +108,7 @@ class CheckedEngine final : public Engine {
   Members members_;
   FailureStore failures_;
   std::uint64_t calls_ = 0;
+  std::atomic<int> checks_ = 0;
   // The engine owns this buffer, because an abandoned network call may write to it later.
   std::shared_ptr<Tensor> scratch_ = std::make_shared<Tensor>();
 };

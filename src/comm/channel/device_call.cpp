@@ -5,9 +5,7 @@
 
 #include "base/errors.h"
 #include "base/process.h"
-#include "comm/channel/device_wait.h"
 #include "headrace/memory.h"
-#include "runtime/task_state.h"
 #include "transfer/batched_copy.h"
 #include "transfer/bounce_copy.h"
 
@@ -41,18 +39,19 @@ bool CallBuffers::blocks() const {
 }
 
 DeviceCall::DeviceCall(std::shared_ptr<HostChannel> host,
-                       std::shared_ptr<DeviceCommunicator> communicator, const Request& request,
-                       std::optional<std::chrono::nanoseconds> timeout)
-    : host_(std::move(host)),
-      communicator_(std::move(communicator)),
-      request_(request, OwnedRequest::Keep::shapes),
-      timeout_(timeout) {}
+                       std::shared_ptr<DeviceCommunicator> communicator,
+                       std::shared_ptr<const LoggedCall> logged)
+    : host_(std::move(host)), communicator_(std::move(communicator)), logged_(std::move(logged)) {}
 
 std::shared_ptr<DeviceCall> DeviceCall::for_replay() const {
-  return std::make_shared<DeviceCall>(host_, communicator_, *request_, timeout_);
+  return std::make_shared<DeviceCall>(host_, communicator_, logged_);
 }
 
-void DeviceCall::announce() { announced_ = host_->announce(*request_, {.timeout = timeout_}); }
+void DeviceCall::log() {
+  number_ = logged_->request->is_message() ? communicator_->log->add(logged_, communicator_->opened)
+                                           : host_->log_collective(logged_);
+  communicator_->watchdog->start();
+}
 
 void DeviceCall::check_sequence(std::uint64_t number) const {
   GroupStatus& status = host_->status;
@@ -80,7 +79,8 @@ void DeviceCall::enqueue(const std::shared_ptr<CallBuffers>& buffers) const {
 void DeviceCall::run(const std::shared_ptr<CallBuffers>& buffers) const {
   Call call = buffers->packed.call;
   if (call.in.shares.empty() && call.in.bytes + call.out.bytes == 0) return;
-  DeviceWait wait(*host_, *request_, timeout_, announced_);
+  DeviceWait wait(*host_, *logged_->request, logged_->timeout,
+                  [this] { return communicator_->log->is_compared(number_); });
   call.context = &wait;
   call.stream = buffers->stream.handle();
   try {
@@ -97,31 +97,33 @@ std::function<void()> DeviceCall::verifier() {
 
 // Throws if the result of a finished call cannot be trusted. An aborted kernel appears to succeed,
 // and may have sent garbage to other ranks' kernels. Its rank reports the failure on the host
-// channel first, so that is checked here.
+// channel first, so in shared memory that is checked here.
+//
+// Across machines, a call that has finished does not wait to be compared, unless the library has
+// failed: the comparison may then name a rank, which the library's error does not.
 void DeviceCall::verify() const {
-  announced_.wait();
-  host_->check();
+  CallLog& log = *communicator_->log;
+  if (log.is_eager || attempt([this] { communicator_->engine->check(); }))
+    log.compare_through(number_);
+  log.is_eager ? host_->check() : host_->status.check();
   communicator_->engine->check();
 }
 
 void DeviceCall::start_watchdog(const Task& task) {
-  const auto follow = [self = shared_from_this(), task] {
-    if (const auto failure = attempt([&] { self->watch(task); })) self->host_->status.fail(failure);
-  };
-  communicator_->watched = submit(communicator_->watchdog, {.run = follow});
+  communicator_->watchdog->follow(shared_from_this(), task);
 }
 
-void DeviceCall::watch(const Task& task) const {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds interval{20};
-  announced_.wait();
+void DeviceCall::check_progress() {
+  if (!communicator_->log->is_compared(number_)) return;
   communicator_->opened.wait();
-  DeviceWait wait(*host_, *request_, timeout_);
-  for (const auto start = Clock::now(); !task.settle_for(interval);) {
-    communicator_->engine->check();
-    wait.keep_waiting(Clock::now() - start, {});
+  const auto now = std::chrono::steady_clock::now();
+  if (!wait_) {
+    wait_ = std::make_unique<DeviceWait>(*host_, *logged_->request, logged_->timeout);
+    wait_start_ = now;
+    return;
   }
-  if (const auto& failure = task.state()->failure) std::rethrow_exception(failure);
+  communicator_->engine->check();
+  wait_->keep_waiting(now - wait_start_, {});
 }
 
 }  // namespace headrace

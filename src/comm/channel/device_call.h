@@ -1,5 +1,4 @@
-// This file holds the state of one call on a device, from its announcement until the watchdog sees
-// it end.
+// This file holds the state of one call on a device, from its start until the watchdog sees it end.
 #pragma once
 
 #include <chrono>
@@ -9,6 +8,7 @@
 #include <optional>
 
 #include "comm/channel/device_communicator.h"
+#include "comm/channel/device_wait.h"
 #include "comm/channel/packed_call.h"
 
 namespace headrace {
@@ -32,19 +32,19 @@ struct CallBuffers {
   Piece filler;
 };
 
-// Announces, enqueues, verifies and watches one call. It does not keep the tensors alive. Any
+// Logs, enqueues, verifies and watches one call. It does not keep the tensors alive. Any
 // failure here ends the group.
-class DeviceCall : public std::enable_shared_from_this<DeviceCall> {
+class DeviceCall final : public Watchdog::Subject, public std::enable_shared_from_this<DeviceCall> {
  public:
   DeviceCall(std::shared_ptr<HostChannel> host, std::shared_ptr<DeviceCommunicator> communicator,
-             const Request& request, std::optional<std::chrono::nanoseconds> timeout);
+             std::shared_ptr<const LoggedCall> logged);
 
   // Returns a new instance of this call, for one replay of a graph.
   [[nodiscard]] std::shared_ptr<DeviceCall> for_replay() const;
   [[nodiscard]] DeviceCommunicator& communicator() const noexcept { return *communicator_; }
 
-  // Starts the host channel's check that the other ranks make the same call.
-  void announce();
+  // Adds the call to the communicator's log, to be compared with the other ranks' calls.
+  void log();
   // Fails the group unless every earlier call of the communicator has been enqueued.
   void check_sequence(std::uint64_t number) const;
   void enqueue(const std::shared_ptr<CallBuffers>& buffers) const;
@@ -52,17 +52,19 @@ class DeviceCall : public std::enable_shared_from_this<DeviceCall> {
   std::function<void()> verifier();
   // Makes the communicator's watchdog follow `task`, which does the call's work, until it ends.
   void start_watchdog(const Task& task);
+  void check_progress() override;
 
  private:
   void run(const std::shared_ptr<CallBuffers>& buffers) const;
   void verify() const;
-  void watch(const Task& task) const;
 
   std::shared_ptr<HostChannel> host_;
   std::shared_ptr<DeviceCommunicator> communicator_;
-  OwnedRequest request_;
-  std::optional<std::chrono::nanoseconds> timeout_;
-  Task announced_;
+  std::shared_ptr<const LoggedCall> logged_;
+  std::uint64_t number_ = 0;  // This is the call's number in the log.
+  // The watchdog sets these when it first finds the call compared, and the oldest unfinished one.
+  std::unique_ptr<DeviceWait> wait_;
+  std::chrono::steady_clock::time_point wait_start_;
 };
 
 }  // namespace headrace

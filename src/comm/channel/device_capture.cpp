@@ -30,7 +30,8 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
 
   const auto buffers = std::make_shared<CallBuffers>(request, host_->status.members.rank,
                                                      *communicator, stream, true);
-  const auto call = std::make_shared<DeviceCall>(host_, communicator, request, options.timeout);
+  const auto call = std::make_shared<DeviceCall>(
+      host_, communicator, std::make_shared<LoggedCall>(request, options.timeout));
   Op op = request.declaration();
   op.enqueue = [&](hr_stream) { call->enqueue(buffers); };
   op.holds = std::make_shared<decltype(std::pair(buffers, communicator))>(buffers, communicator);
@@ -44,14 +45,14 @@ Task DeviceChannel::capture(const Stream& stream, const Request& request,
   return task;
 }
 
-// Announces and watches one replay of a captured call, and orders it with the communicator's other
+// Logs and watches one replay of a captured call, and orders it with the communicator's other
 // calls.
 ReplayCallbacks DeviceChannel::replay_hook(const DeviceCall& captured, const Stream& launching) {
   const Lock lock(*this);
   host_->status.check();
   captured.communicator().queue.last().wait_on(launching);
   const auto call = captured.for_replay();
-  call->announce();
+  call->log();
   return {call->verifier(), [self = shared_from_this(), call](const Task& replay) {
             const Lock later(*self);
             call->communicator().queue.submit({.after = {replay}}, {});

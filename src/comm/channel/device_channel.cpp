@@ -1,6 +1,5 @@
 #include "comm/channel/device_channel.h"
 
-#include <algorithm>
 #include <vector>
 
 #include "base/errors.h"
@@ -27,14 +26,10 @@ void refuse_misaligned(const Request& request) {
   }
 }
 
-// Returns marks on the caller's streams, for the call to follow. It throws if a stream refuses its
-// mark.
+// Returns marks on the streams that the call follows, apart from the one that it runs on. It throws
+// if a stream refuses its mark.
 std::vector<Task> marks_for(const Order& order) {
-  std::vector<Stream> streams = order.follows;
-  if (order.stream && std::ranges::count(streams, *order.stream) == 0) {
-    streams.push_back(*order.stream);
-  }
-  std::vector<Task> marks = marks_on(streams);
+  std::vector<Task> marks = marks_on(order.follows, order.stream ? &*order.stream : nullptr);
   for (const Task& mark : marks) {
     if (mark.unreported_failure()) mark.wait();
   }
@@ -62,7 +57,7 @@ DeviceChannel::DeviceChannel(std::shared_ptr<HostChannel> host, Device device)
 Task DeviceChannel::start(const Request& request, const CallOptions& options) {
   const Lock lock(*this);
   host_->status.check();
-  // All checks that can refuse the call come before it is announced to the other ranks.
+  // All checks that can refuse the call come before it is logged.
   if (request.is_message() && request.peer == any_rank) {
     fail(Kind::invalid, "a receive on ", device_.name(), " must name its sender");
   }
@@ -80,7 +75,7 @@ Task DeviceChannel::start(const Request& request, const CallOptions& options) {
     }
     return launch(messages_.at(route), request, options, std::move(marks));
   }
-  if (!collectives_) collectives_ = DeviceCommunicator::for_collectives(*host_, request, options);
+  if (!collectives_) collectives_ = DeviceCommunicator::for_collectives(host_, request, options);
   if (request.is_reduction() &&
       !collectives_->engine->reduces(request.dtype(), request.reduction)) {
     return reduce_on_host(request, options);
@@ -94,14 +89,18 @@ Task DeviceChannel::launch(const std::shared_ptr<DeviceCommunicator>& communicat
   const auto buffers =
       std::make_shared<CallBuffers>(request, host_->status.members.rank, *communicator,
                                     communicator->queue.stream_for(options.order));
-  const auto call = std::make_shared<DeviceCall>(host_, communicator, request, options.timeout);
-  call->announce();
+  const auto call = std::make_shared<DeviceCall>(
+      host_, communicator, std::make_shared<LoggedCall>(request, options.timeout));
+  call->log();
   Op op = request.declaration();
   op.blocks = buffers->blocks();
   // A call that blocks runs on the queue's own stream. On a borrowed stream it would make the
   // caller wait for other ranks before the watchdog has started.
   const bool uses_own_stream = op.blocks && buffers->stream.state()->borrowed;
-  if (uses_own_stream) buffers->stream = communicator->queue.stream_for({});
+  if (uses_own_stream) {
+    marks.push_back(submit(buffers->stream, {}));
+    buffers->stream = communicator->queue.stream_for({});
+  }
   op.after = std::move(marks);
   op.after.push_back(communicator->opened);
   op.enqueue = [call, buffers, number = communicator->submitted++](hr_stream) {
@@ -165,7 +164,7 @@ void DeviceChannel::close() {
   for (auto& [route, communicator] : std::exchange(messages_, {}))
     communicators.push_back(std::move(communicator));
   for (const auto& communicator : communicators) {
-    communicator->watched.settle();
+    communicator->watchdog->finish();
     communicator->queue.last().settle();
   }
 }

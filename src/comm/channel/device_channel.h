@@ -16,9 +16,9 @@
 
 namespace headrace {
 
-// Runs a group's calls on one device, through the vendor's library. Each call is also announced on
-// the host channel, and a watchdog follows it until it ends. If either finds a failure, the
-// library's work is aborted.
+// Runs a group's calls on one device, through the vendor's library. Each call is also logged, to be
+// compared with the other ranks' calls, and a watchdog follows it until it ends. If either finds a
+// failure, the library's work is aborted.
 class DeviceChannel : public std::enable_shared_from_this<DeviceChannel> {
  public:
   DeviceChannel(std::shared_ptr<HostChannel> host, Device device);

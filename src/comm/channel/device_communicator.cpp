@@ -43,24 +43,28 @@ std::shared_ptr<Engine> open_engine(HostChannel& host, const Request& request,
 
 }  // namespace
 
-DeviceCommunicator::DeviceCommunicator(Device device)
-    : queue(device, high_priority), device_(device) {}
+DeviceCommunicator::DeviceCommunicator(Device device, std::shared_ptr<HostChannel> host,
+                                       std::shared_ptr<CallLog> calls)
+    : queue(device, high_priority),
+      log(std::move(calls)),
+      watchdog(std::make_shared<Watchdog>(std::move(host), log)),
+      device_(device) {}
 
 std::shared_ptr<DeviceCommunicator> DeviceCommunicator::for_collectives(
-    HostChannel& host, const Request& request, const CallOptions& options) {
-  const Members& members = host.status.members;
-  const CallOptions blocking{.blocking = true, .timeout = options.timeout};
-  auto communicator = std::make_shared<DeviceCommunicator>(request.device());
-  host.announce(request, blocking);
-  host.status.or_fail([&] {
+    const std::shared_ptr<HostChannel>& host, const Request& request, const CallOptions& options) {
+  const Members& members = host->status.members;
+  auto communicator =
+      std::make_shared<DeviceCommunicator>(request.device(), host, host->device_log());
+  host->meet_at(request, options.timeout);
+  host->status.or_fail([&] {
     const auto unique_id = std::make_shared<UniqueId>();
     const Tensor bytes = tensor_of(unique_id);
     Request id_transfer{Operation::broadcast};
     (members.rank == 0 ? id_transfer.in : id_transfer.out) = {&bytes, 1};
     if (members.rank == 0) unique_id->issue(request.device());
-    host.start(id_transfer, blocking);
+    host->start(id_transfer, {.blocking = true, .timeout = options.timeout});
     communicator->engine =
-        open_engine(host, request, *unique_id, members.rank, members.size(), options.timeout);
+        open_engine(*host, request, *unique_id, members.rank, members.size(), options.timeout);
   });
   return communicator;
 }
@@ -70,10 +74,10 @@ std::shared_ptr<DeviceCommunicator> DeviceCommunicator::for_messages(
   const bool sends = request.operation == Operation::send;
   const auto unique_id = std::make_shared<UniqueId>();
   const Tensor bytes = tensor_of(unique_id);
-  Request id_transfer{
-      .operation = request.operation, .peer = request.peer, .tag = HostChannel::private_tag};
+  Request id_transfer{.operation = request.operation, .peer = request.peer, .tag = private_tag};
   (sends ? id_transfer.in : id_transfer.out) = {&bytes, 1};
-  auto communicator = std::make_shared<DeviceCommunicator>(request.device());
+  auto communicator =
+      std::make_shared<DeviceCommunicator>(request.device(), host, host->new_message_log());
   if (sends) host->status.or_fail([&] { unique_id->issue(request.device()); });
 
   const auto open = [host, communicator, unique_id, sends, timeout = options.timeout,
@@ -83,7 +87,7 @@ std::shared_ptr<DeviceCommunicator> DeviceCommunicator::for_messages(
     });
   };
   communicator->opened =
-      submit(communicator->watchdog,
+      submit(communicator->watchdog->stream,
              {.after = {host->start(id_transfer, {.timeout = options.timeout})}, .run = open});
   return communicator;
 }

@@ -8,29 +8,30 @@
 #include <vector>
 
 #include "comm/channel/host_channel.h"
+#include "comm/channel/watchdog.h"
 
 namespace headrace {
 
-// Holds one communicator of a vendor's library, with the queue of its calls and their watchdog.
+// Holds one communicator of a vendor's library, with its calls' queue, log and watchdog.
 class DeviceCommunicator {
  public:
   // Opens the communicator of the whole group. It blocks until all ranks have reached `request`.
-  static std::shared_ptr<DeviceCommunicator> for_collectives(HostChannel& host,
-                                                             const Request& request,
-                                                             const CallOptions& options);
+  static std::shared_ptr<DeviceCommunicator> for_collectives(
+      const std::shared_ptr<HostChannel>& host, const Request& request, const CallOptions& options);
   // Opens a communicator for the two ends of a message. It opens in the background, because ranks
   // that each send to the next would otherwise all block here.
   static std::shared_ptr<DeviceCommunicator> for_messages(const std::shared_ptr<HostChannel>& host,
                                                           const Request& request,
                                                           const CallOptions& options);
-  explicit DeviceCommunicator(Device device);
+  DeviceCommunicator(Device device, std::shared_ptr<HostChannel> host,
+                     std::shared_ptr<CallLog> calls);
 
   // Returns at least `bytes` of device memory, which the calls in this queue share.
   Tensor scratch_of(std::size_t bytes);
 
   CallQueue queue;
-  Stream watchdog{{}, 0, "watchdog"};
-  Task watched;  // This task ends when the watchdog has seen every call end.
+  std::shared_ptr<CallLog> log;
+  std::shared_ptr<Watchdog> watchdog;
   Task opened;
   std::shared_ptr<Engine> engine;  // It is set once `opened` has succeeded.
   std::uint64_t submitted = 0;

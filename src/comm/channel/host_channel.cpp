@@ -1,7 +1,6 @@
 #include "comm/channel/host_channel.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/errors.h"
@@ -15,19 +14,6 @@
 
 namespace headrace {
 namespace {
-
-// A header is sent before each message, so that the receiver can refuse one of the wrong size or
-// dtype.
-struct MessageHeader {
-  std::uint64_t digest = 0;
-  std::uint64_t bytes = 0;
-  std::int32_t tag = 0;
-  DType dtype = DType::u8;
-  bool on_host = true;
-  std::array<char, 2> padding{};
-};
-
-int header_tag(int tag) { return 2 * (tag - HostChannel::private_tag); }
 
 class ThreadMark {
  public:
@@ -70,7 +56,8 @@ struct HostChannel::Queued {
 HostChannel::HostChannel(std::unique_ptr<Engine> engine, Members members, GroupOptions options)
     : status(std::move(members), std::move(options)),
       traits(engine->traits()),
-      engine_(std::move(engine)) {
+      engine_(std::move(engine)),
+      device_log_(std::make_shared<CallLog>(status, engine_)) {
   status.abort_on_failure(engine_);
 }
 
@@ -81,11 +68,17 @@ Task HostChannel::start(const Request& request, const CallOptions& options,
                               : start_collective(pending, options);
 }
 
-Task HostChannel::announce(const Request& request, const CallOptions& options) {
-  const PendingCall pending{&request, false, options.timeout};
-  const CallOptions unordered{.blocking = options.blocking};
-  return request.is_message() ? start_message(pending, unordered)
-                              : start_collective(pending, unordered);
+void HostChannel::meet_at(const Request& request, std::optional<std::chrono::nanoseconds> timeout) {
+  start_collective({&request, false, timeout}, {.blocking = true});
+}
+
+std::uint64_t HostChannel::log_collective(std::shared_ptr<const LoggedCall> call) {
+  const auto lock = lock_collectives();
+  return device_log_->add(std::move(call), collectives_.last());
+}
+
+std::shared_ptr<CallLog> HostChannel::new_message_log() {
+  return std::make_shared<CallLog>(status, engine());
 }
 
 Task HostChannel::append(Op op, const Order& order) {
@@ -93,12 +86,18 @@ Task HostChannel::append(Op op, const Order& order) {
   return collectives_.submit(std::move(op), order);
 }
 
-Task HostChannel::start_collective(const PendingCall& pending, const CallOptions& options) {
+std::unique_lock<std::mutex> HostChannel::lock_collectives() {
   if (inline_thread_.load(std::memory_order_relaxed) == std::this_thread::get_id()) {
     fail(Kind::invalid, "a signal handler cannot use a group that is waiting; set a flag instead");
   }
-  const std::scoped_lock lock(calling_);
+  std::unique_lock lock(calling_);
   status.check();
+  return lock;
+}
+
+Task HostChannel::start_collective(PendingCall pending, const CallOptions& options) {
+  const auto lock = lock_collectives();
+  pending.logged_before = device_log_->added();
   if (!options.blocking || options.order.stream)
     return enqueue(pending, collectives_, options.order);
   const ThreadMark mark(inline_thread_);
@@ -110,8 +109,7 @@ Task HostChannel::start_collective(const PendingCall& pending, const CallOptions
 
 Task HostChannel::start_message(const PendingCall& pending, const CallOptions& options) {
   const Request& request = *pending.request;
-  const std::tuple key(request.operation, request.peer,
-                       pending.moves_data ? request.tag : private_tag);
+  const std::tuple key(request.operation, request.peer, request.tag);
   std::unique_lock lock(mutex_);
   status.check();
   auto route = std::ranges::find(routes_, key, &Route::key);
@@ -171,15 +169,14 @@ void HostChannel::run_inline(const PendingCall& pending, Engine& engine) {
 
 void HostChannel::run(const PendingCall& pending, Engine& engine) {
   status.check();
+  device_log_->compare_through(pending.logged_before);
   const Request& request = *pending.request;
   HostWait wait(status, request, pending.timeout);
   Tensor scratch;
   try {
     if (!pending.moves_data) {
-      Call call{.peer = request.peer,
-                .signature = request.signature(status.members.rank),
-                .context = &wait};
-      return request.is_message() ? exchange_header(pending, engine, call) : engine.run(call);
+      Call call{.signature = request.signature(status.members.rank), .context = &wait};
+      return engine.run(call);
     }
     PackedCall packed(request, status.members.rank, traits.takes_pieces);
     Call& call = packed.call;
@@ -209,13 +206,11 @@ void HostChannel::run(const PendingCall& pending, Engine& engine) {
 void HostChannel::exchange_header(const PendingCall& pending, Engine& engine, Call& call) const {
   const Request& request = *pending.request;
   const bool sends = request.operation == Operation::send;
-  const auto header = std::make_shared<MessageHeader>(
-      call.signature.digest, bytes_of(sends ? request.in : request.out), request.tag,
-      request.dtype(), request.device().is_host());
+  const auto header = std::make_shared<MessageHeader>(MessageHeader::of(request));
   const Piece piece{reinterpret_cast<std::byte*>(header.get()), sizeof(MessageHeader)};
   Call header_call{.operation = request.operation,
                    .peer = call.peer,
-                   .tag = header_tag(pending.moves_data ? request.tag : private_tag),
+                   .tag = header_tag(request.tag),
                    .context = call.context};
   (sends ? header_call.in : header_call.out) = {{&piece, 1}, piece.bytes};
   try {
@@ -227,16 +222,7 @@ void HostChannel::exchange_header(const PendingCall& pending, Engine& engine, Ca
   call.peer = header_call.peer;
   call.tag = header_call.tag + 1;
   if (pending.sender) *pending.sender = header_call.peer;
-  if (header->digest == call.signature.digest) return;
-
-  const Members& members = status.members;
-  const auto mismatch = std::make_exception_ptr(members.rank_error(
-      {&call.peer, 1},
-      text("sent ", header->bytes / size_of(header->dtype), " elements of ", name_of(header->dtype),
-           header->on_host ? "" : " from a device", " with tag ", header->tag, ", but ",
-           members.name(members.rank), " called ", call.context->describe())));
-  status.unobserved->add(mismatch);  // The task of a receive on the host is not tracked.
-  std::rethrow_exception(mismatch);
+  if (!sends) header->check(request, call.peer, status);
 }
 
 std::shared_ptr<Engine> HostChannel::engine() {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <tuple>
 
+#include "comm/channel/call_log.h"
 #include "comm/channel/call_queue.h"
 #include "comm/common/group_status.h"
 #include "comm/common/request.h"
@@ -20,32 +21,37 @@ namespace headrace {
 // shared_ptr.
 class HostChannel : public std::enable_shared_from_this<HostChannel> {
  public:
-  // The group's own messages use this tag, which no user can pass.
-  static constexpr int private_tag = -1;
-
   HostChannel(std::unique_ptr<Engine> engine, Members members, GroupOptions options);
 
   GroupStatus status;
   const Engine::Traits traits;
 
   Task start(const Request& request, const CallOptions& options, std::shared_ptr<int> sender = {});
-  // Checks that the other ranks make the same call, without moving its data. A call on a device
-  // uses this to find a dead, late or mismatched rank, at no cost to the device.
-  Task announce(const Request& request, const CallOptions& options);
+  // Blocks until every rank has reached the same collective, without moving its data.
+  void meet_at(const Request& request, std::optional<std::chrono::nanoseconds> timeout);
+  // Adds a collective on a device to `device_log`, in its order among the host's collectives, and
+  // returns its number there.
+  std::uint64_t log_collective(std::shared_ptr<const LoggedCall> call);
+  [[nodiscard]] const std::shared_ptr<CallLog>& device_log() const noexcept { return device_log_; }
+  // Returns a log for the messages of one peer and direction on a device. This channel must outlive
+  // it.
+  std::shared_ptr<CallLog> new_message_log();
   // Queues a local op behind the collectives so far.
   Task append(Op op, const Order& order);
 
-  // Throws if the group has failed, or if the engine has detected a failure.
+  // Throws if the group has failed, or if the engine has detected a failure. Across machines, that
+  // reads the store.
   void check();
   void close();
 
  private:
-  // Describes a call that has not run yet. `moves_data` is false for an announcement.
+  // Describes a call that has not run yet. `moves_data` is false for `meet_at`.
   struct PendingCall {
     const Request* request;
     bool moves_data;
     std::optional<std::chrono::nanoseconds> timeout;
     std::shared_ptr<int> sender{};
+    std::uint64_t logged_before = 0;  // These collectives on a device are compared first.
   };
   struct Queued;
 
@@ -56,7 +62,8 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
     CallQueue queue{};
   };
 
-  Task start_collective(const PendingCall& pending, const CallOptions& options);
+  std::unique_lock<std::mutex> lock_collectives();
+  Task start_collective(PendingCall pending, const CallOptions& options);
   Task start_message(const PendingCall& pending, const CallOptions& options);
   Task enqueue(const PendingCall& pending, CallQueue& queue, const Order& order);
   void await_dependencies(const Request& request, const Task& last, const Order& order) const;
@@ -73,6 +80,7 @@ class HostChannel : public std::enable_shared_from_this<HostChannel> {
   std::mutex mutex_;
   std::list<Route> routes_;
   std::shared_ptr<Engine> engine_;  // It is reset only under both mutexes.
+  std::shared_ptr<CallLog> device_log_;
 };
 
 }  // namespace headrace

@@ -65,9 +65,11 @@ void GroupStatus::set_awaited(std::vector<int> job_ranks) {
 }
 
 void GroupStatus::settle(const Task& task) const {
-  while (!task.settle_for(std::chrono::milliseconds(50))) {
-    if (options.interrupt && !is_our_thread()) options.interrupt();
-  }
+  while (!task.settle_for(std::chrono::milliseconds(50))) allow_interrupt();
+}
+
+void GroupStatus::allow_interrupt() const {
+  if (options.interrupt && !is_our_thread()) options.interrupt();
 }
 
 HostWait::~HostWait() {
@@ -102,9 +104,8 @@ void HostWait::check(std::chrono::nanoseconds waited, std::span<const int> absen
     has_waited_ = true;
     status_.set_awaited(members.in_job(absent));
   }
-  if (!status_.options.interrupt || is_our_thread()) return;
   try {
-    status_.options.interrupt();
+    status_.allow_interrupt();
   } catch (...) {
     // The program's exception ends only this call. Later calls and other ranks get a RankError.
     status_.fail_this_rank("was interrupted in " + describe());

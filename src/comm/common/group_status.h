@@ -67,6 +67,8 @@ class GroupStatus {
 
   // Blocks until the task has ended, and lets the program interrupt the wait.
   void settle(const Task& task) const;
+  // Throws if this is a thread of the program, and the program wants to end its wait.
+  void allow_interrupt() const;
 
  private:
   std::atomic<bool> failed_ = false;

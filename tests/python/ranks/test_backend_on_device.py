@@ -7,17 +7,21 @@ import struct
 import subprocess
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from launch import on_ranks
+from launch import ENGINES, on_ranks
 from support import tensors_on
+from torch.distributed import batch_isend_irecv
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import headrace as hr
 from headrace import _native
 from headrace.torch import _memory
 from headrace.torch._distributed import _work
+from headrace.torch._distributed._gloo import Gloo
 
 ROOT = Path(__file__).parents[3]
 
@@ -43,7 +47,7 @@ class Toy:
         self.is_busy = ctypes.c_int.in_dll(ctypes.CDLL(library), "toy_is_busy")
         self.device = _native.Device("toy")
         self.current = 1
-        self.placement = tensors_on(self.device)
+        self.placement = tensors_on(self.device, OnDevice)
         self.placement.__enter__()
         _memory.borrow = lambda stream: _native.Stream.borrow(self.device, stream)
         _memory.current_stream = lambda _: _memory.borrow(self.current)
@@ -143,18 +147,52 @@ def test_a_future_does_not_let_a_resize_free_memory_that_is_in_use(rank, _size, 
         assert not is_intact(address)
 
 
-@on_ranks(2)
+@on_ranks(2, engines=ENGINES)
 def test_batch_isend_irecv_is_one_batch(rank, _size, folder):
     toy, peer = Toy(rank, folder), 1 - rank
     outs = [filled(-1), filled(-1)]
     sends = [dist.P2POp(dist.isend, filled(10 * i + rank), peer) for i in range(2)]
-    works = dist.batch_isend_irecv(sends + [dist.P2POp(dist.irecv, out, peer) for out in outs])
-    assert len(works) == (1 if torch.__version__ >= "2.14" else 4)
-    for work in works:
-        work.wait()
+    with pytest.raises(ValueError, match="on one device"):
+        batch_isend_irecv([*sends, dist.P2POp(dist.irecv, torch.zeros(4), peer)])
+    [work] = batch_isend_irecv(sends + [dist.P2POp(dist.irecv, out, peer) for out in outs])
+    work.wait()
     assert [out.tolist() for out in outs] == [[peer] * 4, [10 + peer] * 4]
     assert any(folder.glob("*, from 0, number 1"))  # the device carried them
     assert {each.recorded for each in [*outs, *(send.tensor for send in sends)]} == {toy.current}
+
+
+@on_ranks(3)
+def test_a_batch_in_a_subgroup_matches_lone_messages_as_in_a_pipeline(rank, _size, folder):
+    Toy(rank, folder)
+    stages, out = dist.new_group([1, 2]), filled(-1)
+    if rank == 1:
+        send = dist.P2POp(dist.isend, filled(5), group=stages, group_peer=1)
+        [work] = dist.batch_isend_irecv([dist.P2POp(dist.irecv, out, 2, stages), send, send])
+        work.wait()
+        assert out.tolist() == [10] * 4
+    elif rank == 2:
+        other = filled(-1)
+        dist.recv(out, 1, stages)
+        dist.irecv(other, 1, stages).wait()
+        dist.send(out + other, 1, stages)
+
+
+@on_ranks(2, engines=["Gloo"])
+def test_gloo_compares_a_devices_calls_in_batches(rank, size, folder):
+    Toy(rank, folder)
+    with mock.patch.object(Gloo, "start", autospec=True, side_effect=Gloo.start) as start:
+        for _ in range(100):
+            dist.all_gather_into_tensor(filled(0, 4 * size), filled(1))
+        dist.barrier()
+    assert start.call_count < 50
+
+    def disagree():
+        dist.all_gather_into_tensor(filled(0, 4 * size), filled(1))
+        dist.all_gather_into_tensor(filled(0, 4 * size), filled(1).view(2 + 2 * rank, -1))
+        dist.barrier()
+
+    with pytest.raises(hr.RankError, match=r"all_gather of F32\[2, 2\].* of F32\[4, 1\]"):
+        disagree()
 
 
 @on_ranks(2)
