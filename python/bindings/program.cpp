@@ -103,6 +103,7 @@ void bind_program(nb::module_& module) {
   });
 
   bind_python_work(module);
+  bind_declared_tensors(module);
 
   using Addresses = std::vector<std::uintptr_t>;
   nb::class_<Declaration>(module, "Declaration")

@@ -32,6 +32,8 @@ struct Modes {
   std::vector<std::pair<nb::object, bool>> probes;
   // This puts them in force, and returns an object whose `close` restores the earlier ones.
   nb::object enter;
+  // These are called before the first operation of a session.
+  std::vector<nb::object> set_ups;
 
   [[nodiscard]] bool are_in_force() const {
     return std::ranges::all_of(
@@ -94,6 +96,7 @@ class PythonSession final : public graph::InterpretedWork::Session {
 
   // An operation may leave a mode changed, so this asks the framework every time.
   void enter(const Modes& modes) {
+    if (!std::exchange(is_set_up_, true)) std::ranges::for_each(modes.set_ups, result_of);
     if (modes.are_in_force()) return;
     leave_modes();
     entered_ = result_of(modes.enter);
@@ -107,6 +110,7 @@ class PythonSession final : public graph::InterpretedWork::Session {
   const nb::gil_scoped_acquire acquired_;  // This outlives the Python objects below.
   PyThreadState* paused_ = nullptr;
   nb::object entered_;
+  bool is_set_up_ = false;
 
  public:
   // These are the generators' states after the last operation, if that one was watched.
@@ -211,7 +215,8 @@ void throw_carried(const nb::python_error& error) {
 
 void bind_python_work(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<Modes>(module, "Modes").def(nb::init<decltype(Modes::probes), nb::object>());
+  nb::class_<Modes>(module, "Modes")
+      .def(nb::init<decltype(Modes::probes), nb::object, decltype(Modes::set_ups)>());
   nb::class_<DrawWatch>(module, "DrawWatch")
       .def(nb::init<decltype(DrawWatch::ranges), nb::object, nb::object>())
       .def_rw("ranges", &DrawWatch::ranges);

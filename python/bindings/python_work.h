@@ -19,6 +19,7 @@ struct PyError : ForeignError {
 
 // Binds `Work`, which holds a `Program::Work` that calls a Python function, and what it is made of.
 void bind_python_work(nb::module_& module);
+void bind_declared_tensors(nb::module_& module);
 
 struct PythonWork {
   Program::Work work;

@@ -41,14 +41,6 @@ Views packed_like(const Views& like, std::uintptr_t address, Device device,
   return packed;
 }
 
-// Adds the host tensors of `other`, without keeping their memory alive.
-void add_host_tensors(Views& views, const Views& other) {
-  views.known_pinned = views.known_pinned || other.known_pinned;
-  for (const Tensor& tensor : other.tensors) {
-    if (tensor.device.is_host()) views.tensors.push_back(tensor);
-  }
-}
-
 }  // namespace
 
 DType parse_dtype(std::string_view name) {
@@ -85,7 +77,6 @@ void bind_views(nb::module_& module) {
       .def(nb::init<>())
       .def("extend", &extend)
       .def("hold", [](Views& self, const nb::object& owner) { self.owners.append(owner); })
-      .def("add_host_tensors", &add_host_tensors)
       .def_ro("known_pinned", &Views::known_pinned)
       .def("packed", &packed_like)
       .def("snapshot_bytes",

@@ -49,7 +49,6 @@ def end_span(name: str, begin: int, failed: bool, /) -> None: ...
 # A list of tensors, described for C++. A call that starts work on them leaves the list empty.
 class Views:
     known_pinned: bool
-    def add_host_tensors(self, other: Views, /) -> None: ...
     def extend(
         self,
         rows: Iterable[tuple[int, str, tuple[int, ...], tuple[int, ...], Device]],
@@ -148,7 +147,11 @@ class Declaration:
 
 class Modes:
     def __init__(
-        self, probes: list[tuple[Callable[[], bool], bool]], enter: Callable[[], object], /
+        self,
+        probes: list[tuple[Callable[[], bool], bool]],
+        enter: Callable[[], object],
+        set_ups: list[Callable[[], object]],
+        /,
     ) -> None: ...
 
 class DrawWatch:
@@ -160,6 +163,11 @@ class DrawWatch:
         report: Callable[[], None],
         /,
     ) -> None: ...
+
+class DeclaredTensors:
+    def add(self, tensors: list[Any], /) -> list[Any]: ...
+    def first_moved(self, count: int, /) -> int | None: ...
+    def on_host(self, count: int, /) -> Views: ...
 
 class ThreadCounter:
     def __init__(self, read: Callable[[], int], advance: Callable[[], object], /) -> None: ...

@@ -52,9 +52,6 @@ class _Arrays:
         hooks = _native.TensorHooks(_describe, None, None, self.empty, self.empty_like)
         return _native.ArrayReader(hooks, np.ndarray)
 
-    def places(self, arrays: Sequence[Any]) -> list[Any]:
-        return [(each.__array_interface__["data"][0], each.shape, each.strides) for each in arrays]
-
     def aliases(self, _arrays: Sequence[Any]) -> list[Any]:
         return []
 

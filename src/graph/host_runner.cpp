@@ -18,6 +18,8 @@ using timeline::Clock;
 
 // Handing a step to another core takes about this long, so shorter steps all run on one thread.
 constexpr std::chrono::nanoseconds tiny_step{300};
+// A shared run of tiny steps may take this long for each, so it is then compared with one in order.
+constexpr std::chrono::microseconds small_step{3};
 // Threads take turns at an interpreter's lock, and sleep while they wait for it. Whether they gain
 // on steps between these two times depends on how much of a step runs without the lock.
 constexpr std::chrono::microseconds short_interpreted_step{10};
@@ -30,10 +32,10 @@ bool is_interpreted(const Operation& operation) {
 ThreadChoice thread_choice_for(const std::vector<Operation>& operations) {
   // A run in order would ignore the priorities.
   const auto priority = [](const Operation& each) { return each.declaration.priority; };
-  if (std::ranges::none_of(operations, is_interpreted) ||
-      std::ranges::adjacent_find(operations, std::not_equal_to(), priority) != operations.end()) {
+  if (std::ranges::adjacent_find(operations, std::not_equal_to(), priority) != operations.end()) {
     return {tiny_step, tiny_step};
   }
+  if (std::ranges::none_of(operations, is_interpreted)) return {tiny_step, small_step};
   return {short_interpreted_step, long_interpreted_step};
 }
 

@@ -267,6 +267,18 @@ def test_backward_follows_the_list_for_nodes_that_no_torch_function_shows():
     assert order == list(range(8))[::-1]
 
 
+def test_operations_compute_on_as_many_threads_as_the_caller_has_set():
+    program, before = hr.Program(), torch.get_num_threads()
+    counts = [program.add(torch.get_num_threads) for _ in range(8)]
+    try:
+        for count in (3, 1):
+            torch.set_num_threads(count)
+            program.run().wait()
+            assert {each.value for each in counts} == {count}
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_short_operations_keep_their_priorities():
     program, order = hr.Program(streams=1), []
     for index in range(100):

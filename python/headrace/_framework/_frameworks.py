@@ -50,9 +50,6 @@ class Tensors(Protocol):
         - `empty_like` works as the method of that name does.
         """
 
-    def places(self, tensors: Sequence[Any]) -> list[Any]:
-        """Returns a value for each tensor that changes with its address, shape or strides."""
-
     def aliases(self, tensors: Sequence[Any]) -> list[Any]:
         """Returns aliases that, while held, keep a save from guarding tensors a program writes."""
 
@@ -136,6 +133,12 @@ class Modes(Protocol):
     def enter(self, stack: ExitStack) -> None:
         """Puts these modes in force on this thread, until the stack is closed."""
 
+    def thread_set_ups(self) -> list[Callable[[], object]]:
+        """Returns what a thread has to call before it runs some operations."""
+
+    def runs_concurrently(self) -> bool:
+        """Whether several threads may run the framework's operations at once."""
+
 
 class Executor(Protocol):
     """Runs a framework's operations as part of a program, and records them in graphs."""
@@ -189,7 +192,6 @@ class TrainingFramework(Framework, Protocol):
     streams: Streams
     ranks: Ranks
     graphs: Executor | None
-    runs_concurrently: bool  # Whether several threads may run its operations at once.
 
     def watch(self) -> None:
         """Starts to follow optimizer steps."""

@@ -1,7 +1,7 @@
 """Resolves an operation's `reads` or `writes` into tensors, resources and earlier operations."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, ValuesView
+import functools
+from collections.abc import Iterator, Mapping, ValuesView
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from headrace._program import _rng_ordering
 _DEEPEST = 32
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class AccessSet:
     """Everything that one operation reads, or everything that it writes."""
 
@@ -25,10 +25,6 @@ class AccessSet:
     # framework may free those tensors, so they are not kept alive.
     implied: set[int] = field(default_factory=set)
     generators: list[Any] = field(default_factory=list)
-    # The address, shape and strides of each tensor, which `views` records.
-    places: list[Any] = field(default_factory=list)
-    # The host tensors. A run checks whether any of them is pinned.
-    on_host: _native.Views = field(default_factory=_native.Views)
     # The objects behind `resources`, kept alive so that their addresses are not reused.
     kept: list[Any] = field(default_factory=list)
 
@@ -43,18 +39,30 @@ class AccessSet:
         return cls(list(tensors) if isinstance(tensors, list | tuple) else [tensors])
 
     def views(self, *, writable: bool) -> _native.Views:
-        views, _ = _frameworks.describe(self.tensors, writable=writable, tracked=False)
-        self.on_host.add_host_tensors(views)
-        for adapter, run in _by_adapter(self.tensors):
-            self.places += adapter.places(run)
-            views.hold(adapter.aliases(run))
-        return views
+        return _frameworks.describe(self.tensors, writable=writable, tracked=False)[0]
 
     def _add(self, item: Any, indices: Mapping[Any, int], depth: int) -> None:
         if depth > _DEEPEST:
             raise UsageError(f"reads and writes can be nested at most {_DEEPEST} deep")
-        if item is None:
-            return
+        kind: type = type(item)
+        if kind is list or kind is tuple:
+            for each in item:
+                self._add(each, indices, depth + 1)
+        elif _is_tensor(kind):
+            self._add_tensor(item)
+        elif kind.__hash__ is not None and not issubclass(kind, tuple) and item in indices:
+            self.after.add(indices[item])
+        elif item is not None:
+            self._add_other(item, indices, depth)
+
+    def _add_tensor(self, tensor: Any) -> None:
+        if adapter := _frameworks.executor():
+            self.implied.update(adapter.implied_by(tensor))
+            self.tensors += adapter.members(tensor) or [tensor]
+        else:
+            self.tensors.append(tensor)
+
+    def _add_other(self, item: Any, indices: Mapping[Any, int], depth: int) -> None:
         adapter = _frameworks.executor()
         if adapter:
             self.implied.update(adapter.implied_by(item))
@@ -69,15 +77,10 @@ class AccessSet:
             if not members:  # An empty module still orders the operations that list it.
                 self.resources.add(id(item))
                 self.kept.append(item)
-        elif any(isinstance(item, each.tensor_type) for each in _frameworks.loaded()):
-            self.tensors.append(item)
         elif isinstance(item, Mapping):
             self._add(item.values(), indices, depth + 1)
         elif isinstance(item, list | tuple | set | ValuesView | Iterator):
-            for each in item:
-                self._add(each, indices, depth + 1)
-        elif type(item).__hash__ is not None and item in indices:
-            self.after.add(indices[item])
+            self._add(list(item), indices, depth)
         else:
             raise UsageError(
                 "reads and writes list tensors, arrays, modules, optimizers, random generators, "
@@ -85,39 +88,6 @@ class AccessSet:
             )
 
 
-class AddressGuard:
-    """Detects a declared tensor that was moved or resized after its operation was added."""
-
-    def __init__(self, declarations: Iterable[tuple[str, AccessSet]]) -> None:
-        # The first declaration of each tensor is enough: a later one that differs means a move.
-        first: dict[int, tuple[str, Any, Any]] = {}
-        for name, declared in declarations:
-            for tensor, place in zip(declared.tensors, declared.places, strict=True):
-                first.setdefault(id(tensor), (name, tensor, place))
-        seen = sorted(first.values(), key=lambda each: id(_adapter_of(each[1])))
-        self._named = [(name, tensor) for name, tensor, _ in seen]
-        self._places = [place for _, _, place in seen]
-        self._runs = list(_by_adapter([tensor for _, tensor, _ in seen]))
-
-    def check(self) -> None:
-        places = []
-        for adapter, run in self._runs:
-            places += adapter.places(run)
-        if places == self._places:
-            return
-        for (name, tensor), then, now in zip(self._named, self._places, places, strict=True):
-            if then != now:
-                raise UsageError(
-                    f"a tensor of {name!r}, now of shape {list(tensor.shape)}, has been resized or "
-                    "moved since it was declared; update it in place, or make the program again"
-                )
-
-
-def _adapter_of(tensor: Any) -> _frameworks.Tensors:
-    kind: type = type(tensor)
-    return _frameworks.of(kind)
-
-
-def _by_adapter(tensors: list[Any]) -> Iterator[tuple[_frameworks.Tensors, list[Any]]]:
-    runs = itertools.groupby(tensors, _adapter_of)
-    return ((adapter, list(run)) for adapter, run in runs)
+@functools.lru_cache(maxsize=256)
+def _is_tensor(kind: type) -> bool:
+    return any(issubclass(kind, each.tensor_type) for each in _frameworks.loaded())

@@ -10,7 +10,8 @@ from headrace._base._checks import int32, printable, whole_number
 from headrace._base._errors import UsageError, operation_error
 from headrace._framework import _frameworks
 from headrace._program import _modes, _rng_ordering
-from headrace._program._access_set import AccessSet, AddressGuard
+from headrace._program._access_set import AccessSet
+from headrace._program._address_guard import AddressGuard
 from headrace._runtime import _active_runs, _pinned
 from headrace._runtime._stream import device_name, native_stream
 from headrace._runtime._task import Task
@@ -29,8 +30,11 @@ class OperationOptions(TypedDict, total=False):
 class Operation(Generic[T]):
     """One item of a program. A later one that lists it in `reads` may use its `value`."""
 
-    def __init__(self, name: str, perform: Callable[..., T] | None) -> None:
+    def __init__(
+        self, name: str, perform: Callable[..., T] | None, is_watched: bool = False
+    ) -> None:
         self.name = name
+        self._is_watched = is_watched  # for undeclared draws
         # python/bindings/python_work.cpp calls the function, and sets the result.
         self._perform = perform
         self._result: tuple[T] | None = None
@@ -89,7 +93,8 @@ class Program:
         indices = self._operations.indices
         read, written = AccessSet.of(reads, indices), AccessSet.of(writes, indices)
         uses = read.resources | written.resources
-        if not all(each.runs_concurrently for each in _frameworks.training()):
+        modes, runs_concurrently = _modes.present(self._device)
+        if not runs_concurrently:
             uses.add(_rng_ordering.DEFAULTS)
         # On a device one thread calls every operation in order, so draws cannot race, and autograd
         # numbers its nodes in that order.
@@ -99,12 +104,12 @@ class Program:
         adapter = _frameworks.executor()
         tensors = read.tensors + written.tensors
         on_stream = adapter.performer(fn, self._device, tensors) if adapter else None
-        operation: Operation[T] = Operation(name, on_stream or fn)
+        operation: Operation[T] = Operation(name, on_stream or fn, is_watched)
         work = _native.Work(
             operation,
             on_stream is not None,
-            _modes.present(self._device),
-            _rng_ordering.watch() if is_watched else None,
+            modes,
+            _rng_ordering.WATCH if is_watched else None,
             adapter.node_counter() if adapter and on_host else None,
         )
         declaration = _native.Declaration(
@@ -117,7 +122,7 @@ class Program:
             name,
         )
         self._native.add(work, declaration)
-        self._operations = self._operations.appended(operation, read, written, is_watched)
+        self._operations = self._operations.appended(operation, read, written)
         return operation
 
     def copy(self, dst: Any, src: Any, **where: Unpack[OperationOptions]) -> Operation[Any]:
@@ -150,7 +155,7 @@ class Program:
         calls none.
         """
         listed = self._operations
-        listed.guard.check()
+        listed.check_addresses()
         adapter = _frameworks.executor() if listed.follows() else None
         if adapter is None:
             return Graph(self._native.capture([], None), listed, None, [])
@@ -231,6 +236,9 @@ class Graph:
         return task
 
 
+_Entry = tuple[Operation[Any], AccessSet, AccessSet]
+
+
 class _OperationList:
     """The first `count` operations of a program.
 
@@ -238,56 +246,56 @@ class _OperationList:
     share one growing list of entries.
     """
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, shorter: "_OperationList | None" = None) -> None:
         self.device = device
-        self.count = 0
-        self._is_watched = False
-        self.indices: dict[Any, int] = {}
-        self._entries: list[tuple[Operation[Any], AccessSet, AccessSet]] = []
+        self.indices: dict[Any, int] = shorter.indices if shorter else {}
+        self._entries: list[_Entry] = shorter._entries if shorter else []
         # For each value: the last operation to write it, and those that have read it since.
-        self._users: dict[int, list[int]] = {}
+        self._users: dict[int, list[int]] = shorter._users if shorter else {}
+        self._guard: AddressGuard = shorter._guard if shorter else AddressGuard()
+        self.count, self._tensor_count = len(self._entries), len(self._guard)
 
     def dependencies(self, read: AccessSet, written: AccessSet) -> list[int]:
         """Returns the earlier operations to wait for, because this one uses their values."""
+        if not (read.after or written.after):
+            return []
         writers = {self._users[value][0] for value in read.after}
         return sorted(writers.union(*(self._users[value] for value in written.after)))
 
     def appended(
-        self,
-        operation: Operation[Any],
-        read: AccessSet,
-        written: AccessSet,
-        is_watched: bool = False,
+        self, operation: Operation[Any], read: AccessSet, written: AccessSet
     ) -> "_OperationList":
         self.indices[operation] = self.count
         self._entries.append((operation, read, written))
         for value in read.after:
             self._users[value].append(self.count)
-        self._users.update({value: [self.count] for value in (*written.after, self.count)})
-        longer = _OperationList(self.device)
-        longer._users, longer._is_watched = self._users, self._is_watched or is_watched
-        longer.count, longer.indices, longer._entries = self.count + 1, self.indices, self._entries
-        return longer
+        for value in (*written.after, self.count):
+            self._users[value] = [self.count]
+        self._guard.add(operation.name, read.tensors + written.tensors)
+        return _OperationList(self.device, self)
 
     @functools.cached_property
     def operations(self) -> list[Operation[Any]]:
         return [operation for operation, _, _ in self._entries[: self.count]]
 
-    @functools.cached_property
-    def _accesses(self) -> list[tuple[str, AccessSet]]:
-        return [(op.name, each) for op, *both in self._entries[: self.count] for each in both]
+    @property
+    def _accesses(self) -> list[AccessSet]:
+        return [each for _, *both in self._entries[: self.count] for each in both]
 
     @functools.cached_property
     def generators(self) -> list[Any]:
-        return list({id(g): g for _, each in self._accesses for g in each.generators}.values())
+        return list({id(g): g for each in self._accesses for g in each.generators}.values())
 
     @property
     def tensors(self) -> list[Any]:
-        return [tensor for _, each in self._accesses for tensor in each.tensors]
+        return [tensor for each in self._accesses for tensor in each.tensors]
 
     @functools.cached_property
-    def guard(self) -> AddressGuard:
-        return AddressGuard(self._accesses)
+    def _is_watched(self) -> bool:
+        return any(operation._is_watched for operation in self.operations)
+
+    def check_addresses(self) -> None:
+        self._guard.check(self._tensor_count)
 
     @functools.cached_property
     def _copy_destinations(self) -> list[Any]:
@@ -297,10 +305,7 @@ class _OperationList:
 
     @functools.cached_property
     def _on_host(self) -> _native.Views:
-        views = _native.Views()
-        for _, each in self._accesses:
-            views.add_host_tensors(each.on_host)
-        return views
+        return self._guard.on_host(self._tensor_count)
 
     def follows(self) -> list[_native.Stream]:
         adapter = _frameworks.executor()
@@ -308,9 +313,9 @@ class _OperationList:
         return [] if stream is None else [stream]
 
     def start(self, begin: Callable[[list[_native.Stream], object], _native.Task]) -> Task[None]:
-        self.guard.check()
+        self.check_addresses()
         if self._is_watched:
-            _rng_ordering.watch()
+            _rng_ordering.follow_defaults()
         _frameworks.note_write(self._copy_destinations)
         follows = self.follows()
         for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []

@@ -32,17 +32,11 @@ def resource_of(item: Any) -> int | None:
     return DEFAULTS if adapter.is_default_generator(item) else id(item)
 
 
-def watch() -> _native.DrawWatch:
-    """Returns what reports an operation's undeclared draw from a default generator.
-
-    The draw is an error unless the stream assignment happens to order it. A generator's state does
-    not say which thread changed it, so a watched operation never runs beside one that declares its
-    draws. Call this again before each run, since NumPy's default generator can be replaced.
-    """
+def follow_defaults() -> None:
+    """Points `WATCH` at the default generators. Call it before each run, since they can change."""
     current = (_numpy_default(), _frameworks.executor())
     if _watched != current:
         _follow(*current)
-    return _WATCH
 
 
 def _follow(bit_generator: Any, adapter: _frameworks.Executor | None) -> None:
@@ -54,7 +48,7 @@ def _follow(bit_generator: Any, adapter: _frameworks.Executor | None) -> None:
     header = object.__basicsize__
     states = [(id(each) + header, type(each).__basicsize__ - header) for each in owners]
     ranges = [each for state in states for each in _ends(*state)]
-    _WATCH.ranges = ranges + (adapter.default_generator_memory() if adapter else [])
+    WATCH.ranges = ranges + (adapter.default_generator_memory() if adapter else [])
     _watched = (bit_generator, adapter)  # This keeps the memory alive.
 
 
@@ -77,8 +71,11 @@ def _report_draw() -> None:
     )
 
 
+# This reports an operation's undeclared draw from a default generator, which is an error unless the
+# stream assignment happens to order it. A generator's state does not say which thread changed it,
+# so a watched operation never runs beside one that declares its draws.
 # `random.gauss` keeps every other sample in an attribute.
-_WATCH = _native.DrawWatch([], functools.partial(getattr, _PYTHON, "gauss_next"), _report_draw)
+WATCH = _native.DrawWatch([], functools.partial(getattr, _PYTHON, "gauss_next"), _report_draw)
 _watched: tuple[Any, ...] = ()
 
 

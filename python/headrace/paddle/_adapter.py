@@ -41,7 +41,6 @@ class PaddleFramework(TrainingFramework):
     streams = _devices
     ranks = _rendezvous
     graphs = None
-    runs_concurrently = False  # All threads share Paddle's tracer and generator.
     steps = _steps.STEPS
 
     present_modes = staticmethod(_executor.present_modes)

@@ -79,10 +79,6 @@ def alias(tensor: Tensor) -> Tensor:
     return other
 
 
-def places(tensors: Sequence[Tensor]) -> list[Any]:
-    return [(each.data_ptr(), tuple(each.shape), tuple(each.strides)) for each in tensors]
-
-
 def aliases(_tensors: Sequence[Tensor]) -> list[Tensor]:
     return []
 

@@ -38,7 +38,6 @@ class TorchFramework(TrainingFramework):
     streams = _memory
     ranks = _rendezvous
     graphs = _executor
-    runs_concurrently = True
     steps = _steps.STEPS
 
     loading = staticmethod(_optimizer_loading.loading)

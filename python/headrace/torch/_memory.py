@@ -137,6 +137,7 @@ def extent(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 def places(tensors: Sequence[Tensor]) -> list[Any]:
+    """Returns a value for each tensor that changes with its address, shape or strides."""
     return _EXCHANGE.places(list(tensors))
 
 

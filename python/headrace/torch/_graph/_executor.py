@@ -41,6 +41,13 @@ class Modes(NamedTuple):
         for kind in filter(torch.is_autocast_enabled, self.device_types):
             stack.enter_context(torch.autocast(kind, enabled=False))
 
+    def thread_set_ups(self) -> list[Callable[[], object]]:
+        # OpenMP and MKL keep the count of `torch.set_num_threads` for each thread.
+        return [torch.init_num_threads] if self.device_types == ("cpu",) else []
+
+    def runs_concurrently(self) -> bool:
+        return True
+
 
 def present_modes(device: str) -> Modes:
     return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _device_types(device))
@@ -53,7 +60,8 @@ def node_counter() -> _native.ThreadCounter | None:
 def performer(
     fn: Callable[[], T], device: str, tensors: Sequence[Any]
 ) -> Callable[[int], T] | None:
-    kinds = list(filter(torch.is_autocast_enabled, _device_types(device)))
+    autocasts = _compat.is_any_autocast_enabled()
+    kinds = list(filter(torch.is_autocast_enabled, _device_types(device))) if autocasts else []
     for kind in kinds:
         fn = _under_present_autocast(fn, kind)
     if not _is_gpu(device):
@@ -101,9 +109,12 @@ def _keep_gradients(leaves: list[Tensor], stream: torch.cuda.Stream) -> None:
 
 
 def implied_by(item: Any) -> list[int]:
-    found = [item.grad] if _has_gradient(item) else []
-    if isinstance(item, torch.optim.Optimizer):
+    if _has_gradient(item):
+        found = [item.grad]
+    elif isinstance(item, torch.optim.Optimizer):
         found = [value for state in item.state.values() for value in state.values()]
+    else:
+        return []
     tensors = (_memory.local(each) for each in found if isinstance(each, Tensor))
     return [
         each.data_ptr() for each in tensors if each.numel() and not _memory.unsupported_reason(each)
