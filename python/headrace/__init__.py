@@ -31,7 +31,8 @@ from headrace._runtime._stream import Stream
 from headrace._runtime._task import Task
 from headrace._runtime._trace import trace
 from headrace._runtime._transfer import concat, copy, offload, reload, set_pinned_budget, split
-from headrace._state import _values  # noqa: F401  `_values` registers its type handlers.
+from headrace._state import _omegaconf, _standard_values, _values  # noqa: F401  They register types.
+from headrace._state._instances import register_type
 
 if TYPE_CHECKING:
     from headrace import lightning as lightning
@@ -69,6 +70,7 @@ __all__ = [
     "merge_traces",
     "offload",
     "open",
+    "register_type",
     "reload",
     "set_pinned_budget",
     "split",

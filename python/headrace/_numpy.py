@@ -12,6 +12,7 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._framework._frameworks import Description, Framework, register
 from headrace._state._flatten import FlatEntry
+from headrace._state._named_values import CLASS_TESTS
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
 from headrace._state._unflatten import restore_generator
@@ -220,6 +221,7 @@ _ARRAYS = TypeHandler(
 _GENERATORS = TypeHandler(_flatten_generator, _fill_generator, {"generator:numpy": _new_generator})
 register_type(np.ndarray, _ARRAYS)
 register_type(np.memmap, _ARRAYS)
+CLASS_TESTS.append(subclass_of(np.generic))
 for _kind in (np.random.Generator, np.random.RandomState, *_BIT_GENERATORS.values()):
     register_type(_kind, _GENERATORS)
 register_type(

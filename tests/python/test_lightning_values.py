@@ -7,6 +7,7 @@ import functools
 import pickle
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import lightning.pytorch as pl
@@ -76,13 +77,47 @@ def test_omegaconf_round_trips(run):
 @pytest.mark.parametrize("value", [torch.nn.ReLU(), print, Path, functools.partial(print)], ids=str)
 def test_what_needs_pickle_is_refused_by_its_path_before_training(run, value):
     trainer = trainer_with(ModelCheckpoint(run))
-    with pytest.raises(hr.UsageError, match=r"trainer\.hyper_parameters\.extra\.key: "):
+    with pytest.raises(hr.UsageError, match=r"trainer\.hyper_parameters\.extra\.key(\.func)?: "):
         trainer.fit(Model(extra={"key": value}), batches())
     assert trainer.global_step == 0
 
 
+def test_the_stand_ins_of_format_version_1_load(ckpt, run):
+    def stand_in(*content):
+        return ("#lightning", *content)
+
+    colour = stand_in("enum", f"{__name__}:Colour", 1)
+    point = stand_in("named_tuple", f"{__name__}:Point", (1, 2))
+    stored = [
+        stand_in("dataclass", f"{__name__}:Settings", {"colour": colour, "sizes": (point,)}),
+        stand_in("namespace", {"a": stand_in("attribute_dict", {"b": [1]})}),
+        stand_in("simple_namespace", {"a": stand_in("timedelta", 1, 2, 3)}),
+        stand_in("class", "torch.nn.modules.activation:GELU"),
+        stand_in("partial", "torch.optim.sgd:SGD", (), {"lr": 0.1}),
+        stand_in("omegaconf", {"a": 1}),
+        stand_in("state_dict", {"w": 1}, {"": {"version": 2}}),
+    ]
+    ckpt.save(0, {"trainer": {"values": stored}}).wait()
+    *values, partial, config, state_dict = hr.lightning.load(run)["values"]
+    assert values == [
+        Settings(Colour.RED, (Point(1, 2),)),
+        argparse.Namespace(a=pl.utilities.AttributeDict(b=[1])),
+        SimpleNamespace(a=timedelta(1, 2, 3)),
+        torch.nn.GELU,
+    ]
+    assert (partial.func, config.a) == (torch.optim.SGD, 1)
+    assert state_dict._metadata == {"": {"version": 2}}
+
+
+def test_loading_needs_the_class_of_a_hyper_parameter(run, monkeypatch):
+    fit(ModelCheckpoint(run), model=Model(extra=Colour.RED))
+    monkeypatch.delitem(globals(), "Colour")
+    with pytest.raises(hr.MismatchError, match="Colour, which is not known here; import it"):
+        hr.lightning.load(run)
+
+
 @pytest.mark.parametrize(
-    ("name", "words"), [("builtins:dict", "not the kind of class"), ("this:s", "import it")]
+    ("name", "words"), [("pathlib:Path", "not the kind of class"), ("this:s", "import it")]
 )
 def test_a_checkpoint_cannot_name_just_any_code(ckpt, run, name, words):
     ckpt.save(0, {"trainer": {"value": ("#lightning", "class", name)}}).wait()

@@ -194,6 +194,7 @@ def test_module_state_hooks(kind):
     getattr(layer, f"register_{kind}_hook")(lambda *_: None)
     counts = len(_compat.load_pre_hooks(layer)), sum(map(len, _compat.other_state_hooks(layer)))
     assert counts == ((1, 0) if kind == "load_state_dict_pre" else (0, 1))
+    assert len(_compat.load_post_hooks(layer)) == (kind == "load_state_dict_post")
 
 
 def test_optimizers_and_schedulers():

@@ -171,7 +171,7 @@ class Checkpointer:
         into_other_objects = self._trained.differs_from(state)
         taken = self._read(
             lambda found: plan_restore(
-                found, state, per_rank, self._rank, self._ranks, rename, cast
+                found, state, per_rank, self._rank, self._ranks, rename, cast, strict
             ),
             step,
             strict,

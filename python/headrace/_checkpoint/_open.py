@@ -80,7 +80,8 @@ class Checkpoint:
         load_kernels()
         rank, ranks = _frameworks.rank_and_size()
         self._read(
-            lambda found: plan_restore(found, state, per_rank, rank, ranks, rename, cast), strict
+            lambda found: plan_restore(found, state, per_rank, rank, ranks, rename, cast, strict),
+            strict,
         )
         return self.step
 

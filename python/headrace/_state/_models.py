@@ -138,11 +138,15 @@ class OptimizerLoader(abc.ABC):
         numbers: dict[Any, int] = {}
         by_name = parameters_by_saved_path(plan)
         unfit = {number_of[each] for each in skipped_parameters(plan) & number_of.keys()}
+        unpaired = {number_of.get(id(plan.parameters.get(n))) for n in plan.left_to_hooks} - {None}
         for position, name in enumerate(names):
             if provable or not isinstance(name, str):
                 number = by_position.get(name)
             else:
                 number = number_of.get(id(by_name.get(name)))
+            if number is None and name in plan.left_to_hooks:
+                # A module's hook may rename the parameter. PyTorch then goes by its position.
+                number = by_position[name] if by_position.get(name) in unpaired else None
             if number in unfit or plan.renamed.get(name, "") is None:
                 continue  # `rename` has skipped the parameter.
             if number is None:

@@ -43,11 +43,12 @@ def plan_restore(
     ranks: int,
     rename: Rename | None,
     cast: bool,
+    strict: bool,
 ) -> RestorePlan:
     resized_rank = None if checkpoint.ranks == ranks else rank
     plan = RestorePlan(checkpoint, in_place=True, resized_rank=resized_rank)
     plan.has_peers = ranks > 1
-    plan.cast = bool(cast)
+    plan.cast, plan.strict = bool(cast), bool(strict)
     for key, template in state.items():
         name = entry_name(key)
         choice = per_rank.get(key) if isinstance(per_rank, Mapping) else per_rank

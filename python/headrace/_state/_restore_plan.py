@@ -8,7 +8,7 @@ import functools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +49,7 @@ class RestorePlan:
         self.checkpoint = checkpoint
         self.walk = _native.Unflattener()
         self.has_peers = False
+        self.strict = True
         # This rank, if a different number of ranks saved the checkpoint.
         self.resized_rank = resized_rank
         self.in_place = in_place  # If this is false, every tensor is new and on the host.
@@ -85,6 +86,9 @@ class RestorePlan:
         # The ids of parameters that will not be filled, and whether modules have changed order.
         self.unfit: set[int] = set()
         self.reordered = False
+        # The paths of saved and of live tensors that a module's own loading code may yet pair up.
+        self.left_to_hooks: set[str] = set()
+        self._warnings: dict[str, None] = {}
         # Planning that runs after the walk, when every parameter has been seen.
         self.postponed: list[Callable[[], None]] = []
         self._actions: list[tuple[bool, str, Callable[[], object]]] = []
@@ -100,6 +104,32 @@ class RestorePlan:
     def mismatch(self, path: str, complaint: str) -> None:
         if path not in self.skipped:
             self.mismatches.append(printable(f"{path} {complaint}"))
+
+    def warn(self, message: str) -> None:
+        """Gives a warning once the restore has succeeded, and not for a plan that is dropped."""
+        self._warnings[printable(message)] = None
+
+    def warn_of_unsaved(self, path: str, keys: Collection[Any], outcome: str) -> None:
+        """Warns of a config's keys that the checkpoint lacks."""
+        if keys:
+            listed = ", ".join(map(str, keys))[:500]
+            self.warn(f"the checkpoint lacks these keys of {path}: {listed}; {outcome}")
+
+    def side_plan(self) -> "RestorePlan":
+        """Returns an empty plan for new values that are needed during the planning."""
+        side = RestorePlan(self.checkpoint, in_place=self.in_place)
+        side._warnings = self._warnings
+        return side
+
+    def read_now(self) -> None:
+        """Fills the tensors of a side plan, and runs its actions."""
+        if self.tensors:
+            for stream in self.complete().streams:
+                stream.synchronize()
+            wholes = zip(self.ids, (tuple(each.shape) for each in self.tensors), strict=True)
+            self.checkpoint.read([(i, shape, (0,) * len(shape)) for i, shape in wholes], self.views)
+        self._warnings = {}  # The main plan gives them.
+        self.finish()
 
     def then(self, path: str, action: Callable[[], object], *, last: bool = False) -> None:
         """Runs `action` after the tensors are filled, and after all other actions if `last`."""
@@ -138,6 +168,8 @@ class RestorePlan:
             except Exception as error:
                 message = f"{path} refused its saved state: {type(error).__name__}: {error}"
                 raise MismatchError(printable(message)) from error
+        for message in self._warnings:
+            warnings.warn(message, stacklevel=1)
 
 
 class SavedEntry:

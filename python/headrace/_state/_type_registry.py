@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace import _native
 from headrace._framework import _frameworks
+from headrace._state import _class_names
 
 if TYPE_CHECKING:
     from headrace._state._flatten import FlatEntry
@@ -40,6 +41,7 @@ COLLECTION_TYPES: dict[str, type[Any]] = {
 # A framework's adapter registers its handlers when it is imported, and these tags need that.
 _FRAMEWORK_OF_TAG = {
     **dict.fromkeys(("sparse", "size", "torch_dtype", "torch_device"), "torch"),
+    **dict.fromkeys(("subclass", "local"), "torch"),
     **dict.fromkeys(("array", "scalar", "numpy_dtype"), "numpy"),
 }
 _MOST_CACHED_TYPES = 1024
@@ -96,6 +98,12 @@ class TypeRegistry(dict[type, TypeHandler]):
         self.tags.update(tag.partition(":")[0] for tag in handler.builders)
         self.clear()
 
+    def has_exactly(self, kind: type) -> bool:
+        return self.supports(kind) and kind in self._exact
+
+    def supports(self, kind: type) -> bool:
+        return self[kind].flatten is not _refuse
+
     def __missing__(self, kind: type) -> TypeHandler:
         if kind not in self._exact:
             list(_frameworks.loaded())  # Importing an adapter registers its handlers.
@@ -114,8 +122,9 @@ class TypeRegistry(dict[type, TypeHandler]):
 def _refuse(entry: "FlatEntry", value: Any, path: str) -> Node:
     raise entry.refusal(
         path,
-        f"a {type(value).__qualname__} is not a tensor, a plain value, a random generator, or an "
-        "object with state_dict and load_state_dict; convert it to one of those, or leave it out",
+        f"a {type(value).__qualname__} is not a tensor, a plain value, a config or an object with "
+        f"a state dict; call {_class_names.registering_line(value)} before saving and restoring, "
+        "or leave it out",
     )
 
 

@@ -3,6 +3,7 @@
 The walk is in python/bindings/state/unflattener.cpp, which uses this module's public names.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -42,6 +43,9 @@ def unsaved_items(entry: SavedEntry, node: Node, had: dict[Any, Any], path: str)
     if unsaved:  # The keys were probably renamed, so the error also lists the saved ones.
         for key in (key for key in saved if key not in had):
             entry.plan.mismatch(join(path, key), "is not in the state")
+    if type(had) in {dict, collections.OrderedDict}:
+        lost = [key for key in had if type(key) is str and key not in saved and key not in unsaved]
+        entry.plan.warn_of_unsaved(path, lost, "each is removed")
     return unsaved
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._checks import is_text
+from headrace._state._class_names import find_class, name_of
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import (
@@ -125,15 +126,22 @@ def is_named_tuple(kind: type) -> bool:
 
 def _flatten_named_tuple(entry: FlatEntry, value: Any, path: str) -> Node:
     items = entry.flatten_all(value, path)
-    return {"named_tuple": items, "type": type(value).__name__, "fields": value._fields}
+    names = {"type": type(value).__name__, "class": name_of(type(value))}
+    return {"named_tuple": items, **names, "fields": value._fields}
 
 
 def _build_named_tuple(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     items = entry.unflatten_all(node["named_tuple"], target, path)
     fields = tuple(node["fields"])
-    # Importing the saved class would run code. With no target to take it from, a new class is made.
-    fits = is_named_tuple(type(target)) and target._fields == fields
-    return (type(target) if fits else _named_tuple_class(node["type"], fields))._make(items)
+
+    def fits(kind: Any) -> bool:
+        return is_named_tuple(kind) and kind._fields == fields
+
+    # Importing the saved class would run code, so a new class is made if it is not at hand.
+    kind = type(target) if fits(type(target)) else find_class(node.get("class", ""), fits)
+    if len(items) != len(fields):
+        raise ValueError(f"{path} has {len(items)} items for the fields {fields}")
+    return tuple.__new__(kind or _named_tuple_class(node["type"], fields), items)
 
 
 @functools.cache

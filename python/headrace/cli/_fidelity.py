@@ -44,6 +44,9 @@ def check_storable(tree: Node, weights: dict[str, Weight]) -> None:
             reasons |= {name: "is a part of a sparse tensor" for name in parts if name in weights}
         elif "view" in node and (name := node.get("tensor", node.get("array"))) in weights:
             reasons[name] = "holds views that overlap"
+        elif node.keys() & {"subclass", "local"}:
+            parts = (each.get("tensor") for each in _nodes_in(node))
+            reasons |= {name: "is a part of a tensor subclass" for name in parts if name in weights}
         elif "dtype" in node and node.get("array") in weights:
             reasons[node["array"]] = "is a NumPy array of a special dtype"
     if reasons:

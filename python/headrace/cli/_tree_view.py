@@ -12,6 +12,7 @@ from headrace.cli._terminal import size_text
 Row = tuple[str, str, str, str]
 
 _SEQUENCES = (*COLLECTION_TYPES, "named_tuple", "size", "sparse")
+_WRAPPERS = {"instance", "omegaconf", "subclass", "local"}
 _LONGEST_VALUE = 60
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = _LONGEST_VALUE
@@ -24,7 +25,7 @@ def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Ro
         label = "  " * level + label
         kind, children = _kind_and_children(node)
         if tensor := _tensor_at(node, entry):
-            yield label, *_tensor_columns(node, tensor)
+            yield label, *_tensor_columns(_content_of(node), tensor)
         elif id(node) in shown:
             yield label, f"the same {kind or 'value'} as {shown[id(node)]}", "", ""
         elif not children or _is_flat(node):
@@ -54,6 +55,7 @@ def _tensor_at(node: Node, entry: EntryMetadata) -> TensorMetadata | None:
 
 def _tensor_name(node: Node) -> Any:
     """Returns the name of the tensor that holds the node's elements, bytes or numbers, if any."""
+    node = _content_of(node)
     if not (isinstance(node, dict) and node):
         return None
     content = next(iter(node.values()))
@@ -89,6 +91,9 @@ def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     """
     if isinstance(node, list):
         return "list", _numbered(node)
+    if (content := _content_of(node)) is not node:
+        kind, children = _kind_and_children(content)
+        return _class_of(node) or kind, children
     for kind, items in node.items() if isinstance(node, dict) else ():
         if kind in MAPPING_TYPES and isinstance(items, list):
             labels = (key if isinstance(key, str) else _text(key) for key in items[::2])
@@ -98,12 +103,23 @@ def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     return "", None
 
 
+def _content_of(node: Node) -> Node:
+    """Returns the state in the node of an instance or the like, and any other node unchanged."""
+    tags = _WRAPPERS & node.keys() if isinstance(node, dict) else None
+    return _content_of(node[min(tags)]) if tags else node
+
+
+def _class_of(node: dict[str, Any]) -> str:
+    return "OmegaConf" if "omegaconf" in node else str(node.get("class", "")).rpartition(":")[2]
+
+
 def _numbered(items: list[Node]) -> list[tuple[str, Node]]:
     return [(str(i), item) for i, item in enumerate(items)]
 
 
 def _is_flat(node: Node, levels: int = 4) -> bool:
     """Whether the node fits on one row, because it is shallow and holds no tensor or mapping."""
+    node = _content_of(node)
     kind, children = _kind_and_children(node)
     if children is None:
         return _tensor_name(node) is None
@@ -113,6 +129,9 @@ def _is_flat(node: Node, levels: int = 4) -> bool:
 
 
 def _text(node: Node) -> str:
+    if (content := _content_of(node)) is not node:
+        text = _text(content)
+        return _class_of(node) + (text if text.startswith("(") else f"({text})")
     kind, children = _kind_and_children(node)
     if children is None:
         return _leaf_text(node)
@@ -127,6 +146,10 @@ def _text(node: Node) -> str:
 def _leaf_text(node: Any) -> str:
     if not isinstance(node, dict):
         return _SHORT.repr(node)
+    if "enum" in node:
+        return f"{_class_of(node)}.{node['enum']}"
+    if "reference" in node:
+        return str(node["reference"])[:_LONGEST_VALUE]
     if "generator" in node:
         return f"generator ({node.get('type')})"
     try:

@@ -11,6 +11,7 @@ import torch
 from headrace._base._errors import UsageError
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
+from headrace._state._class_names import classes_required
 from headrace.lightning import _links
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_checkpoint
@@ -34,7 +35,8 @@ def load_with_folder(
     if not _is_folder(path):
         options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
         return pl.plugins.TorchCheckpointIO().load_checkpoint(os.fspath(path), **options), None
-    folder, state = _read(Path(path).expanduser().resolve())
+    with classes_required():
+        folder, state = _read(Path(path).expanduser().resolve())
     if "trainer" not in state:
         raise UsageError(f"{path} was not saved through Lightning; open it with hr.Checkpointer")
     return as_checkpoint(state), folder

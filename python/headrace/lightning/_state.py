@@ -13,14 +13,15 @@ from headrace._state._flatten import FlatEntry, FlatState
 from headrace._state._type_registry import Node, TypeHandler, register_type
 from headrace._state._values import flatten_container
 from headrace.lightning._package import pl
-from headrace.lightning._stand_ins import LIGHTNING_TYPES, rebuild
+from headrace.lightning._stand_ins import rebuild
+from headrace.lightning._types import LIGHTNING_TYPES
 from headrace.torch import _memory, _steps
 from headrace.torch._state import _tensor_handlers, _wrapper_aliases
 
 
 @dataclass
 class _Entry:
-    """A part of Lightning's checkpoint dict, in which values may be stored as stand-ins."""
+    """A part of Lightning's checkpoint dict."""
 
     members: dict[str, Any]
     # For the module's state dict, the trainer that tells which tensors the optimizers write.

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from headrace import _native
 from headrace._framework._frameworks import (
@@ -15,6 +16,7 @@ from headrace._framework._frameworks import (
     TrainingFramework,
     register_training,
 )
+from headrace._state._named_values import CLASS_TESTS
 from headrace._state._type_registry import TypeHandler, register_type, subclass_of
 from headrace._state._unflatten import DICT_OBSERVERS
 from headrace.torch import _compat, _dtensor, _memory, _steps, _tracing
@@ -105,3 +107,4 @@ register_type(_loader.is_loader, TypeHandler(_loader.flatten_loader, _loader.fil
 DICT_OBSERVERS.update(
     dict.fromkeys(("param_groups", _compat.LAST_LR), _bare_state_dicts.follow_state_dict)
 )
+CLASS_TESTS.extend(map(subclass_of, (Module, Optimizer, LRScheduler)))

@@ -62,6 +62,7 @@ OPTIMIZER_LOAD_HOOKS = "_optimizer_load_state_dict_pre_hooks"
 step_post_hooks = attrgetter("_optimizer_step_post_hooks")
 load_method = attrgetter(LOAD_METHOD)
 load_pre_hooks = attrgetter("_load_state_dict_pre_hooks")
+load_post_hooks = attrgetter("_load_state_dict_post_hooks")
 other_state_hooks = attrgetter(
     "_load_state_dict_post_hooks", "_state_dict_hooks", "_state_dict_pre_hooks"
 )

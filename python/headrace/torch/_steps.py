@@ -19,9 +19,10 @@ _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 def written_by(optimizer: Optimizer) -> Iterator[Any]:
     """Yields the parameters and state that the optimizer's step may write."""
-    for group in optimizer.param_groups:
+    # An optimizer that wraps others may have no groups or no state.
+    for group in getattr(optimizer, "param_groups", ()):
         yield from group["params"]
-    for state in list(optimizer.state.values()):
+    for state in list(getattr(optimizer, "state", {}).values()):
         yield from list(state.values()) if isinstance(state, dict) else ()
 
 

@@ -4,6 +4,18 @@ from typing import Any
 
 from torch.nn import Module
 
+NEEDS_ITS_LAYER = (
+    "it is a quantized weight of bitsandbytes, whose scales only its layer saves; put the layer or "
+    "the model in the state"
+)
+
+
+def is_quantized(weight: Any) -> bool:
+    kind = type(weight).__name__
+    if kind == "Params4bit":
+        return weight.quant_state is not None
+    return kind == "Int8Params" and not weight.is_floating_point()
+
 
 def load_quantization(layer: Module, prefix: str, state: dict[str, Any]) -> None:
     """Gives `layer` its quantization state, and removes that from `state`.

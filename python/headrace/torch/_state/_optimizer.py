@@ -1,6 +1,7 @@
 """The type handler for optimizers. State follows its parameter's name, and keeps its dtype."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from headrace._state import _models
-from headrace._state._flatten import FlatEntry, join
+from headrace._state._flatten import FlatEntry, join, to_json
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import fill_stateful, unflatten_for_loader
-from headrace.torch import _dtensor, _memory
-from headrace.torch._state import _master_weights, _tensor_handlers
+from headrace.torch import _compat, _dtensor, _memory
+from headrace.torch._state import _master_weights, _subclasses, _tensor_handlers
 from headrace.torch._state._optimizer_loading import loading
 from headrace.torch._state._strides import strides_for
 
@@ -32,6 +33,7 @@ def _has_stock_form(optimizer: Optimizer, state: Any) -> bool:
     """Whether the state dict has PyTorch's usual form. If not, it is stored like any other."""
     return (
         isinstance(state, dict)
+        and hasattr(optimizer, "param_groups")  # One that wraps another may have none.
         and {"state", "param_groups"} <= state.keys()
         and [len(group["params"]) for group in state["param_groups"]]
         == [len(group["params"]) for group in optimizer.param_groups]
@@ -77,8 +79,9 @@ def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node
         for values in state["state"].values():
             if isinstance(values, dict):
                 flat.optimized.update(map(id, map(_memory.local, values.values())))
+        states = _subclasses.with_rank_pieces(optimizer, state["state"])
         named = state | {
-            "state": {names.get(key, key): values for key, values in state["state"].items()},
+            "state": {names.get(key, key): values for key, values in states.items()},
             "param_groups": [
                 group | {"params": [names[number] for number in group["params"]]}
                 for group in state["param_groups"]
@@ -100,7 +103,10 @@ def flatten_optimizer(entry: FlatEntry, optimizer: Optimizer, path: str) -> Node
 
 def fill_optimizer(entry: SavedEntry, node: Node, optimizer: Optimizer, path: str) -> Optimizer:
     is_partition = isinstance(node, dict) and "partition" in node
-    entry.needs_same_ranks |= is_partition
+    is_resized = entry.plan.resized_rank is not None
+    entry.needs_same_ranks |= is_partition or (
+        is_resized and '"local":' in to_json(node, entry.labels)
+    )
     if is_partition and (partition := _partition_of(optimizer)):
         fill_optimizer(entry, node, partition, path)
         entry.plan.then(path, lambda: _copy_settings(partition, optimizer), last=True)
@@ -135,6 +141,8 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         self.state = state
         # State tensors are kept by stored id, so that shared ones stay shared.
         self.made: dict[int, Tensor] = {}
+        # The group, name and present value of each setting that is hidden from the hooks.
+        self.unsaved_settings: list[tuple[int, str, Any]] = []
 
     def plan(self, saved: dict[str, Node]) -> None:
         entry, path = self.entry, self.path
@@ -148,6 +156,9 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         if shapes is None and now not in {None, *_FACTORED}:
             # A state dict that the user saved directly records no shapes.
             shapes = [self._shape_in(saved_states.get(name)) for name in names]
+        if self._is_left_to_hooks(groups):
+            self._plan_as_saved(saved, groups, saved_states)
+            return
         numbers = self._match_parameters(names, shapes)
         self._plan_groups(groups, numbers)
         strides = entry.unflatten(saved.pop("param_strides", None), ABSENT, path) or {}
@@ -177,6 +188,42 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
                 entry, node, self.state.get(key), join(path, key)
             )
         entry.plan.then(path, self._load)
+
+    def _has_load_hooks(self) -> bool:
+        return bool(vars(self.optimizer).get(_compat.OPTIMIZER_LOAD_HOOKS))
+
+    def _is_left_to_hooks(self, groups: list[dict[str, Any]]) -> bool:
+        """Whether PyTorch would refuse the saved groups, unless the load hooks adapt them."""
+        saved, live = (
+            [len(g["params"]) for g in each] for each in (groups, self.state["param_groups"])
+        )
+        return saved != live and self.entry.plan.strict and self._has_load_hooks()
+
+    def _plan_as_saved(
+        self, saved: dict[str, Node], groups: list[dict[str, Any]], states: dict[Any, Node]
+    ) -> None:
+        """Plans to load the state dict as it was saved, with its parameters numbered in order."""
+        entry, plan, path = self.entry, self.entry.plan, self.path
+        names = [name for group in groups for name in group["params"]]
+        numbers = dict(zip(names, itertools.count(), strict=False))
+        saved.pop("param_strides", None)
+        if entry.items(saved.pop(_models.WEIGHTS, None)):
+            plan.mismatch(path, "was saved with master weights, and with other parameter groups")
+        self.state = {
+            k: unflatten_for_loader(entry, v, None, join(path, k)) for k, v in saved.items()
+        }
+        self.state["param_groups"] = [
+            group | {"params": [numbers[name] for name in group["params"]]} for group in groups
+        ]
+        self.state["state"] = {}
+        for name, node in states.items():
+            where = join(join(path, "state"), name)
+            for key, each in (entry.items(node) or {}).items():
+                if type(each) is dict and "sharded" in each:
+                    plan.sharding_templates[join(where, key)] = plan.parameters.get(name)
+            value = unflatten_for_loader(entry, node, None, where)
+            self.state["state"][numbers.get(name, name)] = value
+        plan.then(path, self._load)
 
     def _shape_of(self, parameter: Tensor) -> torch.Size | None:
         return None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
@@ -213,6 +260,9 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
             elif each and uses[source := min(each)] > 1:
                 plan.mismatch(where, f"has only a part of the saved group {source}; {remedy}")
             elif each:
+                if self._has_load_hooks():  # A hook may look for settings that were not saved.
+                    for key in packed.keys() - groups[source].keys() - {"param_names"}:
+                        self.unsaved_settings.append((index, key, packed.pop(key)))
                 packed.update(
                     {k: v for k, v in groups[source].items() if k not in {"params", "param_names"}}
                 )
@@ -235,6 +285,12 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         values = {}
         for key, each in saved.items():
             stored = entry.stored(each) if kind_of(each) == "tensor" else None
+            if kind_of(each) in _subclasses.TAGS:
+                where = join(path, key)
+                values[key] = _subclasses.refill_or_build(
+                    entry, each, live.get(key), parameter, where
+                )
+                continue
             if stored is None:
                 values[key] = unflatten_for_loader(entry, each, live.get(key), join(path, key))
                 continue
@@ -268,6 +324,8 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         old_groups = optimizer.param_groups
         with loading(optimizer):
             optimizer.load_state_dict(self.state)
+        for index, key, value in self.unsaved_settings:
+            optimizer.param_groups[index].setdefault(key, value)
         # A captured graph may hold the address of a setting that is a tensor.
         for old, new in zip(old_groups, optimizer.param_groups, strict=True):
             for key, value in new.items():

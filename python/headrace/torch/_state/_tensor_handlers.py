@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from headrace._base._errors import UsageError
+from headrace._state import _instances
 from headrace._state._flatten import FlatEntry, join
 from headrace._state._restore_plan import ABSENT, SavedEntry, TensorMetadata
 from headrace._state._tensor_loader import TensorLoader
@@ -22,6 +23,7 @@ from headrace._state._type_registry import (
 )
 from headrace._state._unflatten import restore_generator
 from headrace.torch import _compat, _dtensor, _memory
+from headrace.torch._state import _bitsandbytes, _subclasses
 from headrace.torch._state._strides import strides_for
 
 LOADER = TensorLoader(
@@ -34,6 +36,8 @@ _HOST = torch.device("cpu")
 def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     node = flatten_elements(entry, tensor, path)
     if isinstance(tensor, Parameter):
+        if _bitsandbytes.is_quantized(tensor):
+            raise entry.refusal(path, _bitsandbytes.NEEDS_ITS_LAYER)
         entry.state.parameter_names.setdefault(id(tensor), entry.full_path(path))
         node["parameter"] = tensor.requires_grad
     elif tensor.requires_grad:
@@ -43,6 +47,8 @@ def flatten_tensor(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
 
 def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
     if _memory.unsupported_reason(tensor):
+        if _subclasses.is_composite(tensor):
+            return _subclasses.flatten(entry, tensor, path)
         if _dtensor.is_dtensor(tensor):
             return _flatten_shards(entry, tensor, path)
         if tensor.layout is torch.sparse_coo:
@@ -77,6 +83,10 @@ def _flatten_shards(entry: FlatEntry, tensor: Any, path: str) -> Node:
 def fill_tensor(entry: SavedEntry, node: Node, tensor: Tensor, path: str) -> Any:
     if tensor.layout is torch.sparse_coo and kind_of(node) == "sparse":
         return _fill_sparse(entry, node, tensor, path)
+    if _subclasses.is_composite(tensor) or (
+        type(node) is dict and ("subclass" in node or "local" in node)
+    ):
+        return _subclasses.fill(entry, node, tensor, path)
     return LOADER.fill_tensor(entry, node, tensor, path)
 
 
@@ -182,11 +192,15 @@ def _new_generator(entry: SavedEntry, node: Node, _target: Any, path: str) -> An
     return fill_generator(entry, node, torch.Generator(device_type), path)
 
 
-def _dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch)[name]
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"{name} is not a dtype")
-    return dtype
+def _constant_name(constant: Any) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _constant_named(kind: type, name: str) -> Any:
+    constant = vars(torch)[name]
+    if not isinstance(constant, kind):
+        raise TypeError(f"{name} is not a {kind.__name__}")
+    return constant
 
 
 _BUILDERS = {"tensor:torch": _new_tensor, "sparse": _new_sparse}
@@ -195,5 +209,10 @@ register_type(Tensor, TypeHandler(flatten_tensor, fill_tensor, _BUILDERS))
 register_type(subclass_of(Tensor), TypeHandler(flatten_tensor, fill_tensor))
 register_type(torch.Generator, _GENERATORS)
 register_type(torch.Size, tagged("size", list, torch.Size))
-register_type(torch.dtype, tagged("torch_dtype", lambda d: str(d)[len("torch.") :], _dtype_named))
+register_type(
+    torch.dtype,
+    tagged("torch_dtype", _constant_name, functools.partial(_constant_named, torch.dtype)),
+)
+for _kind in (torch.layout, torch.memory_format, torch.qscheme):
+    _instances.register_conversion(_kind, _constant_name, functools.partial(_constant_named, _kind))
 register_type(torch.device, tagged("torch_device", str, torch.device))
