@@ -81,6 +81,12 @@ void sync(const fs::path& path) {
     throw std::system_error(errno, std::generic_category(), path);
 }
 
+// The cheapest checksum, which the peer uses since the library checks every byte.
+std::uint32_t sum_of(const hr::Tensor& tensor) {
+  const auto* words = static_cast<const std::uint32_t*>(tensor.data);
+  return std::reduce(words, words + count_of(tensor));
+}
+
 Sides copying(const Tensors& sources) {
   const Tensors outs = each_of(sources, alike);
   return {[=] { hr::copy(outs, sources).wait(); },
@@ -163,8 +169,11 @@ Sides saving(const Tensors& sources, const fs::path& directory) {
   const auto write = [=] {
     std::ofstream file(directory / "partial", std::ios::binary);
     file.exceptions(std::ios::failbit | std::ios::badbit);
-    for (const hr::Tensor& each : sources)
+    for (const hr::Tensor& each : sources) {
+      const std::uint32_t sum = sum_of(each);
+      file.write(reinterpret_cast<const char*>(&sum), sizeof(sum));
       file.write(static_cast<char*>(each.data), static_cast<std::streamsize>(each.bytes()));
+    }
     file.close();
     sync(directory / "partial");
     fs::rename(directory / "partial", directory / "peer");
@@ -173,8 +182,12 @@ Sides saving(const Tensors& sources, const fs::path& directory) {
   const auto read = [=] {
     std::ifstream file(directory / "peer", std::ios::binary);
     file.exceptions(std::ios::failbit | std::ios::badbit);
-    for (const hr::Tensor& each : outs)
+    for (const hr::Tensor& each : outs) {
+      std::uint32_t sum = 0;
+      file.read(reinterpret_cast<char*>(&sum), sizeof(sum));
       file.read(static_cast<char*>(each.data), static_cast<std::streamsize>(each.bytes()));
+      if (sum != sum_of(each)) throw std::runtime_error("the peer's file is damaged");
+    }
   };
   const auto restore = [=, state = state_of(outs)]() mutable { checkpointer->restore(state); };
   return {save, write, outs, restore, read};

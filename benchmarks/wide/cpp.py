@@ -24,8 +24,8 @@ PEERS = {
     "concat": "memcpy",
     "split": "memcpy",
     "transpose": "a loop over tiles",
-    "save": "fwrite, synced",
-    "restore": "fread",
+    "save": "a stream and a sum, synced",
+    "restore": "a stream and a sum",
 }
 
 

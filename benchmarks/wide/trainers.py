@@ -4,6 +4,7 @@ A run saves at every step, and the stock trainers' files are synced as ours are.
 """
 
 import copy
+import gc
 import itertools
 import logging
 import shutil
@@ -141,6 +142,7 @@ CASES = [
 
 def measure(settings: Settings) -> Iterator[Figure]:
     torch.set_num_threads(1)
+    gc.freeze()  # The Trainer's own collections would otherwise outlast a short run.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()

@@ -343,6 +343,16 @@ def test_a_scheduler_resumes_in_the_middle_of_its_cycle(ckpt, make):
     assert rates(fresh) == rates(live)
 
 
+def test_an_optimizer_of_thousands_of_parameters_gets_its_gradients_back(ckpt):
+    weights = nn.ParameterList([paddle.create_parameter([1], "float32") for _ in range(2000)])
+    state = {"model": weights, "optim": optimizer.SGD(parameters=weights.parameters())}
+    weights[7].sum().backward()
+    ckpt.save(1, state).wait()
+    weights[8].sum().backward()
+    ckpt.restore(state)
+    assert [index for index, each in enumerate(weights) if each.grad is not None] == [7]
+
+
 def test_an_optimizer_may_list_a_parameter_twice(ckpt):
     def make():
         layer = nn.Linear(2, 2)

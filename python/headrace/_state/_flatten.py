@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from headrace import _native
 from headrace._base._checks import is_text, printable
 from headrace._base._errors import UsageError
@@ -139,6 +137,8 @@ class FlatEntry:
 
     def add_data(self, data: bytes, dtype: str, path: str) -> Node:
         """Stores the bytes of a long value as a tensor, and returns a node that refers to it."""
+        import numpy as np
+
         array = np.frombuffer(data, dtype)
         self.state.constant.add(id(array))
         return {"data": self._add(array, DATA_PREFIX + path)}

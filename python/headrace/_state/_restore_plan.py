@@ -11,8 +11,6 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from headrace import _native
 from headrace._base._checks import printable
 from headrace._base._errors import DamageError, Error, MismatchError
@@ -23,7 +21,7 @@ from headrace._state._type_registry import MAPPING_TYPES, Node, kind_of
 
 # The target of a node for which the state has no value.
 ABSENT: Any = object()
-_NUMBER_TYPES = {"BOOL": np.bool_, "I64": np.int64, "F64": np.float64}
+_NUMBER_TYPES = {"BOOL": "bool", "I64": "int64", "F64": "float64"}
 
 
 class TensorMetadata(NamedTuple):
@@ -278,6 +276,8 @@ class SavedEntry:
 
     def numbers(self, reference: Node) -> list[Any]:
         """Returns the items of a long list of numbers."""
+        import numpy as np
+
         dtype = _NUMBER_TYPES[self._tensors[reference["data"]][1]]
         return np.frombuffer(self.data(reference), dtype).tolist()  # type: ignore[no-any-return]
 

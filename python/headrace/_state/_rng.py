@@ -5,8 +5,6 @@ import random
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, register_type, subclass_of
 from headrace._state._unflatten import fill_stateful
@@ -19,9 +17,13 @@ class GlobalRng(abc.ABC):
     """The global generators of Python and NumPy. A subclass adds those of its framework."""
 
     def state_dict(self) -> dict[str, Any]:
+        import numpy as np
+
         return {"python": random.getstate(), "numpy": np.random.get_state()}  # noqa: NPY002
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        import numpy as np
+
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])  # noqa: NPY002
 
@@ -38,6 +40,8 @@ class GlobalRng(abc.ABC):
 
         Each rank gets sequences that no rank has used, and the same ones at every such resume.
         """
+        import numpy as np
+
         sequence = np.random.SeedSequence([*self._entropy(state), step], spawn_key=[rank])
         seeds = sequence.generate_state(3, np.uint64)
         random.seed(int(seeds[0]))

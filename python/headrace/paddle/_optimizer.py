@@ -138,7 +138,7 @@ class _PaddleOptimizerLoader(_models.OptimizerLoader):
             number: self._plan_state(saved_states.get(name), number, live[number], name)
             for name, number in numbers.items()
         }
-        had = dict(zip(names, self.saved["has_gradient"], strict=True))
+        had = dict(zip(names, self._unflatten("has_gradient"), strict=True))
         gradients = {number: had[name] for name, number in numbers.items()}
         plan.then(path, lambda: self._load(states, gradients))
         self._plan_learning_rate()
