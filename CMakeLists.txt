@@ -37,7 +37,7 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   src/*.cpp backends/host/*.cpp backends/gpu/*.cpp backends/nccl/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/src/simd/")  # those are built once for each instruction set
-add_library(headrace STATIC ${sources} src/simd/dispatch.cpp)
+add_library(headrace STATIC ${sources} src/simd/crc32.cpp src/simd/dispatch.cpp)
 add_library(headrace::headrace ALIAS headrace)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

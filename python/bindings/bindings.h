@@ -34,6 +34,7 @@ void bind_sharded_copy(nb::module_& module);
 void bind_state(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_source(nb::module_& module);
+void bind_foreign(nb::module_& module);
 void bind_directory(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_signals(nb::module_& module);

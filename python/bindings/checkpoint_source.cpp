@@ -47,8 +47,9 @@ nb::object entry_row(CheckpointSource& self, const std::string& name, std::optio
 nb::list file_rows(const CheckpointSource& self) {
   nb::list rows;
   for (const FileRecord& file : self.manifest().files) {
-    rows.append(
-        nb::make_tuple(file.name, file.header_bytes + file.data_bytes, file.header_bytes == 0));
+    if (file.name.empty()) continue;  // It holds a foreign checkpoint's embedded arrays.
+    const bool is_attached = file.header_bytes == 0 && !self.is_foreign();
+    rows.append(nb::make_tuple(file.name, file.header_bytes + file.data_bytes, is_attached));
   }
   return rows;
 }
@@ -85,6 +86,7 @@ void bind_checkpoint_source(nb::module_& module) {
   nb::class_<CheckpointSource>(module, "CheckpointSource")
       .def(nb::init<const Path&>(), WithoutGil())
       .def_prop_ro("summary", [](const CheckpointSource& self) { return self.manifest().summary; })
+      .def_prop_ro("is_foreign", &CheckpointSource::is_foreign)
       .def("files", &file_rows)
       .def("entry_names", [](CheckpointSource& self) { return self.metadata().entry_names(); })
       .def("entry", &entry_row, nb::arg(), nb::arg().none())

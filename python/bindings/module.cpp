@@ -23,6 +23,7 @@ NB_MODULE(_native, module) {
   bind_checkpoint(module);
   bind_state(module);
   bind_checkpoint_source(module);
+  bind_foreign(module);
   bind_directory(module);
   bind_checkpointer(module);
   bind_signals(module);

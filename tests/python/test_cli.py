@@ -194,7 +194,8 @@ def test_reading_writes_nothing(cli, run, out):
 @pytest.mark.parametrize("command", ["show", "verify", "export"])
 def test_a_checkpoint_that_goes_is_not_damage(cli, run, out, monkeypatch, command):
     save(run, 1)
-    inspect = _native.CheckpointSource
+    opener = "Checkpoint" if command == "export" else "CheckpointSource"
+    inspect = getattr(_native, opener)
 
     def after_the_next_save(folder):
         if folder.name == "step-1":
@@ -202,7 +203,7 @@ def test_a_checkpoint_that_goes_is_not_damage(cli, run, out, monkeypatch, comman
                 ckpt.save(2, {"model": {"w": np.ones(1)}})
         return inspect(folder)
 
-    monkeypatch.setattr(_native, "CheckpointSource", after_the_next_save)
+    monkeypatch.setattr(_native, opener, after_the_next_save)
     facts = cli(command, run, *[out] * (command == "export"), "--json")
     assert facts.get("checkpoints", [facts])[0]["step"] == 2
 

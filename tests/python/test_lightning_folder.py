@@ -69,9 +69,10 @@ def test_the_command_reads_a_run(run, tmp_path, capsys):
     fit(Stock(run, "stock"))
     trainer = fit(ModelCheckpoint(run, save_last=True))
     assert main(["ls", str(run)]) == main(["verify", str(run)]) == 0
-    out, err = capsys.readouterr()
+    out = capsys.readouterr().out
     assert "step-2 (epoch=0-step=2.ckpt, last.ckpt)" in out
-    assert "cannot read: stock.ckpt" in err
+    assert "stock.ckpt [foreign]" in out
+    assert "stock.ckpt: whole" in out
     assert main(["export", str(run / "last.ckpt"), str(tmp_path / "out"), "--prefix", "net"]) == 0
     weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(weights, dict(trainer.model.net.state_dict()), rtol=0, atol=0)

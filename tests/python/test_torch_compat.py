@@ -44,6 +44,13 @@ def test_the_fields_of_a_tensor_are_found():
     assert _storage.tensor_offsets() is not None
 
 
+def test_transformers_lists_the_keys_that_its_models_ignore():
+    from transformers import GPT2Config, GPT2Model
+
+    model = GPT2Model(GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=4, n_positions=4))
+    assert any(re.search(each, "h.0.attn.bias") for each in _compat.obsolete_key_patterns(model))
+
+
 def test_a_missing_function_raises_only_when_it_is_called():
     function = find_private(torch, "_C._absent")
     with pytest.raises(AttributeError, match=r"needs torch\._C\._absent"):

@@ -10,6 +10,7 @@ from headrace import _native
 from headrace._base._checks import expanded_path, whole_number
 from headrace._base._errors import DamageError, UsageError, warn_caller
 from headrace._checkpoint._step_folder import is_checkpoint
+from headrace._foreign import _layouts, _runs
 from headrace._framework import _frameworks
 from headrace._runtime import _active_runs
 from headrace._runtime._stream import load_kernels
@@ -96,15 +97,22 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
     """Opens a checkpoint for reading. It writes nothing, and needs no other rank.
 
     `path` is one checkpoint, or a run. Of a run it takes `step`, or else the newest checkpoint
-    that no rollback has abandoned.
+    that no rollback has abandoned. A checkpoint may also be a file of `torch.save`, a folder of
+    `torch.distributed.checkpoint`, a safetensors file or a Hugging Face folder. None runs any code.
     """
     if not (text := expanded_path("path", path)):
         raise UsageError("the path is empty")
     where = Path(text).absolute()
     step = None if step is None else whole_number("step", step)
-    if where.name == "manifest.json":
+    if where.name == "manifest.json" or _layouts.is_part_of_step(where):
         where = where.parent
-    opened = open_step(where) if is_checkpoint(where) else _open_in_run(where, step)
+    if is_checkpoint(where):
+        opened = open_step(where)
+    elif foreign := foreign_choice(where, step):
+        native, saved_step, _ = _layouts.read(foreign)
+        opened = Checkpoint(native, foreign, saved_step, {})
+    else:
+        opened = _open_in_run(where, step)
     if step not in {None, opened.step}:
         raise UsageError(f"{where} is a checkpoint of step {opened.step}, not of step {step}")
     return opened
@@ -119,10 +127,26 @@ def open_step(folder: Path) -> Checkpoint:
     return Checkpoint(native, folder, summary.step, summary.metrics)
 
 
+def foreign_choice(path: Path, step: int | None) -> Path | None:
+    """Returns the checkpoint that `open` takes at a path, if that is one of another tool."""
+    if not path.is_dir():
+        return path if _layouts.is_foreign(path) else None
+    if steps := _steps_of(path, step):
+        newest = steps[-1]
+        if not newest.is_stock:
+            return None
+        if not newest.problem and _layouts.is_foreign(newest.folder):
+            return newest.folder
+    if step is None and _layouts.is_foreign(path):
+        return path
+    return _runs.choose_in(path, step) or (path if _layouts.is_foreign(path) else None)
+
+
 def _open_in_run(run: Path, step: int | None) -> Checkpoint:
     """Opens the newest of a run's steps that can be opened, even while a job deletes older ones."""
     if not run.is_dir():
-        raise UsageError(f"{run} {'is not a checkpoint' if run.exists() else 'does not exist'}")
+        unknown = "was written neither by torch.save nor as safetensors, or is empty"
+        raise UsageError(f"{run} {unknown if run.exists() else 'does not exist'}")
     damage: dict[Path, str] = {}
     while choices := [each for each in _steps_of(run, step) if each.folder not in damage]:
         chosen = choices[-1]

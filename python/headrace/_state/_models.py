@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace._state._attributes import held_by
 from headrace._state._flatten import FlatEntry, join
-from headrace._state._renaming import parameters_by_saved_path, skipped_parameters
+from headrace._state._renaming import full_paths, parameters_by_saved_path, skipped_parameters
 from headrace._state._restore_plan import RestorePlan, SavedEntry
 from headrace._state._tensor_loader import TensorLoader
 from headrace._state._type_registry import Flatten, Node, framework_of, kind_of
@@ -136,18 +136,18 @@ class OptimizerLoader(abc.ABC):
             return has_shape and id(parameter) not in plan.unfit
 
         numbers: dict[Any, int] = {}
-        by_name = parameters_by_saved_path(plan)
+        paths, by_path = full_paths(plan, names, number_of), parameters_by_saved_path(plan)
         unfit = {number_of[each] for each in skipped_parameters(plan) & number_of.keys()}
         unpaired = {number_of.get(id(plan.parameters.get(n))) for n in plan.left_to_hooks} - {None}
         for position, name in enumerate(names):
             if provable or not isinstance(name, str):
                 number = by_position.get(name)
             else:
-                number = number_of.get(id(by_name.get(name)))
+                number = number_of.get(id(by_path.get(paths[position])))
             if number is None and name in plan.left_to_hooks:
                 # A module's hook may rename the parameter. PyTorch then goes by its position.
                 number = by_position[name] if by_position.get(name) in unpaired else None
-            if number in unfit or plan.renamed.get(name, "") is None:
+            if number in unfit or plan.renamed.get(paths[position], "") is None:
                 continue  # `rename` has skipped the parameter.
             if number is None:
                 plan.mismatch(path, f"does not optimize parameter {name}, as it did")

@@ -1,7 +1,7 @@
 """Applies the `rename` of a restore to a saved tree, and to the names in a saved optimizer."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from headrace._base._errors import UsageError
@@ -26,6 +26,26 @@ def check_rename(rename: Any) -> None:
 def renamed(plan: RestorePlan, tree: Node, name: str, target: Any, rename: Rename) -> Node:
     """Returns an entry's tree with its tensors under their new names, which the plan records."""
     return _nested(_Renamer(plan, name, rename).walk(tree, target, "", []), target)
+
+
+def full_paths(plan: RestorePlan, names: Sequence[Any], optimized: Container[int]) -> list[Any]:
+    """Returns the full paths, as they were saved, of the parameters that an optimizer names.
+
+    Other tools name a parameter within its model. That model is taken to be the one with which the
+    most names lead to the parameters whose ids are in `optimized`.
+    """
+    texts = [name for name in names if isinstance(name, str)]
+    if not (plan.is_foreign and texts):
+        return list(names)
+    paths = {
+        path
+        for path, each in parameters_by_saved_path(plan).items()
+        if each is None or id(each) in optimized
+    }
+    endings = {f".{name}" for name in (texts[0], texts[len(texts) // 2], texts[-1])}
+    models = {path.removesuffix(end) for path in paths for end in endings if path.endswith(end)}
+    model = max(["", *sorted(models)], key=lambda m: sum(join(m, name) in paths for name in texts))
+    return [join(model, name) if isinstance(name, str) else name for name in names]
 
 
 def parameters_by_saved_path(plan: RestorePlan) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from headrace._base._checks import one_of
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
 from headrace._state._collector import collector_paused
+from headrace._state._dcp_keys import with_live_keys
 from headrace._state._flatten import entry_name, join
 from headrace._state._renaming import Rename, check_rename, renamed
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
@@ -56,7 +57,11 @@ def plan_restore(
         stored, mismatch = checkpoint.match_entry(
             name, repr(key), choice or "", rank, ranks, dependence
         )
-        if mismatch:
+        if mismatch and plan.is_foreign and name not in checkpoint.entry_names():
+            plan.mismatch(
+                name, f"{mismatch}, which has {', '.join(checkpoint.entry_names())[:500]}"
+            )
+        elif mismatch:
             plan.mismatch(name, mismatch)
         elif stored:
             value = _restore_entry(SavedEntry(plan, *stored), name, template, rename)
@@ -71,6 +76,8 @@ def plan_restore(
 
 def _restore_entry(entry: SavedEntry, name: str, template: Any, rename: Rename | None) -> Any:
     def adapt(tree: Node) -> Node:
+        if entry.plan.is_foreign:
+            tree = with_live_keys(tree, template)
         return tree if rename is None else renamed(entry.plan, tree, name, template, rename)
 
     return entry.restore(template, name, adapt)

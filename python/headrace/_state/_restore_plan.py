@@ -46,6 +46,7 @@ class RestorePlan:
     ) -> None:
         self.checkpoint = checkpoint
         self.walk = _native.Unflattener()
+        self.is_foreign = checkpoint.source.is_foreign  # Whether another tool wrote it.
         self.has_peers = False
         self.strict = True
         # This rank, if a different number of ranks saved the checkpoint.

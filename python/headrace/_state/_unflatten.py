@@ -147,6 +147,8 @@ def restore_generator(
     The call comes last, because other objects may draw numbers as they load. A generator that is
     built for an object's `load_state_dict` gets its state before that runs, since it may be copied.
     """
+    if entry.plan.is_foreign and kind_of(node) in {"tensor", "tuple", "dict"}:
+        node = {"generator": node, "type": name}  # Other tools save a generator's bare state.
     if kind_of(node) == "generator" and node["type"] == name:
         state = entry.unflatten(node["generator"], ABSENT, path)
         entry.plan.then(path, lambda: put(state), last=not entry.is_for_loader)

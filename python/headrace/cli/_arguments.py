@@ -44,5 +44,5 @@ def add_rank(parser: argparse.ArgumentParser) -> None:
 
 
 def add_checkpoint(parser: argparse.ArgumentParser, default_step: str) -> None:
-    parser.add_argument("path", type=path, help="a run's folder, or one checkpoint's")
+    parser.add_argument("path", type=path, help="a run's folder, or one checkpoint")
     parser.add_argument("--step", type=count, help=f"which step of a run (default: {default_step})")

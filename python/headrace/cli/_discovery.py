@@ -10,9 +10,10 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import DamageError, Error, StorageError, UsageError
+from headrace._checkpoint._open import foreign_choice
 from headrace._checkpoint._step_folder import is_checkpoint
 from headrace.cli._command_result import CommandResult, NotFoundError, message_of
-from headrace.cli._foreign_formats import is_stock, notes_on_stock
+from headrace.cli._foreign_formats import foreign_in, is_stock, notes_on_stock
 
 _DEPTH = 2
 # A command starts again, up to this many times, if a job deletes the checkpoint that it reads.
@@ -92,6 +93,19 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointIn
     return found if step is None else _of_step(found, step, path)
 
 
+def find_with_foreign(
+    path: Path, step: int | None, warnings: list[str]
+) -> tuple[list[CheckpointInfo], list[Path]]:
+    """Returns what `find` does, and other tools' checkpoints. Raises if there are neither."""
+    try:
+        found = find(path, step, warnings)
+    except NotFoundError:
+        if foreign := foreign_in(path, [], step):
+            return [], foreign
+        raise
+    return found, foreign_in(path, _runs_of(found, path), step)
+
+
 def notes_beside(found: list[CheckpointInfo], path: Path) -> list[str]:
     """Returns warnings about the stock and renamed checkpoints in the runs below `path`."""
     runs = _runs_of(found, path)
@@ -136,7 +150,12 @@ def _mark_abandoned(found: list[CheckpointInfo]) -> Iterator[CheckpointInfo]:
 
 
 def on_newest(path: Path, step: int | None, work: Callable[[Path], CommandResult]) -> CommandResult:
-    """Runs `work` on the chosen checkpoint's folder, and chooses again if a job deletes it."""
+    """Runs `work` on the chosen checkpoint's folder, and chooses again if a job deletes it.
+
+    If another tool wrote the checkpoint, its path may be that of a file.
+    """
+    if not is_checkpoint(path) and (foreign := foreign_choice(path, step)):
+        return work(foreign)
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
         found = find(path, step, warnings)
@@ -194,7 +213,7 @@ def _not_found(path: Path) -> NotFoundError:
     if path.is_dir():
         return NotFoundError(f"there is no checkpoint in {path}, or up to {_DEPTH} levels below it")
     if path.exists():
-        return NotFoundError(f"{path} is not a folder")
+        return NotFoundError(f"{path} is not a folder, a file of torch.save or safetensors")
     link = f" is a link to {path.readlink()}, which" if path.is_symlink() else ""
     return NotFoundError(f"{path}{link} does not exist")
 

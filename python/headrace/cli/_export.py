@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
-from headrace._base._errors import DamageError, UsageError
+from headrace._base._errors import UsageError
 from headrace._state._flatten import BASE_PREFIX, DATA_PREFIX
 from headrace.cli import _arguments, _destination, _fidelity, _weights
 from headrace.cli._command_result import CommandResult, NotFoundError
 from headrace.cli._discovery import on_newest
 from headrace.cli._entries import EntryMetadata, entries_of
+from headrace.cli._foreign_formats import imported_at
 from headrace.cli._pretrained import ties_again
 from headrace.cli._sidecar_files import (
     ADAPTER_CONFIG,
@@ -47,9 +48,9 @@ def run(arguments: argparse.Namespace) -> CommandResult:
 
 
 def _export(source: Path, arguments: argparse.Namespace) -> CommandResult:
-    opened, checkpoint = _native.CheckpointSource(source), _native.Checkpoint(source)
-    if _native.summary_of(source).sequence != opened.summary.sequence:
-        raise DamageError(f"{source} was replaced while it was being opened")
+    imported = imported_at(source)
+    checkpoint = imported.native if imported else _native.Checkpoint(source)
+    opened, step = checkpoint.source, imported.step if imported else checkpoint.step
     has_model = any(name in _USUAL_ENTRIES for name in opened.entry_names())
     if arguments.entry is None and not has_model and adapters_in(opened, source):
         return _export_adapters(opened, source, arguments)
@@ -85,7 +86,7 @@ def _export(source: Path, arguments: argparse.Namespace) -> CommandResult:
 
     size = sum(each.bytes for each in weights)
     report = {"entry": name, "files": files, "tensors": len(weights), "bytes": size, "tied": tied}
-    return _result(source, checkpoint.step, arguments.output, report, warnings)
+    return _result(source, step, arguments.output, report, warnings)
 
 
 def _export_adapters(
@@ -108,10 +109,11 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _result(
-    source: Path, step: int, output: Path, report: dict[str, Any], warnings: list[str]
+    source: Path, step: int | None, output: Path, report: dict[str, Any], warnings: list[str]
 ) -> CommandResult:
     what = "the adapters" if report["entry"] is None else repr(report["entry"])
-    lines = [f"{output}: {what} of step {step}, {size_text(report['bytes'])}"]
+    origin = source.name if step is None else f"step {step}"
+    lines = [f"{output}: {what} of {origin}, {size_text(report['bytes'])}"]
     lines += [f"  {each}" for each in report["files"]]
     lines += [f"left out {key}, which is tied to {first}" for key, first in report["tied"].items()]
     paths = {"path": str(source), "step": step, "output": str(output)}

@@ -14,10 +14,11 @@ from headrace.cli._discovery import (
     ATTEMPTS,
     CheckpointInfo,
     deleted_too_fast,
-    find,
+    find_with_foreign,
     metadata_report,
     notes_beside,
 )
+from headrace.cli._foreign_formats import foreign_report
 from headrace.cli._terminal import metrics_text, size_text, table
 
 
@@ -30,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> CommandResult:
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
-        found = find(arguments.path, None, warnings)
-        if listed := [report for each in found if (report := _describe(each))]:
+        found, foreign = find_with_foreign(arguments.path, None, warnings)
+        listed = [*map(foreign_report, foreign), *filter(None, map(_describe, found))]
+        if listed:
             break
     else:
         raise deleted_too_fast(arguments.path)
@@ -78,12 +80,14 @@ def _row(report: dict[str, Any]) -> list[object]:
         folder += " [pinned]"
     if report["abandoned"]:
         folder += " [abandoned]"
+    if report["state"] == "foreign":
+        folder += " [foreign]"
     if report["nan"]:
         folder += f" [NaN in {report['nan']}]"
     return [
-        report["step"],
+        "" if report["step"] is None else report["step"],
         size_text(report["bytes"]),
-        report["ranks"],
+        report["ranks"] or "",
         f"{datetime.fromisoformat(report['saved']):%Y-%m-%d %H:%M}",
         folder,
         metrics_text(report["metrics"]),

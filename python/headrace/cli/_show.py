@@ -10,6 +10,7 @@ from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult
 from headrace.cli._discovery import metadata_report, on_newest
 from headrace.cli._entries import EntryMetadata, entries_of
+from headrace.cli._foreign_formats import imported_at
 from headrace.cli._terminal import metrics_text, size_text, table
 from headrace.cli._tree_view import tree_rows
 
@@ -26,11 +27,13 @@ def run(arguments: argparse.Namespace) -> CommandResult:
 
 
 def _show(folder: Path, arguments: argparse.Namespace) -> CommandResult:
-    source = _native.CheckpointSource(folder)
+    imported = imported_at(folder)
+    source = imported.native.source if imported else _native.CheckpointSource(folder)
     entries = entries_of(source, arguments.entry, arguments.rank)
     report = {
         "path": str(folder),
         **metadata_report(source.summary),
+        **({"step": imported.step, "ranks": None, "version": None} if imported else {}),
         "files": [
             {"name": name, "bytes": size, "attached": is_attached}
             for name, size, is_attached in source.files()
@@ -48,14 +51,14 @@ def _lines(
 ) -> Iterator[str]:
     files = report["files"]
     heading = {
-        "folder": report["path"],
+        "folder" if Path(report["path"]).is_dir() else "file": report["path"],
         "step": report["step"],
         "ranks": report["ranks"],
         "size": size_text(sum(each["bytes"] for each in files)),
         "metrics": metrics_text(report["metrics"]),
         "attached": ", ".join(each["name"] for each in files if each["attached"]),
     }
-    yield from table(row for row in heading.items() if row[1] != "")
+    yield from table(row for row in heading.items() if row[1] not in {"", None})
     yield ""
     yield from table(
         row for name, entry in entries.items() for row in tree_rows(name, entry, depth)

@@ -11,7 +11,7 @@ from headrace._base._errors import DamageError
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # An index would describe the checkpoint's own files, and a loader would prefer other weights.
-_SUPERSEDED = (".safetensors", ".safetensors.index.json")
+_SUPERSEDED = (".safetensors", ".safetensors.index.json", ".bin.index.json")
 # What Hugging Face writes for a configuration or a tokenizer.
 _LOOSE = (".json", ".txt", ".model", ".jinja")
 
@@ -26,6 +26,8 @@ def copy_sidecar_files(
     opened: _native.CheckpointSource, source: Path, folder: Path, *, with_adapters: bool
 ) -> list[str]:
     """Copies the files, and returns a warning about any that have no checksum in the manifest."""
+    if source.is_file():
+        return []
     # The configuration of PEFT's own weights would misdescribe any others.
     adapters = {ADAPTER_CONFIG, ADAPTER_WEIGHTS} if adapters_in(opened, source) else set()
 

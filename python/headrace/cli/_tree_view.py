@@ -150,6 +150,8 @@ def _leaf_text(node: Any) -> str:
         return f"{_class_of(node)}.{node['enum']}"
     if "reference" in node:
         return str(node["reference"])[:_LONGEST_VALUE]
+    if "pickled" in node:
+        return f"pickled {node['pickled']}"
     if "generator" in node:
         return f"generator ({node.get('type')})"
     try:

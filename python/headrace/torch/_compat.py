@@ -67,6 +67,12 @@ other_state_hooks = attrgetter(
     "_load_state_dict_post_hooks", "_state_dict_hooks", "_state_dict_pre_hooks"
 )
 
+
+def obsolete_key_patterns(module: torch.nn.Module) -> list[str]:
+    """Returns the patterns of the keys that a model of Transformers ignores in older files."""
+    return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
 # torchdata's StatefulDataLoader
 
 loader_iterator = attrgetter("_iterator")

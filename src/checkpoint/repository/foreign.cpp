@@ -116,6 +116,20 @@ bool is_foreign_checkpoint_file(const Path& file) {
   return is_checkpoint_file_name(name) || (suggests_model(name) && starts_as_torch_save(file));
 }
 
+std::optional<Path> importable_checkpoint_of(const Path& file) {
+  const std::string name = file.filename();
+  const auto is_beside = [&](const char* other) {
+    return storage_for(file).status(file.parent_path() / other).has_value();
+  };
+  const bool has_tensors = name.ends_with(safetensors_suffix) || starts_as_torch_save(file);
+  const bool is_in_model_folder =
+      is_beside("model.safetensors") || is_beside("model.safetensors.index.json") ||
+      is_beside("adapter_model.safetensors") || is_beside("pytorch_model.bin") ||
+      is_beside("pytorch_model.bin.index.json");
+  if (is_beside(".metadata") || (has_tensors && is_in_model_folder)) return file.parent_path();
+  return has_tensors && !name.ends_with(".distcp") ? std::optional(file) : std::nullopt;
+}
+
 bool is_checkpoint_name(const std::string& name) {
   return is_checkpoint_folder_name(lower_case(name)) || is_checkpoint_file_name(lower_case(name));
 }

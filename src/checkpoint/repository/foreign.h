@@ -20,4 +20,7 @@ bool is_checkpoint_name(const std::string& name);
 // as checkpoints usually are. A folder that cannot be listed has none.
 std::optional<Path> find_foreign_checkpoint(const Path& folder);
 
+// Returns what `hr.open` takes to read the checkpoint of which `file` is a part, if it can read it.
+std::optional<Path> importable_checkpoint_of(const Path& file);
+
 }  // namespace headrace

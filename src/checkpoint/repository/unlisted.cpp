@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <iomanip>
 #include <string_view>
 #include <tuple>
 
@@ -38,9 +39,13 @@ bool is_numbered_step(std::string_view name) {
 Unlisted foreign_checkpoint(const Path& path, const Path& file) {
   const std::string evidence =
       file == path ? "" : text(" (it has ", file.lexically_relative(path).native(), ")");
+  const auto importable = importable_checkpoint_of(file);
+  const std::string remedy =
+      importable
+          ? text("; import it with hr.open(", std::quoted(importable->native()), ").restore(state)")
+          : ", which headrace cannot read; load it with the tool that wrote it";
   return {Type::foreign, path, last_number_in(path),
-          text(path.native(), " looks like another tool's checkpoint", evidence,
-               ", which headrace cannot read; load it with the tool that wrote it")};
+          text(path.native(), " looks like another tool's checkpoint", evidence, remedy)};
 }
 
 Unlisted renamed_checkpoint(const Path& folder) {

@@ -7,6 +7,7 @@
 #include "checkpoint/repository/step_reading.h"
 #include "checkpoint/restore/cast.h"
 #include "checkpoint/restore/checkpoint_source.h"
+#include "checkpoint/restore/foreign_source.h"
 #include "checkpoint/restore/reader.h"
 #include "transfer/overlap.h"
 
@@ -84,7 +85,7 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
   for (const Target& target : targets) {
     const TensorRecord& record = source_->metadata().tensor(target.id);
     if (const auto why = misfit(target)) fail(Kind::mismatch, "'", record.name, "' ", *why);
-    if (target.tensor.bytes() == 0) continue;
+    if (target.tensor.bytes() == 0 || source_->is_foreign()) continue;
     if (target.tensor.dtype != record.dtype) {
       casts.push_back({&target, record.dtype});
       continue;
@@ -95,6 +96,8 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
         by_file[piece.file].push_back(std::move(*item));
     }
   }
+
+  if (source_->is_foreign()) return read_foreign(*source_, targets, streams, memory_budget);
 
   for (auto next = by_file.begin(); next != by_file.end();) {
     std::vector<std::shared_ptr<ChecksummedFile>> files;

@@ -1,6 +1,7 @@
 #include "checkpoint/restore/checkpoint_source.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
@@ -53,6 +54,11 @@ void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to
 
 void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
                             std::byte* copy) const try {
+  if (is_foreign_) {
+    if (crcs_ != nullptr) crcs_->take(begin, end, data);
+    if (copy != nullptr) std::memcpy(copy, data, end - begin);
+    return;
+  }
   const simd::Kernels& kernels = simd::kernels();
   for (std::uint64_t at = begin; at < end; at += record_.chunk_bytes) {
     const std::size_t bytes = std::min(record_.chunk_bytes, end - at);
@@ -72,6 +78,19 @@ CheckpointSource::CheckpointSource(const Path& folder)
     : folder_(open_step(folder)),
       metadata_(manifest_in(*folder_)),
       files_(manifest().files.size()) {
+  open_files();
+}
+
+CheckpointSource::CheckpointSource(std::unique_ptr<Folder> folder, Manifest manifest,
+                                   PieceLocator locator)
+    : folder_(std::move(folder)),
+      metadata_(std::move(manifest)),
+      locator_(std::move(locator)),
+      files_(metadata_.manifest().files.size()) {
+  open_files();
+}
+
+void CheckpointSource::open_files() {
   // A file that cannot be opened now fails again, and throws, if it is needed.
   for (std::size_t i = 0; keeps_files_open() && i < files_.size(); ++i)
     std::ignore = attempt([&] { open(i); });

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "checkpoint/restore/crc_check.h"
 #include "checkpoint/restore/metadata.h"
 #include "storage/storage.h"
 
@@ -19,6 +20,14 @@ class ChecksummedFile {
 
   // Compares the file's size and header with the manifest. It does nothing once they have passed.
   void check_size_and_header();
+
+  // Makes `check` hand the bytes to `crcs`, or ignore them if that is null. This is for another
+  // tool's file, whose chunks have no checksums, and is called before each batch of reads.
+  void check_with(CrcCheck* crcs) noexcept {
+    is_foreign_ = true;
+    crcs_ = crcs;
+  }
+  [[nodiscard]] bool is_foreign() const noexcept { return is_foreign_; }
 
   // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks.
 
@@ -38,7 +47,17 @@ class ChecksummedFile {
   std::unique_ptr<RandomAccessFile> buffered_;
   std::unique_ptr<RandomAccessFile> direct_;
   bool header_checked_ = false;
+  bool is_foreign_ = false;
+  CrcCheck* crcs_ = nullptr;
 };
+
+// Says where another tool stored a piece. See foreign_source.h.
+struct PieceLocation {
+  std::uint64_t offset = 0;  // of its first element in the file
+  Dims strides;              // in bytes
+  std::optional<CrcRange> checksum{};
+};
+using PieceLocator = std::function<PieceLocation(const StoredPiece&)>;
 
 // All that a reader may know of one checkpoint: its metadata, and checked reads of its files. A
 // restore, the verifier and the command all read through it. It is not thread-safe, but reads of
@@ -53,6 +72,11 @@ class CheckpointSource {
   // Opens a step's folder, whatever it is called. Throws if the manifest is damaged. Damage to any
   // other file is reported only when that file is used.
   explicit CheckpointSource(const Path& folder);
+  // Opens another tool's files. `foreign_source` calls this.
+  CheckpointSource(std::unique_ptr<Folder> folder, Manifest manifest, PieceLocator locator);
+
+  [[nodiscard]] bool is_foreign() const noexcept { return locator_ != nullptr; }
+  [[nodiscard]] PieceLocation locate(const StoredPiece& piece) const { return locator_(piece); }
 
   [[nodiscard]] const Path& path() const noexcept { return folder_->path(); }
   [[nodiscard]] Metadata& metadata() noexcept { return metadata_; }
@@ -70,8 +94,11 @@ class CheckpointSource {
   void read_file(std::size_t index, const std::function<void(std::string_view)>& take);
 
  private:
+  void open_files();
+
   std::unique_ptr<Folder> folder_;
   Metadata metadata_;
+  PieceLocator locator_;
   std::vector<std::shared_ptr<ChecksummedFile>> files_;  // null where a file is not kept open
   bool holds_files_ = false;
 };

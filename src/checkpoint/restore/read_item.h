@@ -19,6 +19,9 @@ class ReadItem {
   // nothing if they have no element in common.
   static std::optional<ReadItem> of(const StoredPiece& piece, const Tensor& target,
                                     const Dims& origin);
+  // `stored` has an offset in place of its address. Its elements must not overlap, and their
+  // row-major order must be their order in the file.
+  ReadItem(std::size_t in_file, const Tensor& dst, Tensor stored);
 
   std::size_t file;  // its index in the manifest
   Device device;     // of the destination
@@ -32,8 +35,6 @@ class ReadItem {
               std::vector<hr_box>& out) const;
 
  private:
-  ReadItem(std::size_t in_file, const Tensor& dst, Tensor stored);
-
   // Counts the item's bytes that lie before `offset`.
   [[nodiscard]] std::size_t bytes_before(std::uint64_t offset) const;
 

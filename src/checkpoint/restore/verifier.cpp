@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/errors.h"
+#include "checkpoint/restore/foreign_source.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"
 
@@ -110,6 +111,7 @@ void name_lost_tensors(const Manifest& manifest, std::map<std::size_t, FailedFil
 
 std::vector<FileError> verify_files(CheckpointSource& source,
                                     const std::function<void(std::uint64_t)>& advance) {
+  if (source.is_foreign()) return verify_foreign(source, advance);
   const Manifest& manifest = source.manifest();
   Verifier verifier;
   std::map<std::size_t, FailedFile> failed;

@@ -11,6 +11,7 @@ from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace.torch import _compat
 from headrace.torch._state import _wrapper_aliases
+from headrace.torch._state._foreign_names import under_live_names
 from headrace.torch._state._module_hooks import HookedLoad, has_custom_loading, lacks_a_counter
 from headrace.torch._state._module_names import plain_names
 from headrace.torch._state._tensor_handlers import flatten_elements
@@ -47,6 +48,8 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
 
     live = _state_of(module)
     members = list(zip(plain_names(module, list(live)), live.values(), strict=True))
+    if entry.plan.is_foreign:
+        saved = under_live_names(saved, "ordered_dict" in node, module, members)
     # The live tensors are filled directly, so only custom loading needs `load_state_dict`, which
     # takes quadratic time.
     load = None

@@ -1,0 +1,234 @@
+"""Turns a parsed state into an entry's tree and tensors, as docs/format.md defines them."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace._base._checks import printable
+from headrace._foreign import _torch_save
+from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of
+from headrace._foreign._pickles import StandIn, items_of, name_of
+from headrace._state import _pickled  # noqa: F401  It registers the builder of our nodes.
+from headrace._state._flatten import MAX_DEPTH, FlatEntry, FlatState, join
+from headrace._state._type_registry import Node
+
+# The file that stands for the bytes that were inside a pickle. C++ knows it by its empty name.
+EMBEDDED = File(Path(), 0)
+
+_FACTORIES = {None, "bool", "bytes", "dict", "float", "int", "list", "set", "str", "tuple"}
+_MAPPINGS = {"collections.OrderedDict": "ordered_dict", "collections.Counter": "counter"}
+# A small pickle can repeat a container within another, level by level, to stand for any size.
+_MOST_REPEATED_NODES = 1 << 20
+_BYTES_PER_NODE = 256
+_SCALARS = (int, float, str, bytes, bytearray)
+
+
+class Flattened(dict[Any, Any]):
+    """A mapping of which DCP has turned the keys into text, and dropped the empty members."""
+
+    __slots__ = ()
+
+
+@dataclass
+class Shared:
+    """What the entries of one checkpoint share."""
+
+    embedded: bytearray = field(default_factory=bytearray)
+    seen: dict[int, Any] = field(default_factory=dict)  # The values with parts, by their ids.
+    repeated_nodes: int = 0
+
+
+class TreeBuilder:
+    """Builds one entry. An object that only its own code could rebuild becomes a "pickled" node."""
+
+    def __init__(self, shared: Shared) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        self._shared = shared
+        self._enclosing: set[int] = set()
+        self._is_repeat = False
+
+    def node(self, value: Any, path: str) -> Node:
+        kind = type(value)
+        is_text = kind in {str, bytes, bytearray}
+        if self._is_repeat or (is_text and len(value) > _BYTES_PER_NODE and self._was_seen(value)):
+            self._count_repeats(len(value) if is_text else 0)
+        if value is None or kind is bool or (kind is str and value.isascii()):
+            return value
+        if (kind is int and abs(value) < 2**63) or (kind is float and math.isfinite(value)):
+            return value
+        if kind in _SCALARS:
+            return _scalar(value)
+        if tensor := value if kind is StoredTensor else _torch_save.tensor_of(value):
+            return self._add("tensor", tensor, path)
+        if id(value) in self._enclosing or len(self._enclosing) == MAX_DEPTH:
+            return {"pickled": name_of(value) or kind.__name__}
+        self._enclosing.add(id(value))
+        was_repeat, self._is_repeat = self._is_repeat, self._is_repeat or self._was_seen(value)
+        node = self._compound(value, path)
+        self._is_repeat = was_repeat
+        self._enclosing.remove(id(value))
+        return node
+
+    def _was_seen(self, value: Any) -> bool:
+        was_seen = id(value) in self._shared.seen
+        self._shared.seen[id(value)] = value
+        return was_seen
+
+    def _count_repeats(self, size: int) -> None:
+        """Counts a node that the pickle has only once, and `size` bytes that belong to it."""
+        self._shared.repeated_nodes += 1 + size // _BYTES_PER_NODE
+        if self._shared.repeated_nodes > _MOST_REPEATED_NODES:
+            raise ValueError(f"its pickle repeats over {_MOST_REPEATED_NODES} of its own values")
+
+    def _compound(self, value: Any, path: str) -> Node:
+        kind, name = type(value), name_of(value)
+        if kind is list:
+            return self._nodes(value, path)
+        if kind in {tuple, set, frozenset}:
+            return {kind.__name__: self._nodes(value, path)}
+        if kind is Flattened:
+            return self._mapping("dict", value.items(), path) | {"flattened": True}
+        if (items := items_of(value)) is not None:
+            return self._dict(value, items, path)
+        if isinstance(value, StandIn):
+            return self._object(value, path)
+        if name is not None and name.removeprefix("torch.") in DTYPES:
+            return {"torch_dtype": name.removeprefix("torch.")}
+        return {"pickled": name or "torch.Storage"}
+
+    def _nodes(self, values: Iterable[Any], path: str) -> list[Node]:
+        return [self.node(each, join(path, index)) for index, each in enumerate(values)]
+
+    def _mapping(self, tag: str, items: Iterable[tuple[Any, Any]], path: str) -> Node:
+        flat = []
+        for key, value in items:
+            before = len(self.tensors)
+            key_node = self.node(key, path)
+            if len(self.tensors) > before or (type(key_node) is dict and "members" in key_node):
+                return {"pickled": "dict"}  # A restore hashes keys before it reads any tensor.
+            label = key if type(key) in _SCALARS else len(flat) // 2
+            flat += [key_node, self.node(value, join(path, label))]
+        return {tag: flat}
+
+    def _dict(self, value: Any, items: list[tuple[Any, Any]], path: str) -> Node:
+        name = name_of(value) or ""
+        if name == "collections.defaultdict":
+            factory = value.arguments and name_of(value.arguments[0])
+            factory = factory.removeprefix("builtins.").replace("long", "int") if factory else None
+            if factory in _FACTORIES:
+                return self._mapping("default_dict", items, path) | {"factory": factory}
+        node = self._mapping(_MAPPINGS.get(name, "dict"), items, path)
+        if "ordered_dict" in node and type(value.state) is dict and "_metadata" in value.state:
+            node["metadata"] = self.node(value.state["_metadata"], path)
+        return node
+
+    def _object(self, value: StandIn, path: str) -> Node:
+        name, arguments = value.name, value.arguments
+        if (plain := _plain_value(value)) is not None:
+            return _scalar(plain)
+        if name in {"builtins.set", "builtins.frozenset"}:
+            return {name.removeprefix("builtins."): self._nodes(arguments[0], path)}
+        if name == "collections.deque":
+            limit = arguments[1] if len(arguments) > 1 else None
+            return {"deque": self._nodes(value.elements, path), "maxlen": self.node(limit, path)}
+        if name == "torch.Size":
+            return {"size": list(shape_of(arguments[0]))}
+        if name == "torch.device":
+            return {"torch_device": ":".join(map(str, arguments))}
+        if name == "torch._utils._rebuild_sparse_tensor":
+            layout, parts = arguments
+            if layout.arguments == ("torch.sparse_coo",):
+                return {"sparse": self._nodes((*parts, False)[:4], path)}
+        if (array := _array_of(value)) is not None:
+            return self._embed(array, path)
+        node = {"pickled": name}
+        if type(value.state) is dict:
+            node["members"] = self.node(value.state, path)
+        return node
+
+    def _embed(self, array: np.ndarray[Any, Any], path: str) -> Node:
+        members: dict[str, Any] = {"order": "F"} if array.flags.fnc else {}
+        if array.dtype.name not in DTYPES or not array.dtype.isnative:
+            members["dtype"] = array.dtype.str
+            array = np.ascontiguousarray(array)[..., np.newaxis].view(np.uint8)
+        dense = np.array(array, order="C")
+        location = Location(len(self._shared.embedded), dense.strides)
+        if self._is_repeat:
+            self._count_repeats(dense.nbytes)
+        self._shared.embedded += dense.tobytes()
+        dtype = DTYPES[dense.dtype.name][0]
+        stored = StoredTensor.whole(EMBEDDED, dtype, dense.shape, location, **members)
+        return self._add("array", stored, path)
+
+    def _add(self, tag: str, tensor: StoredTensor, path: str) -> Node:
+        name = printable(path)
+        while name in self.tensors:
+            name = f"{name}#{len(self.tensors)}"
+        self.tensors[name] = tensor
+        return {tag: name, **tensor.members}
+
+
+def _scalar(value: Any) -> Node:
+    return FlatEntry(FlatState(), "").flatten_key(value, "")
+
+
+def _bytes_of(value: Any) -> bytes:
+    """Returns bytes, which the pickle protocol of `torch.save` writes as a call on a string."""
+    if type(value) in {bytes, bytearray}:
+        return bytes(value)
+    text = value.arguments[0] if name_of(value) == "_codecs.encode" else value
+    if name_of(value) == "builtins.bytes" and not value.arguments:
+        return b""
+    return str.encode(text, "latin-1")
+
+
+def _numpy_dtype(value: Any) -> np.dtype[Any] | None:
+    """Returns a dtype of numbers or text. One that has objects, fields or units gives None."""
+    code = value.arguments[0] if name_of(value) == "numpy.dtype" else "O"
+    is_plain = code[:1] in "biufcSU" and code[1:].isdecimal()
+    return np.dtype(value.state[1] + code) if is_plain else None
+
+
+def _numpy_scalar(value: StandIn) -> Any:
+    dtype = _numpy_dtype(value.arguments[0])
+    return None if dtype is None else np.frombuffer(_bytes_of(value.arguments[1]), dtype)[0]
+
+
+def _array_of(value: StandIn) -> np.ndarray[Any, Any] | None:
+    if value.name == "numpy._core.multiarray._reconstruct":
+        if name_of(value.arguments[0]) != "numpy.ndarray":
+            return None
+        _, shape, described, is_fortran, data = value.state
+    elif value.name == "numpy._core.numeric._frombuffer" and len(value.arguments) == 4:
+        data, described, shape, order = value.arguments
+        is_fortran = order == "F"
+    else:
+        return None
+    if (dtype := _numpy_dtype(described)) is None:
+        return None
+    elements = np.frombuffer(_bytes_of(data), dtype)
+    return elements.reshape(shape_of(shape), order="F" if is_fortran else "C")
+
+
+# The functions that make a value with no parts, from the stand-in for the call that would have.
+_PLAIN_VALUES: dict[str, Callable[[StandIn], Any]] = {
+    "_codecs.encode": _bytes_of,
+    "builtins.bytes": _bytes_of,
+    "builtins.bytearray": lambda call: bytearray(b"".join(map(_bytes_of, call.arguments[:1]))),
+    "builtins.complex": lambda call: complex(*call.arguments),
+    "builtins.range": lambda call: range(*call.arguments),
+    "builtins.xrange": lambda call: range(*call.arguments),
+    "pathlib.PosixPath": lambda call: Path(*call.arguments),
+    "pathlib._local.PosixPath": lambda call: Path(*call.arguments),
+    "numpy.dtype": _numpy_dtype,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+
+
+def _plain_value(value: StandIn) -> Any:
+    make = _PLAIN_VALUES.get(value.name)
+    return None if make is None else make(value)

@@ -1,0 +1,261 @@
+"""`hr.open` on what torch.save, DCP, safetensors and the stock trainers write."""
+
+import collections
+import json
+import os
+import pickle
+import random
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from commands import FIXTURES, exported, listed
+from foreign_jobs import GptJob, gpt2
+from support import Job, assert_same, flip, network
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+import headrace as hr
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+FORMATS = pytest.mark.parametrize("is_zip", [True, False])
+
+
+def saved(value, path, is_zip=True, **options):
+    torch.save(value, path, _use_new_zipfile_serialization=is_zip, **options)
+    return path
+
+
+@FORMATS
+def test_a_torch_save_resumes_as_it_does_with_torch_load(tmp_path, is_zip):
+    path = saved(GptJob(0).train().state_dicts() | {"step": 2}, tmp_path / "job.pt", is_zip)
+    ours, theirs = GptJob(1), GptJob(2)
+    assert hr.open(path).restore(ours.state) == 2
+    for name, each in theirs.state.items():
+        each.load_state_dict(torch.load(path, weights_only=False)[name])
+    assert_same(ours.train().weights(), theirs.train().weights())
+
+
+@pytest.mark.parametrize(("is_zip", "protocol"), [(True, 2), (False, 2), (True, 5)])
+def test_load_gives_what_torch_load_gives(tmp_path, is_zip, protocol):
+    base = torch.randn(6, 5, 4)
+    state = {
+        "views": [
+            base,
+            base[1:, ::2],
+            base.permute(2, 0, 1),
+            base[0, 0].expand(3, 4),
+            base[2, 2, 2],
+        ],
+        "windows": torch.arange(9).unfold(0, 3, 2),
+        "dtypes": [base.to(kind) for kind in (torch.bfloat16, torch.bool, torch.complex64)],
+        "others": [torch.empty(0, 3), torch.nn.Parameter(base + 1), torch.eye(3).to_sparse()],
+        "numpy": [np.random.RandomState(0).get_state(), np.float32(2), np.array([["a", "bc"]])],
+        "fortran": np.asfortranarray(base.numpy()),
+        "containers": [{1, 2}, collections.Counter([3, 3]), collections.deque([1], 2), range(3)],
+        "defaults": collections.defaultdict(int, {(1, "a"): 2}),
+        "scalars": [b"", b"\xff", bytearray(b"a"), "é", 2**80, float("inf"), 1j, None, Path("a")],
+        "torch": [torch.Size([2]), torch.half, torch.device("cpu")],
+        7: True,
+    }
+    if is_zip:
+        state["new dtype"] = base.to(torch.float8_e4m3fn)
+    path = saved(state, tmp_path / "state.pt", is_zip, pickle_protocol=protocol)
+    assert_same(hr.open(path).load(), state)
+
+
+def test_views_of_one_large_storage_are_cast_and_checked(tmp_path):
+    flat = torch.randn(12 << 20)
+    path = saved({"a": flat[: 9 << 20].view(-1, 1024).T, "b": flat[-5:]}, tmp_path / "flat.pt")
+    state = {"a": torch.empty(1024, 9 << 10).bfloat16(), "b": torch.empty(5)}
+    hr.open(path).restore({"model": state}, cast=True)
+    assert_same(state, {"a": flat[: 9 << 20].view(-1, 1024).T.bfloat16(), "b": flat[-5:]})
+    flip(path, 40 << 20)  # No tensor has this byte, but their storage's checksum covers it.
+    with pytest.raises(hr.DamageError, match="CRC-32"):
+        hr.open(path).tensor("model", "b")
+
+
+def test_wrappers_generators_and_whole_modules(tmp_path):
+    model, fresh = network(4), network(4)
+    wrapped = {f"module._orig_mod.{k}": v for k, v in model.state_dict().items()}
+    generators = [torch.manual_seed(5).get_state(), random.Random(5).getstate()]
+    path = saved({"net": wrapped, "rng": generators}, tmp_path / "a.pt")
+    state = {"net": fresh, "rng": [torch.Generator(), random.Random()]}
+    hr.open(path).restore(state)
+    assert_same(fresh.state_dict(), model.state_dict())
+    assert_same([state["rng"][0].get_state(), state["rng"][1].getstate()], generators)
+    hr.open(saved(model, tmp_path / "b.pt")).restore({"model": (fresh := network(4))})
+    assert_same(fresh.state_dict(), model.state_dict())
+    with pytest.raises(
+        hr.MismatchError, match="model is not in the checkpoint, which has net, rng"
+    ):
+        hr.open(path).restore({"model": fresh})
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_runs_no_code(tmp_path):
+    trace = tmp_path / "ran"
+    opened = hr.open(saved({"step": 1, "extra": MakesAFolder(trace)}, tmp_path / "a.pt"))
+    assert opened.load()["extra"].name == "posix.mkdir"
+    assert opened.restore({"step": 0}) == 1
+    with pytest.raises(hr.MismatchError, match=r"extra was pickled as posix\.mkdir"):
+        opened.restore({"extra": None})
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder(trace)))
+    with pytest.raises(hr.DamageError):
+        hr.open(tmp_path)
+    assert not trace.exists()
+
+
+@pytest.mark.parametrize("form", SerializationFormat)
+def test_dcp_keeps_positions_keys_and_empty_dicts(tmp_path, form):
+    job = Job(network(4)).train()
+    extra = {"seen": {5: torch.ones(2)}, "nothing": {}}
+    state = {"model": job.model, "optim": job.optim, "extra": extra}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, serialization_format=form))
+    fresh, live = Job(network(4)), {"seen": {5: torch.zeros(2)}, "nothing": {}}
+    hr.open(tmp_path).restore({"model": fresh.model, "optim": fresh.optim, "extra": live})
+    assert_same((fresh.snapshot(), live), (job.snapshot(), extra))
+
+
+def test_a_sharded_bfloat16_folder_loads_as_from_pretrained_does(tmp_path):
+    gpt2(0).bfloat16().save_pretrained(tmp_path, max_shard_size="6KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    ours, theirs = GptJob(1), GptJob(1)
+    hr.open(tmp_path).restore({"model": ours.model}, cast=True)
+    loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, dtype=torch.float32)
+    theirs.model.load_state_dict(loaded.state_dict())
+    assert_same(ours.train().weights(), theirs.train().weights())
+
+    next(tmp_path.glob("*.safetensors")).unlink()
+    with pytest.raises(hr.DamageError, match="No such file"):
+        hr.open(tmp_path)
+
+
+def test_an_old_folder_of_the_base_model_loads_into_one_with_a_head(tmp_path):
+    model, fresh = gpt2(0), gpt2(1)
+    weights = model.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}
+    saved(weights, tmp_path / "pytorch_model.bin", is_zip=False)
+    hr.open(tmp_path).restore({"model": fresh})
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+def test_the_run_of_a_stock_trainer(tmp_path):
+    job = GptJob(0)
+    rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))] * 4
+    settings = transformers.TrainingArguments(
+        tmp_path, max_steps=2, save_steps=1, use_cpu=True, disable_tqdm=True, max_grad_norm=0
+    )
+    optimizers = job.optim, job.scheduler
+    transformers.Trainer(job.model, settings, train_dataset=rows, optimizers=optimizers).train()
+    fresh = GptJob(1)
+    state = {"model": fresh.model, "optimizer": fresh.optim, "scheduler": fresh.scheduler}
+    assert (hr.open(tmp_path, step=1).step, hr.open(tmp_path).restore(state)) == (1, 2)
+    assert_same(fresh.train().weights(), job.train().weights())
+    assert hr.open(tmp_path).load()["rng_state"]["numpy"][0] == "MT19937"
+
+
+@pytest.mark.parametrize("name", ["job.pt", "old.pt", "dcp"])
+def test_the_files_of_the_oldest_supported_torch(name):
+    model = torch.nn.Linear(3, 2)
+    optim = torch.optim.AdamW(model.parameters())
+    assert hr.open(FIXTURES / "torch-2.11" / name).restore({"model": model, "optim": optim}) == 1
+    assert_same(model.weight.detach(), torch.arange(6.0).view(2, 3))
+    assert_same(optim.state[model.bias]["exp_avg"], torch.tensor([0.5, 1]))
+    assert optim.param_groups[0]["betas"] == (0.5, 0.75)
+
+
+def test_a_run_of_files_gives_its_highest_step_or_asks(tmp_path):
+    for step in (9, 10):
+        saved({"w": torch.ones(step)}, tmp_path / f"ckpt_{step}.pt")
+    assert (hr.open(tmp_path).step, hr.open(tmp_path, step=9).step) == (10, 9)
+    saved({"w": torch.ones(1)}, tmp_path / "best.pt")
+    with pytest.raises(hr.UsageError, match=r"open one of them: best\.pt, ckpt_9\.pt"):
+        hr.open(tmp_path)
+
+
+def write_each(folder):
+    """Gives the path to open and the file with the data, for each format."""
+    weights = {"a": torch.ones(5000), "b": torch.arange(9000.0)}
+    (folder / "step-3").mkdir(parents=True)
+    safetensors.torch.save_file(weights, folder / "step-3/model.safetensors")
+    dcp.save(weights, checkpoint_id=folder / "step-4")
+    return weights, [
+        (saved(weights, folder / "step-1.pt"),) * 2,
+        (saved(weights, folder / "step-2.pt", is_zip=False),) * 2,
+        (folder / "step-3", folder / "step-3/model.safetensors"),
+        (folder / "step-4", folder / "step-4/__0_0.distcp"),
+    ]
+
+
+def test_the_error_of_a_checkpointer_gives_the_line_that_imports(tmp_path):
+    weights, _ = write_each(tmp_path)
+    with pytest.raises(hr.UsageError) as refusal:
+        hr.Checkpointer(tmp_path).restore({})
+    lines = re.findall(r"hr\.open.*", str(refusal.value))
+    assert len(lines) == 4
+    for line in lines:
+        state = {"model": {name: torch.zeros_like(each) for name, each in weights.items()}}
+        eval(line, {"hr": hr, "state": state})
+        assert_same(state["model"], weights)
+
+
+def test_the_command_takes_each_format(cli, tmp_path):
+    weights, places = write_each(run := tmp_path / "run")
+    assert listed(cli, run) == [path.name for path, _ in places]
+    assert cli("verify", run).count("no checksum") == 2
+    assert cli("show", run, "--json")["step"] == 4
+    for path, _ in places:
+        assert "F32[9000]" in cli("show", path)
+        cli("export", path, tmp_path / path.stem)
+        assert_same(exported(tmp_path / path.stem), weights)
+
+
+def test_damage_and_truncation_are_found(cli, tmp_path):
+    _, places = write_each(tmp_path)
+    for path, data in places[0], places[3]:
+        flip(data, -9000)
+        with pytest.raises(hr.DamageError, match=f"{data.name} is damaged.*CRC-32"):
+            hr.open(path).load()
+        assert re.findall("tensor .*", cli("verify", path, status=1)) == ["tensor model.b"]
+    for path, data in places:
+        os.truncate(data, data.stat().st_size - 100)
+        with pytest.raises(hr.DamageError, match=f"{data.name} is damaged"):
+            hr.open(path)
+
+
+def test_oversized_metadata_is_refused(tmp_path):
+    def refused(name, content, words):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(hr.DamageError, match=words):
+            hr.open(tmp_path if name == ".metadata" else tmp_path / name)
+
+    refused("a.safetensors", (1 << 40).to_bytes(8, "little") + b"{}", "header claims")
+    refused(".metadata", b"\x80\x04\x8e" + (1 << 40).to_bytes(8, "little") + b".", "cut short")
+    refused(".metadata", b"\x80\x02Nr\xff\xff\xff\xff.", "more values than bytes")
+    index = {"weight_map": {"w": "../w.safetensors"}}
+    refused("a.index.json", json.dumps(index).encode(), "not a plain file name")
+    nested = [0] * 1000
+    for _ in range(4):
+        nested = [nested] * 1000
+    refused("a.pt", saved({"nested": nested}, tmp_path / "b.pt").read_bytes(), "repeats")
+
+
+def test_a_compressed_archive_is_refused_with_a_remedy(tmp_path):
+    shutil.unpack_archive(saved({"step": 1}, tmp_path / "a.pt"), tmp_path, "zip")
+    with zipfile.ZipFile(tmp_path / "b.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(tmp_path / "a/data.pkl", "a/data.pkl")
+    with pytest.raises(hr.UsageError, match="compressed; load it with PyTorch"):
+        hr.open(tmp_path / "b.pt")
