@@ -1,6 +1,7 @@
 """`hr.open` on what torch.save, DCP, safetensors and the stock trainers write."""
 
 import collections
+import itertools
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from commands import FIXTURES, exported, listed
 from foreign_jobs import GptJob, gpt2
+from fuzz_foreign import outcomes
 from support import Job, assert_same, flip, network
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -251,6 +253,11 @@ def test_oversized_metadata_is_refused(tmp_path):
     for _ in range(4):
         nested = [nested] * 1000
     refused("a.pt", saved({"nested": nested}, tmp_path / "b.pt").read_bytes(), "repeats")
+
+
+def test_changed_files_are_read_rightly_or_refused(tmp_path):
+    were_read = list(itertools.islice(outcomes(tmp_path, seed=1), 400))
+    assert 10 < sum(were_read) < 200
 
 
 def test_a_compressed_archive_is_refused_with_a_remedy(tmp_path):

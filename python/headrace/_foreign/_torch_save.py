@@ -1,5 +1,6 @@
 """Parses what `torch.save` writes: a zip archive, or the plain sequence of its older format."""
 
+import math
 import mmap
 import os
 import struct
@@ -26,6 +27,8 @@ from headrace._foreign._pickles import MAX_PICKLE_BYTES, StandIn, name_of, unpic
 ZIP_START = b"PK\x03\x04"
 # This is the pickle of a magic number, after two bytes that name the protocol.
 OLD_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+# An expanded tensor comes back dense, so a small file could otherwise ask for any amount of memory.
+_MOST_REPEATED_ELEMENTS = 1 << 26
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STORAGE_DTYPES = {
     "UntypedStorage": "U8",
@@ -106,12 +109,16 @@ def dtype_of(value: Any) -> str | None:
     return DTYPES.get((name_of(value) or "").removeprefix("torch."), (None,))[0]
 
 
-def _view_of(dtype: str, storage: _Storage, first: int, sizes: Any, steps: Any) -> StoredTensor:
+def _view_of(
+    dtype: str, storage: _Storage, first: int, sizes: Any, steps: Any
+) -> StoredTensor | None:
     shape, strides, width = shape_of(sizes), whole_numbers(steps), WIDTHS[dtype]
     offset, size, crc = storage.extents[storage.key]
     span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if 0 not in shape and (whole_numbers([first])[0] + span) * width > size:
         raise ValueError(f"a tensor of shape {list(shape)} exceeds its storage of {size} bytes")
+    if math.prod(shape) > span + _MOST_REPEATED_ELEMENTS:
+        return None
     members: dict[str, Any] = {"device": "cuda"} if storage.device.startswith("cuda") else {}
     dense = row_major_strides(shape, 1)
     if strides != dense and any(n > 1 and a != b for n, a, b in zip(shape, strides, dense)):  # noqa: B905

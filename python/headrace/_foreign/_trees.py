@@ -13,7 +13,7 @@ from headrace._foreign import _torch_save
 from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of
 from headrace._foreign._pickles import StandIn, items_of, name_of
 from headrace._state import _pickled  # noqa: F401  It registers the builder of our nodes.
-from headrace._state._flatten import MAX_DEPTH, FlatEntry, FlatState, join
+from headrace._state._flatten import FlatEntry, FlatState, join
 from headrace._state._type_registry import Node
 
 # The file that stands for the bytes that were inside a pickle. C++ knows it by its empty name.
@@ -24,6 +24,7 @@ _MAPPINGS = {"collections.OrderedDict": "ordered_dict", "collections.Counter": "
 # A small pickle can repeat a container within another, level by level, to stand for any size.
 _MOST_REPEATED_NODES = 1 << 20
 _BYTES_PER_NODE = 256
+_MAX_DEPTH = 64
 _SCALARS = (int, float, str, bytes, bytearray)
 
 
@@ -64,7 +65,7 @@ class TreeBuilder:
             return _scalar(value)
         if tensor := value if kind is StoredTensor else _torch_save.tensor_of(value):
             return self._add("tensor", tensor, path)
-        if id(value) in self._enclosing or len(self._enclosing) == MAX_DEPTH:
+        if id(value) in self._enclosing or len(self._enclosing) == _MAX_DEPTH:
             return {"pickled": name_of(value) or kind.__name__}
         self._enclosing.add(id(value))
         was_repeat, self._is_repeat = self._is_repeat, self._is_repeat or self._was_seen(value)

@@ -236,7 +236,11 @@ class SavedEntry:
             return self.plan.walk.unflatten(self, tree, target, name, True)
         except Error:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            if self.plan.is_foreign:  # Its pickle may have given a framework any arguments.
+                raise Error(f"cannot rebuild {name}: {error!r}") from error
+            if isinstance(error, RuntimeError):
+                raise
             step = self.plan.checkpoint.step
             raise Error(f"cannot rebuild {name} from step {step}: {error!r}") from error
 
