@@ -1,6 +1,9 @@
 """`hr.open` on what torch.save, DCP, safetensors and the stock trainers write."""
 
+import argparse
 import collections
+import dataclasses
+import enum
 import itertools
 import json
 import os
@@ -100,6 +103,35 @@ def test_wrappers_generators_and_whole_modules(tmp_path):
         hr.open(path).restore({"model": fresh})
 
 
+class Mode(enum.Enum):
+    FAST = 1
+    EXACT = 2
+
+
+@dataclasses.dataclass
+class Config:
+    width: int
+    mode: Mode
+
+
+class Versioned(torch.nn.Linear):
+    _version = 3
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.loaded_version = metadata.get("version")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_configs_and_the_versions_of_layers_come_back(tmp_path):
+    configs = {"config": Config(3, Mode.EXACT), "args": argparse.Namespace(rate=0.1)}
+    wrapped = torch.nn.DataParallel(Versioned(1, 1)).state_dict()
+    opened = hr.open(saved(configs | {"model": wrapped}, tmp_path / "a.pt"))
+    assert opened.load(only=configs) == configs
+    config, layer = Config(0, Mode.FAST), Versioned(1, 1)
+    opened.restore({"config": config, "model": layer})
+    assert (config, layer.loaded_version) == (configs["config"], 3)
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
@@ -111,9 +143,9 @@ class MakesAFolder:
 def test_a_pickle_runs_no_code(tmp_path):
     trace = tmp_path / "ran"
     opened = hr.open(saved({"step": 1, "extra": MakesAFolder(trace)}, tmp_path / "a.pt"))
-    assert opened.load()["extra"].name == "posix.mkdir"
+    assert opened.load()["extra"].name == "posix:mkdir"
     assert opened.restore({"step": 0}) == 1
-    with pytest.raises(hr.MismatchError, match=r"extra was pickled as posix\.mkdir"):
+    with pytest.raises(hr.MismatchError, match=r"extra was pickled as posix:mkdir"):
         opened.restore({"extra": None})
     (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder(trace)))
     with pytest.raises(hr.DamageError):

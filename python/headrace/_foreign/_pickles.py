@@ -40,6 +40,7 @@ class StandIn:
     __slots__ = ("arguments", "elements", "items", "state")
 
     name: ClassVar[str]  # such as "collections.OrderedDict"
+    class_name: ClassVar[str]  # the same in the form "collections:OrderedDict"
     arguments: tuple[Any, ...]
     state: Any  # This is usually the object's attributes.
     items: list[tuple[Any, Any]]  # those of a dict's subclass
@@ -80,6 +81,16 @@ def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     return value.items if is_dict or value.items else None
 
 
+def bytes_of(value: Any) -> bytes:
+    """Returns bytes, which the pickle protocol of `torch.save` writes as a call on a string."""
+    if type(value) in {bytes, bytearray}:
+        return bytes(value)
+    text = value.arguments[0] if name_of(value) == "_codecs.encode" else value
+    if name_of(value) == "builtins.bytes" and not value.arguments:
+        return b""
+    return str.encode(text, "latin-1")
+
+
 def unpickle(
     data: bytes | mmap.mmap, start: int = 0, persistent_load: Callable[[Any], Any] | None = None
 ) -> tuple[Any, int]:
@@ -107,7 +118,8 @@ def _stand_in_for(module: str, name: str) -> type[StandIn]:
     for old, new in _OLD_MODULES.items():
         if f"{module}.".startswith(f"{old}."):
             module = new + module.removeprefix(old)
-    return type("StandIn", (StandIn,), {"__slots__": (), "name": f"{module}.{name}"})
+    names = {"name": f"{module}.{name}", "class_name": f"{module}:{name}"}
+    return type("StandIn", (StandIn,), {"__slots__": (), **names})
 
 
 def _end_of(data: bytes | mmap.mmap, start: int) -> int:

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from headrace._base._checks import printable
 from headrace._foreign import _torch_save
 from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of
-from headrace._foreign._pickles import StandIn, items_of, name_of
+from headrace._foreign._pickles import StandIn, bytes_of, items_of, name_of
 from headrace._state import _pickled  # noqa: F401  It registers the builder of our nodes.
 from headrace._state._flatten import FlatEntry, FlatState, join
 from headrace._state._type_registry import Node
@@ -129,8 +127,10 @@ class TreeBuilder:
 
     def _object(self, value: StandIn, path: str) -> Node:
         name, arguments = value.name, value.arguments
-        if (plain := _plain_value(value)) is not None:
-            return _scalar(plain)
+        if name in _PLAIN_VALUES:
+            return _scalar(_PLAIN_VALUES[name](value))
+        if name.startswith("numpy.") and (built := self._numpy_value(value, path)):
+            return built
         if name in {"builtins.set", "builtins.frozenset"}:
             return {name.removeprefix("builtins."): self._nodes(arguments[0], path)}
         if name == "collections.deque":
@@ -144,19 +144,23 @@ class TreeBuilder:
             layout, parts = arguments
             if layout.arguments == ("torch.sparse_coo",):
                 return {"sparse": self._nodes((*parts, False)[:4], path)}
-        if (array := _array_of(value)) is not None:
-            return self._embed(array, path)
-        node = {"pickled": name}
+        # Python pickles an enum's member as one of these two calls, depending on its release.
+        if name == "builtins.getattr" and name_of(arguments[0]) and type(arguments[1]) is str:
+            return {"pickled": arguments[0].class_name, "attribute": arguments[1]}
+        node: Node = {"pickled": value.class_name}
+        if len(arguments) == 1 and type(arguments[0]) in _SCALARS:
+            node["argument"] = self.node(arguments[0], path)
         if type(value.state) is dict:
             node["members"] = self.node(value.state, path)
         return node
 
-    def _embed(self, array: np.ndarray[Any, Any], path: str) -> Node:
-        members: dict[str, Any] = {"order": "F"} if array.flags.fnc else {}
-        if array.dtype.name not in DTYPES or not array.dtype.isnative:
-            members["dtype"] = array.dtype.str
-            array = np.ascontiguousarray(array)[..., np.newaxis].view(np.uint8)
-        dense = np.array(array, order="C")
+    def _numpy_value(self, value: StandIn, path: str) -> Node:
+        from headrace._foreign import _arrays  # Importing NumPy is slow.
+
+        if (array := _arrays.array_of(value)) is None:
+            plain = _arrays.plain_value_of(value)
+            return None if plain is None else _scalar(plain)
+        dense, members = _arrays.as_stored(array)
         location = Location(len(self._shared.embedded), dense.strides)
         if self._is_repeat:
             self._count_repeats(dense.nbytes)
@@ -177,59 +181,14 @@ def _scalar(value: Any) -> Node:
     return FlatEntry(FlatState(), "").flatten_key(value, "")
 
 
-def _bytes_of(value: Any) -> bytes:
-    """Returns bytes, which the pickle protocol of `torch.save` writes as a call on a string."""
-    if type(value) in {bytes, bytearray}:
-        return bytes(value)
-    text = value.arguments[0] if name_of(value) == "_codecs.encode" else value
-    if name_of(value) == "builtins.bytes" and not value.arguments:
-        return b""
-    return str.encode(text, "latin-1")
-
-
-def _numpy_dtype(value: Any) -> np.dtype[Any] | None:
-    """Returns a dtype of numbers or text. One that has objects, fields or units gives None."""
-    code = value.arguments[0] if name_of(value) == "numpy.dtype" else "O"
-    is_plain = code[:1] in "biufcSU" and code[1:].isdecimal()
-    return np.dtype(value.state[1] + code) if is_plain else None
-
-
-def _numpy_scalar(value: StandIn) -> Any:
-    dtype = _numpy_dtype(value.arguments[0])
-    return None if dtype is None else np.frombuffer(_bytes_of(value.arguments[1]), dtype)[0]
-
-
-def _array_of(value: StandIn) -> np.ndarray[Any, Any] | None:
-    if value.name == "numpy._core.multiarray._reconstruct":
-        if name_of(value.arguments[0]) != "numpy.ndarray":
-            return None
-        _, shape, described, is_fortran, data = value.state
-    elif value.name == "numpy._core.numeric._frombuffer" and len(value.arguments) == 4:
-        data, described, shape, order = value.arguments
-        is_fortran = order == "F"
-    else:
-        return None
-    if (dtype := _numpy_dtype(described)) is None:
-        return None
-    elements = np.frombuffer(_bytes_of(data), dtype)
-    return elements.reshape(shape_of(shape), order="F" if is_fortran else "C")
-
-
 # The functions that make a value with no parts, from the stand-in for the call that would have.
 _PLAIN_VALUES: dict[str, Callable[[StandIn], Any]] = {
-    "_codecs.encode": _bytes_of,
-    "builtins.bytes": _bytes_of,
-    "builtins.bytearray": lambda call: bytearray(b"".join(map(_bytes_of, call.arguments[:1]))),
+    "_codecs.encode": bytes_of,
+    "builtins.bytes": bytes_of,
+    "builtins.bytearray": lambda call: bytearray(b"".join(map(bytes_of, call.arguments[:1]))),
     "builtins.complex": lambda call: complex(*call.arguments),
     "builtins.range": lambda call: range(*call.arguments),
     "builtins.xrange": lambda call: range(*call.arguments),
     "pathlib.PosixPath": lambda call: Path(*call.arguments),
     "pathlib._local.PosixPath": lambda call: Path(*call.arguments),
-    "numpy.dtype": _numpy_dtype,
-    "numpy._core.multiarray.scalar": _numpy_scalar,
 }
-
-
-def _plain_value(value: StandIn) -> Any:
-    make = _PLAIN_VALUES.get(value.name)
-    return None if make is None else make(value)

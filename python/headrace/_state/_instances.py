@@ -87,6 +87,11 @@ def _is_instance_type(kind: type) -> bool:
     return kind in _CONVERSIONS or kind in _RECORDS or _is_config(kind)
 
 
+def is_record(kind: type) -> bool:
+    """Whether the state that is stored of an instance is the one that pickle takes."""
+    return _is_instance_type(kind) and kind not in _CONVERSIONS
+
+
 def _build_instance(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     name, state, kind = node["class"], node["instance"], type(target)
     if not (_is_instance_type(kind) and _class_names.has_name(kind, name)):
@@ -102,10 +107,10 @@ def _build_instance(entry: SavedEntry, node: Node, target: Any, path: str) -> An
 
 def _fill_instance(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     kind = type(target)
-    if kind_of(node) == "instance":
-        return _build_instance(entry, node, target, path)
-    is_record = kind not in _CONVERSIONS and not _has_own(kind, "__setstate__")
-    if is_record and kind_of(node) in MAPPING_TYPES:  # It was saved as `vars(config)`.
+    if kind_of(node) in {"instance", "pickled"}:
+        return TYPES.builders[kind_of(node)](entry, node, target, path)
+    has_attributes = is_record(kind) and not _has_own(kind, "__setstate__")
+    if has_attributes and kind_of(node) in MAPPING_TYPES:  # It was saved as `vars(config)`.
         return _restore_record(entry, node, kind, target, path)
     return replace(entry, node, target, path)
 

@@ -1,7 +1,7 @@
 """Matches the names in another tool's state dict with a module's, as that tool's own load would."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch.nn import Module
@@ -10,6 +10,18 @@ from headrace._state._type_registry import Node
 from headrace.torch import _compat
 
 _WRAPPERS = {*_compat.WRAPPER_ATTRIBUTES, "module"}
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def versions_by_live_name(saved: dict[str, Any], layers: Collection[str]) -> dict[str, Any]:
+    """Returns a state dict's metadata by the names of `layers`, where wrappers changed those."""
+    innermost = {_unwrapped(name): each for name, each in saved.items()}
+    if any(name != _unwrapped(name) for name in layers):  # It has a layer that is named so.
+        return {name: innermost.get(_unwrapped(name), {}) for name in layers} | saved
+    return innermost
 
 
 def under_live_names(
@@ -24,8 +36,7 @@ def under_live_names(
     prefix = getattr(module, "base_model_prefix", "")
 
     def core_of(name: str) -> str:
-        core = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-        return core.removeprefix(f"{prefix}.") if prefix else core
+        return _unwrapped(name).removeprefix(f"{prefix}.") if prefix else _unwrapped(name)
 
     unmatched: dict[str, list[str]] = {}
     for name in names.keys() - saved.keys():

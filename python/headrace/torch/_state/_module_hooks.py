@@ -22,6 +22,7 @@ from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import unflatten_for_loader
 from headrace.torch import _compat, _dtensor, _memory, _steps
 from headrace.torch._state import _module_loading
+from headrace.torch._state._foreign_names import versions_by_live_name
 from headrace.torch._state._module_names import plain_names, wrapped_names
 
 _STATE_METHODS = ("state_dict", "load_state_dict", "get_extra_state", _compat.SAVE_METHOD)
@@ -80,6 +81,9 @@ class HookedLoad:
         self._resizable: set[int] = set()
         named = dict(module.named_modules(remove_duplicate=False))
         self._layers = dict(zip(named, plain_names(module, list(named)), strict=True))
+        if entry.plan.is_foreign and self._saved_metadata:
+            layers = self._layers.values()
+            self._saved_metadata = versions_by_live_name(self._saved_metadata, layers)
         for name, layer in named.items():
             if has_custom_loading(layer):
                 self._note(self._layers[name], layer)
