@@ -35,7 +35,12 @@ def _timed(call: str, count: int, low: int, high: int, inputs: Inputs) -> Costs:
     shapes = [
         inputs.matrix(max(4, inputs.size(inputs.between(low, high)))).shape for _ in range(count)
     ]
-    command = [TIMER, call, inputs.folder, *(str(side) for shape in shapes for side in shape)]
+    command = [
+        str(TIMER),
+        call,
+        str(inputs.folder),
+        *(str(side) for shape in shapes for side in shape),
+    ]
     timer = inputs.enter(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
 
     def sample(side: bytes) -> float:

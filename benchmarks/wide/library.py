@@ -15,9 +15,9 @@ class Library:
     clear: Callable[[Any], object]
     clone: Callable[[Any], Any]  # Gives a contiguous tensor.
     copy: Callable[[Any, Any], object]
-    copy_all: Callable[[Sequence[Any], Sequence[Any]], object]
+    copy_all: Callable[[list[Any], list[Any]], object]
     concat: Callable[..., Any]  # Takes the pieces, the axis and perhaps `out`.
-    split: Callable[[Any, Sequence[int], int, Sequence[Any]], object]
+    split: Callable[[Any, Sequence[int], int, list[Any]], object]
     add_to: Callable[[Any, Any], object]
     sin: Callable[[Any], Any]
     save: Callable[[Any, Path], object]

@@ -39,7 +39,7 @@ PADDLE = Library(
     save=lambda state, path: paddle.save(state, str(path)),
     load=lambda path: paddle.load(str(path)),
 )
-TENSORS = {
+TENSORS: dict[str, copy_cases.Draw] = {
     "5,000 small tensors": partial(state_cases.small_tensors, 5000),
     **{name: state_cases.TENSORS[name] for name in ("300 mixed tensors", "8 x 32 MiB")},
 }

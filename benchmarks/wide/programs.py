@@ -72,7 +72,12 @@ def _training_step(width: int, inputs: Inputs) -> Calls:
             tails[index] = after(tails[index], layer)
     last = program.add(lambda: backward([tail.value for tail in tails]), tails)
     graph = program.capture()
-    return Calls(lambda: graph.replay().wait() or last.value, plain)
+
+    def replay() -> Any:
+        graph.replay().wait()
+        return last.value
+
+    return Calls(replay, plain)
 
 
 def _spans(inputs: Inputs) -> Calls:

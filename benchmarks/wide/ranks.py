@@ -6,6 +6,7 @@ import itertools
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ def _all_reduces(draw: Callable[[Inputs], list[Any]], is_back_end: bool, inputs:
     """Starts them all and then waits. Gloo is given a contiguous copy of a strided tensor."""
     tensors, pair = draw(inputs), inputs.ranks
     as_torch = [torch.as_tensor(each) for each in tensors]
-    start = partial(dist.all_reduce, async_op=True) if is_back_end else _group().all_reduce
+    start: Any = partial(dist.all_reduce, async_op=True) if is_back_end else _group().all_reduce
     values = [each + pair.rank for each in as_torch]
 
     def ours() -> None:
@@ -201,7 +202,8 @@ def _checkpoint(count: int, nbytes: int, times_save: bool, inputs: Inputs) -> Ca
     state, pieces = {"model": named(tensors)}, [each.to_local() for each in tensors]
     folder = inputs.settings.directory / f"shared-{inputs.between(1, 1 << 40)}"
     checkpointer = inputs.enter(hr.Checkpointer(folder / "ours", keep=1))
-    steps, peer_steps = itertools.count(), []  # type: ignore[var-annotated]
+    steps = itertools.count()
+    peer_steps: list[Path] = []
 
     def save() -> Callable[[], object]:
         checkpointer.save(next(steps), state)

@@ -108,7 +108,8 @@ def _lightning(is_ours: bool, model: Any, sample: Any, folder: Path, resumes: bo
 Train = Callable[[bool, Any, Any, Path, bool], None]
 
 
-def _runs(train: Train, layers: int, heads: int, resumes: bool, inputs: Inputs) -> Calls:
+def _runs(train: Train, shape: tuple[int, int], resumes: bool, inputs: Inputs) -> Calls:
+    layers, heads = shape
     config: Any = {"n_layer": inputs.size(layers), "n_head": inputs.size(heads)}
     config |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config |= {"n_embd": 16 * config["n_head"], "vocab_size": inputs.between(500, 1000)}
@@ -132,7 +133,7 @@ CASES = [
     Case(
         f"{trainer}: {'a resume and a step' if resumes else f'{STEPS} steps and saves'} of {name}",
         "the stock one",
-        partial(_runs, train, *shape, resumes),
+        partial(_runs, train, shape, resumes),
     )
     for (trainer, train), (name, shape), resumes in itertools.product(
         {"Trainer": _hugging_face, "Lightning": _lightning}.items(), MODELS.items(), (False, True)

@@ -125,7 +125,9 @@ class Recorder(Protocol):
 
 
 class Modes(Protocol):
-    """A framework's thread-local modes, such as whether it records gradients. They are hashable."""
+    """A framework's thread-local modes, such as whether it records gradients."""
+
+    def __hash__(self) -> int: ...
 
     def probes(self) -> list[tuple[Callable[[], bool], bool]]:
         """Returns quick functions, each with the value that it gives under these modes."""
@@ -207,7 +209,7 @@ class TrainingFramework(Framework, Protocol):
     def distributed(self, tensors: Sequence[Any]) -> Distributed | None:
         """Returns None unless one of the tensors is a distributed tensor of this framework."""
 
-    def present_modes(self, device: str) -> Modes:
+    def present_modes(self, device: str, /) -> Modes:
         """Returns this thread's modes, for an operation of a program on the device."""
 
     def snapshot_buffer(self, device: str, wanted: int, /) -> SnapshotBuffer | None:
