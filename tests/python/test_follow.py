@@ -138,6 +138,13 @@ def test_a_step_that_is_still_being_copied_is_yielded_once_it_is_whole(run, out)
     assert value_of(next(steps)) == 2
 
 
+def test_a_run_of_torch_save_is_not_awaited_in_silence(run):
+    run.mkdir()
+    torch.save(policy(1), run / "step-1.pt")
+    with pytest.warns(UserWarning, match=r"step-1\.pt; read those with hr\.open"):
+        assert list(hr.follow(run, timeout=0)) == []
+
+
 def test_what_is_no_run_is_refused_at_the_call(ckpt):
     folder = ckpt.save(1, policy(1)).result()
     for path in (folder, folder / "model.safetensors"):

@@ -12,6 +12,7 @@ from headrace._base._checks import expanded_path, seconds
 from headrace._base._errors import DamageError, Error, UsageError, warn_caller
 from headrace._checkpoint import _open
 from headrace._checkpoint._open import Checkpoint
+from headrace._foreign import _runs
 
 # The directory is polled, because a network mount sends no notice of another machine's changes. A
 # pause is a hundredth of the wait so far, within these bounds in seconds.
@@ -49,6 +50,11 @@ class _Follower:
         self._catalogs = [_native.Catalog(run, each) for each in formats]
         self._last = (-1, -1)  # The order of the checkpoint that was last yielded.
         self._warned: set[Path] = set()
+        if not self._list() and (foreign := _runs.checkpoints_in(run)):
+            warn_caller(
+                f"follow waits for steps of headrace or of a Hugging Face Trainer in {run}, and "
+                f"will not yield others such as {foreign[-1].name}; read those with hr.open"
+            )
 
     def await_newer(self, timeout: float) -> Checkpoint | None:
         start = time.monotonic()

@@ -11,11 +11,18 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from headrace._base._errors import Error, UsageError
-from headrace.cli import _doctor, _export, _ls, _show, _verify
+from headrace.cli import _diff, _doctor, _export, _ls, _show, _verify
 from headrace.cli._command_result import CommandResult, Status, message_of, status_of
 from headrace.cli._terminal import escaped
 
-_COMMANDS = {"ls": _ls, "show": _show, "verify": _verify, "export": _export, "doctor": _doctor}
+_COMMANDS = {
+    "ls": _ls,
+    "show": _show,
+    "diff": _diff,
+    "verify": _verify,
+    "export": _export,
+    "doctor": _doctor,
+}
 _EXIT_CODES = """exit codes:
   0  success
   1  damage was found
@@ -81,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument("--json", action="store_true", help="print one JSON object")
         return parser
 
-    description = "Look at, check and export checkpoints."
+    description = "Look at, compare, check and export checkpoints."
     parser = with_common_options(_Parser("headrace", description=description, allow_abbrev=False))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

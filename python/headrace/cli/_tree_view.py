@@ -23,13 +23,13 @@ def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Ro
 
     def rows(label: str, node: Node, level: int) -> Iterator[Row]:
         label = "  " * level + label
-        kind, children = _kind_and_children(node)
+        kind, children = kind_and_children(node)
         if tensor := _tensor_at(node, entry):
             yield label, *_tensor_columns(_content_of(node), tensor)
         elif id(node) in shown:
             yield label, f"the same {kind or 'value'} as {shown[id(node)]}", "", ""
         elif not children or _is_flat(node):
-            yield label, _text(node), "", ""
+            yield label, node_text(node), "", ""
         else:
             if len(label) > _LONGEST_VALUE:  # or it would push every row's other columns away
                 label = f"{label[:_LONGEST_VALUE]}..."
@@ -49,11 +49,11 @@ def tree_rows(name: str, entry: EntryMetadata, depth: int | None) -> Iterator[Ro
 
 
 def _tensor_at(node: Node, entry: EntryMetadata) -> TensorMetadata | None:
-    name = _tensor_name(node)
+    name = tensor_name(node)
     return entry.tensors.get(name) if isinstance(name, str) else None
 
 
-def _tensor_name(node: Node) -> Any:
+def tensor_name(node: Node) -> Any:
     """Returns the name of the tensor that holds the node's elements, bytes or numbers, if any."""
     node = _content_of(node)
     if not (isinstance(node, dict) and node):
@@ -84,7 +84,7 @@ def _layout(tensor: TensorMetadata) -> str:
     return ", ".join(notes)
 
 
-def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
+def kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     """Returns a node's kind, and its labelled children if it is a container.
 
     The node may be any JSON, since a C++ program can save its own trees.
@@ -92,11 +92,11 @@ def _kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
     if isinstance(node, list):
         return "list", _numbered(node)
     if (content := _content_of(node)) is not node:
-        kind, children = _kind_and_children(content)
+        kind, children = kind_and_children(content)
         return _class_of(node) or kind, children
     for kind, items in node.items() if isinstance(node, dict) else ():
         if kind in MAPPING_TYPES and isinstance(items, list):
-            labels = (key if isinstance(key, str) else _text(key) for key in items[::2])
+            labels = (key if isinstance(key, str) else node_text(key) for key in items[::2])
             return kind, list(zip(labels, items[1::2], strict=False))
         if kind in _SEQUENCES and isinstance(items, list):
             return kind, _numbered(items)
@@ -120,22 +120,22 @@ def _numbered(items: list[Node]) -> list[tuple[str, Node]]:
 def _is_flat(node: Node, levels: int = 4) -> bool:
     """Whether the node fits on one row, because it is shallow and holds no tensor or mapping."""
     node = _content_of(node)
-    kind, children = _kind_and_children(node)
+    kind, children = kind_and_children(node)
     if children is None:
-        return _tensor_name(node) is None
+        return tensor_name(node) is None
     if kind in MAPPING_TYPES or levels == 0:
         return False
     return all(_is_flat(each, levels - 1) for _, each in children)
 
 
-def _text(node: Node) -> str:
+def node_text(node: Node) -> str:
     if (content := _content_of(node)) is not node:
-        text = _text(content)
+        text = node_text(content)
         return _class_of(node) + (text if text.startswith("(") else f"({text})")
-    kind, children = _kind_and_children(node)
+    kind, children = kind_and_children(node)
     if children is None:
         return _leaf_text(node)
-    items = ", ".join(_text(each) for _, each in children[:_LONGEST_VALUE])
+    items = ", ".join(node_text(each) for _, each in children[:_LONGEST_VALUE])
     if len(items) > _LONGEST_VALUE or not children:
         return f"{kind} of {len(children)}"
     if kind in {"set", "frozenset"}:

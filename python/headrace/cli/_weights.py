@@ -100,7 +100,7 @@ def write(
 
 
 def _header(weights: list[Weight]) -> bytes:
-    views = _views((0, each.dtype, each.shape) for each in weights)
+    views = host_views((0, each.dtype, each.shape) for each in weights)
     return _native.export_header([each.key for each in weights], views)
 
 
@@ -125,7 +125,7 @@ def _chunks(weight: Weight) -> Iterator[_ExportChunk]:
 
 def _read(checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]) -> list[NDArray[np.uint8]]:
     buffers = [np.empty(each.stored_bytes, np.uint8) for each in chunks]
-    views = _views(
+    views = host_views(
         (buffer.ctypes.data, chunk.weight.stored_dtype, chunk.shape)
         for buffer, chunk in zip(buffers, chunks, strict=True)
     )
@@ -133,7 +133,7 @@ def _read(checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]) -> list[ND
     return buffers
 
 
-def _views(tensors: Iterable[tuple[int, str, tuple[int, ...]]]) -> _native.Views:
+def host_views(tensors: Iterable[tuple[int, str, tuple[int, ...]]]) -> _native.Views:
     """Describes row-major host tensors, given their addresses, dtypes and shapes."""
     rows = (
         (address, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), _HOST)
