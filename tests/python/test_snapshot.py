@@ -137,6 +137,43 @@ def test_an_ordinary_loop_guards_its_large_tensors(ckpt, closure, monkeypatch):
     assert guarded == [HAS_GUARDS] * 3 * 6  # two weights and their moments, in each save
 
 
+def state_dicts(job):
+    return {"model": job.model.state_dict(), "optim": job.optim.state_dict()}
+
+
+# Each gives a state, and the number of its large tensors.
+OTHER_STATES = {
+    "state dicts": (state_dicts, 6),
+    "frozen": (lambda job: {"model": job.model.requires_grad_(False)}, 2),
+    "average": (lambda job: job.state | {"ema": torch.optim.swa_utils.AveragedModel(job.model)}, 8),
+    "shadow": (lambda job: job.state | {"ema": [job.model[0].weight.detach().clone()]}, 7),
+}
+
+
+@pytest.mark.parametrize(("make", "count"), OTHER_STATES.values(), ids=OTHER_STATES)
+def test_weights_are_guarded_however_the_state_holds_them(ckpt, monkeypatch, make, count):
+    guarded = watch_guards(monkeypatch)
+    job = Job(network(1024)).train()
+    del job.loss  # Its graph holds the weights, which may be frozen next.
+    expected = job.snapshot()[0]
+    ckpt.save(0, make(job) | {"replay buffer": torch.zeros(1 << 20)})
+    clamp(job)
+    assert guarded == [HAS_GUARDS] * count
+    assert_same(dict(ckpt.load()["model"]), dict(expected))
+
+
+@pytest.mark.parametrize("exported", ["parameter", "detached", "another"])
+def test_an_export_beside_a_state_dict_does_not_reach_the_checkpoint(ckpt, exported):
+    job = Job(network(1024)).train()
+    state, weight = state_dicts(job), job.model[3].weight
+    source = {"parameter": weight, "detached": state["model"]["3.weight"]}.get(exported)
+    other = torch.from_dlpack(torch.to_dlpack(weight.detach() if source is None else source))
+    expected = weight.detach().clone()
+    ckpt.save(0, state)
+    other.zero_()
+    assert_same(ckpt.load()["model"]["3.weight"], expected)
+
+
 @pytest.mark.parametrize("writes", [False, True])
 @pytest.mark.parametrize("savers", [1, 2])
 def test_threads_may_touch_guarded_tensors_at_once_and_none_moves(tmp_path, savers, writes):

@@ -24,12 +24,12 @@ from headrace.torch._distributed import _rendezvous, _resharder
 from headrace.torch._graph import _executor
 from headrace.torch._state import (
     _bare_state_dicts,
+    _guarded_tensors,
     _loader,
     _module,
     _optimizer,
     _optimizer_loading,
     _snapshot_buffer,
-    _write_guard,
 )
 
 
@@ -73,28 +73,12 @@ class TorchFramework(TrainingFramework):
     def fence(
         self, state: StateTensors, views: _native.Views, saver: _native.Checkpointer, room: float
     ) -> set[int]:
-        tensors = {id(tensor): tensor for tensor in state.tensors()}
-        _steps.STEPS.refuse_unfinished(tensors.values())
-
-        fenced = set()
-        devices = set()
-        for key, tensor in tensors.items():
-            if key not in state.optimized or not isinstance(tensor, Tensor):
-                continue
-            if not tensor.is_cpu:
-                devices.add(tensor.device)
-                fenced.add(key)
-                continue
-            # A write before the fence copies a guarded tensor, which needs room in the budget.
-            size = tensor.nbytes
-            known = state.known_holders.get(key, 0), state.known_views.get(key, 0)
-            if _write_guard.SMALLEST_BYTES <= size <= room and _write_guard.guard(
-                tensor, views, *known
-            ):
-                fenced.add(key)
-                room -= size
-        _steps.STEPS.fence_before_next(saver, list(map(str, devices)))
-        return fenced
+        tensors = [each for each in state.tensors() if isinstance(each, Tensor)]
+        _steps.STEPS.refuse_unfinished(tensors)
+        on_devices = [each for each in tensors if id(each) in state.optimized and not each.is_cpu]
+        fenced = _guarded_tensors.guard_weights(state, tensors, views, room)
+        _steps.STEPS.fence_before_next(saver, list({str(each.device) for each in on_devices}))
+        return fenced | set(map(id, on_devices))
 
 
 TORCH = TorchFramework()

@@ -26,6 +26,12 @@ def written_by(optimizer: Optimizer) -> Iterator[Any]:
         yield from list(state.values()) if isinstance(state, dict) else ()
 
 
+def trained_parameters() -> list[torch.Tensor]:
+    """Returns the dense parameters of the live optimizers whose steps have been seen."""
+    groups = (group for each in list(_hooked) for group in getattr(each, "param_groups", ()))
+    return [p for group in groups for p in group["params"] if not _memory.unsupported_reason(p)]
+
+
 def _storages(values: Iterable[Any]) -> set[int]:
     tensors = (_memory.local(value) for value in values if isinstance(value, torch.Tensor))
     return {

@@ -6,6 +6,7 @@ would get past the guard, so a tensor that may have such an alias is copied at t
 """
 
 import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,28 +20,30 @@ from headrace.torch import _compat, _storage
 SMALLEST_BYTES = 64 << 10
 
 
-def guard(tensor: Tensor, views: _native.Views, holders: int = 0, own_views: int = 0) -> bool:
-    """Guards a tensor that `views` describes, or returns False if it must be copied at the call.
+def guard(
+    aliases: Sequence[Tensor], views: _native.Views, holders: Mapping[int, int], own_views: int
+) -> bool:
+    """Guards a storage that `views` describes, or returns False if it must be copied at the call.
 
-    `holders` counts references to the tensor, and `own_views` views of its memory, that are known
-    to be harmless.
+    `aliases` are the known tensors of that storage. `holders` counts the references to each, by its
+    id, and `own_views` the other views of the storage, that are known to be harmless.
     """
     offsets = _storage.offsets()
-    if offsets is None or not works() or _may_be_aliased(tensor, holders, own_views):
+    if offsets is None or not works() or _may_be_exported(aliases, holders, own_views):
         return False
-    return offsets.guard(views, tensor.untyped_storage())
+    return offsets.guard(views, aliases[0].untyped_storage())
 
 
-def _may_be_aliased(tensor: Tensor, holders: int = 0, views: int = 0) -> bool:
-    storage = tensor.untyped_storage()
-    # `.numpy()` makes the storage unresizable for good. A view or a DLPack export raises the use
-    # count above two, which are the tensor and `storage`. A storage that is larger than the tensor
-    # and its padding is refused too, since any write would copy all of it.
+def _may_be_exported(aliases: Sequence[Tensor], holders: Mapping[int, int], views: int) -> bool:
+    storage, size = aliases[0].untyped_storage(), aliases[0].nbytes
+    # `.numpy()` makes the storage unresizable for good. Any other view may be that of a DLPack
+    # export, and shows in the use count, of which `storage` has one. A storage that is larger than
+    # the tensor and its padding is refused too, since any write would copy all of it.
     return (
         not storage.resizable()
-        or not tensor.nbytes <= storage.nbytes() <= (2 if views else 1) * tensor.nbytes
-        or _compat.storage_use_count(_compat.storage_id(storage)) != 2 + views
-        or _has_unknown_holder(tensor, holders)
+        or not size <= storage.nbytes() <= (2 if views else 1) * size
+        or _compat.storage_use_count(_compat.storage_id(storage)) != 1 + len(aliases) + views
+        or any(_has_unknown_holder(each, holders.get(id(each), 0)) for each in aliases)
     )
 
 
@@ -78,11 +81,11 @@ def _sees_writes(offsets: _native.StorageOffsets) -> bool:
 
 
 def _sees_aliases() -> bool:
-    """Checks that `_may_be_aliased` detects each way of exporting a tensor."""
+    """Checks that `_may_be_exported` detects each way of exporting a tensor."""
     exports = (Tensor.numpy, Tensor.detach, np.from_dlpack, to_dlpack)
     for export in exports:
         tensor = torch.zeros(16)
         _alias = export(tensor)
-        if not _may_be_aliased(tensor):
+        if not _may_be_exported([tensor], {}, 0):
             return False
-    return not _may_be_aliased(torch.zeros(16))
+    return not _may_be_exported([torch.zeros(16)], {}, 0)
