@@ -25,6 +25,8 @@ BINARY = {
     "bools": [i % 3 == 0 for i in range(LENGTH)],
     "deque": collections.deque(range(LENGTH), LENGTH + 1),
     "set": set(range(0, 7 * LENGTH, 7)),
+    "records": [{"step": i, "loss": i / 3} for i in range(LENGTH)],
+    "pairs": [(i, i % 2 == 0) for i in range(LENGTH)],
 }
 MIXED = {
     "bool among ints": [*range(LENGTH), True],
@@ -48,6 +50,24 @@ def test_a_long_value_stays_out_of_the_manifest(ckpt, value):
 def test_each_item_of_a_mixed_list_keeps_its_type(ckpt, value):
     ckpt.save(0, {"v": value})
     assert_same(ckpt.load(), {"v": value})
+
+
+def test_a_log_keeps_its_odd_and_shared_records_and_is_refilled_in_place(ckpt):
+    log = [{"step": i, "note": None if i % 2 else f"é{i}"} for i in range(LENGTH)]
+    log[1] = {"note": "another order", "step": 1}
+    log[2] = {"step": 2, "note": torch.ones(2)}
+    log[3]["step"] = ODD_NAN
+    state = {"log": log, "last": log[-1]}
+    ckpt.save(0, state)
+    held = [{"step": 0, "note": 0}, {}, {"step": 0, "note": torch.zeros(2)}, {"step": 0}]
+    live = {"log": list(held), "last": None}
+    ckpt.restore(live)
+    assert_same(held, log[:4])
+    for got in live, ckpt.load():
+        assert_same(got, state)
+        assert got["last"] is got["log"][-1]
+    with pytest.raises(hr.MismatchError, match=r"log\.0\.step is a tensor"):
+        ckpt.restore({"log": [{"step": torch.zeros(1), "note": None}]})
 
 
 def test_long_values_are_those_at_the_call_and_may_be_keys(ckpt):

@@ -4,17 +4,16 @@
 #include <string>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "nodes.h"
+#include "table.h"
 
 namespace headrace::python {
 namespace {
 
 constexpr int deepest_state = 64;
-// A tuple of fewer scalars is stored each time that it occurs. Whether two of those are one object
-// is up to the compiler, and may differ between ranks.
-constexpr Py_ssize_t shortest_shared_tuple = 16;
 
 bool has_surrogates(PyObject* string) {
   const auto width = PyUnicode_KIND(string);
@@ -36,23 +35,6 @@ bool is_its_own_node(nb::handle value) {
   }
   if (PyFloat_CheckExact(object)) return std::isfinite(PyFloat_AS_DOUBLE(object));
   return value.is_none() || PyBool_Check(object);
-}
-
-bool is_worth_sharing(nb::handle value) {
-  const auto kind = container_of(value);
-  if (!kind) return PyByteArray_CheckExact(value.ptr()) || !members_function(value).is_none();
-  if (kind == Container::frozenset) return PySet_GET_SIZE(value.ptr()) >= shortest_shared_tuple;
-  if (kind != Container::tuple) return true;
-  const Items items(value);
-  bool is_small = items.size() < shortest_shared_tuple;
-  for (Py_ssize_t i = 0; is_small && i < items.size(); ++i) is_small = is_scalar(items[i]);
-  return !is_small;
-}
-
-nb::object node_with(nb::handle tag, nb::handle content) {
-  nb::object node = checked(PyDict_New());
-  checked(PyDict_SetItem(node.ptr(), tag.ptr(), content.ptr()));
-  return node;
 }
 
 // What the walk knows of one state. It holds no entry, since those hold it.
@@ -239,7 +221,27 @@ class FlattenCall {
   nb::object list_content(nb::handle value, const ValuePath& path) {
     const Items items(value);
     nb::object stored = stored_numbers(items, path);
-    return stored.is_valid() ? stored : nodes_of(items, path);
+    if (stored.is_valid()) return stored;
+    std::vector<Py_ssize_t> others;
+    const auto table = is_key_ ? std::nullopt : Table::of(items, others);
+    if (!table) return nodes_of(items, path);
+
+    nb::dict content;
+    content["keys"] = table->keys().is_none() ? nb::none() : keys_of(table->keys(), path);
+    content["columns"] = nodes_of(Items(table->columns()), {path, nb::str("columns")});
+    nb::list other_nodes;
+    for (const Py_ssize_t i : others) {
+      other_nodes.append(i);
+      other_nodes.append(node_of(items[i], {path, i}));
+    }
+    content["others"] = other_nodes;
+    return content;
+  }
+
+  nb::object keys_of(nb::handle keys, const ValuePath& path) {
+    nb::list nodes;
+    for (const nb::handle key : keys) nodes.append(key_node(nb::borrow(key), path));
+    return nodes;
   }
 
   // The members are sorted. A set's own order depends on the process, which would make equal ranks
@@ -250,8 +252,7 @@ class FlattenCall {
       checked(PyList_Sort(members.ptr()));
       return stored_numbers(Items(members), path);
     }
-    nb::list nodes;
-    for (const nb::handle member : members) nodes.append(key_node(nb::borrow(member), path));
+    nb::object nodes = keys_of(members, path);
     static const nb::handle by_text =
         nb::cpp_function([](nb::handle node) { return tree_text(node); }, nb::arg().none())
             .release();

@@ -6,6 +6,10 @@
 namespace headrace::python {
 namespace {
 
+// A tuple of fewer scalars is stored each time that it occurs. Whether two of those are one object
+// is up to the compiler, and may differ between ranks.
+constexpr Py_ssize_t shortest_shared_tuple = 16;
+
 struct ContainerType {
   nb::handle type;
   nb::handle tag;
@@ -60,6 +64,23 @@ nb::object factory_named(nb::handle name) {
     if (name.equal(nb::str(each))) return nb::module_::import_("builtins").attr(each);
   }
   return nb::none();
+}
+
+bool is_worth_sharing(nb::handle value) {
+  const auto kind = container_of(value);
+  if (!kind) return PyByteArray_CheckExact(value.ptr()) || !members_function(value).is_none();
+  if (kind == Container::frozenset) return PySet_GET_SIZE(value.ptr()) >= shortest_shared_tuple;
+  if (kind != Container::tuple) return true;
+  const Items items(value);
+  bool is_small = items.size() < shortest_shared_tuple;
+  for (Py_ssize_t i = 0; is_small && i < items.size(); ++i) is_small = is_scalar(items[i]);
+  return !is_small;
+}
+
+nb::object node_with(nb::handle tag, nb::handle content) {
+  nb::object node = checked(PyDict_New());
+  checked(PyDict_SetItem(node.ptr(), tag.ptr(), content.ptr()));
+  return node;
 }
 
 nb::handle ValuePath::text() const {

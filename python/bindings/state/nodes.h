@@ -20,6 +20,8 @@ void bind_overlapping_views(nb::module_& module);
 
 // Bytes and strings of at least this length are stored in a tensor, and not in the tree.
 inline constexpr Py_ssize_t fewest_data_bytes = 4096;
+// So are lists of at least this many numbers or similar records.
+inline constexpr Py_ssize_t fewest_stored_items = 1024;
 
 // The containers that the walks handle themselves. The mappings come first.
 enum class Container : std::uint8_t {
@@ -84,6 +86,12 @@ inline bool is_scalar(nb::handle value) {
 // and the container's parent another. Most containers have no third, and need no bookkeeping.
 inline bool may_be_shared(nb::handle container) { return Py_REFCNT(container.ptr()) > 2; }
 
+// Returns true for a container that has to stay one, if a state holds it in several places.
+bool is_worth_sharing(nb::handle value);
+
+// Returns the node {tag: content}.
+nb::object node_with(nb::handle tag, nb::handle content);
+
 // Calls `visit(key, item)` for each item of a dict or of its subclass, in the order of `items()`.
 template <typename Visit>
 void for_each_item(nb::handle mapping, const Visit& visit) {
@@ -111,7 +119,9 @@ class Items {
       : values_(checked(PySequence_Fast(values.ptr(), "expected a sequence"))) {}
 
   [[nodiscard]] Py_ssize_t size() const { return PySequence_Fast_GET_SIZE(values_.ptr()); }
+  // A handler may have shortened the list since its size was taken.
   nb::object operator[](Py_ssize_t index) const {
+    if (index >= size()) throw std::runtime_error("list changed size during iteration");
     return nb::borrow(PySequence_Fast_GET_ITEM(values_.ptr(), index));
   }
 

@@ -13,8 +13,6 @@
 namespace headrace::python {
 namespace {
 
-constexpr Py_ssize_t fewest_stored_numbers = 1024;
-
 // `convert` returns nothing for an item that has no exact form as a `Number`.
 template <typename Number, typename Convert>
 std::optional<std::pair<nb::object, const char*>> packed_as(const Items& items, const char* dtype,
@@ -54,7 +52,7 @@ nb::list read_data(Checkpoint& checkpoint,
 }  // namespace
 
 std::optional<std::pair<nb::object, const char*>> packed_numbers(const Items& items) {
-  if (items.size() < fewest_stored_numbers) return std::nullopt;
+  if (items.size() < fewest_stored_items) return std::nullopt;
   const nb::object first = items[0];
   if (PyFloat_CheckExact(first.ptr())) {
     return packed_as<double>(items, "float64", [](PyObject* item) {

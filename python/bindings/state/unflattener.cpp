@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "nodes.h"
+#include "table.h"
 
 namespace headrace::python {
 namespace {
@@ -112,25 +113,58 @@ class UnflattenCall {
     const bool is_sequence =
         target.is_valid() && (PyList_Check(target.ptr()) || PyTuple_Check(target.ptr()) ||
                               nb::isinstance(target, type_of(Container::deque)));
-    const bool is_stored = PyDict_CheckExact(content.ptr());
-    nb::object nodes = is_stored ? entry_.attr("numbers")(content) : nb::borrow(content);
-    if (is_stored && !(is_sequence && has_leaves(target))) return nodes;
-
-    const Items saved(nodes);
     const Items had(is_sequence ? nb::borrow(target) : nb::tuple());
+    const auto target_at = [&](Py_ssize_t i) { return i < had.size() ? had[i] : nb::object(); };
     nb::list items;
-    for (Py_ssize_t i = 0; i < saved.size(); ++i) {
-      items.append(value_of(saved[i], i < had.size() ? had[i] : nb::object(), {path, i}));
+    if (!PyDict_CheckExact(content.ptr())) {
+      add_values(items, Items(content), target_at, path);
+    } else if (lookup(content, nb::str("columns")).is_valid()) {
+      add_rows(items, content, target_at, path);
+    } else {
+      nb::object numbers = entry_.attr("numbers")(content);
+      if (!is_sequence || !has_leaves(target)) return numbers;
+      add_values(items, Items(numbers), target_at, path);
     }
-    if (is_sequence && had.size() != saved.size() && has_leaves(target) &&
-        nb::cast<bool>(hooks_.must_keep_length(entry_, target, saved.size(), path.text()))) {
+    const auto count = static_cast<Py_ssize_t>(items.size());
+    if (is_sequence && had.size() != count && has_leaves(target) &&
+        nb::cast<bool>(hooks_.must_keep_length(entry_, target, count, path.text()))) {
       checked(PyList_SetSlice(items.ptr(), had.size(), PY_SSIZE_T_MAX, nullptr));
-      for (Py_ssize_t i = saved.size(); i < had.size(); ++i) items.append(had[i]);
+      for (Py_ssize_t i = count; i < had.size(); ++i) items.append(had[i]);
     }
     return items;
   }
 
  private:
+  template <typename TargetAt>
+  void add_values(nb::list& items, const Items& nodes, const TargetAt& target_at,
+                  const ValuePath& path) {
+    for (Py_ssize_t i = 0; i < nodes.size(); ++i) {
+      items.append(value_of(nodes[i], target_at(i), {path, i}));
+    }
+  }
+
+  template <typename TargetAt>
+  void add_rows(nb::list& items, nb::handle content, const TargetAt& target_at,
+                const ValuePath& path) {
+    const Table table(value_of(nb::object(content["keys"]), {}, path),
+                      nb::list(items_of(nb::object(content["columns"]), {}, path)));
+    const Items others{nb::object(content["others"])};
+    Py_ssize_t other = 0;
+    for (Py_ssize_t i = 0, row = 0; row < table.rows() || other + 1 < others.size(); ++i) {
+      const nb::object target = target_at(i);
+      if (other + 1 < others.size() && (row == table.rows() || others[other].equal(nb::int_(i)))) {
+        items.append(value_of(others[other + 1], target, {path, i}));
+        other += 2;
+      } else if (target.is_valid() && !table.fits(target)) {
+        items.append(value_of(table.node_of_row(row++), target, {path, i}));
+      } else {
+        const nb::object value = table.row(row++);
+        const bool refills = claim(Container::dict, target, value);
+        items.append(refills ? refill_later(target, value, path) : value);
+      }
+    }
+  }
+
   // A shared container comes back as one. A handler is never given a live container from elsewhere
   // in the state, though: that lacks its new items until the plan finishes, and a loader might
   // clear it before reading it.
@@ -209,23 +243,28 @@ class UnflattenCall {
     const auto key_at = [&](Py_ssize_t i) { return value_of(saved[i], {}, path); };
     const bool has_items = target.is_valid() && PyDict_Check(target.ptr()) && nb::len(target) > 0;
 
-    // These are the live items that the checkpoint lacks, and that stay.
+    // These are the live items that the checkpoint lacks, and that stay. They are looked for only
+    // once the keys turn out to differ.
     nb::object unsaved;
-    if (has_items) {
+    bool has_compared = !has_items;
+    const auto compare_keys = [&] {
+      has_compared = true;
       Py_ssize_t matched = 0;
       for (Py_ssize_t i = 0; i < saved.size(); i += 2) {
         matched += checked(PyDict_Contains(target.ptr(), key_at(i).ptr()));
       }
-      if (matched < PyDict_GET_SIZE(target.ptr())) {
-        unsaved = hooks_.unsaved_items(entry_, node, target, path.text());
-        if (nb::len(unsaved) == 0) unsaved.reset();
-      }
-    }
+      if (matched == PyDict_GET_SIZE(target.ptr())) return;
+      unsaved = hooks_.unsaved_items(entry_, node, target, path.text());
+      if (nb::len(unsaved) == 0) unsaved.reset();
+    };
+    if (has_items && PyDict_GET_SIZE(target.ptr()) != saved.size() / 2) compare_keys();
+
     nb::object mapping = kind == Container::dict ? checked(PyDict_New()) : type_of(kind)();
     for (Py_ssize_t i = 0; i < saved.size(); i += 2) {
       const nb::object key = key_at(i);
       const nb::object had = has_items ? nb::borrow(lookup(target, key)) : nb::object();
-      if (unsaved.is_valid() && !had.is_valid()) continue;
+      if (!had.is_valid() && !has_compared) compare_keys();
+      if (!had.is_valid() && unsaved.is_valid()) continue;
       const nb::object item = value_of(saved[i + 1], had, {path, key});
       checked(PyObject_SetItem(mapping.ptr(), key.ptr(), item.ptr()));
     }

@@ -152,6 +152,9 @@ def _leaf_text(node: Any) -> str:
         return str(node["reference"])[:_LONGEST_VALUE]
     if "pickled" in node:
         return f"pickled {node['pickled']}"
+    for kind, content in node.items():
+        if isinstance(content, dict) and isinstance(columns := content.get("columns"), list):
+            return f"{kind} of records with {len(columns)} fields"
     if "generator" in node:
         return f"generator ({node.get('type')})"
     try:
