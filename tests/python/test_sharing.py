@@ -81,7 +81,7 @@ def test_a_cycle_is_refused_where_it_closes(ckpt):
 
 def test_a_state_dict_keeps_the_versions_of_its_modules(ckpt):
     model = nn.Sequential(nn.BatchNorm1d(2))
-    ckpt.save(0, {"dict": model.state_dict()})
+    ckpt.save(0, {"dict": model.state_dict(), "module": model})
     for got in ckpt.load().values():
         assert got._metadata == model.state_dict()._metadata
 
@@ -126,3 +126,20 @@ def test_a_view_of_a_weight_shares_its_memory_and_the_model_keeps_its_names(ckpt
     got["row"].zero_()
     assert not got["model"]["w"][1].any()
     assert_same(ckpt.load(only="row"), {"row": weight[1]})
+
+
+@pytest.mark.parametrize("shape", [(), (3, 5), (9, 1 << 20)])
+def test_untied_weights_restore_into_a_tied_model_only_if_they_are_equal(ckpt, shape):
+    def model_of(first, second):
+        return {"model": nn.ParameterList([first, second])}
+
+    weight, tied = torch.randn(shape), nn.Parameter(torch.zeros(shape))
+    almost = weight.clone()
+    almost.view(-1)[-1] += 1
+    ckpt.save(0, model_of(weight, weight.clone()))
+    ckpt.save(1, model_of(weight, almost))
+    with pytest.raises(hr.MismatchError, match=r"model\.1 is tied to model\.0"):
+        ckpt.restore(model_of(tied, tied))
+    assert not tied.any()
+    ckpt.restore(model_of(tied, tied), step=0)
+    assert torch.equal(tied, weight)

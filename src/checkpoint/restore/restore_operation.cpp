@@ -14,7 +14,7 @@ namespace {
 constexpr const char* partly_overwritten = "\nThe state has been partly overwritten.";
 
 // Checks a plan's targets. If `strict` is set, it throws unless the whole state matches.
-void check_plan(const Checkpoint& checkpoint, RestorePlan& plan, bool strict, const Path& path) {
+void check_plan(Checkpoint& checkpoint, RestorePlan& plan, bool strict, const Path& path) {
   check_targets(checkpoint, plan);
   if (strict && !plan.mismatches.empty())
     fail(Kind::mismatch, "the state does not match ", path.native(), ":", bullets(plan.mismatches));

@@ -1,5 +1,7 @@
 #include "checkpoint/restore/restore_plan.h"
 
+#include <algorithm>
+#include <array>
 #include <map>
 #include <string_view>
 #include <tuple>
@@ -26,6 +28,34 @@ void match_tensors(const Entry& entry, const Checkpoint::StoredEntry& stored, Re
   for (const auto& [name, tensor] : unmatched) {
     plan.mismatches.push_back(text(entry.name, ".", name, " is not in the state"));
   }
+}
+
+// Reads what two targets of one shape would take, a slab of rows at a time, and compares it.
+bool would_get_equal_bytes(Checkpoint& checkpoint, const Checkpoint::Target& first,
+                           const Checkpoint::Target& second) {
+  constexpr std::size_t slab_bytes = 32 << 20;
+  const Tensor& like = first.tensor;
+  const std::int64_t rows = like.shape.empty() ? 1 : like.shape[0];
+  const std::size_t row_bytes = like.bytes() / static_cast<std::size_t>(rows);
+  const auto step = static_cast<std::int64_t>(std::max<std::size_t>(slab_bytes / row_bytes, 1));
+  std::array<std::vector<char>, 2> slabs;
+  for (std::int64_t row = 0; row < rows; row += step) {
+    const std::int64_t count = std::min(step, rows - row);
+    std::array parts{first, second};
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      Dims shape = like.shape;
+      if (!parts[i].portion) parts[i].portion = Portion{shape, Dims(shape.size())};
+      if (!shape.empty()) {
+        shape[0] = count;
+        parts[i].portion->origin[0] += row;
+      }
+      slabs[i].resize(static_cast<std::size_t>(count) * row_bytes);
+      parts[i].tensor = Tensor::over(slabs[i].data(), like.dtype, std::move(shape));
+    }
+    checkpoint.read(parts);
+    if (slabs[0] != slabs[1]) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -75,10 +105,12 @@ RestorePlan plan_restore(Checkpoint& checkpoint, State& state, const RestoreOpti
   return plan;
 }
 
-void check_targets(const Checkpoint& checkpoint, RestorePlan& plan) {
+void check_targets(Checkpoint& checkpoint, RestorePlan& plan) {
   using View = std::tuple<const void*, DType, Dims, Dims>;
-  std::map<View, std::pair<std::size_t, std::string>> filled;
-  std::erase_if(plan.targets, [&](const Checkpoint::Target& target) {
+  std::map<View, std::size_t> filled;  // The position of the first target with each view.
+  std::vector<Checkpoint::Target> kept;
+  kept.reserve(plan.targets.size());
+  const auto is_dropped = [&](const Checkpoint::Target& target) {
     const auto& [id, tensor, path, portion, cast] = target;
     const auto refuse = [&](const auto&... why) {
       plan.mismatches.push_back(text(target.path, " ", why...));
@@ -87,11 +119,16 @@ void check_targets(const Checkpoint& checkpoint, RestorePlan& plan) {
     if (const auto misfit = checkpoint.misfit(target)) return refuse(*misfit);
     if (tensor.bytes() == 0) return true;
     const auto [first, is_new] =
-        filled.try_emplace({tensor.data, tensor.dtype, tensor.shape, tensor.strides}, id, path);
+        filled.try_emplace({tensor.data, tensor.dtype, tensor.shape, tensor.strides}, kept.size());
     if (is_new) return false;
-    if (first->second.first == id) return true;
-    return refuse("is tied to ", first->second.second, ", but was not when it was saved");
-  });
+    const Checkpoint::Target& other = kept[first->second];
+    if (other.id == id || would_get_equal_bytes(checkpoint, other, target)) return true;
+    return refuse("is tied to ", other.path, ", but was saved with other values");
+  };
+  for (Checkpoint::Target& target : plan.targets) {
+    if (!is_dropped(target)) kept.push_back(std::move(target));
+  }
+  plan.targets = std::move(kept);
 }
 
 }  // namespace headrace

@@ -39,7 +39,8 @@ RestorePlan plan_restore(Checkpoint& checkpoint, State& state, const RestoreOpti
                          int rank, int ranks);
 
 // Checks the targets of any planner's plan. A target that cannot take its stored tensor becomes a
-// mismatch, and of several targets with the same memory only the first is kept.
-void check_targets(const Checkpoint& checkpoint, RestorePlan& plan);
+// mismatch, and of several targets with the same memory only the first is kept. If those
+// were not tied when they were saved, their stored values are read, and have to be equal.
+void check_targets(Checkpoint& checkpoint, RestorePlan& plan);
 
 }  // namespace headrace
