@@ -12,6 +12,7 @@
 
 #include "bindings.h"
 #include "checkpoint/format/safetensors.h"
+#include "checkpoint/format/tiles.h"
 #include "checkpoint/repository/step_reading.h"
 
 namespace headrace::python {
@@ -22,7 +23,10 @@ std::vector<std::size_t> cuts_of(const TensorRecord& tensor) {
   std::vector<std::size_t> cuts;
   for (std::size_t axis = 0; axis < tensor.shape.size(); ++axis) {
     std::set<std::int64_t> starts{0};
-    for (const StoredPiece& piece : tensor.pieces) starts.insert(piece.origin[axis]);
+    for (const StoredPiece& piece : tensor.pieces) {
+      const std::int64_t end = piece.origin[axis] + covered_shape(piece)[axis];
+      for (auto start = piece.origin[axis]; start < end; start += piece.shape[axis]) starts.insert(start);
+    }
     cuts.push_back(starts.size());
   }
   return cuts;

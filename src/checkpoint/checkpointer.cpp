@@ -222,7 +222,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   const auto prepare = [&] {
     if (step < 0) fail(Kind::invalid, "a step cannot be negative, and this one is ", step);
     SavePlan plan(std::move(state), !self.joined);
-    validate_attachments(options.files, plan);
+    validate_attachments(options.files, plan, !self.joined);
     stall_host(self.in_flight().committed, storage_stall);
     self.report();
     // The last save may still be using the lost lock.

@@ -236,10 +236,24 @@ TEST_F(HandMade, EachRankFindsItsOwnValuesOrTheCommonOnes) {
 }
 
 TEST_F(HandMade, ANewerVersionIsRefusedAndNotSkipped) {
-  edit(R"("version":1)", R"("version":2)");
+  edit(R"("version":1)", R"("version":3)");
   State state;
   for (const std::string& words : {manifest.string(), std::string("upgrade")}) {
     EXPECT_TRUE(throws(Kind::invalid, words, [&] { Checkpointer(root).restore(state); }));
+  }
+}
+
+TEST_F(HandMade, AnUnknownFeatureThatIsRequiredIsRefusedByName) {
+  edit(R"("unknown")", R"("requires":["compression"],"unknown")");
+  State state;
+  EXPECT_TRUE(throws(Kind::invalid, "'compression'", [&] { Checkpointer(root).restore(state); }));
+}
+
+TEST_F(HandMade, MembersThatALaterReleaseAddsAreIgnored) {
+  for (const std::string member : {R"("step")", R"("header_bytes")", R"("trees")", R"("tree")",
+                                   R"("dtype")", R"("offset")"}) {
+    edit(member, R"("later":{"a":[1.5e-3,null,"\ud83d\ude00 é"]},)" + member);
+    EXPECT_NO_THROW(read_everything()) << member;
   }
 }
 
@@ -284,6 +298,24 @@ TEST_F(HandMade, EachBrokenRuleIsRefusedWithItsCauseDespiteARightChecksum) {
       {R"("name":"rng")", R"("name":7)", "type"},
       {R"("ranks":[1],"pieces")", R"("pieces")", "'rng' repeats 's'"},
       {R"("ranks":[1])", R"("ranks":[3])", "no such rank"},
+      {R"("ranks":[1])", R"("ranks":[[1,2,2]])", "no such rank"},
+      {R"("ranks":[1])", R"("ranks":[[0,2,1],1])", "'rng' repeats"},
+      {R"("ranks":[1])", R"("ranks":[[1,2]])", "2 numbers instead of 3"},
+      {R"([1],"pieces")", R"([[1,2,1]],"file_step":1,"pieces")", "'s' has a piece outside its file"},
+      {R"("shape":[2],)", R"("shape":[2],"file_step":1,)", "not one range of ranks"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[1,3,1]])", "empty, or outside"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[2,1,1]])", "empty, or outside"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[1,2,1]])", "'w' is not covered"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,2]])", "outside its file"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,0]])", "overlaps itself"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,1]])", "overlaps another"},
+      {R"("checksums")", R"("checksums_at":0,"x")", "outside the metadata file"},
+      {R"("checksums")", R"("numbers":[0,2],"checksums")", "not a valid series"},
+      {R"("tree":"own")", R"("tree_at":[0,1])", "outside the metadata file"},
+      {R"("unknown")", R"("metadata_file":2,"unknown")", "not among its files"},
+      {R"("usual")", "\"\xff\"", "parse"},
+      {R"("usual")", R"("\ud800")", "parse"},
+      {R"("usual")", "[01]", "parse"},
       {R"("ranks":3)", R"("ranks":0)", "number of ranks is 0"},
       {R"("version":1)", R"("version":0)", "version"},
       {R"("entries")", R"("exits")", "entries"},

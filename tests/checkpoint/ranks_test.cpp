@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "base/errors.h"
+#include "checkpoint/repository/step_reading.h"
+#include "checkpoint/restore/verifier.h"
 #include "simd/kernels.h"
 #include "support/checkpoints.h"
 
@@ -292,6 +294,92 @@ TEST_F(Together, RanksInDifferentDirectoriesAreToldSo) {
   apart(restore);
   Checkpointer(base / "0").save(2, sample(2)).wait();
   apart(restore);
+}
+
+// A matrix on a grid of ranks with so many columns, cut as `torch.chunk` does. Each rank also has a
+// value and a long tree of its own.
+State on_grid(const Tensor& whole, int rank, int ranks, int columns, std::uint64_t seed) {
+  NamedTensor box{"w", whole, false, Portion{whole.shape, {}, true}};
+  const std::array<std::pair<int, int>, 2> places{
+      {{rank / columns, ranks / columns}, {rank % columns, columns}}};
+  for (std::size_t axis = 0; const auto& [index, count] : places) {
+    const std::int64_t size = whole.shape[axis];
+    const std::int64_t each = (size + count - 1) / count;
+    const std::int64_t begin = box.portion->origin.emplace_back(std::min(index * each, size));
+    box.tensor = box.tensor.slice(axis++, begin, std::min(begin + each, size));
+  }
+  const std::uint64_t own = seed + static_cast<std::uint64_t>(rank);
+  return {{"model", {std::move(box)}},
+          {"own", {{"t", noisy(DType::i64, {2}, own)}}, text("[", own, std::string(3000, ' '), "]")}};
+}
+
+TEST_F(Together, EvenShardsAndValuesOfEachRankTakeOneRecordForAllRanks) {
+  for (const std::int64_t rows : {12, 11}) {
+    const auto matrix = [&](std::uint64_t seed) { return noisy(DType::f32, {rows, 9}, seed); };
+    on(12, [&](Checkpointer& checkpointer, int rank) {
+      const State saved = on_grid(matrix(1), rank, 12, 3, 100);
+      checkpointer.save(rows, saved).wait();
+      State state = on_grid(matrix(unsaved), rank, 12, 3, unsaved);
+      EXPECT_EQ(checkpointer.restore(state), rows);
+      EXPECT_TRUE(same_state(state, saved));
+      EXPECT_EQ(state[1].tree, saved[1].tree);
+    }, {.overwrite = true});
+    const fs::path folder = root / text("step-", rows);
+    const Manifest manifest = manifest_in(*open_step(folder));
+    EXPECT_EQ(manifest.entries[0].tensors.at(0).pieces.size(), rows == 12 ? 1 : 2);
+    EXPECT_EQ(manifest.entries[1].tensors.size(), 2);
+    EXPECT_LT(fs::file_size(folder / manifest_name), 3000 + 2000) << "it has only rank 0's tree";
+
+    on(4, [&](Checkpointer& checkpointer, int rank) {
+      State state{on_grid(matrix(unsaved), rank, 4, 2, 0)[0]};
+      EXPECT_EQ(checkpointer.restore(state), rows);
+      EXPECT_TRUE(same_state(state, {on_grid(matrix(1), rank, 4, 2, 0)[0]}));
+    });
+  }
+}
+
+TEST_F(Together, DamageIsFoundInTheMetadataFileAndThroughIt) {
+  const Tensor matrix = noisy(DType::f32, {4, 4}, 1);
+  on(4, [&](Checkpointer& checkpointer, int rank) {
+    checkpointer.save(1, on_grid(matrix, rank, 4, 2, 100));
+  });
+  const fs::path folder = root / "step-1";
+  const auto with_flipped = [&](const std::string& name, std::size_t at, const std::string& entry) {
+    const std::string whole = read_file(folder / name);
+    std::string content = whole;
+    content.at(at) ^= 1;
+    write_file(folder / name, content);
+    EXPECT_TRUE(throws(Kind::damaged, name, [&] {
+      Checkpoint checkpoint(folder);
+      const auto stored = checkpoint.entry(entry, 3)->tensors.at(0);
+      checkpoint.read(std::vector<Checkpoint::Target>{{stored.id, empty(stored.dtype, stored.shape)}});
+    }));
+    CheckpointSource source(folder);
+    const FileError error = verify_files(source, [](std::uint64_t) {}).back();
+    EXPECT_EQ(error.file, name);
+    write_file(folder / name, whole);
+    return error.tensors;
+  };
+  using Lost = std::vector<std::pair<std::string, std::string>>;
+  with_flipped("metadata.safetensors", 4096, "model");
+  with_flipped("metadata.safetensors", fs::file_size(folder / "metadata.safetensors") - 5, "own");
+  EXPECT_EQ(with_flipped("model-rank3.safetensors", 4096, "model"), (Lost{{"model", "w"}}));
+  EXPECT_EQ(with_flipped("state-rank3-shared.safetensors", 4096, "own"), (Lost{{"own", "t"}}));
+  Checkpointer(root).remove(1);
+  EXPECT_FALSE(fs::exists(folder));
+}
+
+TEST_F(Together, AReplicaOfAShardThatDiffersIsStoredForItsRank) {
+  const auto state_of = [](int rank, std::uint64_t seed) {
+    const auto own = seed + static_cast<std::uint64_t>(rank == 4 ? 9 : rank % 3);
+    return State{{"model", {{"w", noisy(DType::u8, {8}, own), false, Portion{{24}, {rank % 3 * 8L}}}}}};
+  };
+  on(6, [&](Checkpointer& checkpointer, int rank) {
+    checkpointer.save(1, state_of(rank, 1)).wait();
+    State state = state_of(rank, unsaved);
+    checkpointer.restore(state);
+    EXPECT_TRUE(same_state(state, state_of(rank, 1)));
+  });
 }
 
 TEST_F(Together, ManyFilesAreReadAFewAtATime) {

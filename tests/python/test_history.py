@@ -277,7 +277,7 @@ def test_checkpoints_that_record_no_history_form_one_and_continue(run):
         ckpt.save(13, state_of(13))
     assert ckpt.steps() == [12, 13]
     summary = json.loads((run / "step-13/manifest.json").read_text())["headrace"]
-    assert (summary["version"], summary["continues"]) == (1, [[1, 12, 0]])
+    assert (summary["version"], summary["continues"]) == (2, [[1, 12, 0]])
 
 
 def test_a_history_stays_short_however_often_the_job_resumes(run):

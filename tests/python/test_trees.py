@@ -83,7 +83,7 @@ def test_random_trees_round_trip_and_are_ordinary_safetensors(state):
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     assert list(file.get_tensor(key).shape) == file.get_slice(key).get_shape()
-        assert json.loads((saved / "manifest.json").read_text())["headrace"]["version"] == 1
+        assert json.loads((saved / "manifest.json").read_text())["headrace"]["version"] == 2
 
 
 class Point(NamedTuple):

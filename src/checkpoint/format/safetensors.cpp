@@ -3,10 +3,10 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/errors.h"
+#include "checkpoint/format/json_text.h"
 #include "memory/pages.h"
 #include "storage/storage.h"
 
@@ -45,15 +45,14 @@ SafetensorsHeader::SafetensorsHeader(Use use) : bytes_(length_bytes, '\0') {
 }
 
 void SafetensorsHeader::add(const std::string& key, const Tensor& tensor) {
-  using nlohmann::json;
   const auto [dtype, shape] = as_stored(tensor.dtype, tensor.shape);
   const std::size_t begin = std::exchange(offset_, offset_ + tensor.bytes());
-  const json facts{{"dtype", dtype}, {"shape", shape}, {"data_offsets", {begin, offset_}}};
-  try {
-    bytes_ += "," + json(key).dump() + ":" + facts.dump();
-  } catch (const json::type_error&) {
-    fail(Kind::invalid, "the name '", key, "' is not UTF-8");
-  }
+  append_json_string(bytes_ += ',', key);
+  bytes_.append(R"(:{"dtype":")").append(dtype) += R"(","shape":)";
+  append_json_numbers(bytes_, shape);
+  append_json_number(bytes_ += R"(,"data_offsets":[)", begin);
+  append_json_number(bytes_ += ',', offset_);
+  bytes_ += "]}";
 }
 
 std::string SafetensorsHeader::finish() && {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "checkpoint/format/metadata_file.h"
 #include "checkpoint/repository/aliases.h"
 #include "checkpoint/repository/lineage.h"
 #include "checkpoint/repository/pins.h"
@@ -84,6 +85,8 @@ StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
     storage_.write_file(temporary / name, content);
   }
   if (has_pin(path_of(head.step))) storage_.write_file(temporary / pin_name, {});
+  if (const auto metadata = extract_metadata_file(manifest))
+    storage_.write_file(temporary / metadata_file_name, *metadata);
   storage_.write_file(temporary / manifest_name, to_text(manifest));
   for (const Path& folder : changed) storage_.sync_folder(folder);
 

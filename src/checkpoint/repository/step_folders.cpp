@@ -29,7 +29,7 @@ std::vector<std::string> our_files_in(const Storage& storage, const Path& folder
   std::string manifest;
   try {
     manifest = read_manifest(*storage.open_folder(folder));
-    for (const FileRecord& file : parse_manifest(manifest).files) names.push_back(file.name);
+    for (const FileRecord& file : parse_files(manifest).files) names.push_back(file.name);
     names.emplace_back(manifest_name);
     return names;
   } catch (const Error& error) {

@@ -1,9 +1,11 @@
 #include "headrace/checkpoint.h"
 
-#include <set>
+#include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/errors.h"
+#include "checkpoint/format/tiles.h"
 #include "checkpoint/repository/step_reading.h"
 #include "checkpoint/restore/cast.h"
 #include "checkpoint/restore/checkpoint_source.h"
@@ -47,14 +49,26 @@ std::optional<Checkpoint::StoredEntry> Checkpoint::entry(const std::string& name
                                                          bool compared) {
   auto entry = source_->metadata().entry(name, rank, compared);
   if (!entry) return entry;
-  std::set<std::size_t> seen;
-  std::set<std::pair<std::size_t, std::uint64_t>> places;
+  // The file and the offset of each tile, with the id of its tensor, and its index in that.
+  std::vector<std::tuple<std::size_t, std::uint64_t, std::size_t, std::size_t>> places;
+  places.reserve(entry->tensors.size());
   for (const StoredTensor& tensor : entry->tensors) {
-    if (!seen.insert(tensor.id).second) continue;
-    for (const StoredPiece& piece : source_->metadata().tensor(tensor.id).pieces) {
-      if (source_->keeps_files_open()) source_->open(piece.file)->check_size_and_header();
-      if (places.emplace(piece.file, piece.offset).second) continue;
-      const auto why = text("tensor '", tensor.name, "' of entry '", name, "' overlaps another");
+    std::size_t index = 0;
+    const auto add = [&](const StoredPiece& tile) {
+      places.emplace_back(tile.file, tile.offset, tensor.id, index++);
+    };
+    // Where there are very many files, the first tile stands for its grid.
+    for (const StoredPiece& piece : source_->metadata().tensor(tensor.id).pieces)
+      source_->keeps_files_open() ? for_each_tile(piece, std::ref(add)) : add(piece);
+  }
+  std::ranges::sort(places);
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    const auto& [file, offset, id, index] = places[i];
+    if (i == 0 || file != std::get<0>(places[i - 1])) {
+      if (source_->keeps_files_open()) source_->open(file)->check_size_and_header();
+    } else if (offset == std::get<1>(places[i - 1]) && places[i] != places[i - 1]) {
+      const auto why = text("tensor '", source_->metadata().tensor(id).name, "' of entry '", name,
+                            "' overlaps another");
       rethrow_with_path(source_->path() / manifest_name, Error(Kind::damaged, why));
     }
   }
@@ -91,10 +105,12 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
       continue;
     }
     const Dims origin = target.portion ? target.portion->origin : Dims(record.shape.size());
-    for (const StoredPiece& piece : record.pieces) {
-      if (auto item = ReadItem::of(piece, target.tensor, origin))
-        by_file[piece.file].push_back(std::move(*item));
-    }
+    const auto add = [&](const StoredPiece& tile) {
+      if (auto item = ReadItem::of(tile, target.tensor, origin))
+        by_file[tile.file].push_back(std::move(*item));
+    };
+    for (const StoredPiece& piece : record.pieces)
+      for_each_tile(piece, origin, target.tensor.shape, std::ref(add));
   }
 
   if (source_->is_foreign()) return read_foreign(*source_, targets, streams, memory_budget);

@@ -10,17 +10,29 @@
 
 namespace headrace {
 
-ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record) try
+ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record, Metadata::Fetch fetch) try
     : record_(record),
       path_(folder.path() / record.name),
+      fetch_(std::move(fetch)),
       buffered_(folder.open(record.name, Io::buffered)),
       direct_(folder.open(record.name, buffered_->size() ? Io::direct : Io::buffered)) {
 } catch (const Error& error) {
   rethrow_with_path(folder.path() / record.name, error);
 }
 
-void ChecksummedFile::check_size_and_header() try {
+void ChecksummedFile::check_size_and_header() {
   if (header_checked_) return;
+  if (record_.checksums_at) {
+    const std::string bytes =
+        fetch_({*record_.checksums_at, record_.chunks() * sizeof(std::uint64_t)});
+    fetched_checksums_.resize(record_.chunks());
+    bytes.copy(reinterpret_cast<char*>(fetched_checksums_.data()), bytes.size());
+  }
+  compare_size_and_header();
+  header_checked_ = true;
+}
+
+void ChecksummedFile::compare_size_and_header() const try {
   const auto size = buffered_->size();
   const std::uint64_t expected = record_.header_bytes + record_.data_bytes;
   if (!size) fail(Kind::damaged, "it is not a regular file");
@@ -31,7 +43,6 @@ void ChecksummedFile::check_size_and_header() try {
       fail(Kind::damaged, "its header does not match its checksum");
     }
   }
-  header_checked_ = true;
 } catch (const Error& error) {
   rethrow_with_path(path_, error);
 }
@@ -60,12 +71,14 @@ void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::b
     return;
   }
   const simd::Kernels& kernels = simd::kernels();
+  const auto& checksums = record_.checksums_at ? fetched_checksums_ : record_.checksums;
+  if (checksums.size() != record_.chunks()) fail(Kind::damaged, "its checksums cannot be read");
   for (std::uint64_t at = begin; at < end; at += record_.chunk_bytes) {
     const std::size_t bytes = std::min(record_.chunk_bytes, end - at);
     simd::Run chunk{data + (at - begin), bytes};
     const std::uint64_t checksum = copy != nullptr ? kernels.gather(copy + (at - begin), &chunk, 1)
                                                    : kernels.checksum(chunk.data, bytes);
-    if (checksum != record_.checksums[at / record_.chunk_bytes]) {
+    if (checksum != checksums[at / record_.chunk_bytes]) {
       fail(Kind::damaged, "the ", bytes, " bytes from offset ", record_.header_bytes + at,
            " do not match their checksum");
     }
@@ -76,7 +89,7 @@ void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::b
 
 CheckpointSource::CheckpointSource(const Path& folder)
     : folder_(open_step(folder)),
-      metadata_(manifest_in(*folder_)),
+      metadata_(manifest_in(*folder_), fetcher()),
       files_(manifest().files.size()) {
   open_files();
 }
@@ -98,8 +111,8 @@ void CheckpointSource::open_files() {
 
 std::shared_ptr<ChecksummedFile> CheckpointSource::open(std::size_t index) {
   if (files_.at(index)) return files_[index];
-  auto file = std::make_shared<ChecksummedFile>(*folder_, manifest().files[index]);
-  if (keeps_files_open()) files_[index] = file;
+  auto file = std::make_shared<ChecksummedFile>(*folder_, manifest().files[index], fetcher());
+  if (keeps_files_open() || index == manifest().metadata_file) files_[index] = file;
   return file;
 }
 
@@ -107,6 +120,30 @@ void CheckpointSource::hold_files() {
   holds_files_ = true;
   for (std::size_t i = 0; i < files_.size(); ++i) open(i);
   for (const auto& file : files_) file->check_size_and_header();
+}
+
+Metadata::Fetch CheckpointSource::fetcher() {
+  return [this](MetadataRange range) { return read_metadata(range); };
+}
+
+std::string CheckpointSource::read_metadata(MetadataRange range) {
+  if (range.bytes == 0) return {};
+  if (range.offset < metadata_chunks_begin_ ||
+      range.offset + range.bytes > metadata_chunks_begin_ + metadata_chunks_.size()) {
+    const auto file = open(manifest().metadata_file.value_or(files_.size()));
+    file->check_size_and_header();
+    const FileRecord& record = file->record();
+    const std::uint64_t begin = range.offset / record.chunk_bytes * record.chunk_bytes;
+    const std::uint64_t end =
+        std::min(round_up(range.offset + range.bytes, record.chunk_bytes), record.data_bytes);
+    std::string chunks(end - begin, '\0');
+    auto* const data = reinterpret_cast<std::byte*>(chunks.data());
+    file->read(begin, end, data, Io::buffered);
+    file->check(begin, end, data);
+    metadata_chunks_ = std::move(chunks);
+    metadata_chunks_begin_ = begin;
+  }
+  return metadata_chunks_.substr(range.offset - metadata_chunks_begin_, range.bytes);
 }
 
 void CheckpointSource::read_file(std::size_t index,

@@ -14,11 +14,13 @@ namespace headrace {
 class ChecksummedFile {
  public:
   // Opens the file, and reads nothing. It stays readable after a writer has deleted it.
-  ChecksummedFile(const Folder& folder, const FileRecord& record);
+  // `fetch` gives its checksums, if those are in the metadata file.
+  ChecksummedFile(const Folder& folder, const FileRecord& record, Metadata::Fetch fetch = {});
 
   [[nodiscard]] const FileRecord& record() const noexcept { return record_; }
 
-  // Compares the file's size and header with the manifest. It does nothing once they have passed.
+  // Fetches the checksums, and compares the file's size and header with the manifest. It must be
+  // called before `check`, and does nothing once it has succeeded.
   void check_size_and_header();
 
   // Makes `check` hand the bytes to `crcs`, or ignore them if that is null. This is for another
@@ -42,8 +44,12 @@ class ChecksummedFile {
              std::byte* copy = nullptr) const;
 
  private:
+  void compare_size_and_header() const;
+
   const FileRecord& record_;
   Path path_;
+  Metadata::Fetch fetch_;
+  std::vector<std::uint64_t> fetched_checksums_;
   std::unique_ptr<RandomAccessFile> buffered_;
   std::unique_ptr<RandomAccessFile> direct_;
   bool header_checked_ = false;
@@ -95,12 +101,17 @@ class CheckpointSource {
 
  private:
   void open_files();
+  Metadata::Fetch fetcher();
+  std::string read_metadata(MetadataRange range);
 
   std::unique_ptr<Folder> folder_;
   Metadata metadata_;
   PieceLocator locator_;
   std::vector<std::shared_ptr<ChecksummedFile>> files_;  // null where a file is not kept open
   bool holds_files_ = false;
+  // The chunks of the metadata file that were read last. Neighbouring files' checksums share them.
+  std::string metadata_chunks_;
+  std::uint64_t metadata_chunks_begin_ = 0;
 };
 
 }  // namespace headrace

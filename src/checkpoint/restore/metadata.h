@@ -1,7 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <map>
+#include <deque>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,11 +13,14 @@
 
 namespace headrace {
 
-// Answers questions about a checkpoint from its manifest alone: which records a rank sees, and
-// which tensors are tied. It does no I/O, so it works even if the data is damaged.
+// Answers questions about a checkpoint from its manifest: which records a rank sees, and which
+// tensors are tied. It reads no tensor's file, so it works even if the data is damaged.
 class Metadata {
  public:
-  explicit Metadata(Manifest manifest);
+  // Returns a range of the metadata file. Only a manifest that lists such a file needs it.
+  using Fetch = std::function<std::string(MetadataRange)>;
+
+  explicit Metadata(Manifest manifest, Fetch fetch = {});
   Metadata(const Metadata&) = delete;
   Metadata& operator=(const Metadata&) = delete;
 
@@ -31,18 +35,17 @@ class Metadata {
   [[nodiscard]] const TensorRecord& tensor(std::size_t id) const;
 
  private:
-  // Orders tensors so that two are equivalent if they are tied.
-  struct ByStorage {
-    bool operator()(const TensorRecord* a, const TensorRecord* b) const {
-      return std::tie(a->pieces, a->dtype, a->shape) < std::tie(b->pieces, b->dtype, b->shape);
-    }
-  };
-
-  std::size_t id_of(const TensorRecord& tensor);
+  [[nodiscard]] std::string text_of(const TreeRecord& tree, const std::string& entry) const;
+  // Returns the id of the tensor that the record gives the rank at this position of its list.
+  std::size_t id_of(const TensorRecord& record, int position);
 
   const Manifest manifest_;
+  const Fetch fetch_;
   std::unordered_map<std::string_view, const EntryRecord*> entries_;
-  std::map<const TensorRecord*, std::size_t, ByStorage> ids_;
+  // The records of single ranks, made from those that have a `file_step`.
+  std::deque<TensorRecord> of_one_rank_;
+  // The ids by a hash of where their first pieces are.
+  std::unordered_multimap<std::uint64_t, std::size_t> ids_;
   std::vector<const TensorRecord*> by_id_;
 };
 

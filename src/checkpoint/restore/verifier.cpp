@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "checkpoint/restore/foreign_source.h"
+#include "checkpoint/format/tiles.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"
 
@@ -32,7 +33,7 @@ class Verifier {
     const auto start_of = [&](std::size_t chunk) {
       return std::min(chunk * record.chunk_bytes, record.data_bytes);
     };
-    ChunkFailures chunks(record.checksums.size());
+    ChunkFailures chunks(record.chunks());
     for (std::size_t first = 0; first < chunks.size(); first += chunks_between_reports) {
       const std::size_t last = std::min(first + chunks_between_reports, chunks.size());
       const auto check_from = [&](std::size_t chunk) {
@@ -92,16 +93,24 @@ struct FailedFile {
 
 // Lists, in each file's error, the tensors that have bytes in its failed chunks.
 void name_lost_tensors(const Manifest& manifest, std::map<std::size_t, FailedFile>& failed) {
+  if (failed.empty()) return;
   for (const EntryRecord& entry : manifest.entries) {
     for (const TensorRecord& tensor : entry.tensors) {
-      for (const StoredPiece& piece : tensor.pieces) {
-        const auto found = failed.find(piece.file);
-        if (found == failed.end()) continue;
+      const auto note = [&](const StoredPiece& tile, std::size_t file) {
+        const auto found = failed.find(file);
+        if (found == failed.end()) return;
         auto& [error, chunks, named] = found->second;
-        if (touches_failure(piece, tensor.dtype, manifest.files[piece.file].chunk_bytes, chunks) &&
+        if (touches_failure(tile, tensor.dtype, manifest.files[file].chunk_bytes, chunks) &&
             named.emplace(entry.name, tensor.name).second) {
           error.tensors.emplace_back(entry.name, tensor.name);
         }
+      };
+      const auto values =
+          static_cast<std::size_t>(tensor.file_step == 0 ? 1 : tensor.ranks.front().count);
+      for (const StoredPiece& piece : tensor.pieces) {
+        for_each_tile(piece, [&](const StoredPiece& tile) {
+          for (std::size_t i = 0; i < values; ++i) note(tile, tile.file + (i * tensor.file_step));
+        });
       }
     }
   }
@@ -122,7 +131,7 @@ std::vector<FileError> verify_files(CheckpointSource& source,
     std::shared_ptr<ChecksummedFile> file;
     if (const auto failure = attempt([&] { file = source.open(i); })) {
       add_problem(error, failure);
-      chunks.assign(record.checksums.size(), failure);
+      chunks.assign(record.chunks(), failure);
       advance(record.data_bytes);
     } else {
       add_problem(error, attempt([&] { file->check_size_and_header(); }));

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <unordered_map>
 #include <utility>
+
+#include "checkpoint/coordinator/serialization.h"
 
 namespace headrace {
 namespace {
@@ -16,7 +19,8 @@ constexpr std::uint64_t bytes_for_a_writer = 256 << 20;
 
 struct UniqueValue {
   std::uint64_t bytes;
-  // Each pair is a rank and an index into that rank's replicas.
+  bool has_several_holders = false;
+  // The holders that may write it. Each is a rank and an index into that rank's replicas.
   std::vector<std::pair<std::size_t, std::size_t>> holders{};
 };
 
@@ -29,20 +33,32 @@ struct Hash {
 
 }  // namespace
 
-std::vector<std::vector<WriteAssignment>> assign_writers(std::span<const RankReplicas> ranks) {
-  std::vector<std::vector<WriteAssignment>> assignments(ranks.size());
+std::vector<std::string> assign_writers(std::vector<std::string> messages) {
+  std::vector<std::vector<WriteAssignment>> assignments(messages.size());
   std::vector<std::uint64_t> loads;
   std::vector<UniqueValue> values;
-  std::unordered_map<Identity, std::size_t, Hash> numbers;
+  std::unordered_map<Identity, std::uint32_t, Hash> numbers;
   std::uint64_t most_held = 0;
-  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-    loads.push_back(ranks[rank].other_bytes);
+  RankReplicas own;
+  RankReplicas before;
+  for (std::size_t rank = 0; rank < messages.size(); ++rank) {
+    std::swap(own, before);
+    std::string_view in = messages[rank];
+    wire::take(in, own);
+    loads.push_back(own.other_bytes);
     std::uint64_t held = 0;
-    for (const auto& [name, content, bytes] : ranks[rank].shared) {
-      const std::size_t number = numbers.try_emplace({name, content}, values.size()).first->second;
-      if (number == values.size()) values.push_back({bytes});
-      values[number].holders.emplace_back(rank, assignments[rank].size());
-      assignments[rank].push_back({static_cast<std::int64_t>(number)});
+    assignments[rank].resize(own.shared.size());
+    for (std::size_t i = 0; i < own.shared.size(); ++i) {
+      const auto& [name, content, bytes] = own.shared[i];
+      // Most ranks hold what the one before does, which saves the lookup.
+      const auto next = static_cast<std::uint32_t>(values.size());
+      const std::uint32_t number = i < before.shared.size() && own.shared[i] == before.shared[i]
+                                       ? assignments[rank - 1][i].value_id
+                                       : numbers.try_emplace({name, content}, next).first->second;
+      UniqueValue& value = number == next ? values.emplace_back(bytes) : values[number];
+      value.has_several_holders = number != next;
+      if (number == next || bytes >= smallest_spread_bytes) value.holders.emplace_back(rank, i);
+      assignments[rank][i].value_id = number;
       held += bytes;
     }
     most_held = std::max(most_held, held);
@@ -51,18 +67,21 @@ std::vector<std::vector<WriteAssignment>> assign_writers(std::span<const RankRep
   // Values with one holder are assigned first. The others follow from the largest down, and each
   // goes to the holder that has the least to write.
   std::ranges::stable_sort(values, std::greater(), [](const UniqueValue& each) {
-    return std::pair(each.holders.size() == 1, each.bytes);
+    return std::pair(!each.has_several_holders, each.bytes);
   });
   const std::size_t writers = std::max<std::size_t>(fewest_writers, most_held / bytes_for_a_writer);
-  for (const auto& [bytes, holders] : values) {
-    const auto candidates = std::span(holders).first(
-        bytes < smallest_spread_bytes ? 1 : std::min(writers, holders.size()));
+  for (const auto& [bytes, has_several_holders, holders] : values) {
+    const auto candidates = std::span(holders).first(std::min(writers, holders.size()));
     const auto [rank, index] =
         std::ranges::min(candidates, {}, [&](const auto& holder) { return loads[holder.first]; });
     loads[rank] += bytes;
-    assignments[rank][index].writes = true;
+    assignments[rank][index].writes = 1;
   }
-  return assignments;
+  for (std::size_t rank = 0; rank < messages.size(); ++rank) {
+    messages[rank].clear();
+    wire::put(messages[rank], assignments[rank]);
+  }
+  return messages;
 }
 
 }  // namespace headrace

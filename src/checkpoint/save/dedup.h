@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <string>
 #include <tuple>
 #include <vector>
 
 namespace headrace {
 
-// Identifies a tensor or an attached file that other ranks may hold too. ReplicaSet with the same
+// Identifies a tensor or an attached file that other ranks may hold too. Replicas with the same
 // name and content are one unique value.
 struct ReplicaId {
   // A digest of the name, dtype and shape, and of the position within the whole tensor.
@@ -16,7 +16,7 @@ struct ReplicaId {
   std::uint64_t content = 0;
   std::uint64_t bytes = 0;
 
-  static auto fields(auto& self) { return std::tie(self.name, self.content, self.bytes); }
+  friend bool operator==(const ReplicaId&, const ReplicaId&) = default;
 };
 
 struct RankReplicas {
@@ -28,14 +28,13 @@ struct RankReplicas {
 
 struct WriteAssignment {
   // The number of the unique value, which is the same on all ranks that hold it.
-  std::int64_t value_id = 0;
-  // This is true on exactly one of those ranks.
-  bool writes = false;
-
-  static auto fields(auto& self) { return std::tie(self.value_id, self.writes); }
+  std::uint32_t value_id = 0;
+  // This is 1 on exactly one of those ranks. It is a word, so that the struct has no padding.
+  std::uint32_t writes = 0;
 };
 
-// Returns, for each rank, one assignment for each of that rank's replicas.
-std::vector<std::vector<WriteAssignment>> assign_writers(std::span<const RankReplicas> ranks);
+// Takes each rank's encoded RankReplicas. Returns, for each rank, the encoded list of one
+// assignment for each of its replicas.
+std::vector<std::string> assign_writers(std::vector<std::string> messages);
 
 }  // namespace headrace

@@ -9,8 +9,8 @@
 #include "base/errors.h"
 #include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/format/weight_index.h"
+#include "checkpoint/format/metadata_file.h"
 #include "checkpoint/save/stall.h"
-#include "simd/kernels.h"
 #include "storage/mount.h"
 #include "trace/timeline.h"
 
@@ -47,13 +47,14 @@ void wait_until_visible(const Path& root, const TemporaryPath& made,
 
 }  // namespace
 
-void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan) {
+void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan,
+ bool alone) {
   for (const auto& [name, content] : files) {
     if (!is_plain_file_name(name)) {
       fail(Kind::invalid, "'", name,
            "' in `files` is not a plain file name; give a name without a folder");
     }
-    if (name == manifest_name || plan.may_name_a_file(name)) {
+    if (name == manifest_name || (!alone && name == metadata_file_name) || plan.may_name_a_file(name)) {
       fail(Kind::invalid, "'", name,
            "' in `files` is a name that the checkpoint itself needs; choose another");
     }
@@ -132,16 +133,8 @@ void SaveOperation::assign_replicas() {
   const auto request = [this] {
     return wire::encode(replicas_->replica_ids(*full_plan_, save_options_.files));
   };
-  const auto decide = [](const std::vector<std::string>& requests) {
-    std::vector<RankReplicas> replica_ids(requests.size());
-    std::ranges::transform(requests, replica_ids.begin(), wire::decode<RankReplicas>);
-    std::vector<std::string> replies(requests.size());
-    std::ranges::transform(assign_writers(replica_ids), replies.begin(),
-                           wire::encode<std::vector<WriteAssignment>>);
-    return replies;
-  };
   assignments_ = wire::decode<std::vector<WriteAssignment>>(
-      context_.coordinator.gather_scatter(call(), request, decide));
+      context_.coordinator.gather_scatter(call(), request, assign_writers));
 }
 
 void SaveOperation::start_replica_writes() {
@@ -151,7 +144,7 @@ void SaveOperation::start_replica_writes() {
   std::vector<std::size_t> share;
   bool only_copies = true;
   for (std::size_t i = 0; const std::size_t index : replicas_->indices()) {
-    if (!assignments_[i++].writes) continue;
+    if (assignments_[i++].writes == 0) continue;
     share.push_back(index);
     only_copies = only_copies && full_plan_->items()[index].deadline == CopyDeadline::any_time;
   }
@@ -206,22 +199,16 @@ void SaveOperation::fence(std::span<const Stream> streams) {
 
 FileRecord SaveOperation::write_attachment(const std::string& name,
                                            const std::string& content) const {
-  const std::size_t chunk_bytes = unique_writer_->stager.chunk_bytes();
-  FileRecord record{.name = name, .data_bytes = content.size(), .chunk_bytes = chunk_bytes};
-  for (std::size_t at = 0; at < content.size(); at += chunk_bytes) {
-    record.checksums.push_back(
-        simd::kernels().checksum(content.data() + at, std::min(chunk_bytes, content.size() - at)));
-  }
   const timeline::Span span("write attachment", content.size());
   storage_for(folder_).write_file(folder_ / name, content);
-  return record;
+  return record_of(name, content, 0, unique_writer_->stager.chunk_bytes());
 }
 
 std::vector<FileRecord> SaveOperation::write_attachments() const {
   std::vector<FileRecord> records;
   for (std::size_t i = replicas_ ? replicas_->indices().size() : 0;
        const auto& [name, content] : save_options_.files) {
-    if (replicas_ && !assignments_[i++].writes) continue;
+    if (replicas_ && assignments_[i++].writes == 0) continue;
     try {
       records.push_back(write_attachment(name, content));
     } catch (const Error& error) {
@@ -234,7 +221,7 @@ std::vector<FileRecord> SaveOperation::write_attachments() const {
   return records;
 }
 
-WriteResult SaveOperation::finish_files() {
+Parts SaveOperation::finish_files() {
   replica_writes_started_.wait();
   if (replica_write_failure_) std::rethrow_exception(replica_write_failure_);
   folder_made_.wait();
@@ -242,23 +229,24 @@ WriteResult SaveOperation::finish_files() {
   WriteResult result;
   for (const auto& [name, value] : save_options_.metrics) result.metrics.push_back({name, value});
   const SavePlan& whole = full_plan_ ? *full_plan_ : unique_writer_->stager.plan();
-  std::vector<PieceResult> places(whole.items().size());
+  std::vector<PiecePlace> places(whole.items().size());
   for (std::size_t i = 0; replicas_ && i < replicas_->indices().size(); ++i) {
     places[replicas_->indices()[i]].value_id = assignments_[i].value_id;
   }
   for (std::optional<FileSetWriter>* batch : {&unique_writer_, &replica_writer_}) {
     if (!*batch) continue;
     for (const WriteItem& item : (*batch)->stager.plan().items()) {
-      places[item.index].file = static_cast<std::int64_t>(result.files.size() + item.file);
-      places[item.index].offset = item.begin;
+      PiecePlace& place = places[item.index];
+      place.file = result.files.size() + item.file;
+      place.offset = item.begin;
+      if (place.value_id >= 0) result.values.push_back(place);
     }
     std::ranges::move((*batch)->finish(), std::back_inserter(result.files));
     const auto nan = (*batch)->stager.first_with_nan();
     if (nan && result.nan.empty()) result.nan = whole.path_of(*nan);
   }
   std::ranges::move(write_attachments(), std::back_inserter(result.files));
-  result.entries = describe_entries(whole, places);
-  return result;
+  return report_of(result, whole, places);
 }
 
 void SaveOperation::finish_save() {
@@ -269,19 +257,25 @@ void SaveOperation::finish_save() {
     unique_writer_->settle();
     if (replica_writer_) replica_writer_->settle();
   }
-  if (!replicas_) return commit_on_rank_zero(merge(1, [this](int) { return finish_files(); }));
-  const auto request = [this] {
-    const WriteResult result = finish_files();
+  if (!replicas_) {
+    Manifest manifest = merge(DistinctParts(finish_files()));
+    return commit_on_rank_zero(std::move(manifest));
+  }
+  Parts own;
+  DistinctParts reports;
+  const auto announce = [&] {
+    own = finish_files();
     // On a network mount, each machine has to sync the directory entries that it made.
     storage_for(folder_).sync_folder(folder_);
-    return wire::encode(result);
+    return digests_of(own);
   };
-  const auto decide = [this](std::vector<std::string> requests) {
-    commit_on_rank_zero(merge(context_.coordinator.size(), [&](int rank) {
-      return wire::decode<WriteResult>(std::exchange(requests[static_cast<std::size_t>(rank)], {}));
-    }));
-    requests.assign(requests.size(), wire::encode(CommitReport{*committed_, stats().bytes}));
-    return requests;
+  const std::string wanted = context_.coordinator.gather_scatter(
+      call(), announce, [&](const auto& digests) { return reports.choose(digests); });
+  const auto request = [&] { return wanted_parts(own, wanted); };
+  const auto decide = [&](std::vector<std::string> requests) {
+    reports.receive(std::move(requests));
+    commit_on_rank_zero(merge(reports));
+    return std::vector(static_cast<std::size_t>(reports.ranks()), wire::encode(CommitReport{*committed_, stats().bytes}));
   };
   const auto report =
       wire::decode<CommitReport>(context_.coordinator.gather_scatter(call(), request, decide));

@@ -61,7 +61,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   void finish_save();
 
   void start_replica_writes();
-  [[nodiscard]] WriteResult finish_files();
+  [[nodiscard]] Parts finish_files();
   [[nodiscard]] FileRecord write_attachment(const std::string& name,
                                             const std::string& content) const;
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
@@ -95,6 +95,6 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
 };
 
 // Throws if an attached file's name is not plain, or is one that the checkpoint needs.
-void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan);
+void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan, bool alone);
 
 }  // namespace headrace
