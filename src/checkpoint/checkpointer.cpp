@@ -228,7 +228,8 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     // The last save may still be using the lost lock.
     if (self.repository.has_lost_lock()) self.settle();
     if (self.background.rank() == 0) self.repository.check_save(step, options.commit);
-    if (!self.resources) self.resources.emplace(self.staging);
+    if (!self.resources)
+      self.resources.emplace(self.staging, storage_for(self.root).write_parallelism(self.root));
     save = std::make_shared<SaveOperation>(
         step, std::move(plan), std::move(options),
         SaveOperation::SaveContext{self.repository, self.options, *self.resources,

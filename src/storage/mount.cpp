@@ -12,6 +12,8 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/process.h"
+#include "storage/parallelism.h"
 
 namespace headrace {
 namespace {
@@ -75,6 +77,16 @@ void refuse_url(const Path& path) {
 }
 
 std::string describe_mount(const Path& path) { return name_of_mount(mount_of(path)); }
+
+WriteParallelism write_parallelism_at(const Path& directory) {
+  const Mount mount = mount_of(directory);
+  // The source may be a link, as those in /dev/mapper are.
+  std::error_code unknown;
+  const Path device =
+      mount.source.starts_with("/dev/") ? canonical(Path(mount.source), unknown) : "";
+  const unsigned disks = device.empty() ? 1 : disks_under("/sys/class/block" / device.filename());
+  return write_parallelism_of(mount.type, disks, usable_cores());
+}
 
 void refuse_unsafe_mount(const Path& directory) {
   const Mount mount = mount_of(directory);

@@ -15,6 +15,9 @@ void refuse_url(const Path& path);
 // Names the mount that holds `path`, as in "the fuse.s3fs mount /data".
 std::string describe_mount(const Path& path);
 
+// Returns how the mount that holds `directory`, which need not exist, is written fastest.
+WriteParallelism write_parallelism_at(const Path& directory);
+
 // Throws if `directory`, which need not exist, is on a mount that is known to lack atomic renames
 // of folders or durable syncs.
 void refuse_unsafe_mount(const Path& directory);

@@ -136,6 +136,10 @@ class PosixStorage final : public Storage {
     });
     return locked;
   }
+
+  WriteParallelism write_parallelism(const Path& directory) const override {
+    return write_parallelism_at(directory);
+  }
 };
 
 }  // namespace

@@ -91,6 +91,13 @@ class DirectoryLock {
   virtual bool renew() = 0;
 };
 
+// How a store is written fastest from this machine.
+struct WriteParallelism {
+  unsigned writers = 1;  // The number of writes to keep in flight.
+  // Writes to one file hold each other up, so there should be about as many files as writers.
+  bool needs_several_files = false;
+};
+
 class Storage {
  public:
   virtual ~Storage() = default;
@@ -128,6 +135,9 @@ class Storage {
   [[nodiscard]] virtual std::unique_ptr<DirectoryLock> lock(const Path& private_folder) const = 0;
   // Returns whether another process holds that lock. It does not take the lock.
   [[nodiscard]] virtual bool is_locked(const Path& private_folder) const = 0;
+
+  // Returns how to write in a directory, which need not exist yet. It does not fail.
+  [[nodiscard]] virtual WriteParallelism write_parallelism(const Path& directory) const = 0;
 
   // The rest are built from the calls above.
   [[nodiscard]] bool exists(const Path& path) const { return type(path) != FileType::not_found; }

@@ -8,14 +8,17 @@
 
 #include "base/errors.h"
 #include "checkpoint/coordinator/serialization.h"
-#include "checkpoint/format/weight_index.h"
 #include "checkpoint/format/metadata_file.h"
+#include "checkpoint/format/weight_index.h"
 #include "checkpoint/save/stall.h"
 #include "storage/mount.h"
 #include "trace/timeline.h"
 
 namespace headrace {
 namespace {
+
+// A smaller file is written too soon to be worth one more to create and to sync.
+constexpr std::size_t smallest_split_bytes = 256 << 20;
 
 struct TemporaryPath {
   std::string root;
@@ -48,13 +51,14 @@ void wait_until_visible(const Path& root, const TemporaryPath& made,
 }  // namespace
 
 void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan,
- bool alone) {
+                          bool alone) {
   for (const auto& [name, content] : files) {
     if (!is_plain_file_name(name)) {
       fail(Kind::invalid, "'", name,
            "' in `files` is not a plain file name; give a name without a folder");
     }
-    if (name == manifest_name || (!alone && name == metadata_file_name) || plan.may_name_a_file(name)) {
+    if (name == manifest_name || (!alone && name == metadata_file_name) ||
+        plan.may_name_a_file(name)) {
       fail(Kind::invalid, "'", name,
            "' in `files` is a name that the checkpoint itself needs; choose another");
     }
@@ -67,6 +71,8 @@ SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given
   if (!save_options_.stats) save_options_.stats = std::make_shared<SaveStats>();
   prepare_to_read(plan, save_options_.devices);
   if (context.coordinator.size() == 1) {
+    const auto& [writers, needs_several_files] = context.resources.parallelism;
+    if (needs_several_files) plan.spread_over(writers, smallest_split_bytes, save_options_.files);
     unique_writer_.emplace(std::move(plan), save_options_.devices, context.options,
                            context.resources);
     return;
@@ -275,7 +281,8 @@ void SaveOperation::finish_save() {
   const auto decide = [&](std::vector<std::string> requests) {
     reports.receive(std::move(requests));
     commit_on_rank_zero(merge(reports));
-    return std::vector(static_cast<std::size_t>(reports.ranks()), wire::encode(CommitReport{*committed_, stats().bytes}));
+    return std::vector(static_cast<std::size_t>(reports.ranks()),
+                       wire::encode(CommitReport{*committed_, stats().bytes}));
   };
   const auto report =
       wire::decode<CommitReport>(context_.coordinator.gather_scatter(call(), request, decide));

@@ -95,6 +95,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
 };
 
 // Throws if an attached file's name is not plain, or is one that the checkpoint needs.
-void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan, bool alone);
+void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan,
+                          bool alone);
 
 }  // namespace headrace

@@ -178,6 +178,40 @@ void SavePlan::make_keys_unique() {
   }
 }
 
+void SavePlan::spread_over(std::size_t writers, std::size_t smallest_bytes,
+                           const std::map<std::string, std::string>& attached) {
+  struct Split {
+    std::size_t bytes = 0;
+    std::size_t placed = 0;
+    std::map<std::size_t, std::size_t> files{};  // The file of each part that has been begun.
+  };
+  std::vector<Split> splits(files_.size());
+  std::size_t total = 0;
+  for (const WriteItem& item : items_) {
+    splits[item.file].bytes += item.tensor.bytes();
+    total += item.tensor.bytes();
+  }
+  is_spread_ = total >= smallest_bytes;
+  if (!is_spread_) return;
+  for (WriteItem& item : items_) {
+    auto& [bytes, placed, files] = splits[item.file];
+    const std::size_t parts =
+        std::min((bytes * writers + total - 1) / total, bytes / smallest_bytes);
+    if (parts < 2 || files_[item.file].name == "model.safetensors") continue;
+    // A tensor goes to the part that its middle falls in.
+    const std::size_t part =
+        std::min((placed + (item.tensor.bytes() / 2)) * parts / bytes, parts - 1);
+    placed += item.tensor.bytes();
+    const auto [found, is_new] = files.try_emplace(part, item.file);
+    if (is_new && files.size() > 1) {
+      const std::string& name = files_[item.file].name;
+      const std::string stem = text(name.substr(0, name.find('.')), ".", files.size());
+      if (!attached.contains(text(stem, safetensors_suffix))) found->second = file_named(stem);
+    }
+    item.file = found->second;
+  }
+}
+
 void SavePlan::arrange() {
   // Tensors of aligned size come first. The others follow in order of falling element size, which
   // aligns each to its elements.
@@ -215,6 +249,11 @@ std::vector<FileRange> SavePlan::ranges(std::size_t chunk_bytes, std::size_t blo
         ranges.push_back({file, begin, end, at_call});
       }
     }
+  }
+  if (is_spread_) {
+    std::ranges::stable_sort(ranges, {}, [this](const FileRange& range) {
+      return static_cast<double>(range.begin) / static_cast<double>(files_[range.file].bytes);
+    });
   }
   return ranges;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -94,6 +95,12 @@ class SavePlan {
   [[nodiscard]] const Owners& owners() const noexcept { return owners_; }
   Owners take_owners() { return std::exchange(owners_, {}); }
 
+  // Splits large files between their tensors, so that so many writers can each have one, and makes
+  // `ranges` alternate between the files. No part aims at less than `smallest_bytes`, or takes the
+  // name of an attached file. model.safetensors stays whole, since other tools open it by name.
+  void spread_over(std::size_t writers, std::size_t smallest_bytes,
+                   const std::map<std::string, std::string>& attached);
+
   // Sets the offsets. Tensors that are copied at the call are placed together, so that few chunks
   // also hold other tensors.
   void arrange();
@@ -125,6 +132,7 @@ class SavePlan {
   void make_keys_unique();
 
   bool alone_ = true;
+  bool is_spread_ = false;
   std::vector<PlannedEntry> entries_;
   std::vector<WriteItem> items_;
   std::vector<FileLayout> files_;

@@ -7,17 +7,19 @@
 #include "base/process.h"
 #include "checkpoint/save/staging_memory.h"
 #include "headrace/stream.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
 // The streams and staging memory that one checkpointer's saves share.
 struct SaveResources {
-  explicit SaveResources(StagingMemory& memory) : staging(memory) {
-    // Four writes in flight fill a disk's queue, and four copies use all of a socket's memory
-    // bandwidth.
+  SaveResources(StagingMemory& memory, WriteParallelism of_storage)
+      : staging(memory), parallelism(of_storage) {
+    // Four copies use all of a socket's memory bandwidth.
     constexpr unsigned most = 4;
     const unsigned cores = usable_cores();
-    while (writers.size() < most) writers.push_back(background_stream("checkpoint writer"));
+    while (writers.size() < parallelism.writers)
+      writers.push_back(background_stream("checkpoint writer"));
     while (copiers.size() < std::clamp(cores - 1, 1U, most)) {
       copiers.push_back(background_stream("checkpoint copier"));
     }
@@ -38,6 +40,7 @@ struct SaveResources {
   }
 
   StagingMemory& staging;
+  WriteParallelism parallelism;
   // This stream makes each save's folder, commits it and deletes old steps, in that order.
   Stream committer = background_stream("checkpoint committer");
   std::vector<Stream> writers;
