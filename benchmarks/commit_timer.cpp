@@ -71,7 +71,8 @@ class LargeJob {
       return messages;
     };
 
-    std::vector<std::string> messages = arrived(from_each([this](auto rank) { return replicas(rank); }));
+    std::vector<std::string> messages =
+        arrived(from_each([this](auto rank) { return replicas(rank); }));
     messages = watch.time([&] { return assign_writers(std::move(messages)); });
     std::vector<Parts> parts;
     messages = arrived(from_each([&](std::size_t rank) {
@@ -85,7 +86,8 @@ class LargeJob {
     }));
     DistinctParts reports;
     messages = watch.time([&] { return reports.choose(messages); });
-    messages = arrived(from_each([&](auto rank) { return wanted_parts(parts[rank], messages[rank]); }));
+    messages =
+        arrived(from_each([&](auto rank) { return wanted_parts(parts[rank], messages[rank]); }));
     watch.time([&] {
       reports.receive(std::move(messages));
       Manifest manifest = merge(reports);

@@ -25,7 +25,8 @@ std::vector<std::size_t> cuts_of(const TensorRecord& tensor) {
     std::set<std::int64_t> starts{0};
     for (const StoredPiece& piece : tensor.pieces) {
       const std::int64_t end = piece.origin[axis] + covered_shape(piece)[axis];
-      for (auto start = piece.origin[axis]; start < end; start += piece.shape[axis]) starts.insert(start);
+      for (auto start = piece.origin[axis]; start < end; start += piece.shape[axis])
+        starts.insert(start);
     }
     cuts.push_back(starts.size());
   }

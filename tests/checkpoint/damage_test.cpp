@@ -250,8 +250,8 @@ TEST_F(HandMade, AnUnknownFeatureThatIsRequiredIsRefusedByName) {
 }
 
 TEST_F(HandMade, MembersThatALaterReleaseAddsAreIgnored) {
-  for (const std::string member : {R"("step")", R"("header_bytes")", R"("trees")", R"("tree")",
-                                   R"("dtype")", R"("offset")"}) {
+  for (const std::string member :
+       {R"("step")", R"("header_bytes")", R"("trees")", R"("tree")", R"("dtype")", R"("offset")"}) {
     edit(member, R"("later":{"a":[1.5e-3,null,"\ud83d\ude00 é"]},)" + member);
     EXPECT_NO_THROW(read_everything()) << member;
   }
@@ -301,11 +301,13 @@ TEST_F(HandMade, EachBrokenRuleIsRefusedWithItsCauseDespiteARightChecksum) {
       {R"("ranks":[1])", R"("ranks":[[1,2,2]])", "no such rank"},
       {R"("ranks":[1])", R"("ranks":[[0,2,1],1])", "'rng' repeats"},
       {R"("ranks":[1])", R"("ranks":[[1,2]])", "2 numbers instead of 3"},
-      {R"([1],"pieces")", R"([[1,2,1]],"file_step":1,"pieces")", "'s' has a piece outside its file"},
+      {R"([1],"pieces")", R"([[1,2,1]],"file_step":1,"pieces")",
+       "'s' has a piece outside its file"},
       {R"("shape":[2],)", R"("shape":[2],"file_step":1,)", "not one range of ranks"},
       {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[1,3,1]])", "empty, or outside"},
       {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[2,1,1]])", "empty, or outside"},
-      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[1,2,1]])", "'w' is not covered"},
+      {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,2],"repeats":[[1,2,1]])",
+       "'w' is not covered"},
       {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,2]])", "outside its file"},
       {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,0]])", "overlaps itself"},
       {R"([0,0],"shape":[2,2])", R"([0,0],"shape":[2,1],"repeats":[[1,2,1]])", "overlaps another"},

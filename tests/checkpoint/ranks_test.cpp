@@ -309,21 +309,33 @@ State on_grid(const Tensor& whole, int rank, int ranks, int columns, std::uint64
     box.tensor = box.tensor.slice(axis++, begin, std::min(begin + each, size));
   }
   const std::uint64_t own = seed + static_cast<std::uint64_t>(rank);
-  return {{"model", {std::move(box)}},
-          {"own", {{"t", noisy(DType::i64, {2}, own)}}, text("[", own, std::string(3000, ' '), "]")}};
+  return {
+      {"model", {std::move(box)}},
+      {"own", {{"t", noisy(DType::i64, {2}, own)}}, text("[", own, std::string(3000, ' '), "]")}};
+}
+
+testing::AssertionResult same_views(State actual, State expected) {
+  for (State* state : {&actual, &expected}) {
+    Tensor& view = state->front().tensors.front().tensor;
+    const Tensor dense = empty(view.dtype, view.shape);
+    assign(dense, view);
+    view = dense;
+  }
+  return same_state(actual, expected);
 }
 
 TEST_F(Together, EvenShardsAndValuesOfEachRankTakeOneRecordForAllRanks) {
-  for (const std::int64_t rows : {12, 11}) {
+  for (const std::int64_t rows : {11, 12}) {
     const auto matrix = [&](std::uint64_t seed) { return noisy(DType::f32, {rows, 9}, seed); };
-    on(12, [&](Checkpointer& checkpointer, int rank) {
-      const State saved = on_grid(matrix(1), rank, 12, 3, 100);
-      checkpointer.save(rows, saved).wait();
-      State state = on_grid(matrix(unsaved), rank, 12, 3, unsaved);
-      EXPECT_EQ(checkpointer.restore(state), rows);
-      EXPECT_TRUE(same_state(state, saved));
-      EXPECT_EQ(state[1].tree, saved[1].tree);
-    }, {.overwrite = true});
+    on(12,
+       [&](Checkpointer& checkpointer, int rank) {
+         const State saved = on_grid(matrix(1), rank, 12, 3, 100);
+         checkpointer.save(rows, saved).wait();
+         State state = on_grid(matrix(unsaved), rank, 12, 3, unsaved);
+         EXPECT_EQ(checkpointer.restore(state), rows);
+         EXPECT_TRUE(same_views(state, saved));
+       },
+       {.overwrite = true});
     const fs::path folder = root / text("step-", rows);
     const Manifest manifest = manifest_in(*open_step(folder));
     EXPECT_EQ(manifest.entries[0].tensors.at(0).pieces.size(), rows == 12 ? 1 : 2);
@@ -333,7 +345,7 @@ TEST_F(Together, EvenShardsAndValuesOfEachRankTakeOneRecordForAllRanks) {
     on(4, [&](Checkpointer& checkpointer, int rank) {
       State state{on_grid(matrix(unsaved), rank, 4, 2, 0)[0]};
       EXPECT_EQ(checkpointer.restore(state), rows);
-      EXPECT_TRUE(same_state(state, {on_grid(matrix(1), rank, 4, 2, 0)[0]}));
+      EXPECT_TRUE(same_views(state, {on_grid(matrix(1), rank, 4, 2, 0)[0]}));
     });
   }
 }
@@ -352,7 +364,8 @@ TEST_F(Together, DamageIsFoundInTheMetadataFileAndThroughIt) {
     EXPECT_TRUE(throws(Kind::damaged, name, [&] {
       Checkpoint checkpoint(folder);
       const auto stored = checkpoint.entry(entry, 3)->tensors.at(0);
-      checkpoint.read(std::vector<Checkpoint::Target>{{stored.id, empty(stored.dtype, stored.shape)}});
+      checkpoint.read(
+          std::vector<Checkpoint::Target>{{stored.id, empty(stored.dtype, stored.shape)}});
     }));
     CheckpointSource source(folder);
     const FileError error = verify_files(source, [](std::uint64_t) {}).back();
@@ -372,7 +385,8 @@ TEST_F(Together, DamageIsFoundInTheMetadataFileAndThroughIt) {
 TEST_F(Together, AReplicaOfAShardThatDiffersIsStoredForItsRank) {
   const auto state_of = [](int rank, std::uint64_t seed) {
     const auto own = seed + static_cast<std::uint64_t>(rank == 4 ? 9 : rank % 3);
-    return State{{"model", {{"w", noisy(DType::u8, {8}, own), false, Portion{{24}, {rank % 3 * 8L}}}}}};
+    return State{
+        {"model", {{"w", noisy(DType::u8, {8}, own), false, Portion{{24}, {rank % 3 * 8L}}}}}};
   };
   on(6, [&](Checkpointer& checkpointer, int rank) {
     checkpointer.save(1, state_of(rank, 1)).wait();

@@ -32,7 +32,7 @@ TEST_F(RoundTrip, TensorsTreesMetricsAndFilesComeBack) {
   EXPECT_TRUE(resumes_at(7));
   EXPECT_EQ(names_under(checkpointer.path(7)),
             (Names{"config.json", "empty", "manifest.json", "model.safetensors",
-                   "optim.safetensors", "state.safetensors"}));
+                   "model.safetensors.index.json", "optim.safetensors", "state.safetensors"}));
   EXPECT_EQ(read_file(checkpointer.path(7) / "config.json"), binary);
   const Metrics metrics = Checkpoint(checkpointer.path(7)).metrics();
   EXPECT_TRUE(metrics.at("loss") == 0.1 && metrics.at("low\n") == -infinity);

@@ -13,7 +13,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "checkpoint/format/manifest.h"
+#include "checkpoint/format/json_text.h"
 #include "nodes.h"
 
 namespace headrace::python {
@@ -158,7 +158,7 @@ class TreeParser {
   }
 
   nb::object parse(std::size_t depth) {
-    if (depth > max_manifest_depth) throw nb::value_error("the tree is nested too deeply");
+    if (depth > max_json_depth) throw nb::value_error("the tree is nested too deeply");
     switch (peek()) {
       case '"':
         return parse_string(false);

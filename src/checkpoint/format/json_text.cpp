@@ -33,7 +33,8 @@ std::size_t utf8_length(std::string_view bytes) {
 
 void append_utf8(std::string& out, std::uint32_t code) {
   constexpr std::array<std::uint32_t, 4> leads{0, 0xc0, 0xe0, 0xf0};
-  const unsigned tail = unsigned{code >= 0x80} + unsigned{code >= 0x800} + unsigned{code >= 0x10000};
+  const unsigned tail =
+      unsigned{code >= 0x80} + unsigned{code >= 0x800} + unsigned{code >= 0x10000};
   out += static_cast<char>(leads.at(tail) | code >> (6 * tail));
   for (unsigned i = tail; i-- > 0;) out += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
 }
@@ -135,6 +136,7 @@ void JsonReader::scan_escape(std::string* decoded) {
 }
 
 void JsonReader::scan_number() {
+  const std::size_t start = at_;
   const auto take = [this](char c) {
     const bool is_there = at_ < json_.size() && json_[at_] == c;
     if (is_there) ++at_;
@@ -149,8 +151,11 @@ void JsonReader::scan_number() {
   if (!take('0')) take_digits();
   if (take('.')) take_digits();
   if (take('e') || take('E')) {
-    if (!take('+')) take('-');
+    const bool is_small = !take('+') && take('-');
     take_digits();
+    double value = 0;
+    if (!is_small && std::from_chars(&json_[start], &json_[at_ - 1] + 1, value).ec != std::errc())
+      refuse();  // It is too large for a double.
   }
 }
 

@@ -14,7 +14,8 @@ namespace {
 // Calls take(key) for each member of an object. That consumes the value and returns true, or
 // returns false for a member that it does not know. Throws if a required member is absent.
 template <typename Take>
-void read_object(JsonReader& in, std::initializer_list<std::string_view> required, const Take& take) {
+void read_object(JsonReader& in, std::initializer_list<std::string_view> required,
+                 const Take& take) {
   unsigned seen = 0;
   in.members([&](std::string_view key) {
     seen |= 1U << (std::ranges::find(required, key) - required.begin());

@@ -49,7 +49,8 @@ void validate_file(const FileRecord& file, const Manifest& manifest) {
     fail(Kind::damaged, "the sizes and checksums of '", file.name, "' do not agree");
   }
   if (file.checksums_at)
-    validate_range(manifest, {*file.checksums_at, file.chunks() * sizeof(std::uint64_t)}, file.name);
+    validate_range(manifest, {*file.checksums_at, file.chunks() * sizeof(std::uint64_t)},
+                   file.name);
 }
 
 // Give a box the weight +1 at its origin, and flip the sign at each far face. Prefix sums of those
@@ -86,7 +87,8 @@ bool tiles_exactly(const TensorRecord& tensor) {
 // of them is checked for overlaps.
 class FileUse {
  public:
-  explicit FileUse(const std::vector<FileRecord>& files) : files_(files), series_of_(files.size()) {}
+  explicit FileUse(const std::vector<FileRecord>& files)
+      : files_(files), series_of_(files.size()) {}
 
   void add(const TensorRecord& tensor, const StoredPiece& piece, std::uint64_t bytes) {
     key_.assign({piece.file});
@@ -110,7 +112,8 @@ class FileUse {
     for (const std::vector<std::uint32_t>& numbers : distinct) {
       extents.clear();
       for (const std::uint32_t number : numbers)
-        extents.insert(extents.end(), series_[number].extents.begin(), series_[number].extents.end());
+        extents.insert(extents.end(), series_[number].extents.begin(),
+                       series_[number].extents.end());
       std::ranges::sort(extents, {}, &Extent::begin);
       for (std::size_t i = 1; i < extents.size(); ++i) {
         const auto& [begin, end, tensor] = extents[i];
@@ -171,12 +174,14 @@ class FileUse {
 bool lies_within(const StoredPiece& piece, const Dims& whole) {
   if (piece.origin.size() != whole.size() || piece.shape.size() != whole.size()) return false;
   for (std::size_t axis = 0; axis < whole.size(); ++axis) {
-    if (piece.shape[axis] <= 0 || piece.origin[axis] > whole[axis] - piece.shape[axis]) return false;
+    if (piece.shape[axis] <= 0 || piece.origin[axis] > whole[axis] - piece.shape[axis])
+      return false;
   }
   return std::ranges::all_of(piece.repeats, [&](const Repeat& repeat) {
     const std::size_t axis = repeat.axis;
     return axis < whole.size() && std::ranges::count(piece.repeats, axis, &Repeat::axis) == 1 &&
-           repeat.count > 0 && repeat.count <= (whole[axis] - piece.origin[axis]) / piece.shape[axis];
+           repeat.count > 0 &&
+           repeat.count <= (whole[axis] - piece.origin[axis]) / piece.shape[axis];
   });
 }
 

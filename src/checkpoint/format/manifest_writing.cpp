@@ -114,8 +114,9 @@ void append_tensor(std::string& out, const TensorRecord& tensor) {
   append_json_numbers(out += R"(,"shape":)", tensor.shape);
   if (!tensor.ranks.empty()) append_ranks(out += R"(,"ranks":)", tensor.ranks);
   if (tensor.file_step != 0) append_json_number(out += R"(,"file_step":)", tensor.file_step);
-  append_list(out += R"(,"pieces":)", tensor.pieces, "",
-              [&](std::string& to, const StoredPiece& each) { append_piece(to, each, tensor.shape); });
+  append_list(
+      out += R"(,"pieces":)", tensor.pieces, "",
+      [&](std::string& to, const StoredPiece& each) { append_piece(to, each, tensor.shape); });
   out += '}';
 }
 

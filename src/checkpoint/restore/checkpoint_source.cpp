@@ -10,7 +10,8 @@
 
 namespace headrace {
 
-ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record, Metadata::Fetch fetch) try
+ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record,
+                                 Metadata::Fetch fetch) try
     : record_(record),
       path_(folder.path() / record.name),
       fetch_(std::move(fetch)),

@@ -7,7 +7,8 @@
 
 namespace headrace {
 
-Metadata::Metadata(Manifest manifest, Fetch fetch) : manifest_(std::move(manifest)), fetch_(std::move(fetch)) {
+Metadata::Metadata(Manifest manifest, Fetch fetch)
+    : manifest_(std::move(manifest)), fetch_(std::move(fetch)) {
   for (const EntryRecord& entry : manifest_.entries) entries_.emplace(entry.name, &entry);
 }
 

@@ -33,7 +33,8 @@ class Places {
       for (FileRecord& file : result.files) {
         std::string kind = file.name;
         if (const auto at = kind.find(infix); at != std::string::npos) kind.erase(at, infix.size());
-        order.emplace_back(kinds.try_emplace(kind, kinds.size()).first->second, order.size(), &file);
+        order.emplace_back(kinds.try_emplace(kind, kinds.size()).first->second, order.size(),
+                           &file);
       }
     }
     std::ranges::sort(order);
@@ -141,7 +142,8 @@ using Holders = std::vector<const RankGroup*>;
 
 Ranks rank_ranges_of(const Holders& holders) {
   std::vector<int> ranks;
-  for (const RankGroup* group : holders) ranks.insert(ranks.end(), group->ranks.begin(), group->ranks.end());
+  for (const RankGroup* group : holders)
+    ranks.insert(ranks.end(), group->ranks.begin(), group->ranks.end());
   if (!std::ranges::is_sorted(ranks)) std::ranges::sort(ranks);
   Ranks ranges;
   for (const int rank : ranks) {
@@ -204,7 +206,8 @@ bool extend(TensorRecord& series, const TensorRecord& next) {
 // Merges the tensors of one entry.
 class TensorMerger {
  public:
-  TensorMerger(const std::vector<Schema>& schemas, const Places& places, int ranks, EntryRecord& entry)
+  TensorMerger(const std::vector<Schema>& schemas, const Places& places, int ranks,
+               EntryRecord& entry)
       : places_(places), ranks_(ranks), entry_(entry) {
     // For each name, the index of its latest tensor. One schema has no name twice.
     std::unordered_map<std::string_view, std::size_t> latest;
@@ -272,15 +275,17 @@ class TensorMerger {
     using Value = std::pair<std::string_view, std::optional<Place>>;
     const auto value_of = [this](const ReportedTensor& tensor, const RankGroup& group) {
       std::string_view in = group.pieces_of(tensor.position);
-      return Value(tensor.form, in.empty() ? std::nullopt
-                                           : std::optional(places_.take(in, group.first_rank).first));
+      return Value(tensor.form, in.empty()
+                                    ? std::nullopt
+                                    : std::optional(places_.take(in, group.first_rank).first));
     };
     const auto add_record = [&](const Value& value, Ranks ranks) {
       TensorForm form(value.first);
       TensorRecord record{std::string(tensors.front()->name), form.dtype, std::move(form.shape)};
       record.ranks = std::move(ranks);
       if (const auto& place = value.second)
-        record.pieces.push_back({place->first, place->second, Dims(record.shape.size()), record.shape});
+        record.pieces.push_back(
+            {place->first, place->second, Dims(record.shape.size()), record.shape});
       if (entry_.tensors.empty() || !extend(entry_.tensors.back(), record))
         entry_.tensors.push_back(std::move(record));
     };
@@ -317,7 +322,8 @@ class TensorMerger {
     for_each_variant(variants, ranks_, [&](const Changes& changes, Ranks ranks) {
       std::vector<TileView> copy;
       std::vector<TileView>& tiles = variants.size() == 1 ? tiles_ : copy = tiles_;
-      for (const auto& [index, place] : changes) std::tie(tiles[index].file, tiles[index].offset) = place;
+      for (const auto& [index, place] : changes)
+        std::tie(tiles[index].file, tiles[index].offset) = place;
       entry_.tensors.push_back(
           {std::string(name), form.dtype, form.shape, join_tiles(tiles, axes), std::move(ranks)});
       if (is_covered(entry_.tensors.back())) return;
@@ -338,7 +344,8 @@ class TensorMerger {
           const std::string_view tied_to =
               tie == 0 ? std::string_view() : reported_.at(tensor->schema_start + tie - 1).name;
           if (shards_.empty()) first_tie = {tied_to, group.first_rank};
-          if (tied_to != first_tie.first) refuse_tie(tensor->name, first_tie, {tied_to, group.first_rank});
+          if (tied_to != first_tie.first)
+            refuse_tie(tensor->name, first_tie, {tied_to, group.first_rank});
           shards_.push_back({coordinates_.size(), place, &group, is_shared});
           // Several ranks claim to be the only holder of this box, so the shards overlap.
           if (!is_shared && group.ranks.size() > 1) shards_.push_back(Shard(shards_.back()));
@@ -364,7 +371,8 @@ class TensorMerger {
     std::map<const RankGroup*, Changes> changes_of;
     tiles_.clear();
     for (const Shard* first = nullptr; const Shard& shard : shards_) {
-      if (first == nullptr || !first->is_shared || !std::ranges::equal(box_of(shard), box_of(*first))) {
+      if (first == nullptr || !first->is_shared ||
+          !std::ranges::equal(box_of(shard), box_of(*first))) {
         first = &shard;
         const std::int64_t* const origin = box_of(shard).data();
         tiles_.push_back({origin, origin + axes, shard.place.first, shard.place.second});
@@ -379,7 +387,8 @@ class TensorMerger {
   [[noreturn]] void refuse_tie(std::string_view name, std::pair<std::string_view, int> one,
                                std::pair<std::string_view, int> another) const {
     const auto words = [](std::pair<std::string_view, int> tie) {
-      return text(tie.first.empty() ? "nothing" : text("'", tie.first, "'"), " on rank ", tie.second);
+      return text(tie.first.empty() ? "nothing" : text("'", tie.first, "'"), " on rank ",
+                  tie.second);
     };
     fail(Kind::invalid, "a shard of '", name, "' in entry '", entry_.name, "' is tied to ",
          words(one), ", but another to ", words(another), "; tie all of them, or none");
@@ -441,7 +450,8 @@ Manifest merge(const DistinctParts& reports) {
   for (const ReportedEntry& reported : entries_in(reports)) {
     EntryRecord& entry = manifest.entries.emplace_back(std::string(reported.name));
     std::vector<std::pair<std::string_view, Holders>> trees;
-    for (const RankGroup& group : reported.trees.all) trees.emplace_back(group.part, Holders{&group});
+    for (const RankGroup& group : reported.trees.all)
+      trees.emplace_back(group.part, Holders{&group});
     for_each_variant(trees, ranks, [&](std::string_view tree, Ranks holders) {
       entry.trees.push_back({std::string(tree), std::move(holders)});
     });

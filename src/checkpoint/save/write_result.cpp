@@ -41,14 +41,16 @@ void ReportBuilder::end_entry() {
   put_table(part(shards_part), std::exchange(shard_starts_, {}));
 }
 
-void ReportBuilder::add_tensor(std::string_view name, DType dtype, const Dims& shape, bool sharded) {
+void ReportBuilder::add_tensor(std::string_view name, DType dtype, const Dims& shape,
+                               bool sharded) {
   std::string& out = part(schema_part);
   wire::put_bytes(out, name);
   wire::put_number(out, dtype);
   wire::put_number(out, sharded);
   wire::put_number(out, shape.size());
   for (const std::int64_t extent : shape) wire::put_number(out, extent);
-  (sharded ? shard_starts_ : whole_starts_).push_back(part(sharded ? shards_part : wholes_part).size());
+  (sharded ? shard_starts_ : whole_starts_)
+      .push_back(part(sharded ? shards_part : wholes_part).size());
 }
 
 void ReportBuilder::add_whole(const PiecePlace& place) { put_place(part(wholes_part), place); }

@@ -41,7 +41,9 @@ struct WriteResult {
   std::vector<PiecePlace> values;  // The unique values that this rank wrote.
   std::string nan;  // The name of a parameter with NaN that this rank wrote, if there is one.
 
-  static auto fields(auto& self) { return std::tie(self.metrics, self.files, self.values, self.nan); }
+  static auto fields(auto& self) {
+    return std::tie(self.metrics, self.files, self.values, self.nan);
+  }
 };
 
 // The parts of one entry. Their numbers are those of `wire::put_number`.
@@ -82,7 +84,8 @@ class ReportBuilder {
 };
 
 // Returns a rank's report. `places` gives the location of each item of the plan.
-Parts report_of(const WriteResult& result, const SavePlan& plan, std::span<const PiecePlace> places);
+Parts report_of(const WriteResult& result, const SavePlan& plan,
+                std::span<const PiecePlace> places);
 
 // Builds the manifest, and throws if the reports do not fit together. A metric takes its value from
 // the first rank that has it.
