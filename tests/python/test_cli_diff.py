@@ -109,6 +109,15 @@ def test_configs_and_containers_that_are_shared(diff):
     assert list(diff(state(0.5), state(0.25))) == ["args.optim.lr"]
 
 
+def test_a_long_log_is_compared_by_column(diff):
+    def log(last):
+        return {"log": [{"step": i, "loss": last if i == 1999 else 1.0} for i in range(2000)]}
+
+    changes = diff(log(1.0), log(3.0))
+    assert list(changes) == ["log.*.loss"]
+    assert changes["log.*.loss"]["differing"] == 1
+
+
 def test_a_generator_that_has_drawn_has_changed(diff):
     drawn = torch.Generator()
     torch.rand(1, generator=drawn)

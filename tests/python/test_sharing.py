@@ -67,7 +67,7 @@ def test_sharing_at_each_level_does_not_multiply_the_size(ckpt, kind):
         value = kind([value, value])
     assert size_of(ckpt.save(0, {"v": value}).result()) < 10_000
     state = {"v": value}
-    ckpt.restore(state)
+    ckpt.restore(state, rename=str.lower)
     for got in state["v"], ckpt.load()["v"]:
         assert got[0] is got[1]
 

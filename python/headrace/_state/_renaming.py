@@ -87,9 +87,21 @@ class _Renamer:
     def __init__(self, plan: RestorePlan, entry: str, rename: Rename) -> None:
         self._plan, self._entry, self._rename = plan, entry, rename
         self._old_names: dict[str, str] = {}
+        self._tensors_seen = 0
+        # The ids of the nodes that hold no tensor. A shared container is one node in many places.
+        self._plain: set[int] = set()
 
     def walk(self, node: Node, target: Any, path: str, leaving: list[_Member]) -> Node:
         """Returns the renamed node, and adds to `leaving` the tensors that belong outside it."""
+        if type(node) not in {list, dict} or id(node) in self._plain:
+            return node
+        before = self._tensors_seen
+        result = self._walk_container(node, target, path, leaving)
+        if self._tensors_seen == before and not isinstance(target, GlobalRng):
+            self._plain.add(id(node))
+        return result
+
+    def _walk_container(self, node: Node, target: Any, path: str, leaving: list[_Member]) -> Node:
         if type(node) is list:
             live = dict(enumerate(target if isinstance(target, list) else ()))
             items = [self.walk(n, live.get(i), join(path, i), leaving) for i, n in enumerate(node)]
@@ -119,6 +131,7 @@ class _Renamer:
         return with_pairs(node, kept)
 
     def _new_name(self, old: str) -> str | None:
+        self._tensors_seen += 1
         new = self._rename(old)
         plan, path = self._plan, join(self._entry, old)
         if new is None:

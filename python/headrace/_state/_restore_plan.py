@@ -210,13 +210,17 @@ class SavedEntry:
     def differs_between_ranks(self) -> bool:
         """Whether the ranks saved different values, other than where that has been allowed."""
         others = [_parse(self.plan, each)[0] for each in self._other_trees]
-        return self.depends_on_ranks or (self.per_rank and self._differs(self.tree, others))
+        return self.depends_on_ranks or (self.per_rank and self._differs(self.tree, others, set()))
 
-    def _differs(self, node: Node, others: list[Node]) -> bool:
+    def _differs(self, node: Node, others: list[Node], seen: set[tuple[int, ...]]) -> bool:
         if not isinstance(node, dict | list):
             return any(type(other) is not type(node) or other != node for other in others)
-        if id(node) in self._may_differ:
+        # A shared container is compared once. If it had differed, the search would have ended.
+        compared = (id(node), *map(id, others))
+        if id(node) in self._may_differ or compared in seen:
             return False
+        if id(node) in self.labels:
+            seen.add(compared)
         keys = node.keys() if isinstance(node, dict) else range(len(node))
         for other in others:
             if (
@@ -226,7 +230,7 @@ class SavedEntry:
                 return True
         names = (node.get(tag) for tag in ("tensor", "array", "data") if isinstance(node, dict))
         return any(type(name) is str and self._tensors[name][3] for name in names) or any(
-            self._differs(node[key], [other[key] for other in others]) for key in keys
+            self._differs(node[key], [other[key] for other in others], seen) for key in keys
         )
 
     def restore(self, target: Any, name: str, adapt: Callable[[Node], Node] | None = None) -> Any:

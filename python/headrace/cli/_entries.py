@@ -23,6 +23,7 @@ class EntryMetadata:
     rank: int
     per_rank: bool
     tree: Node
+    text: str  # The tree as it is stored, in which a shared container is written out once.
     tensors: dict[str, TensorMetadata]
 
 
@@ -58,6 +59,5 @@ def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> Ent
             dtype, shape, size, parts, differed, None if first == key else first
         )
     default = {"dict": [node for key in tensors for node in (key, {"tensor": key})]}
-    return EntryMetadata(
-        saved_by, per_rank, _native.parse_tree(tree)[0] if tree else default, tensors
-    )
+    text = tree or _native.to_json(default)
+    return EntryMetadata(saved_by, per_rank, _native.parse_tree(text)[0], text, tensors)

@@ -23,12 +23,15 @@ def listed(keys: Iterable[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _nodes_in(node: Node) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict):
-        yield node
-    if isinstance(node, dict | list):
-        for each in node.values() if isinstance(node, dict) else node:
-            yield from _nodes_in(each)
+def _nodes_in(tree: Node) -> Iterator[dict[str, Any]]:
+    pending, seen = [tree], set()  # A shared container is one node in several places.
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict | list) and id(node) not in seen:
+            seen.add(id(node))
+            if isinstance(node, dict):
+                yield node
+            pending += reversed(node.values() if isinstance(node, dict) else node)
 
 
 def check_storable(tree: Node, weights: dict[str, Weight]) -> None:

@@ -1,6 +1,7 @@
 """Show one checkpoint's metrics, files and tree, with shapes and layouts."""
 
 import argparse
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,12 @@ def _show(folder: Path, arguments: argparse.Namespace) -> CommandResult:
             for name, size, is_attached in source.files()
         ],
         "entries": {
-            name: vars(entry) | {"tensors": {k: vars(v) for k, v in entry.tensors.items()}}
+            name: {
+                "rank": entry.rank,
+                "per_rank": entry.per_rank,
+                "tree": json.loads(entry.text),
+                "tensors": {k: vars(v) for k, v in entry.tensors.items()},
+            }
             for name, entry in entries.items()
         },
     }

@@ -100,7 +100,19 @@ def kind_and_children(node: Node) -> tuple[str, list[tuple[str, Node]] | None]:
             return kind, list(zip(labels, items[1::2], strict=False))
         if kind in _SEQUENCES and isinstance(items, list):
             return kind, _numbered(items)
+        if kind in {"list", *_SEQUENCES} and (columns := _columns_of(items)):
+            return "table", columns
     return "", None
+
+
+def _columns_of(table: Any) -> list[tuple[str, Node]]:
+    """Returns the columns of a list that is stored as a table, and then its other items."""
+    match table:
+        case {"keys": keys, "columns": list(columns), "others": list(others)}:
+            names = keys if isinstance(keys, list) else range(len(columns))
+            labelled = [(f"*.{name}", each) for name, each in zip(names, columns, strict=False)]
+            return labelled + list(zip(map(str, others[::2]), others[1::2], strict=False))
+    return []
 
 
 def _content_of(node: Node) -> Node:
@@ -123,7 +135,7 @@ def _is_flat(node: Node, levels: int = 4) -> bool:
     kind, children = kind_and_children(node)
     if children is None:
         return tensor_name(node) is None
-    if kind in MAPPING_TYPES or levels == 0:
+    if kind in {*MAPPING_TYPES, "table"} or levels == 0:
         return False
     return all(_is_flat(each, levels - 1) for _, each in children)
 
@@ -152,9 +164,6 @@ def _leaf_text(node: Any) -> str:
         return str(node["reference"])[:_LONGEST_VALUE]
     if "pickled" in node:
         return f"pickled {node['pickled']}"
-    for kind, content in node.items():
-        if isinstance(content, dict) and isinstance(columns := content.get("columns"), list):
-            return f"{kind} of records with {len(columns)} fields"
     if "generator" in node:
         return f"generator ({node.get('type')})"
     try:
