@@ -44,7 +44,12 @@ WRAPPERS = {
     "TRAC",
 }
 SHARPNESS_AWARE = {"FriendlySAM", "LookSAM", "SAM"}
-ARGUMENTS = {"Ranger21": {"num_iterations": 20}, "BSAM": {"num_data": 8}}
+ARGUMENTS = {
+    "Ranger21": {"num_iterations": 20},
+    "BSAM": {"num_data": 8},
+    "SaRA": {"threshold": 1.0},
+}
+ARGUMENTS |= {name: {"momentum": 0.9} for name in ("PID", "QHM", "SGDP", "SGDW")}
 
 
 def library(name):
@@ -69,13 +74,17 @@ def make(kind, dtype, seed):
     model = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 4)).to(dtype)
     name, parameters = kind.__name__, list(model.parameters())
     if name in WRAPPERS:
-        optimizer = kind(torch.optim.AdamW(parameters))
+        optimizer = kind(torch.optim.AdamW(parameters), **{"s_prev": 1.0} if name == "TRAC" else {})
     elif name in SHARPNESS_AWARE:
         optimizer = kind(parameters, torch.optim.AdamW)
     elif name in {"AdamMini", "AdaLOMO", "LOMO"}:
         optimizer = kind(model)
     elif name == "SpectralSphere":
         optimizer = kind([each for each in parameters if each.ndim == 2])
+    elif name == "GSAM":
+        optimizer = kind(
+            parameters, torch.optim.AdamW(parameters), model, mock.Mock(step=lambda: 0.1)
+        )
     elif name == "WSAM":
         optimizer = kind(model, parameters, torch.optim.AdamW)
     elif "Muon" in name or name == "AdaGO":
@@ -97,7 +106,7 @@ def train(state, steps):
         with torch.enable_grad():
             loss = model(batch).square().mean()
             loss.backward(create_graph=name in {"AdaHessian", "SophiaH"})
-        return loss.detach()
+        return (None, loss.detach()) if name == "GSAM" else loss.detach()
 
     for _ in range(steps):
         batch = torch.randn(4, len(weight), dtype=weight.dtype)

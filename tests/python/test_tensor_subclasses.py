@@ -1,11 +1,13 @@
 """Tensor subclasses that consist of inner tensors, on one rank and on several."""
 
 import sys
+from argparse import Namespace
+from datetime import timedelta
 
 import pytest
 import torch
 from launch import launch
-from support import assert_same
+from support import Job, assert_same
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -88,6 +90,22 @@ def test_the_quantized_weights_of_torchao_round_trip(ckpt, run, cli, config):
     assert "part of a tensor subclass" in cli("export", run, run.parent / "out", status=2)
 
 
+@torch.compiler.set_stance("force_eager")
+def test_training_with_quantized_weights_resumes(ckpt):
+    training = pytest.importorskip("torchao.prototype.quantized_training")
+    from torchao.optim import _AdamW
+    from torchao.quantization import quantize_
+
+    def make():
+        quantize_(model := nn.Linear(64, 64), training.int8_weight_only_quantized_training())
+        return Job(model, _AdamW)
+
+    ckpt.save(0, (saved := make().train()).state)
+    expected = saved.train(2).loss
+    ckpt.restore((job := make()).state)
+    assert_same(job.train(2).loss, expected)
+
+
 def test_a_quantized_weight_of_bitsandbytes_needs_its_layer(ckpt, monkeypatch):
     monkeypatch.setitem(sys.modules, "kernels", None)  # or the import would ask the Hub for one
     layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 64).to("cpu")
@@ -120,7 +138,8 @@ def train(state):
 def save_on_two_ranks(rank, size, folder):
     with hr.Checkpointer(folder / "run") as ckpt:
         train(saved := low_bit_job(0))
-        ckpt.save(0, saved | {"scaled": elementwise(torch.full((2,), float(rank)), size)})
+        scaled = elementwise(torch.full((2,), float(rank)), size)
+        ckpt.save(0, saved | {"config": Namespace(scaled=scaled, wait=timedelta(1))})
         expected, fresh = train(saved), low_bit_job(1)
         for _ in range(2):  # The second time, the optimizer has state to fill.
             ckpt.restore(fresh)
@@ -129,8 +148,11 @@ def save_on_two_ranks(rank, size, folder):
 
 def restore_on_one_rank(rank, size, folder):  # noqa: ARG001
     ckpt = hr.Checkpointer(folder / "run")
-    ckpt.restore({"scaled": (scaled := elementwise(torch.zeros(4), size))})
-    assert scaled.to_local().inner.tolist() == [0, 0, 1, 1]
+    config = Namespace(scaled=elementwise(torch.zeros(4), size), wait=None)
+    ckpt.restore({"config": config})
+    assert (config.scaled.to_local().inner.tolist(), config.wait.days) == ([0, 0, 1, 1], 1)
+    hr.register_type(Scaled)
+    assert ckpt.load(only="config")["config"].scaled.inner.tolist() == [0, 0, 1, 1]
     for per_rank in (None, "first"):
         with pytest.raises(hr.MismatchError, match=r"optim .*ranks"):
             ckpt.restore(low_bit_job(1), per_rank=per_rank)

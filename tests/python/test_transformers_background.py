@@ -91,3 +91,10 @@ def test_the_checkpointer_that_will_save_reserves_its_staging_first(run, monkeyp
     trained(run)
     assert [call for call, _ in calls[:3]] == ["reserve", "save", "save"]
     assert len({saver for _, saver in calls}) == 1
+
+
+def test_a_checkpointer_loads_from_the_trainers_directory(run):
+    trainer = make(run, max_steps=2)
+    trainer.train()
+    weights = hr.Checkpointer(run).load(only="model")["model"]
+    assert weights["transformer.wpe.weight"].equal(trainer.model.transformer.wpe.weight)

@@ -189,6 +189,20 @@ def test_an_unknown_class_is_never_imported(ckpt, tmp_path, monkeypatch):
     assert "not_imported" not in sys.modules
 
 
+def test_a_config_takes_the_saved_class_with_defaults_for_new_fields(ckpt, monkeypatch):
+    def define(module, *fields):
+        monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
+        sys.modules[module].Options = dataclasses.make_dataclass("Options", fields)
+        return in_module(module, sys.modules[module].Options)
+
+    ckpt.save(0, {"options": define("adam", "lr")(1)})
+    adam = define("adam", "lr", ("betas", list, dataclasses.field(default_factory=list)))
+    state = {"options": define("sgd", "lr")(2)}
+    with pytest.warns(UserWarning, match="keys of options: betas"):
+        ckpt.restore(state)
+    assert state["options"] == adam(1, [])
+
+
 def test_a_class_that_is_only_imported_is_never_called(ckpt, monkeypatch):
     calls = []
 
@@ -280,7 +294,9 @@ def test_a_function_has_to_be_registered(ckpt):
     assert ckpt.load()["config"].extra is activation
 
 
-@pytest.mark.parametrize("arguments", [(1,), (lambda: 1,), (Box, vars), (dict, list, dict)])
+@pytest.mark.parametrize(
+    "arguments", [(1,), (lambda: 1,), (Box, vars), (dict, list, dict), (nn.Parameter, list, list)]
+)
 def test_register_type_refuses_bad_arguments(arguments):
     with pytest.raises(hr.UsageError):
         hr.register_type(*arguments)

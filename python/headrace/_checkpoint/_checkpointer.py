@@ -192,7 +192,13 @@ class Checkpointer:
         tensors come whole, and no other rank takes part. The job counts as resumed only if its
         next save is at or above the loaded step.
         """
-        return self._load(step, only, rank)[1]
+        try:
+            return self._load(step, only, rank)[1]
+        except UsageError:
+            directory = self.path(0).parent
+            if self.steps() or not _native.list_steps(directory, _TrainerFolder._FORMAT):
+                raise
+        return _TrainerFolder(directory, distributed=False)._load(step, only, rank)[1]
 
     def ready(self) -> bool:
         """Whether a save could start now on every rank, without waiting for storage."""
@@ -423,6 +429,12 @@ class Checkpointer:
             self._rank, self._ranks = group.rank, group.size
             # The native destructor would wait while it holds the GIL, which Gloo needs.
             weakref.finalize(self, self._native.settle)
+
+
+class _TrainerFolder(Checkpointer):
+    """Lets `load` read the directory of a Hugging Face Trainer."""
+
+    _FORMAT = _native.DirectoryFormat.hugging_face
 
 
 def _watch_steps() -> list[TrainingFramework]:

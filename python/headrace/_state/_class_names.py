@@ -77,6 +77,14 @@ def find_class(name: str, accepts: Callable[[type], bool]) -> Any:
     return found if issubclass(type(found), type) and accepts(found) else None
 
 
+def class_for(name: str, live: type, accepts: Callable[[type], bool]) -> Any:
+    """Returns the class of a saved value, given that of the value in its place, or None."""
+    is_alike = accepts(live) and has_name(live, name)
+    if is_alike and (name_of(live) == name or name.startswith("__main__:")):
+        return live
+    return find_class(name, accepts) or (live if is_alike else None)
+
+
 def reduction_of(value: Any) -> tuple[Any, ...]:
     """Returns the five parts of `__reduce_ex__`. It raises unless the class alone can undo them."""
     kind, reduced = type(value), value.__reduce_ex__(4)
@@ -90,6 +98,8 @@ def reduction_of(value: Any) -> tuple[Any, ...]:
 def source_name(named: Any) -> str:
     """Returns how a program refers to a class or a function."""
     local, _, name = str(named.__qualname__).rpartition("<locals>.")
+    if isinstance(named, types.BuiltinFunctionType):
+        name = named.__name__  # Its qualified name may have a class that its module hides.
     is_bare = local or named.__module__ in {None, "builtins", "__main__", "__mp_main__"}
     return name if is_bare else f"{named.__module__}.{name}"
 

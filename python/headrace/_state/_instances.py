@@ -70,7 +70,7 @@ def register_type(
     if to_state is not None or from_state is not None:
         if not (is_class and callable(to_state) and callable(from_state)):
             raise UsageError("to_state and from_state must both be functions, given with a class")
-        if TYPES.has_exactly(cls) and not _is_instance_type(cls):
+        if TYPES.is_built_in(cls):
             raise UsageError(f"the way in which a {cls.__qualname__} is stored cannot be changed")
         register_conversion(cls, to_state, from_state)
     elif is_class and not TYPES.supports(cls):
@@ -93,9 +93,8 @@ def is_record(kind: type) -> bool:
 
 
 def _build_instance(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
-    name, state, kind = node["class"], node["instance"], type(target)
-    if not (_is_instance_type(kind) and _class_names.has_name(kind, name)):
-        kind = _class_names.find_class(name, _is_instance_type)
+    name, state = node["class"], node["instance"]
+    kind = _class_names.class_for(name, type(target), _is_instance_type)
     if kind is None:
         return substitute(entry, name, entry.unflatten(state, ABSENT, path), target, path)
     if kind in _CONVERSIONS:
@@ -221,8 +220,12 @@ def _restore_record(entry: SavedEntry, node: Node, kind: Any, target: Any, path:
 
     if type(target) is not kind:
         fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        added = {each.name: each.default for each in fields if each.init and each.name not in saved}
-        plan.warn_of_unsaved(path, added, "each has its plain default, if there is one")
+        added = {
+            each.name: _default_of(each) for each in fields if each.init and each.name not in saved
+        }
+        plan.warn_of_unsaved(
+            path, added, "each has its default, or is unset if that needs a factory of the class's"
+        )
         defaults = {k: v for k, v in added.items() if v is not dataclasses.MISSING}
         return _set_attributes(_blank(kind), values | defaults)
     plan.warn_of_unsaved(path, unsaved, "each keeps its present value")
@@ -235,10 +238,17 @@ def _restore_record(entry: SavedEntry, node: Node, kind: Any, target: Any, path:
     return _set_attributes(_blank(kind), _merged(object.__getstate__(target)) | values)
 
 
+def _default_of(field: dataclasses.Field[Any]) -> Any:
+    """Returns a field's default, unless only the class's own code could make it."""
+    factory: Any = field.default_factory
+    return factory() if factory in (list, dict, set, tuple) else field.default
+
+
 def _is_immutable(kind: Any) -> bool:
-    """Whether changing an instance could change its hash, as for a frozen dataclass."""
+    """Whether it is a frozen dataclass, or likewise has a hash and guards its attributes."""
     is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen
-    return is_frozen or (issubclass(kind, Hashable) and _has_own(kind, "__hash__"))
+    is_hashed = issubclass(kind, Hashable) and _has_own(kind, "__hash__")
+    return is_frozen or (is_hashed and _has_own(kind, "__setattr__"))
 
 
 def _set_state(entry: SavedEntry, node: Node, kind: Any, target: Any, path: str) -> Any:

@@ -32,9 +32,8 @@ def _flatten_member(_entry: FlatEntry, member: enum.Enum, _path: str) -> Node:
 
 
 def _build_member(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
-    name, key, kind = node["class"], node["enum"], type(target)
-    if not (_is_enum(kind) and _class_names.has_name(kind, name)):
-        kind = _class_names.find_class(name, _is_enum)
+    name, key = node["class"], node["enum"]
+    kind = _class_names.class_for(name, type(target), _is_enum)
     if kind is None:
         return substitute(entry, name, key, target, path)
     if issubclass(kind, enum.Flag) and type(key) is int:

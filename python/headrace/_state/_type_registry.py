@@ -98,8 +98,11 @@ class TypeRegistry(dict[type, TypeHandler]):
         self.tags.update(tag.partition(":")[0] for tag in handler.builders)
         self.clear()
 
-    def has_exactly(self, kind: type) -> bool:
-        return self.supports(kind) and kind in self._exact
+    def is_built_in(self, kind: type) -> bool:
+        """Whether the type is a plain value, a container, a tensor or a generator."""
+        handler = self[kind]
+        has_handler = kind in self._exact or handler.fill is not None
+        return has_handler and handler.members is None and not handler.is_object
 
     def supports(self, kind: type) -> bool:
         return self[kind].flatten is not _refuse

@@ -4,6 +4,7 @@ A DTensor's spec holds its global shape, mesh and placements. Its piece is the p
 holds.
 """
 
+import dataclasses
 import functools
 import sys
 import weakref
@@ -99,6 +100,13 @@ def wrapped(pieces: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
     make = sys.modules[_MODULE].DTensor
     pairs = zip(pieces, specs, strict=True)
     return [each if spec is None else make(each, spec, requires_grad=False) for each, spec in pairs]
+
+
+def with_piece(dtensor: Any, piece: Any) -> Any:
+    """Returns a DTensor with the shape and layout of `dtensor`, around another local piece."""
+    spec = _compat.spec_of(dtensor)
+    meta = type(spec.tensor_meta)(dtensor.shape, dtensor.stride(), piece.dtype)
+    return wrapped([piece], [dataclasses.replace(spec, tensor_meta=meta)])[0]
 
 
 def check_alike(outs: Sequence[Any], specs: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace import _native
 from headrace._base._errors import DeviceError, UsageError
 from headrace._framework._frameworks import Description
-from headrace.torch import _compat, _storage
+from headrace.torch import _compat, _dtensor, _storage
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -166,6 +166,9 @@ def trainable_empty(
         with torch.inference_mode(False):
             return trainable_empty(shape, dtype, device, like)
     if like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == shape:
+        if is_wrapper(type(piece := local(like))):  # Its `empty_like` would not be a plain tensor.
+            plain = torch.empty(piece.shape, dtype=dtype, device=device)
+            return plain if piece is like else _dtensor.with_piece(like, plain)
         # Fused optimizer steps need the strides of `like`.
         return torch.empty_like(like, dtype=dtype, device=device)
     return torch.empty(shape, dtype=dtype, device=device)

@@ -129,6 +129,8 @@ class HookedLoad:
         )
         templates = {each.shape: each for each in missing.values() if _dtensor.is_dtensor(each)}
         keys = wrapped_names(self._module, list(self._keys.values()), extra) if extra else []
+        key_of = self._keys | dict(zip(extra, keys, strict=True))
+        self._state.update((key_of[name], None) for name in saved if name in key_of)  # the order
         for name, key in zip(extra, keys, strict=True):
             item, where = saved.pop(name), join(path, name)
             if (stored := entry.stored(item)) and tuple(stored.shape) in templates:

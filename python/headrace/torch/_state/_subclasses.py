@@ -45,7 +45,11 @@ def _has_protocol(kind: type[Tensor]) -> bool:
 
 def is_composite(tensor: Tensor) -> bool:
     """Whether the tensor, or its piece if it is a DTensor, consists of inner tensors."""
-    return _has_protocol(type(tensor)) and _has_protocol(type(_memory.local(tensor)))
+    return (
+        _has_protocol(type(tensor))
+        and _has_protocol(type(_memory.local(tensor)))
+        and not tensor.is_nested
+    )
 
 
 def _parts_of(tensor: Any) -> tuple[dict[str, Any], Any]:
@@ -54,14 +58,8 @@ def _parts_of(tensor: Any) -> tuple[dict[str, Any], Any]:
     names, context = piece.__tensor_flatten__()
     inner = {name: getattr(piece, name) for name in names}
     if piece is not tensor:
-        inner = {name: _distributed_like(tensor, each) for name, each in inner.items()}
+        inner = {name: _dtensor.with_piece(tensor, each) for name, each in inner.items()}
     return inner, context
-
-
-def _distributed_like(dtensor: Any, piece: Tensor) -> Any:
-    spec = _compat.spec_of(dtensor)
-    meta = type(spec.tensor_meta)(dtensor.shape, dtensor.stride(), piece.dtype)
-    return _dtensor.wrapped([piece], [dataclasses.replace(spec, tensor_meta=meta)])[0]
 
 
 def _can_reshard(piece: Any) -> bool:
@@ -92,7 +90,7 @@ def flatten(entry: FlatEntry, tensor: Any, path: str) -> Node:
     piece = _memory.local(tensor)
     if type(piece).__name__ == "AsyncCollectiveTensor":
         done = piece.wait()
-        return entry.flatten(done if piece is tensor else _distributed_like(tensor, done), path)
+        return entry.flatten(done if piece is tensor else _dtensor.with_piece(tensor, done), path)
     if piece is not tensor and not _can_reshard(piece):
         if not _is_replicated(tensor):
             return _flatten_piece(entry, RankPiece(tensor), path)
@@ -222,9 +220,9 @@ def _fill_from_plain(entry: SavedEntry, node: Node, tensor: Any, path: str) -> N
             f"was saved as a tensor of {dtype} and shape {stored.shape}",
         )
         return
-    plain = torch.empty(piece.shape, dtype=dtype, device=piece.device)
-    entry.unflatten(node, plain if piece is tensor else _distributed_like(tensor, plain), path)
-    entry.plan.then(path, torch.no_grad()(lambda: piece.copy_(plain)))
+    plain = _memory.trainable_empty(tensor.shape, dtype, piece.device, tensor)
+    entry.unflatten(node, plain, path)
+    entry.plan.then(path, torch.no_grad()(lambda: piece.copy_(_memory.local(plain))))
 
 
 def _has_layout(entry: SavedEntry, node: Node, template: Any, path: str) -> bool:
@@ -251,7 +249,7 @@ def _new_piece(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
     if not plan.in_place:
         plan.warn("quantized tensors that were sharded come as one rank's pieces, and not whole")
     elif _has_layout(entry, node, template, path):
-        return _as_parameter(node, _distributed_like(template, piece))
+        return _as_parameter(node, _dtensor.with_piece(template, piece))
     return piece
 
 
@@ -283,7 +281,7 @@ def _new_subclass(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
             if isinstance(each, Tensor) and (own := getattr(tensor, key)) is not each:
                 entry.plan.then(path, torch.no_grad()(functools.partial(own.copy_, each)))
         return _as_parameter(
-            node, _distributed_like(template, tensor) if is_distributed else tensor
+            node, _dtensor.with_piece(template, tensor) if is_distributed else tensor
         )
 
     return build_now(entry, node["context"], build, target, path)

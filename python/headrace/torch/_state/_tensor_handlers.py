@@ -58,7 +58,9 @@ def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
         if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
             tensor = tensor.resolve_conj().resolve_neg()
         if reason := _memory.unsupported_reason(tensor):
-            raise entry.refusal(path, f"it is {reason}")
+            lacks_parts = _memory.is_wrapper(type(tensor)) and not tensor.is_nested
+            remedy = "; give its class __tensor_flatten__ and __tensor_unflatten__" * lacks_parts
+            raise entry.refusal(path, f"it is {reason}{remedy}")
     name = entry.add(tensor, path)
     node: Node = {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
     if not tensor.is_contiguous():
