@@ -2,13 +2,14 @@
 
 import torch
 from torch.distributed.fsdp import fully_shard
-from transformers import GPT2Config, GPT2LMHeadModel
 
 SMALL = {"n_layer": 2, "n_embd": 16, "n_head": 2, "vocab_size": 50, "n_positions": 8}
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 
 
 def gpt2(seed):
+    from transformers import GPT2Config, GPT2LMHeadModel  # Each rank takes seconds to import it.
+
     torch.manual_seed(seed)
     return GPT2LMHeadModel(GPT2Config(**SMALL, **NO_DROPOUT, bos_token_id=0, eos_token_id=0))
 

@@ -3,12 +3,15 @@
 import contextlib
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from foreign_jobs import GptJob
-from launch import gathered, on_ranks
+from launch import gathered, launch, on_ranks
 from safetensors.torch import save_file
 from support import assert_same, flip
+from torch.distributed.checkpoint import state_dict as stock
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh, zeros
 
 import headrace as hr
@@ -25,7 +28,7 @@ def test_a_torch_save_of_gpt2_resumes_under_fsdp2(rank, _size, folder):
     plain = GptJob(3)
     for name, saved in torch.load(folder / "job.pt").items():
         plain.state[name].load_state_dict(saved)
-    named = {k: v for k, v in theirs.model.named_parameters()}  # noqa: C416
+    named = dict(theirs.model.named_parameters())
     with torch.no_grad():
         for name, whole in plain.model.named_parameters():
             mesh, placements = named[name].device_mesh, named[name].placements
@@ -38,6 +41,40 @@ def test_a_torch_save_of_gpt2_resumes_under_fsdp2(rank, _size, folder):
         group.update(saved | {"params": group["params"]})
     theirs.scheduler.load_state_dict(plain.scheduler.state_dict())
     assert_same(ours.train().weights(), theirs.train().weights())
+
+
+def flat_state(job, flatten=False):
+    options = stock.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    model, optim = stock.get_state_dict(job.model, job.optim, options=options)
+    return {"model": model, "optim": optim, "scheduler": job.scheduler}
+
+
+def save_with_dcp(_rank, _size, folder):
+    job = GptJob(0, sharded=True).train()
+    dcp.save(flat_state(job), checkpoint_id=folder / "step-2")
+    # As torchtitan does, with the weights at the top, and with no exchange between the ranks.
+    state = flat_state(job, flatten=True)
+    dcp.save(state.pop("model") | state, checkpoint_id=folder / "flat", use_collectives=False)
+    dist.barrier()
+    again = GptJob(1, sharded=True)
+    hr.open(folder / "step-2").restore(again.state)
+    assert_same(again.train().weights(), job.train().weights())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_a_dcp_folder_of_two_ranks_resumes_in_one_process(tmp_path):
+    launch(f"{__name__}:save_with_dcp", 2, tmp_path, "gloo")
+    theirs = GptJob(1)
+    state = flat_state(theirs)
+    dcp.load(state, checkpoint_id=tmp_path / "step-2", no_dist=True)
+    stock.set_state_dict(
+        theirs.model, theirs.optim, model_state_dict=state["model"], optim_state_dict=state["optim"]
+    )
+    wanted = theirs.train().weights()
+    for name, step in [("step-2", 2), ("flat", None)]:
+        ours = GptJob(2)
+        assert hr.open(tmp_path / name).restore(ours.state) == step
+        assert_same(ours.train().weights(), wanted)
 
 
 def bytes_read():
