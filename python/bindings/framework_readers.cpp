@@ -129,6 +129,13 @@ class TorchReader final : public ExchangeReader {
         storage_(storage),
         tensor_(tensor) {}
 
+  [[nodiscard]] bool is_guarded(nb::handle object) const override {
+    if (!tensor_) return true;
+    const auto* impl = field_at<const void*>(object.ptr(), tensor_->impl);
+    auto* address = field_at<std::byte*>(impl, tensor_->storage);
+    return address != nullptr && TorchStorage(address, storage_).may_act_on_write();
+  }
+
   // The views hold the storage, since assigning to `tensor.data` releases a tensor's memory.
   void hold(nb::handle object, const Tensor& tensor, Views& views) const override {
     StorageHolds::of(views).add(call(hooks.owner_of, object), storage_, tensor);

@@ -41,6 +41,8 @@ class TensorReader {
 
   // Sets every member of `out` but the owner, or throws if the tensor cannot be accessed in place.
   Found read(nb::handle object, bool writable, Tensor& out);
+  // Returns true if `read` may count as a write, which ends a save's guard or a lazy clone.
+  [[nodiscard]] virtual bool is_guarded(nb::handle /*object*/) const { return false; }
   // Makes `views` keep the memory of a tensor that `read` has described as `tensor`.
   virtual void hold(nb::handle object, const Tensor& tensor, Views& views) const;
 

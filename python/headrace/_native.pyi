@@ -214,6 +214,12 @@ class Operation(Enum):
     receive = ...
     barrier = ...
 
+# `in_order` blocks on the host, runs on PyTorch's current stream on a device, and gives no task.
+class Pace(Enum):
+    background = ...
+    blocking = ...
+    in_order = ...
+
 class Reduction(Enum):
     sum = ...
     product = ...
@@ -242,47 +248,66 @@ class Group:
     def size(self) -> int: ...
     @property
     def engine(self) -> str: ...
+    # These two return the task and the name of its device, or None under `Pace.in_order`.
     def start(
         self,
         operation: Operation,
-        outs: Views,
-        ins: Views | None,
+        outs: Any,
+        ins: Any,
         reduction: Reduction,
         peer: int,
         tag: int,
-        blocking: bool,
-        order: Order | None,
+        pace: Pace,
+        stream: Any,
         timeout: float | None,
         sender: Sender | None,
-    ) -> Task: ...
+    ) -> Any: ...
     def start_batch(
         self,
-        outs: Views,
+        outs: Any,
         sources: Sequence[tuple[int, int]],
-        ins: Views,
+        ins: Any,
         destinations: Sequence[tuple[int, int]],
-        blocking: bool,
-        order: Order | None,
+        pace: Pace,
+        stream: Any,
         timeout: float | None,
-    ) -> Task: ...
+    ) -> Any: ...
     @property
     def resource(self) -> int: ...
     def awaited(self) -> list[int]: ...
     def close(self) -> None: ...
 
-class Reducer:
+# `read(parameter)` returns a gradient or None, and `write(parameter, gradient)` replaces it.
+# `stream_getter(device)` returns a function that gives the handle of that device's current stream.
+# If `reuses_views` is true, one view of a bucket can be a parameter's gradient in every step.
+class GradientAccess:
     def __init__(
         self,
+        read: Callable[[Any], Any],
+        write: Callable[[Any, Any], object],
+        stream_getter: Callable[[str], Callable[[], int]],
+        reuses_views: bool,
+    ) -> None: ...
+
+class GradientHooks:
+    enabled: bool
+    def __init__(
+        self,
+        owner: object,
         group: Group,
         names: Sequence[tuple[str, bool]],
         templates: Views,
         bucket_bytes: int,
         allocate: Callable[[str, int, str], Views],
+        access: GradientAccess,
         /,
     ) -> None: ...
-    def ready(self, index: int, gradient: Views, stream: Stream | None) -> list[int]: ...
+    def before_accumulation(self, index: int, gradient: object, /) -> None: ...
+    def accumulated(self, index: int, parameter: object, /) -> None: ...
+    def give_the_rest(self) -> list[int]: ...
     def note(self, index: int, notes: int, /) -> None: ...
-    def finish(self, streams: Sequence[Stream], values: Views, /) -> list[tuple[bool, int]]: ...
+    def finish(self) -> list[tuple[int, int, Any]]: ...
+    def forget_step(self) -> None: ...
     def place(self, index: int, /) -> tuple[int, int, list[int]]: ...
 
 class Mesh:

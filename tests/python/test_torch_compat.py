@@ -204,6 +204,12 @@ def test_module_state_hooks(kind):
     assert len(_compat.load_post_hooks(layer)) == (kind == "load_state_dict_post")
 
 
+def test_a_modules_own_members():
+    layer = nn.Linear(1, 1, bias=False)
+    assert list(_compat.own_modules(nn.Sequential(layer)).values()) == [layer]
+    assert list(map(id, _compat.own_parameters(layer).values())) == [id(layer.weight), id(None)]
+
+
 def test_optimizers_and_schedulers():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=0.5)
     optimizer.register_step_post_hook(print)

@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 from headrace import _native
 from headrace._base._errors import RankError
 from headrace._distributed._group import Group
-from headrace._framework import _frameworks
 
 # These flags mark a gradient that is averaged outside the buckets. A sparse one does not fit them.
 SPARSE = 1
@@ -70,11 +69,11 @@ class DataParallelBase:
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Accumulates gradients locally in the block. The next backward pass averages their sum."""
-        before, self._reducer.enabled = self._reducer.enabled, False
+        before, self._reducer.hooks.enabled = self._reducer.hooks.enabled, False
         try:
             yield
         finally:
-            self._reducer.enabled = before  # This may be a new reducer by now.
+            self._reducer.hooks.enabled = before  # This may be a new reducer by now.
 
     def _start_averaging(self, known: Collection[int] = ()) -> None:
         """Averages the parameters that are trained, and frozen ones whose ids are `known`."""
@@ -86,10 +85,10 @@ class DataParallelBase:
     def _follow_the_model(self, trained: Iterable[Any]) -> None:
         """Replaces the reducer if a parameter has been unfrozen, added, cast or moved."""
         if any(self._forms.get(id(each)) != self._form_of(each) for each in trained):
-            enabled = self._reducer.enabled
+            enabled = self._reducer.hooks.enabled
             self._reducer.retire()
             self._start_averaging(self._forms)
-            self._reducer.enabled = enabled
+            self._reducer.hooks.enabled = enabled
 
     def _watch_outputs(
         self, hook_adders: Iterable[Callable[..., object]], accumulates: Callable[[], bool]
@@ -125,7 +124,8 @@ class DataParallelBase:
 class GradientReducer(abc.ABC):
     """Averages the gradients of a fixed list of parameters during the backward pass.
 
-    A framework's subclass calls `before_accumulation` and `accumulated` from its hooks.
+    A framework's subclass has each parameter call `before_accumulation` and `accumulated` of
+    `hooks`. Those are in C++, and use this object's public members.
     """
 
     # The reducers that the running backward pass has reached. Each subclass has its own dict.
@@ -138,27 +138,16 @@ class GradientReducer(abc.ABC):
         sparse: Collection[int],
         bucket_bytes: int,
         allocate: Callable[[str, int, str], _native.Views],
-        streams: Callable[[str], _native.Stream],
-        devices: Collection[str],
+        access: _native.GradientAccess,
     ) -> None:
-        self.enabled = True
-        self.parameters = list(parameters.values())
+        self.parameters = tuple(parameters.values())
         self._group = group
-        self._native = _native.Reducer(
-            group._native,
-            [(name, id(parameter) in sparse) for name, parameter in parameters.items()],
-            self._values(),
-            bucket_bytes,
-            allocate,
+        names = [(name, id(parameter) in sparse) for name, parameter in parameters.items()]
+        self.hooks = _native.GradientHooks(
+            self, group._native, names, self.values(), bucket_bytes, allocate, access
         )
-        self._stream_on = streams
-        self._devices = devices
-
-        self._lock = threading.RLock()  # each device may have an autograd thread
+        self._lock = threading.Lock()  # each device may have an autograd thread
         self._serial = next(_serials)
-        self._given: dict[int, Any] = {}  # kept until its bucket has started
-        self._repeated: set[int] = set()
-        self._started: list[int] = []
 
     @classmethod
     def finish_all(cls) -> None:
@@ -167,12 +156,12 @@ class GradientReducer(abc.ABC):
             cls._begun[min(cls._begun)]._finish()
 
     def retire(self) -> None:
-        self.enabled = False
+        self.hooks.enabled = False
 
     def begin_step(self) -> None:
         """Makes the running backward pass end with the averaging."""
         with self._lock:
-            if self.enabled and self._serial not in self._begun:
+            if self.hooks.enabled and self._serial not in self._begun:
                 self._begun[self._serial] = self
                 self._finish_after_backward()
 
@@ -180,65 +169,42 @@ class GradientReducer(abc.ABC):
         """Completes the collectives of a backward pass that raised, and discards its gradients."""
         if self._serial in self._begun and not self._backward_is_running():
             self._finish()
-            for index in range(len(self.parameters)):
-                self._set_gradient(index, None)
+            for parameter in self.parameters:
+                self._set_gradient(parameter, None)
 
-    def before_accumulation(self, index: int) -> None:
-        with self._lock:
-            if index in self._given and index not in self._repeated:
-                self._repeated.add(index)
-                self._set_gradient(index, None)
+    @abc.abstractmethod
+    def dense_gradient(self, index: int) -> Any:
+        """Returns the parameter's gradient in a form that a bucket takes, or None."""
 
-    def accumulated(self, index: int) -> None:
-        if not self.enabled:
-            return
-        with self._lock:
-            self.begin_step()
-            # Gradients move to their buckets one hook late, after the program's hooks saw them.
-            for each in self._started:
-                if each not in self._repeated:
-                    self._set_gradient(each, self._view(each))
-                self._given[each] = None
-            self._started = self._give(index)
+    @abc.abstractmethod
+    def new_view(self, index: int) -> Any:
+        """Returns the parameter's part of its bucket, as a tensor."""
 
-    def _give(self, index: int) -> list[int]:
-        """Passes a gradient to its bucket. Returns the parameters whose buckets have started."""
-        if index in self._given or (gradient := self._dense_gradient(index)) is None:
-            return []
-        self._given[index] = gradient
-        views, devices = _frameworks.describe([gradient])
-        return self._native.ready(index, views, self._stream_on(devices[0]) if devices else None)
+    @abc.abstractmethod
+    def values(self) -> _native.Views:
+        """Returns views of the parameters, which are valid for immediate reading."""
 
     def _finish(self) -> None:
-        with self._lock:
-            try:
-                extras = self._give_the_rest()
-                streams = list(map(self._stream_on, self._devices))
-                outcomes = self._native.finish(streams, self._values())
-            finally:
-                del self._begun[self._serial]
-                self._given, self._repeated, self._started = {}, set(), []
-            for index, (averaged, notes) in enumerate(outcomes):
-                total = self._view(index) if averaged else None
-                if notes:
-                    total = self._add_extras(index, total, notes, extras.get(index))
-                self._set_gradient(index, total)
+        try:
+            extras = self._note_extras(self.hooks.give_the_rest())
+            noted = self.hooks.finish()
+        finally:
+            del self._begun[self._serial]
+            self.hooks.forget_step()
+        for index, notes, average in noted:
+            total = self._add_extras(index, average, notes, extras.get(index))
+            self._set_gradient(self.parameters[index], total)
 
-    def _give_the_rest(self) -> dict[int, Any]:
-        """Passes on the gradients that no hook did, such as those accumulated under `no_sync`.
-
-        Returns the sparse and repeated gradients, which are averaged outside the buckets.
-        """
+    def _note_extras(self, indices: list[int]) -> dict[int, Any]:
+        """Returns these parameters' sparse and repeated gradients, and tells the other ranks."""
         extras = {}
-        for index in range(len(self.parameters)):
+        for index in indices:
             if (own := self._sparse_gradient(index)) is not None:
                 extras[index] = own
-                self._native.note(index, SPARSE)
-            elif index not in self._repeated:
-                self._give(index)
-            elif (own := self._dense_gradient(index)) is not None:
+                self.hooks.note(index, SPARSE)
+            elif (own := self.dense_gradient(index)) is not None:
                 extras[index] = own
-                self._native.note(index, REPEATED)
+                self.hooks.note(index, REPEATED)
         return extras
 
     def _sparse_gradient(self, _index: int) -> Any:
@@ -246,23 +212,11 @@ class GradientReducer(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def _dense_gradient(self, index: int) -> Any:
-        """Returns the parameter's gradient in a form that a bucket takes, or None."""
-
-    @abc.abstractmethod
-    def _set_gradient(self, index: int, gradient: Any) -> None: ...
-
-    @abc.abstractmethod
-    def _view(self, index: int) -> Any:
-        """Returns the parameter's part of its bucket, as a tensor."""
+    def _set_gradient(self, parameter: Any, gradient: Any) -> None: ...
 
     @abc.abstractmethod
     def _add_extras(self, index: int, total: Any, notes: int, own: Any, /) -> Any:
         """Averages a sparse or repeated gradient, this rank's being `own`, into `total`."""
-
-    @abc.abstractmethod
-    def _values(self) -> _native.Views:
-        """Returns views of the parameters, which are valid for immediate reading."""
 
     @abc.abstractmethod
     def _finish_after_backward(self) -> None:

@@ -25,15 +25,15 @@ class _Hooks:
         self.index = 0
         # A frozen parameter accepts no hook.
         frozen, parameter.stop_gradient = parameter.stop_gradient, False
-        parameter.register_hook(lambda _: self._call(GradientReducer.before_accumulation))
+        parameter.register_hook(lambda _: self._call(_native.GradientHooks.before_accumulation))
         _compat.add_post_accumulation_hook(
-            parameter, lambda: self._call(GradientReducer.accumulated)
+            parameter, lambda: self._call(_native.GradientHooks.accumulated)
         )
         parameter.stop_gradient = frozen
 
-    def _call(self, method: Callable[["GradientReducer", int], None]) -> None:
+    def _call(self, method: Callable[[_native.GradientHooks, int, None], None]) -> None:
         if _backward.is_running() and (reducer := self.reducer()):
-            _backward.in_hook(method, reducer, self.index)
+            _backward.in_hook(method, reducer.hooks, self.index, None)
 
 
 _hooks: dict[int, _Hooks] = {}  # The keys are the ids of the parameters.
@@ -56,10 +56,10 @@ class GradientReducer(_averaging.GradientReducer):
     def __init__(self, group: Group, parameters: dict[str, Tensor], bucket_bytes: int) -> None:
         self._buckets: list[Tensor] = []
         allocate = functools.partial(_allocate, self._buckets)
-        devices = set(map(_memory.device_of, parameters.values())) - {_devices.HOST}
-        super().__init__(
-            group, parameters, (), bucket_bytes, allocate, _devices.current_stream, devices
+        access = _native.GradientAccess(
+            _dense_gradient_of, self._set_gradient, _stream_getter, reuses_views=False
         )
+        super().__init__(group, parameters, (), bucket_bytes, allocate, access)
         _backward.watch()
         for index, parameter in enumerate(self.parameters):
             hooks = _hooks_of(parameter)
@@ -81,24 +81,14 @@ class GradientReducer(_averaging.GradientReducer):
     def _backward_is_running(self) -> bool:
         return _backward.is_running()
 
-    def _values(self) -> _native.Views:
+    def values(self) -> _native.Views:
         return _frameworks.describe(self.parameters)[0]
 
-    def _dense_gradient(self, index: int) -> Any:
-        parameter = self.parameters[index]
-        gradient = _compat.gradient_of(parameter)
-        if gradient is None:
-            return None
-        if not gradient.is_selected_rows():
-            return _memory.alias(gradient)
-        if not (rows := gradient.rows()):
-            return None
-        with paddle.no_grad():
-            values, indices = _compat.selected_rows_values(gradient), paddle.to_tensor(rows)
-            return paddle.zeros_like(parameter).index_add_(indices, 0, values)
+    def dense_gradient(self, index: int) -> Any:
+        return _dense_gradient_of(self.parameters[index])
 
-    def _set_gradient(self, index: int, gradient: Tensor | None) -> None:
-        parameter = self.parameters[index]
+    @staticmethod
+    def _set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
         if gradient is not None:
             _compat.set_gradient(parameter, gradient)
             # After `clear_grad`, the next gradient would replace this one, and not be added to it.
@@ -106,9 +96,9 @@ class GradientReducer(_averaging.GradientReducer):
         elif _compat.gradient_of(parameter) is not None:
             parameter.clear_gradient(False)
 
-    def _view(self, index: int) -> Tensor:
+    def new_view(self, index: int) -> Tensor:
         """Returns a new view each time, since dropping a gradient empties its tensor."""
-        number, offset, _ = self._native.place(index)
+        number, offset, _ = self.hooks.place(index)
         shape = list(self.parameters[index].shape)
         if 0 in shape:
             return _memory.empty(self.parameters[index], shape)
@@ -122,6 +112,23 @@ class GradientReducer(_averaging.GradientReducer):
         with paddle.no_grad():
             rest = paddle.zeros_like(total) if own is None else own
             return total.add_(self._group.all_reduce(rest, "avg").result())
+
+
+def _dense_gradient_of(parameter: Tensor) -> Any:
+    gradient = _compat.gradient_of(parameter)
+    if gradient is None:
+        return None
+    if not gradient.is_selected_rows():
+        return _memory.alias(gradient)
+    if not (rows := gradient.rows()):
+        return None
+    with paddle.no_grad():
+        values, indices = _compat.selected_rows_values(gradient), paddle.to_tensor(rows)
+        return paddle.zeros_like(parameter).index_add_(indices, 0, values)
+
+
+def _stream_getter(device: str) -> Callable[[], int]:
+    return lambda: _devices.current_stream(device).handle
 
 
 def _allocate(buckets: list[Tensor], dtype: str, count: int, device: str) -> _native.Views:

@@ -59,6 +59,7 @@ STATE_METADATA = "_metadata"  # This attribute of a state dict holds each module
 EXTRA_STATE_SUFFIX = "_extra_state"
 LAST_LR = "_last_lr"  # Every scheduler's state dict has this key.
 OPTIMIZER_LOAD_HOOKS = "_optimizer_load_state_dict_pre_hooks"
+own_parameters, own_modules = attrgetter("_parameters"), attrgetter("_modules")
 step_post_hooks = attrgetter("_optimizer_step_post_hooks")
 load_method = attrgetter(LOAD_METHOD)
 load_pre_hooks = attrgetter("_load_state_dict_pre_hooks")

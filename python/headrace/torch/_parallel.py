@@ -1,5 +1,8 @@
 """The data-parallel wrapper for PyTorch. Pickles record this module's path, so it must not move."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -20,6 +23,11 @@ from headrace._distributed._group import Group
 from headrace.torch import _compat, _memory
 from headrace.torch._distributed import _backward, _process_group
 from headrace.torch._distributed._averaging import GradientReducer, reducer_of
+
+_values = operator.methodcaller("values")
+_is_set = functools.partial(operator.is_not, None)
+_kind = operator.attrgetter("__class__", "requires_grad")
+_form = operator.attrgetter("dtype", "device", "shape")
 
 
 class DataParallel(DataParallelBase, Module):
@@ -46,6 +54,7 @@ class DataParallel(DataParallelBase, Module):
         shared = self._shared([*module.named_parameters(), *module.named_buffers()])
         replicate(self.group, _replicable(shared))
         self._start_averaging()
+        self._outline: _Outline | None = None
         # These two methods must run eagerly, even when the wrapper is compiled.
         self._before_forward = torch.compiler.disable(DataParallel._prepare_forward)
         self._after_forward = torch.compiler.disable(DataParallel._finish_forward)
@@ -70,7 +79,7 @@ class DataParallel(DataParallelBase, Module):
         return parameter.requires_grad
 
     def _form_of(self, parameter: Parameter) -> object:
-        return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
+        return _form(parameter), parameter.stride()
 
     def _new_reducer(self, parameters: dict[str, Any]) -> GradientReducer:
         embeddings = (
@@ -85,11 +94,14 @@ class DataParallel(DataParallelBase, Module):
         self._reducer.drop_broken_step()
         if not torch.is_grad_enabled() or _backward.is_running():
             return
+        if self._outline is not None and self._outline.describes(self.module):
+            return
         # Under `functional_call`, some of the parameters are plain tensors.
         shared = self._shared_parameters()
         trained = [p for _, p in shared if isinstance(p, Parameter) and p.requires_grad]
         self._trains = bool(trained)
         self._follow_the_model(trained)
+        self._outline = _Outline(self.module, trained)
 
     def _finish_forward(self, outputs: Any) -> None:
         """Hooks the outputs, so that a backward pass through any of them starts the averaging."""
@@ -108,6 +120,35 @@ class DataParallel(DataParallelBase, Module):
         )
         adders = (node.register_prehook for node in nodes if node is not None)
         self._watch_outputs(adders, _compat.backward_accumulates)
+
+
+class _Outline:
+    """Records a model's modules and parameters, to find out quickly that none has changed.
+
+    That is asked in every step, so it runs no Python code for each module or parameter.
+    """
+
+    def __init__(self, model: Module, trained: list[Parameter]) -> None:
+        self._modules = list(model.modules())
+        self._trained = trained
+        self._recorded = self._present()
+
+    def describes(self, model: Module) -> bool:
+        return model is self._modules[0] and self._present() == self._recorded
+
+    def _present(self) -> list[list[Any]]:
+        def members(dict_of: Any) -> list[Any]:
+            dicts = map(dict_of, self._modules)
+            return list(filter(_is_set, itertools.chain.from_iterable(map(_values, dicts))))
+
+        parameters = members(_compat.own_parameters)
+        return [
+            list(map(id, members(_compat.own_modules))),
+            list(map(id, parameters)),
+            list(map(_kind, parameters)),
+            list(map(_form, self._trained)),
+            list(map(Tensor.stride, self._trained)),
+        ]
 
 
 def _ignored_names(module: Module) -> set[str]:

@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -129,6 +130,54 @@ def test_parameters_may_be_unfrozen_frozen_and_cast(rank, size):
         pair.steps(everything, 2)
     pair.model.double(), pair.alone.double()
     pair.steps(lambda m, x, *_: m.b(x.double()), 2)
+
+
+@on_ranks(2)
+def test_modules_and_parameters_may_be_replaced_and_gradients_reassigned(rank, size):
+    def replace_module(model):
+        model.b = copy.deepcopy(model.never)
+
+    def replace_parameter(model):
+        model.c.weight = nn.Parameter(model.never.weight.detach().clone())
+
+    def transpose(model):
+        model.c.weight.data = model.c.weight.data.t()
+
+    pair = Pair(rank, size)
+    for change in (replace_module, replace_parameter, transpose):
+        pair.steps(everything, 2)
+        change(pair.model.module), change(pair.alone)
+    pair.backward(everything)
+    assert pair.model.module.c.weight.grad.stride() == (1, 16)
+    for each in pair.model.module.c.parameters():
+        each.grad.data = each.grad.clone()
+    pair.steps(everything, 2)
+
+
+@on_ranks(2)
+def test_a_lazily_conjugated_gradient_is_averaged(rank, _size):
+    model = hr.torch.DataParallel(nn.Linear(1, 1, bias=False, dtype=torch.complex64))
+    weight = model.module.weight
+    for _ in range(2):
+        weight.grad = torch.full_like(weight, rank * 2j).conj()
+        (weight.real * 3).sum().backward()
+        assert weight.grad.item() == 3 - 1j
+
+
+@on_ranks(1)
+def test_a_step_runs_no_python_for_each_parameter(_rank, _size):
+    def frames_in_a_step(layers):
+        model = hr.torch.DataParallel(nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))))
+        frames = []
+        for _ in range(3):
+            frames.clear()
+            model.zero_grad()
+            sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+            model(torch.ones(2)).sum().backward()
+            sys.setprofile(None)
+        return sum(each.f_globals["__name__"].startswith("headrace") for each in frames)
+
+    assert 0 < frames_in_a_step(1) == frames_in_a_step(20)
 
 
 @on_ranks(2, engines=ENGINES)

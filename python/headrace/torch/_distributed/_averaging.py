@@ -1,7 +1,6 @@
 """Connects PyTorch's gradient hooks to the reducer in `headrace._distributed._averaging`."""
 
 import functools
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
@@ -36,32 +35,28 @@ class GradientReducer(_averaging.GradientReducer):
         bucket_bytes: int,
     ) -> None:
         self._buckets: list[Tensor] = []
-        self._views: dict[int, Tensor] = {}
         allocate = functools.partial(_allocate, self._buckets)
-        devices = {str(each.device) for each in parameters.values() if not each.is_cpu}
-        super().__init__(
-            group, parameters, sparse, bucket_bytes, allocate, _memory.current_stream, devices
-        )
-        self._hooks = [hook for index in range(len(self.parameters)) for hook in self._hook(index)]
+        super().__init__(group, parameters, sparse, bucket_bytes, allocate, _ACCESS)
+        self._handles = [each for index in range(len(parameters)) for each in self._hook(index)]
 
     def retire(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        for handle in self._handles:
+            handle.remove()
         super().retire()
 
     def _hook(self, index: int) -> list[Any]:
         parameter = self.parameters[index]
         trainable = parameter.requires_grad
         parameter.requires_grad_(True)  # A frozen parameter accepts no hook.
-        hooks = [
-            parameter.register_hook(_Hook(self, GradientReducer.before_accumulation, index)),
-            # The reference is weak, since the collector cannot see a cycle through this hook.
-            parameter.register_post_accumulate_grad_hook(
-                _Hook(weakref.proxy(self), GradientReducer.accumulated, index)
-            ),
+        before = _Hook(self.hooks.before_accumulation, index)
+        # Only this hook refers to the reducer, since the collector cannot see through the other.
+        before.reducer = self
+        handles = [
+            parameter.register_hook(before),
+            parameter.register_post_accumulate_grad_hook(_Hook(self.hooks.accumulated, index)),
         ]
         parameter.requires_grad_(trainable)
-        return hooks
+        return handles
 
     def _finish_after_backward(self) -> None:
         _backward.call_at_end(self.finish_all)
@@ -73,10 +68,10 @@ class GradientReducer(_averaging.GradientReducer):
         with torch.no_grad():
             super()._finish()
 
-    def _values(self) -> _native.Views:
+    def values(self) -> _native.Views:
         return _memory.peek(self.parameters)
 
-    def _dense_gradient(self, index: int) -> Any:
+    def dense_gradient(self, index: int) -> Any:
         gradient = self.parameters[index].grad
         is_dense = gradient is not None and gradient.layout is torch.strided
         return gradient.resolve_conj() if is_dense else None
@@ -85,8 +80,8 @@ class GradientReducer(_averaging.GradientReducer):
         gradient = self.parameters[index].grad
         return None if gradient is None or gradient.layout is torch.strided else gradient
 
-    def _set_gradient(self, index: int, gradient: Tensor | None) -> None:
-        self.parameters[index].grad = gradient
+    def _set_gradient(self, parameter: Parameter, gradient: Tensor | None) -> None:
+        parameter.grad = gradient
 
     def _add_extras(
         self, index: int, total: Tensor | None, notes: int, own: Tensor | None
@@ -101,34 +96,28 @@ class GradientReducer(_averaging.GradientReducer):
             total = average if total is None else total.add_(average)
         return total
 
-    def _view(self, index: int) -> Tensor:
-        number, offset, strides = self._native.place(index)
-        storage = self._buckets[number].untyped_storage()
-        view = self._views.get(index)
-        # A program may have assigned to `grad.data`.
-        if view is None or view.untyped_storage() is not storage:
-            shape = self.parameters[index].shape
-            view = self._views[index] = (
-                self._buckets[number].new_empty(0).set_(storage, offset, shape, strides)
-            )
-        return view
+    def new_view(self, index: int) -> Tensor:
+        number, offset, strides = self.hooks.place(index)
+        bucket, shape = self._buckets[number], self.parameters[index].shape
+        return bucket.new_empty(0).set_(bucket.untyped_storage(), offset, shape, strides)
 
 
-class _Hook:
+class _Hook(functools.partial[None]):
     __torch_unserializable__ = True  # This makes pickling leave the hook out, with no warning.
+    reducer: GradientReducer
 
-    def __init__(
-        self, reducer: GradientReducer, method: Callable[[GradientReducer, int], None], index: int
-    ) -> None:
-        self.reducer = reducer
-        self._method = method
-        self._index = index
 
-    def __call__(self, _: Any) -> None:
-        self._method(self.reducer, self._index)
+def _stream_getter(device: str) -> Callable[[], int]:
+    return functools.partial(_compat.current_stream_handle, int(device.partition(":")[2]))
+
+
+# None of the functions that the hooks call has a Python frame.
+_GRAD: Any = Tensor.grad
+_ACCESS = _native.GradientAccess(_GRAD.__get__, _GRAD.__set__, _stream_getter, reuses_views=True)
 
 
 def _allocate(buckets: list[Tensor], dtype: str, count: int, device: str) -> _native.Views:
+    device = _memory.torch_name(device)
     buckets.append(torch.empty(count, dtype=_memory.DTYPES[dtype], device=device))
     if not buckets[-1].is_cpu:
         # The allocator may have reused memory that the current stream is still working in.
