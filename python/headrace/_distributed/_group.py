@@ -9,12 +9,12 @@ from headrace._base import _exit
 from headrace._base._checks import int32, seconds, whole_number
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
-from headrace._native import Operation, Reduction
-from headrace._runtime._stream import native_order
+from headrace._native import Operation, Pace, Reduction
 from headrace._runtime._task import Task
 
 _REDUCTIONS = {each.name: each for each in Reduction} | {"average": Reduction.avg}
 _ANY_RANK = -1
+_BACKGROUND, _BLOCKING = Pace.background, Pace.blocking
 
 Message = tuple[Any, int] | tuple[Any, int, int]  # a tensor, the peer, and perhaps a tag
 
@@ -165,7 +165,8 @@ class Group:
         **how: Unpack[CallOptions],
     ) -> Task[Any]:
         """Exchanges parts along the first axis, which are equal unless their sizes are given."""
-        outs, ins = self._cut(output, output_split_sizes), self._cut(tensor, input_split_sizes)
+        outs = split(output, output_split_sizes, self.size)
+        ins = split(tensor, input_split_sizes, self.size)
         return self._start(Operation.all_to_all, outs, ins, **how)._giving(lambda: output)
 
     def send(self, tensor: Any, dst: int, tag: int = 0, **how: Unpack[CallOptions]) -> Task[None]:
@@ -195,8 +196,9 @@ class Group:
         Each message is `(tensor, peer)` or `(tensor, peer, tag)`.
         """
         (ins, destinations), (outs, sources) = _unzipped(sends), _unzipped(recvs)
-        written, read, device, options = _described(outs, ins, **how)
-        native = self._native.start_batch(written, sources, read, destinations, *options)
+        native, device = self._native.start_batch(
+            outs, sources, ins, destinations, *_options(**how)
+        )
         return Task(native, lambda: outs, device, device is not None, self)
 
     def barrier(self, *, stream: Any = None, timeout: float | None = None) -> Task[None]:
@@ -218,21 +220,6 @@ class Group:
     def __repr__(self) -> str:
         return f"<headrace.Group: rank {self.rank} of {self.size}, {self.engine}>"
 
-    def _cut(self, whole: Any, sizes: Sequence[int] | None) -> list[Any]:
-        if sizes is None or len(sizes) == 0:
-            return [whole]
-        sizes = [whole_number("a split size", size) for size in sizes]
-        if len(sizes) != self.size or tuple(whole.shape[:1]) != (sum(sizes),):
-            raise UsageError(
-                f"the split sizes must be one for each of {self.size} ranks, and add up to the "
-                f"first axis of {list(whole.shape)}, but they are {sizes}"
-            )
-        parts, begin = [], 0
-        for size in sizes:
-            parts.append(whole[begin : begin + size])
-            begin += size
-        return parts
-
     def _start(
         self,
         operation: Operation,
@@ -244,33 +231,36 @@ class Group:
         sender: _native.Sender | None = None,
         **how: Unpack[CallOptions],
     ) -> Task[Any]:
-        written, read, device, options = _described(outs, ins, **how)
-        native = self._native.start(
-            operation, written, read, _reduction(op), peer, tag, *options, sender
+        pace, stream, timeout = _options(**how)
+        native, device = self._native.start(
+            operation, outs, ins, reduction_of(op), peer, tag, pace, stream, timeout, sender
         )
         return Task(native, lambda: outs, device, device is not None, self)
 
 
-def _described(
-    outs: Any, ins: Any, *, blocking: bool = False, stream: Any = None, timeout: float | None = None
-) -> tuple[_native.Views, Any, str | None, tuple[bool, _native.Order, float | None]]:
-    """Converts a call's outputs, inputs, device and options to the form that C++ takes."""
-    written, devices = _frameworks.describe(_listed(outs), writable=True, tracked=False)
-    read = None
-    if ins is not None:
-        read, others = _frameworks.describe(_listed(ins))
-        devices += others
-    device = devices[0] if devices else None
-    order = native_order(stream, device) if device else native_order(stream, None, written, read)
+def split(whole: Any, sizes: Sequence[int] | None, ranks: int) -> list[Any]:
+    """Cuts a tensor's first axis into a part for each rank. With no sizes, it stays whole."""
+    if sizes is None or len(sizes) == 0:
+        return [whole]
+    sizes = [whole_number("a split size", size) for size in sizes]
+    if len(sizes) != ranks or tuple(whole.shape[:1]) != (sum(sizes),):
+        raise UsageError(
+            f"the split sizes must be one for each of {ranks} ranks, and add up to the "
+            f"first axis of {list(whole.shape)}, but they are {sizes}"
+        )
+    parts, begin = [], 0
+    for size in sizes:
+        parts.append(whole[begin : begin + size])
+        begin += size
+    return parts
+
+
+def _options(
+    *, blocking: bool = False, stream: Any = None, timeout: float | None = None
+) -> tuple[Pace, Any, float | None]:
     if timeout is not None:
         timeout = seconds("timeout", timeout, may_be_zero=True)
-    return written, read, device, (bool(blocking), order, timeout)
-
-
-def _listed(tensors: Any) -> Sequence[Any]:
-    if isinstance(tensors, list | tuple):
-        return tensors
-    return () if tensors is None else (tensors,)
+    return _BLOCKING if blocking else _BACKGROUND, stream, timeout
 
 
 def _unzipped(messages: Sequence[Message]) -> tuple[list[Any], list[tuple[int, int]]]:
@@ -285,7 +275,7 @@ def _rank(name: str, value: Any) -> int:
     return int32(name, value, least=0)
 
 
-def _reduction(op: Any) -> Reduction:
+def reduction_of(op: Any) -> Reduction:
     """Converts a reduction's name, or one of PyTorch's `ReduceOp`s."""
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
     try:

@@ -16,17 +16,26 @@ from torch import Tensor
 
 from headrace import _native
 from headrace._base import _exit
+from headrace._base._checks import seconds
 from headrace._base._errors import RankError, UsageError
-from headrace._distributed._group import CallOptions, Group
+from headrace._distributed._group import Group, reduction_of, split
+from headrace._native import Operation, Pace, Reduction
 from headrace._runtime._task import Task
 from headrace.torch import _compat
 from headrace.torch._distributed import _rendezvous, _sparse
-from headrace.torch._distributed._work import FutureCompleter, MessageWork, Work
+from headrace.torch._distributed._work import FinishedWork, FutureCompleter, MessageWork, Work
 
 Tensors = list[Tensor]
 
-_OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {
+    op: Reduction[name.lower()]
+    for name, op in dist.ReduceOp.RedOpType.__members__.items()
+    if name.lower() in Reduction.__members__
+}
 _UNSET = timedelta(milliseconds=-1)
+# An enum's members are slow to look up.
+_SUM, _BACKGROUND, _IN_ORDER = Reduction.sum, Pace.background, Pace.in_order
+_ALL_REDUCE = Operation.all_reduce
 _UNBATCHES = torch.__version__ < "2.14"  # See `_compat.unbatched_messages`.
 
 _open: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
@@ -89,6 +98,9 @@ class ProcessGroup(dist.ProcessGroup):
             )
         )
         self._completer = FutureCompleter()
+        # A synchronous call has nothing left to wait for. NCCL's back end gives None for it, which
+        # PyTorch's C++ cannot take from Python.
+        self._nothing_left = FinishedWork((), [], self.group, self._completer)
         self._coalesced: _CoalescedCalls | None = None
         self._name = self._description = ""
         _open.add(self)
@@ -97,29 +109,22 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)
-        op = _prescale(tensors, opts if op is None else op)
+        reduction = _prescale(tensors, opts if op is None else op)
         if len(tensors) == 1 and tensors[0].layout is not torch.strided:
-            return self._all_reduce_sparse(tensors[0], op)
-        return self._work(
-            self.group.all_reduce(tensors, op, **self._options(opts, tensors)), tensors
-        )
+            return self._all_reduce_sparse(tensors[0], reduction)
+        return self._start(_ALL_REDUCE, tensors, None, opts, reduction)
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         tensors, root = _listed(tensors), opts.rootRank
         given = tensors if root == self.rank() else _copied_if_scaled(tensors, opts)
-        task = self.group.reduce(
-            given, root, _prescale(given, opts), **self._options(opts, tensors)
-        )
-        return self._work(task, tensors)
+        reduction = _prescale(given, opts)
+        return self._start(Operation.reduce, given, None, opts, reduction, root, results=tensors)
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int = 0) -> Work:
-        tensors = _listed(tensors)
         root = opts if isinstance(opts, int) else getattr(opts, "rootRank", root)
-        return self._work(
-            self.group.broadcast(tensors, root, **self._options(opts, tensors)), tensors
-        )
+        return self._start(Operation.broadcast, _listed(tensors), None, opts, root=root)
 
     def allgather(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
         if isinstance(tensors, Tensor):
@@ -128,15 +133,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather_coalesced(self, outs: Any, tensors: Tensors, opts: Any = None) -> Work:
         by_rank = [tensor for of_rank in outs for tensor in of_rank]
-        return self._work(
-            self.group.all_gather(by_rank, tensors, **self._options(opts, tensors)), by_rank
-        )
+        return self._start(Operation.all_gather, by_rank, tensors, opts)
 
     def all_gather_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
-        outs = _listed(outs)
-        return self._work(
-            self.group.all_gather_into_tensor(outs, tensors, **self._options(opts, outs)), outs
-        )
+        return self._start(Operation.all_gather, _listed(outs), tensors, opts)
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced = all_gather_single
@@ -146,21 +146,16 @@ class ProcessGroup(dist.ProcessGroup):
         return self.reduce_scatter_single(outs, by_rank, opts)
 
     def reduce_scatter_single(self, outs: Any, tensors: Any, opts: Any = None) -> Work:
-        outs, tensors = _listed(outs), _copied_if_scaled(_listed(tensors), opts)
-        task = self.group.reduce_scatter_tensor(
-            outs, tensors, _prescale(tensors, opts), **self._options(opts, outs)
-        )
-        return self._work(task, outs)
+        tensors = _copied_if_scaled(_listed(tensors), opts)
+        reduction = _prescale(tensors, opts)
+        return self._start(Operation.reduce_scatter, _listed(outs), tensors, opts, reduction)
 
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced = reduce_scatter_single
 
     def gather(self, outs: list[Tensors], tensors: Tensors, opts: Any) -> Work:
         gathered = outs[0] if outs else []
-        return self._work(
-            self.group.gather(tensors, gathered, opts.rootRank, **self._options(opts, tensors)),
-            gathered,
-        )
+        return self._start(Operation.gather, gathered, tensors, opts, root=opts.rootRank)
 
     def gather_single(self, out: Tensor, tensor: Tensor, opts: Any) -> Work:
         return self.gather([[out]] if opts.rootRank == self.rank() else [], [tensor], opts)
@@ -169,20 +164,16 @@ class ProcessGroup(dist.ProcessGroup):
 
     def scatter(self, outs: Tensors, tensors: list[Tensors], opts: Any) -> Work:
         scattered = tensors[0] if tensors else []
-        return self._work(
-            self.group.scatter(outs, scattered, opts.rootRank, **self._options(opts, outs)), outs
-        )
+        return self._start(Operation.scatter, outs, scattered, opts, root=opts.rootRank)
 
     def alltoall(self, outs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        return self._work(self.group.all_to_all(outs, tensors, **self._options(opts, outs)), outs)
+        return self._start(Operation.all_to_all, outs, tensors, opts)
 
     def all_to_all_single(
         self, out: Tensor, tensor: Tensor, out_sizes: list[int], sizes: list[int], opts: Any = None
     ) -> Work:
-        task = self.group.all_to_all_single(
-            out, tensor, out_sizes, sizes, **self._options(opts, [out])
-        )
-        return self._work(task, [out])
+        outs, ins = split(out, out_sizes, self.size()), split(tensor, sizes, self.size())
+        return self._start(Operation.all_to_all, outs, ins, opts, results=[out])
 
     alltoall_base = all_to_all_single
 
@@ -214,7 +205,7 @@ class ProcessGroup(dist.ProcessGroup):
         return Work(calls.tasks, calls.tensors + messages, self.group, self._completer, on_device)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._work(self.group.barrier(timeout=self._options(opts, [])["timeout"]), [])
+        return self._work(self.group.barrier(timeout=self._timeout_in(opts)), [])
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -225,8 +216,8 @@ class ProcessGroup(dist.ProcessGroup):
             raise RankError(f"Rank {rank} timed out in monitoredBarrier, which was given no time")
         try:
             # Rank 0 times out first, as under Gloo.
-            seconds = self._timeout if timeout is None else timeout.total_seconds()
-            self.group.barrier(timeout=seconds if rank == 0 else 2 * seconds)
+            limit = self._timeout if timeout is None else timeout.total_seconds()
+            self.group.barrier(timeout=limit if rank == 0 else 2 * limit)
         except RankError as error:
             absent = ", ".join(map(str, error.ranks if wait_all_ranks else error.ranks[:1]))
             text = f"Rank{'s' if wait_all_ranks else ''} {absent} failed to pass monitoredBarrier"
@@ -280,17 +271,32 @@ class ProcessGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    def _options(self, opts: Any, tensors: Tensors) -> CallOptions:
+    def _timeout_in(self, opts: Any) -> float:
         timeout = getattr(opts, "timeout", _UNSET)
-        given: CallOptions = {
-            "timeout": self._timeout if timeout == _UNSET else timeout.total_seconds()
-        }
-        if not getattr(opts, "asyncOp", True):
-            if tensors and tensors[0].is_cuda:
-                given["stream"] = torch.cuda.current_stream(tensors[0].device)
-            else:
-                given["blocking"] = True
-        return given
+        return self._timeout if timeout == _UNSET else seconds("timeout", timeout, may_be_zero=True)
+
+    def _start(
+        self,
+        operation: Operation,
+        outs: Tensors,
+        ins: Any,
+        opts: Any,
+        reduction: Reduction = _SUM,
+        root: int = 0,
+        *,
+        results: Tensors | None = None,
+    ) -> Work:
+        """Starts a collective. Its `Work` gives `results`, which are by default the outputs."""
+        is_async = getattr(opts, "asyncOp", True)
+        pace, timeout = _BACKGROUND if is_async else _IN_ORDER, self._timeout_in(opts)
+        started = self.group._native.start(
+            operation, outs, ins, reduction, root, 0, pace, None, timeout, None
+        )
+        if started is None:
+            return self._nothing_left
+        native, device = started
+        task: Task[None] = Task(native, None, device, device is not None, self.group)
+        return self._work(task, outs if results is None else results)
 
     def _work(self, task: Task[Any], tensors: Tensors) -> Work:
         if self._coalesced is not None:
@@ -328,14 +334,15 @@ class ProcessGroup(dist.ProcessGroup):
         work.timeout_seconds = self._timeout
         return work
 
-    def _all_reduce_sparse(self, tensor: Tensor, op: str) -> Work:
-        if op not in {"SUM", "AVG"}:
+    def _all_reduce_sparse(self, tensor: Tensor, op: Reduction) -> Work:
+        if op not in {Reduction.sum, Reduction.avg}:
             raise UsageError(
-                f"sparse tensors have no {op} reduction; use SUM or AVG, or make the tensor dense"
+                f"sparse tensors have no {op.name.upper()} reduction; "
+                "use SUM or AVG, or make the tensor dense"
             )
         total = _sparse.all_reduce(self.group, tensor, tensor)
         with torch.no_grad():
-            tensor.copy_(total / self.size() if op == "AVG" else total)
+            tensor.copy_(total / self.size() if op is Reduction.avg else total)
         return self._work(Task(_native.Task(), lambda: tensor), [tensor])
 
 
@@ -343,24 +350,26 @@ def _listed(tensors: Tensor | Tensors) -> Tensors:
     return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _op_name(opts: Any) -> str:
+def _op_in(opts: Any) -> Any:
     op = getattr(opts, "reduceOp", opts)
-    return "SUM" if op is None else _OP_NAMES[getattr(op, "op", op)]
+    return dist.ReduceOp.SUM if op is None else getattr(op, "op", op)
 
 
 def _copied_if_scaled(tensors: Tensors, opts: Any) -> Tensors:
     """Returns copies of the inputs if `_prescale` will write to them, and otherwise the inputs."""
-    return [each.clone() for each in tensors] if _op_name(opts) == "PREMUL_SUM" else tensors
+    return tensors if _op_in(opts) in _REDUCTIONS else [each.clone() for each in tensors]
 
 
-def _prescale(tensors: Tensors, opts: Any) -> str:
+def _prescale(tensors: Tensors, opts: Any) -> Reduction:
     """Multiplies the tensors by the factor of a PREMUL_SUM, and returns the remaining reduction."""
-    name = _op_name(opts)
-    if name != "PREMUL_SUM":
-        return name
+    op = _op_in(opts)
+    if (reduction := _REDUCTIONS.get(op)) is not None:
+        return reduction
+    if op != dist.ReduceOp.PREMUL_SUM:
+        return reduction_of(op)
     for tensor in tensors:
         tensor.detach().mul_(opts.reduceOp.__getstate__()[1])
-    return "SUM"
+    return _SUM
 
 
 @_exit.before_draining

@@ -175,6 +175,13 @@ class Work(dist.Work):
         self._completer.add(complete)
 
 
+class FinishedWork(Work):
+    """Stands for a synchronous call, which has ended or is on the current stream."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:  # noqa: ARG002 (PyTorch names it)
+        return True
+
+
 class MessageWork(Work):
     """A message on the host. It may be posted early, so its timeout runs only in `wait`."""
 
