@@ -27,6 +27,7 @@ HOST = {
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
     "all-reduce": _row("all_reduce:measure", "all-reduce from C++, beside Open MPI", 15, 60),
     "collectives": _row("collectives:measure", "torch.distributed, beside Gloo", 15, 60),
+    "host-time": _row("host_time:measure", "the host's time in collectives on a device", 25, 15),
     "reshard": _row("reshard:measure", "copy_to, beside DTensor.redistribute on Gloo", 15, 40),
     "planning": _row("planning:measure", "one rank's plans for 4,096 ranks", 5, 20),
     "sync": _row("synchronisation:measure", "time added to a BERT step, beside DDP", 30, 200),
