@@ -1,6 +1,7 @@
 """The `headrace` command and the import, in new processes, beside a script or a system tool."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -133,10 +134,16 @@ CASES = [
             "safetensors",
             partial(_export, TENSORS[name], dtype),
         )
-        for name, dtype in ((MANY, "float32"), (LARGE, "float32"), (LARGE, "float16"))
+        for name, dtype in (
+            (MANY, "float32"),
+            (LARGE, "float32"),
+            (MANY, "float16"),
+            (LARGE, "float16"),
+        )
     ),
 ]
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return race(CASES, settings)

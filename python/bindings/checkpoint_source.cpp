@@ -1,5 +1,6 @@
 #include "checkpoint/restore/verifier.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -10,10 +11,13 @@
 
 #include <set>
 
+#include "base/errors.h"
 #include "bindings.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/format/tiles.h"
 #include "checkpoint/repository/step_reading.h"
+#include "checkpoint/restore/cast.h"
+#include "simd/kernels.h"
 
 namespace headrace::python {
 namespace {
@@ -77,6 +81,22 @@ nb::list error_rows(CheckpointSource& self, const nb::callable& advance) {
   return rows;
 }
 
+template <typename Byte>
+using FlatBytes = nb::ndarray<Byte, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void cast_bytes(const FlatBytes<std::uint8_t>& dst, std::string_view dst_dtype,
+                const FlatBytes<const std::uint8_t>& src, std::string_view src_dtype) {
+  const DType to = parse_dtype(dst_dtype);
+  const DType from = parse_dtype(src_dtype);
+  const std::size_t count = src.size() / size_of(from);
+  if (!can_cast(from, to) || dst.size() != count * size_of(to)) {
+    fail(Kind::invalid, "cannot cast ", src.size(), " bytes of ", src_dtype, " to ", dst.size(),
+         " bytes of ", dst_dtype);
+  }
+  simd::kernels().cast(reinterpret_cast<std::byte*>(dst.data()), to,
+                       reinterpret_cast<const std::byte*>(src.data()), from, count);
+}
+
 }  // namespace
 
 void bind_checkpoint_source(nb::module_& module) {
@@ -105,6 +125,8 @@ void bind_checkpoint_source(nb::module_& module) {
   module.def("summary_of", &summary_of, WithoutGil());
   module.def("has_our_manifest", &has_our_manifest, WithoutGil());
   module.def("looks_like_checkpoint", &looks_like_checkpoint, WithoutGil());
+  module.def("cast", &cast_bytes, nb::arg().noconvert(), nb::arg(), nb::arg().noconvert(),
+             nb::arg(), WithoutGil());
   module.def("export_header", [](const std::vector<std::string>& keys, const Views& likes) {
     SafetensorsHeader header(SafetensorsHeader::Use::exported);
     for (std::size_t i = 0; i < keys.size(); ++i) header.add(keys[i], likes.tensors.at(i));

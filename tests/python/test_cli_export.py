@@ -57,6 +57,15 @@ def test_a_cast_rounds_as_pytorch_does(cli, run, out, dtype):
         assert_same(got[~got.isnan()], wanted[~wanted.isnan()], name)
 
 
+def test_an_overflow_names_only_its_own_tensors_among_many_small_ones(cli, run, out):
+    model = {f"w{index}": torch.ones(3) for index in range(9)}
+    model["w2"][0] = model["w6"][-1] = -1e6
+    model["w4"][1] = torch.inf
+    save(run, 1, state={"model": model})
+    error = cli("export", run, out, "--dtype", "float16", "--json", status=2)["error"]
+    assert error.startswith("w2, w6 would become infinite")
+
+
 def test_export_of_a_huge_row_takes_bounded_memory(cli, run, out, monkeypatch):
     monkeypatch.setattr(_weights, "CHUNK_BYTES", CHUNK)
     row = torch.randn(1, 4 * CHUNK)

@@ -8,7 +8,7 @@ from headrace._state._type_registry import Node
 from headrace.cli._command_result import NotFoundError
 
 
-@dataclass(frozen=True)
+@dataclass
 class TensorMetadata:
     dtype: str
     shape: list[int]

@@ -23,7 +23,7 @@ from headrace.cli._sidecar_files import (
     model_config,
     record_dtype,
 )
-from headrace.cli._terminal import progress, size_text
+from headrace.cli._terminal import listed, progress, size_text
 from headrace.cli._weights import CASTS, Weight
 
 _USUAL_ENTRIES = ("model", "adapter_model", "state_dict")
@@ -79,7 +79,7 @@ def _export(source: Path, arguments: argparse.Namespace) -> CommandResult:
         shards = _shards(weights, arguments.max_shard_size, is_adapter)
         if overflowed := _write(checkpoint, shards, folder, is_adapter):
             raise UsageError(
-                f"{_fidelity.listed(overflowed)} would become infinite in {arguments.dtype}; "
+                f"{listed(overflowed)} would become infinite in {arguments.dtype}; "
                 "choose a --dtype with a wider range, or none"
             )
         files = _files_in(folder)
@@ -186,9 +186,9 @@ def _write(
     """Writes the shards and their index. Returns the keys of the weights whose cast overflowed."""
     total = sum(each.bytes for weights in shards.values() for each in weights)
     overflowed = []
-    with progress("export", total) as bar:
+    with progress("export", total) as advance:
         for name, weights in shards.items():
-            overflowed += _weights.write(checkpoint, weights, folder / name, bar.update)
+            overflowed += _weights.write(checkpoint, weights, folder / name, advance)
     if not is_adapter:
         weight_map = {each.key: name for name, weights in shards.items() for each in weights}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}

@@ -1,26 +1,21 @@
 """Checks that exported weights will load with their saved values, dtypes and shapes."""
 
 import collections
-import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from headrace._base._errors import UsageError
 from headrace._state._type_registry import Node, framework_of, kind_of
 from headrace.cli._pretrained import architecture_of
+from headrace.cli._terminal import listed
 from headrace.cli._weights import CASTS, FLOATS, Weight
 
 # The types that a configuration can name for a whole model.
 _CONFIG_DTYPES = {code: name for name, code in CASTS.items()} | {"F64": "float64"}
 _BITSANDBYTES = re.compile(r"(^|\.)(quant_state\.bitsandbytes__\w+|SCB)$")
 _QUANTIZED = re.compile(r"(^|\.)(qweight|weight_scale(_inv)?|scale_weight|weight_packed)$")
-
-
-def listed(keys: Iterable[str]) -> str:
-    names = list(keys)
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _nodes_in(tree: Node) -> Iterator[dict[str, Any]]:
@@ -74,9 +69,11 @@ def omissions(tree: Node, prefix: str) -> list[str]:
 
 def check_layout(tree: Node, weights: dict[str, Weight], config: dict[str, Any]) -> list[str]:
     """Refuses Paddle's linear weights for a PyTorch model, or gives a warning if it cannot tell."""
+    if not config:
+        return []
     names = (each.get("tensor") for each in _nodes_in(tree) if framework_of(each) == "paddle")
     matrices = [weights[n].key for n in names if n in weights and len(weights[n].shape) == 2]
-    if not (config and matrices):
+    if not matrices:
         return []
     layouts = "the weight of a linear layer is [in, out] in Paddle and [out, in] in PyTorch"
     if (architecture := architecture_of(config, "float32")) is None:
@@ -139,7 +136,7 @@ def choose_dtypes(
             )
     if wanted:
         weights = [
-            dataclasses.replace(each, dtype="F32" if each.key in kept else code)
+            each._replace(dtype="F32" if each.key in kept else code)
             if each.stored_dtype in FLOATS
             else each
             for each in weights

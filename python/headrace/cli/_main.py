@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -11,18 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from headrace._base._errors import Error, UsageError
-from headrace.cli import _diff, _doctor, _export, _ls, _show, _verify
 from headrace.cli._command_result import CommandResult, Status, message_of, status_of
 from headrace.cli._terminal import escaped
 
-_COMMANDS = {
-    "ls": _ls,
-    "show": _show,
-    "diff": _diff,
-    "verify": _verify,
-    "export": _export,
-    "doctor": _doctor,
-}
+_COMMANDS = ("ls", "show", "diff", "verify", "export", "doctor")
 _EXIT_CODES = """exit codes:
   0  success
   1  damage was found
@@ -63,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(words: list[str]) -> int:
     as_json = "--json" in words  # This is needed even if parsing fails.
     try:
-        arguments = _parser().parse_args(words)
-        result: CommandResult = _COMMANDS[arguments.command].run(arguments)
+        arguments = _parser(words).parse_args(words)
+        result: CommandResult = arguments.run(arguments)
     except (Error, OSError, MemoryError) as error:
         _print_error(message_of(error))
         if as_json:
@@ -82,7 +75,7 @@ def _run(words: list[str]) -> int:
     return result.status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: list[str]) -> argparse.ArgumentParser:
     def with_common_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _EXIT_CODES
         parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -91,9 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     description = "Look at, compare, check and export checkpoints."
     parser = with_common_options(_Parser("headrace", description=description, allow_abbrev=False))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    # Some commands take long to import, so the others are left out where they are not mentioned.
+    for name in words[:1] if words and words[0] in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"headrace.cli._{name}")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=module.run)
         module.add_arguments(with_common_options(command))
     return parser
 

@@ -21,12 +21,12 @@ def seconds_per_save(directory: Path, size: int) -> float:
     with (
         tempfile.TemporaryDirectory(prefix=".headrace-doctor-", dir=directory) as scratch,
         Checkpointer(scratch, keep=1, distributed=False) as checkpointer,
-        progress("timing saves", (1 + _TIMED_SAVES) * size) as bar,
+        progress("timing saves", (1 + _TIMED_SAVES) * size) as advance,
     ):
         for step in range(1 + _TIMED_SAVES):
             start = time.perf_counter()
             checkpointer.save(step, state)
             checkpointer.wait()
             times.append(time.perf_counter() - start)
-            bar.update(size)
+            advance(size)
     return statistics.median(times[1:])  # the first also errors in its staging memory

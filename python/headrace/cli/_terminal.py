@@ -1,12 +1,10 @@
 """Formats tables, sizes and progress bars for the terminal."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from humanfriendly import format_size
-from tabulate import tabulate
-from tqdm import tqdm
 
 
 def escaped(text: str) -> str:
@@ -20,8 +18,14 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = ()) -> list
     cells = [[escaped(str(cell)) for cell in row] for row in rows]
     if not cells:
         return []
-    text = tabulate(cells, headers, "plain", disable_numparse=True, preserve_whitespace=True)
-    return text.splitlines()
+    cells = [list(headers), *cells] if headers else cells
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip(" ") for row in cells]
+
+
+def listed(keys: Iterable[str]) -> str:
+    names = list(keys)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def size_text(size: float) -> str:
@@ -32,15 +36,21 @@ def metrics_text(metrics: Mapping[str, float | str]) -> str:
     return " ".join(f"{name}={float(value):.6g}" for name, value in metrics.items())
 
 
-def progress(description: str, total_bytes: int) -> "tqdm[NoReturn]":
-    """Returns a progress bar that appears only on a terminal, and only after half a second."""
-    return tqdm(
+@contextlib.contextmanager
+def progress(description: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function that advances a bar, which appears on a terminal after half a second."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _bytes: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
         desc=escaped(description),
         total=total_bytes,
         unit="B",
         unit_scale=True,
         delay=0.5,
         leave=False,
-        disable=None,
         file=sys.stderr,
-    )
+    ) as bar:
+        yield bar.update

@@ -17,8 +17,7 @@ from headrace.cli._discovery import (
     find_with_foreign,
     notes_beside,
 )
-from headrace.cli._fidelity import listed
-from headrace.cli._terminal import progress
+from headrace.cli._terminal import listed, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,10 +71,10 @@ def _verify_foreign(path: Path, notes: list[str]) -> dict[str, Any]:
 
 
 def _errors_in(source: _native.CheckpointSource, label: str) -> list[dict[str, Any]]:
-    with progress(label, sum(size for _, size, _ in source.files())) as bar:
+    with progress(label, sum(size for _, size, _ in source.files())) as advance:
         return [
             _file_error(file, "damaged" if is_damage else "unreadable", problems, tensors)
-            for file, is_damage, problems, tensors in source.verify(bar.update)
+            for file, is_damage, problems, tensors in source.verify(advance)
         ]
 
 

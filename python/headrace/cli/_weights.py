@@ -1,13 +1,12 @@
 """Writes stored tensors to a safetensors file, a bounded chunk at a time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,22 +16,15 @@ Item = TypeVar("Item")
 
 CHUNK_BYTES = 16 << 20
 CASTS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-FLOATS: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-}
+# The width of each floating-point type, in bytes.
+FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2} | dict.fromkeys(
+    ("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 1
+)
+_INFINITIES = {"F32": 0x7F80_0000, "F16": 0x7C00, "BF16": 0x7F80}
 _HOST = _native.Device("cpu")
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     key: str
     id: int
     shape: tuple[int, ...]
@@ -42,24 +34,20 @@ class Weight:
 
     @property
     def width(self) -> int:
-        return FLOATS[self.dtype].itemsize if self.dtype in FLOATS else self.stored_width
+        return FLOATS.get(self.dtype, self.stored_width)
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.width
 
 
-@dataclass(frozen=True)
-class _ExportChunk:
+class _ExportChunk(NamedTuple):
     """A part of a tensor that is contiguous in row-major order."""
 
     weight: Weight
     origin: tuple[int, ...]
     shape: tuple[int, ...]
-
-    @property
-    def stored_bytes(self) -> int:
-        return math.prod(self.shape) * self.weight.stored_width
+    stored_bytes: int
 
 
 def in_groups(
@@ -69,11 +57,12 @@ def in_groups(
     group: list[Item] = []
     total = 0
     for item in items:
-        if group and total + size(item) > most:
+        needed = size(item)
+        if group and total + needed > most:
             yield group
             group, total = [], 0
         group.append(item)
-        total += size(item)
+        total += needed
     if group:
         yield group
 
@@ -91,10 +80,9 @@ def write(
     with path.open("xb") as file:
         file.write(_header(weights))
         for group in in_groups(chunks, lambda each: each.stored_bytes, CHUNK_BYTES):
-            for chunk, stored in zip(group, _read(checkpoint, group), strict=True):
-                data, has_overflowed = _cast(stored, chunk.weight)
-                if has_overflowed:
-                    overflowed.append(chunk.weight.key)
+            for run, stored in _read(checkpoint, group):
+                data, keys = _cast(stored, run)
+                overflowed += keys
                 advance(file.write(data.data))
     return list(dict.fromkeys(overflowed))
 
@@ -106,12 +94,11 @@ def _header(weights: list[Weight]) -> bytes:
 
 def _chunks(weight: Weight) -> Iterator[_ExportChunk]:
     shape = weight.shape
-    if weight.bytes == 0:
+    count, most = math.prod(shape), CHUNK_BYTES // max(weight.width, weight.stored_width, 1)
+    if count <= most:
+        if count:
+            yield _ExportChunk(weight, (0,) * len(shape), shape, count * weight.stored_width)
         return
-    if not shape:
-        yield _ExportChunk(weight, (), ())
-        return
-    most = CHUNK_BYTES // max(weight.width, weight.stored_width)
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= most)
     inner = shape[axis + 1 :]
     rows = most // math.prod(inner)
@@ -119,38 +106,75 @@ def _chunks(weight: Weight) -> Iterator[_ExportChunk]:
         for start in range(0, shape[axis], rows):
             extent = min(rows, shape[axis] - start)
             yield _ExportChunk(
-                weight, (*outer, start, *[0] * len(inner)), (*[1] * axis, extent, *inner)
+                weight,
+                (*outer, start, *[0] * len(inner)),
+                (*[1] * axis, extent, *inner),
+                extent * math.prod(inner) * weight.stored_width,
             )
 
 
-def _read(checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]) -> list[NDArray[np.uint8]]:
-    buffers = [np.empty(each.stored_bytes, np.uint8) for each in chunks]
-    views = host_views(
-        (buffer.ctypes.data, chunk.weight.stored_dtype, chunk.shape)
-        for buffer, chunk in zip(buffers, chunks, strict=True)
-    )
-    checkpoint.read([(each.weight.id, each.weight.shape, each.origin) for each in chunks], views)
-    return buffers
+def _read(
+    checkpoint: _native.Checkpoint, chunks: list[_ExportChunk]
+) -> list[tuple[list[_ExportChunk], NDArray[np.uint8]]]:
+    """Returns each run of chunks that are cast alike, with their stored bytes end to end."""
+    runs, targets = [], []
+    for _, alike in itertools.groupby(chunks, lambda c: (c.weight.stored_dtype, c.weight.dtype)):
+        run = list(alike)
+        buffer = np.empty(sum(each.stored_bytes for each in run), np.uint8)
+        runs.append((run, buffer))
+        address = buffer.ctypes.data
+        for each in run:
+            targets.append((address, each.weight.stored_dtype, each.shape))
+            address += each.stored_bytes
+    boxes = [(each.weight.id, each.weight.shape, each.origin) for each in chunks]
+    checkpoint.read(boxes, host_views(targets))
+    return runs
 
 
 def host_views(tensors: Iterable[tuple[int, str, tuple[int, ...]]]) -> _native.Views:
     """Describes row-major host tensors, given their addresses, dtypes and shapes."""
-    rows = (
-        (address, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), _HOST)
-        for address, dtype, shape in tensors
-    )
+    rows = ((address, dtype, shape, _strides(shape), _HOST) for address, dtype, shape in tensors)
     views = _native.Views()
     views.extend(rows, False, ())
     return views
 
 
-def _cast(stored: NDArray[np.uint8], weight: Weight) -> tuple[NDArray[np.uint8], bool]:
-    if weight.dtype == weight.stored_dtype:
-        return stored, False
-    values = stored.view(FLOATS[weight.stored_dtype])
-    if values.itemsize == 1:
-        values = values.astype(np.float32)  # exact; not every pair of narrow types has a cast
-    with np.errstate(all="ignore"):
-        result = values.astype(FLOATS[weight.dtype])
-        has_overflowed = bool(np.isfinite(values[np.isinf(result)]).any())
-    return result.view(np.uint8), has_overflowed
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def floats_in(stored: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    """Returns the values of contiguous bytes of a floating-point type, as floats or doubles."""
+    stored = stored.reshape(-1)
+    if dtype in {"F64", "F32"}:
+        return stored.view(f"f{FLOATS[dtype]}")
+    if dtype == "F8_E8M0":  # This type is an exponent alone.
+        powers = np.ldexp(np.float32(1), np.minimum(stored, 254).astype(np.int32) - 127)
+        return np.where(stored == 255, np.float32(np.nan), powers)
+    return _converted(stored, dtype, "F32").view(np.float32)
+
+
+def _converted(stored: NDArray[np.uint8], dtype: str, wanted: str) -> NDArray[np.uint8]:
+    if dtype == "F8_E8M0":
+        stored, dtype = floats_in(stored, dtype).view(np.uint8), "F32"
+    result = np.empty(stored.size // FLOATS[dtype] * FLOATS[wanted], np.uint8)
+    _native.cast(result, wanted, stored, dtype)
+    return result
+
+
+def _cast(
+    stored: NDArray[np.uint8], run: list[_ExportChunk]
+) -> tuple[NDArray[np.uint8], list[str]]:
+    """Returns the bytes to write, and the keys of the chunks in which a value became infinite."""
+    first = run[0].weight
+    if first.dtype == first.stored_dtype:
+        return stored, []
+    result = _converted(stored, first.stored_dtype, first.dtype)
+    bits = result.view(f"u{first.width}")
+    magnitude = (1 << (8 * first.width - 1)) - 1
+    infinite = np.flatnonzero(bits & magnitude == _INFINITIES[first.dtype])
+    before = floats_in(stored.reshape(-1, first.stored_width)[infinite], first.stored_dtype)
+    ends = np.cumsum([each.stored_bytes // first.stored_width for each in run])
+    indices = np.searchsorted(ends, infinite[np.isfinite(before)], "right")
+    return result, [run[index].weight.key for index in sorted(set(indices.tolist()))]

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from headrace import _native
 from headrace.cli._terminal import progress
-from headrace.cli._weights import FLOATS, host_views, in_groups
+from headrace.cli._weights import FLOATS, floats_in, host_views, in_groups
 
 # The most elements to read from each side at once. Their arithmetic is in 8 or 16 bytes each.
 _BOX_ELEMENTS = 1 << 20
-_NUMBERS: dict[str, np.dtype[Any]] = FLOATS | {
+_NUMBERS: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.uint8),
     **{f"{kind}{8 * n}": np.dtype(f"{kind.lower()}{n}") for kind in "IU" for n in (1, 2, 4, 8)},
     "C64": np.dtype(np.complex64),
@@ -134,11 +134,11 @@ def measure(
     whole = (_Box(pair, (0,) * len(pair[0].shape), pair[0].shape) for pair in totals)
     boxes = (box for each in whole if 0 not in each.shape for box in _split(each))
     size = sum(math.prod(first.shape) * first.width for first, _ in totals)
-    with progress("diff", size) as bar, np.errstate(all="ignore"):
+    with progress("diff", size) as advance, np.errstate(all="ignore"):
         for group in in_groups(boxes, _Box.most_read, _BOX_ELEMENTS):
             for box, old, new in zip(group, _read(a, group, 0), _read(b, group, 1), strict=True):
                 totals[box.pair].add(box.pair, (old, new), box.shape == box.pair[0].shape)
-                bar.update(old.size)
+                advance(old.size)
     return [totals[pair].figures(pair) for pair in pairs]
 
 
@@ -189,6 +189,8 @@ def _numbers(rows: Bytes, dtype: str) -> NDArray[Any]:
     """Returns the elements as doubles, or as complex numbers. A packed pair counts as its byte."""
     if dtype == "C32":
         return rows.view(np.float16).astype(np.float64).view(np.complex128).ravel()
+    if dtype in FLOATS:
+        return floats_in(np.ascontiguousarray(rows), dtype).astype(np.float64)
     values = rows.view(_NUMBERS.get(dtype, np.uint8)).ravel()
     return values.astype(np.complex128 if dtype.startswith("C") else np.float64)
 
