@@ -109,13 +109,19 @@ def test_configs_and_containers_that_are_shared(diff):
     assert list(diff(state(0.5), state(0.25))) == ["args.optim.lr"]
 
 
-def test_a_long_log_is_compared_by_column(diff):
-    def log(last):
-        return {"log": [{"step": i, "loss": last if i == 1999 else 1.0} for i in range(2000)]}
+def test_a_long_log_is_compared_by_its_records(diff):
+    def log(length):
+        records = [{"step": i, "loss": i / 4, "note": ""} for i in range(length)]
+        return [*records[:2], "resumed", *records[2:]]
 
-    changes = diff(log(1.0), log(3.0))
-    assert list(changes) == ["log.*.loss"]
-    assert changes["log.*.loss"]["differing"] == 1
+    changed = log(2000)
+    changed[501]["loss"] = 1.0
+    found = {"change": "changed", "a": 125.0, "b": 1.0, "difference": -124.0}
+    assert diff({"log": log(2000)}, {"log": changed}) == {"log.501.loss": found}
+    assert diff({"log": log(900)}, {"log": changed}) == {
+        "log.501.loss": found,
+        "log.901 to 2000": {"change": "added", "b": "1100 items"},
+    }
 
 
 def test_a_generator_that_has_drawn_has_changed(diff):

@@ -70,7 +70,7 @@ def _sides(checkpoint: _open.Checkpoint, rank: int | None) -> dict[str, TreeSide
     for name, entry in entries_of(native.source, None, rank).items():
         stored = native.entry(name, entry.rank, False)
         assert stored is not None
-        sides[name] = TreeSide(entry, {key: row[0] for key, row in stored[1].items()})
+        sides[name] = TreeSide(entry, {key: row[0] for key, row in stored[1].items()}, native)
     return sides
 
 

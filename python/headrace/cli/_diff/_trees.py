@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace import _native
 from headrace._base._errors import DamageError
 from headrace._state._flatten import join
 from headrace._state._type_registry import MAPPING_TYPES, Node
@@ -19,9 +20,11 @@ from headrace.cli._tree_view import kind_and_children, node_text, tensor_name
 Change = dict[str, Any]
 Children = dict[str, Node]
 
-# A longer list of numbers is compared as one tensor, and not item by item.
+# A longer list of numbers is compared as one tensor, and a longer end that one list has beyond the
+# other is one change.
 _LONGEST_LISTED = 8
-_NUMBER_DTYPES = {int: ("I64", "i8"), float: ("F64", "f8"), bool: ("BOOL", "u1")}
+_NUMBER_DTYPES = {int: "I64", float: "F64", bool: "BOOL"}
+_CODES = {"I64": "i8", "F64": "f8", "BOOL": "?"}
 # What our record of an optimizer has beside its state dict.
 _OPTIMIZER_EXTRAS = ("param_shapes", "param_strides", "class")
 
@@ -32,6 +35,7 @@ class TreeSide:
 
     entry: EntryMetadata
     ids: dict[str, int]
+    checkpoint: _native.Checkpoint
 
     def operand(self, node: Node) -> Operand | None:
         """Returns the stored tensor that holds the node's elements, if there is one."""
@@ -51,6 +55,28 @@ class TreeSide:
                     view = offset, tuple(strides)
                     return Operand(stored.dtype, tuple(shape), width, self.ids[name], whole, view)
         raise DamageError(f"a view of {name!r} has no valid offset, shape and strides")
+
+    def rows(self, node: Node) -> list[Node] | None:
+        """Returns the items of a list that is stored by column, or None for any other node."""
+        match next(iter(node.values()), None) if isinstance(node, dict) else None:
+            case {"keys": None | list() as keys, "columns": list(columns), "others": list(others)}:
+                rows: list[Node] = [
+                    {"dict": [part for pair in zip(keys, row, strict=False) for part in pair]}
+                    if keys
+                    else {"tuple": list(row)}
+                    for row in zip(*map(self._column, columns), strict=False)
+                ]
+                for position, item in zip(others[::2], others[1::2], strict=False):
+                    rows.insert(position if type(position) is int else len(rows), item)
+                return rows
+        return None
+
+    def _column(self, node: Node) -> list[Node]:
+        stored = self.operand(node)
+        if stored is None or stored.dtype not in _CODES:
+            return [item for _, item in _items(node)]
+        [data] = _native.read_data(self.checkpoint, [(stored.id, stored.dtype, stored.whole)])
+        return list(np.frombuffer(data, _CODES[stored.dtype]).tolist())
 
     def describe(self, node: Node) -> Any:
         """Returns a number, a boolean or None as itself, and any other value as short text."""
@@ -100,7 +126,7 @@ class TreeComparison:
             if (id(old), id(new)) not in self._seen:
                 self._seen[id(old), id(new)] = old, new
                 self._compare_children(path, a, before, b, after)
-        elif before is after and not (first or second) and repr(old) == repr(new):
+        elif before is after and not (first or second) and _spelling(old) == _spelling(new):
             self.equal += 1
         else:
             change = self._add(path, "changed", a=a.describe(old), b=b.describe(new))
@@ -118,23 +144,35 @@ class TreeComparison:
         for key, old in before.items():
             if key in after:
                 self._compare(join(path, key), a, old, b, after[key])
-            else:
-                self._add(join(path, key), "removed", a=a.describe(old))
-        for key, new in after.items():
-            if key not in before:
-                self._add(join(path, key), "added", b=b.describe(new))
+        for change, letter, side, own, other in (
+            ("removed", "a", a, before, after),
+            ("added", "b", b, after, before),
+        ):
+            keys = [key for key in own if key not in other]
+            if len(keys) > _LONGEST_LISTED and keys == list(map(str, range(len(other), len(own)))):
+                ends = join(path, f"{keys[0]} to {keys[-1]}")
+                self._add(ends, change, **{letter: f"{len(keys)} items"})
+                continue
+            for key in keys:
+                self._add(join(path, key), change, **{letter: side.describe(own[key])})
 
 
 def _form_of(operand: Operand) -> str:
     return f"{operand.dtype}{list(operand.shape)}"
 
 
+def _spelling(node: Node) -> str:
+    """Returns text that is equal for equal values of one type, even for NaN."""
+    return repr(node if (number := _number(node)) is None else number)
+
+
 def _children(side: TreeSide, node: Node) -> Children | None:
     """Returns a container's items by their labels, or None for any other node."""
     if side.operand(node):
         return None
-    items = kind_and_children(node)[1]
-    if items is None and isinstance(node, dict) and node.keys() & {"generator", "members"}:
+    items = kind_and_children(side.rows(node) or node)[1]
+    # A node of another kind, such as a generator's, may hold tensors in its members.
+    if items is None and isinstance(node, dict) and dict in map(type, node.values()):
         items = list(node.items())
     if items is None:
         return None
@@ -178,9 +216,9 @@ def _inline(node: Node, least: int) -> Operand | None:
     numbers = [_number(item) for _, item in items]
     if len(kinds := set(map(type, numbers))) > 1:
         return None
-    dtype, code = _NUMBER_DTYPES[kinds.pop()]
+    dtype = _NUMBER_DTYPES[kinds.pop()]
     with contextlib.suppress(OverflowError):
-        array = np.array(numbers, code)
+        array = np.array(numbers, _CODES[dtype])
         return Operand(dtype, array.shape, array.itemsize, data=array.tobytes())
     return None
 
