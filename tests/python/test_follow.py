@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import resource
 import shutil
 import tempfile
@@ -22,9 +23,9 @@ def value_of(checkpoint):
 
 
 def steps_held(run):
-    """Gives the folders below `run` of which this process has a file open."""
+    """Gives the steps of which this process has a file open. Retention may be renaming them."""
     names = (os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
-    return {Path(name).parent for name in names if str(run) in name and ".safetensors" in name}
+    return {int(re.findall(r"step-(\d+)", name)[-1]) for name in names if f"{run}/" in name}
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_inference_takes_each_policy_of_a_training_process(spawn, in_memory):
         step = checkpoint.restore({"model": server}, cast=True)
         assert server.weight.eq(step).all() and server.bias.eq(-step).all()  # noqa: PT018
         assert checkpoint.metrics == {"reward": step / 2}
-        assert len(steps_held(in_memory)) == 1
+        assert steps_held(in_memory) == {step}
         taken.append(step)
         (in_memory / f"took {step}").touch()
         if step == 200:
