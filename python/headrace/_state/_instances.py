@@ -161,7 +161,7 @@ def _merged(state: Any) -> dict[str, Any]:
 
 def _state_of(record: Any) -> Any:
     kind = type(record)
-    state = (kind if _has_own(kind, "__getstate__") else object).__getstate__(record)
+    state = record.__getstate__() if _has_own(kind, "__getstate__") else object.__getstate__(record)
     return state if _has_own(kind, "__setstate__") else _merged(state)
 
 
@@ -246,7 +246,7 @@ def _default_of(field: dataclasses.Field[Any]) -> Any:
 
 def _is_immutable(kind: Any) -> bool:
     """Whether it is a frozen dataclass, or likewise has a hash and guards its attributes."""
-    is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     is_hashed = issubclass(kind, Hashable) and _has_own(kind, "__hash__")
     return is_frozen or (is_hashed and _has_own(kind, "__setattr__"))
 

@@ -124,7 +124,7 @@ class RestorePlan:
         """Fills the tensors of a side plan, and runs its actions."""
         if self.tensors:
             for stream in self.complete().streams:
-                stream.synchronize()
+                stream.mark().wait(math.inf)
             wholes = zip(self.ids, (tuple(each.shape) for each in self.tensors), strict=True)
             self.checkpoint.read([(i, shape, (0,) * len(shape)) for i, shape in wholes], self.views)
         self._warnings = {}  # The main plan gives them.

@@ -166,7 +166,8 @@ def trainable_empty(
         with torch.inference_mode(False):
             return trainable_empty(shape, dtype, device, like)
     if like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == shape:
-        if is_wrapper(type(piece := local(like))):  # Its `empty_like` would not be a plain tensor.
+        piece: Tensor = local(like)
+        if is_wrapper(type(piece)):  # Its `empty_like` would not be a plain tensor.
             plain = torch.empty(piece.shape, dtype=dtype, device=device)
             return plain if piece is like else _dtensor.with_piece(like, plain)
         # Fused optimizer steps need the strides of `like`.

@@ -43,13 +43,16 @@ def _has_protocol(kind: type[Tensor]) -> bool:
     return hasattr(kind, "__tensor_flatten__") and _memory.is_wrapper(kind)
 
 
+def _is_composite_class(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Tensor) and _has_protocol(kind)
+
+
 def is_composite(tensor: Tensor) -> bool:
     """Whether the tensor, or its piece if it is a DTensor, consists of inner tensors."""
-    return (
-        _has_protocol(type(tensor))
-        and _has_protocol(type(_memory.local(tensor)))
-        and not tensor.is_nested
-    )
+    if not _has_protocol(type(tensor)):
+        return False
+    piece: Tensor = _memory.local(tensor)
+    return _has_protocol(type(piece)) and not tensor.is_nested
 
 
 def _parts_of(tensor: Any) -> tuple[dict[str, Any], Any]:
@@ -256,7 +259,7 @@ def _new_piece(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
 def _new_subclass(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     templates, name = entry.plan.sharding_templates, node["class"]
     saved = entry.items(node["subclass"]) or {}
-    template = templates.get(path)
+    template: Any = templates.get(path)
     is_distributed = _dtensor.is_dtensor(template) and list(template.shape) == node["shape"]
     if is_distributed and not _is_replicated(template):
         if not all(_is_elementwise(entry, each, node["shape"]) for each in saved.values()):
@@ -266,7 +269,7 @@ def _new_subclass(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     inner = {key: entry.unflatten(item, ABSENT, join(path, key)) for key, item in saved.items()}
 
     kind = _class_names.registered(name)
-    if not (isinstance(kind, type) and issubclass(kind, Tensor) and _has_protocol(kind)):
+    if not _is_composite_class(kind):
         context = entry.unflatten(node["context"], ABSENT, join(path, "context"))
         return substitute(entry, name, inner | {"context": context}, target, path)
 
