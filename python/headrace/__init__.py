@@ -31,8 +31,9 @@ from headrace._runtime._stream import Stream
 from headrace._runtime._task import Task
 from headrace._runtime._trace import trace
 from headrace._runtime._transfer import concat, copy, offload, reload, set_pinned_budget, split
-from headrace._state import _omegaconf, _standard_values, _values  # noqa: F401  They register types.
-from headrace._state._instances import register_type
+from headrace._state import _values  # noqa: F401  `_values` registers its type handlers.
+from headrace._state._user_types import _omegaconf, _standard_values  # noqa: F401  So do these.
+from headrace._state._user_types._instances import register_type
 
 if TYPE_CHECKING:
     from headrace import lightning as lightning

@@ -12,10 +12,10 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._framework._frameworks import Description, Framework, register
 from headrace._state._flatten import FlatEntry
-from headrace._state._named_values import CLASS_TESTS
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type, subclass_of
 from headrace._state._unflatten import restore_generator
+from headrace._state._user_types._named_values import CLASS_TESTS
 from headrace._state._values import to_base64
 
 Array = NDArray[Any]

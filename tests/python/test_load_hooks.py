@@ -77,7 +77,9 @@ def test_a_module_ends_as_after_load_state_dict(ckpt, make):
     assert_same(ours.state_dict(), stock.state_dict())
 
 
-@pytest.mark.parametrize("wrap", [checkpoint_wrapper, nn.DataParallel, torch.compile])
+@pytest.mark.parametrize(
+    "wrap", [checkpoint_wrapper, nn.DataParallel, torch.compile(backend="eager")]
+)
 def test_moments_follow_a_parameter_that_a_hook_renames_below_a_wrapper(ckpt, wrap):
     old, new = named("old"), renaming()
     saved, job = Job(old), Job(nn.Sequential(wrap(new[0])))

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace._state import _class_names
 from headrace._state._flatten import FlatEntry
-from headrace._state._instances import is_record
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import TYPES, Node, TypeHandler, register_type, subclass_of
+from headrace._state._user_types import _class_names
+from headrace._state._user_types._instances import is_record
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace import _native
 from headrace._framework import _frameworks
-from headrace._state import _class_names
+from headrace._state._user_types import _class_names
 
 if TYPE_CHECKING:
     from headrace._state._flatten import FlatEntry

@@ -15,7 +15,6 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._checks import is_text
-from headrace._state._class_names import find_class, name_of
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import (
@@ -28,6 +27,7 @@ from headrace._state._type_registry import (
     register_type,
 )
 from headrace._state._unflatten import fill_stateful, restore_generator
+from headrace._state._user_types._class_names import find_class, name_of
 
 # Scalars
 

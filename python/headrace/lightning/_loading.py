@@ -11,7 +11,7 @@ import torch
 from headrace._base._errors import UsageError
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
-from headrace._state._class_names import classes_required
+from headrace._state._user_types._class_names import classes_required
 from headrace.lightning import _links
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_checkpoint

@@ -18,8 +18,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from headrace._base._errors import MismatchError
-from headrace._state import _class_names, _named_values
 from headrace._state._type_registry import COLLECTION_TYPES, MAPPING_TYPES, subclass_of
+from headrace._state._user_types import _class_names, _named_values
 from headrace.lightning._package import pl
 
 _MARK = "#lightning"

@@ -4,10 +4,10 @@ import dataclasses
 import enum
 from typing import Any
 
-from headrace._state import _class_names
 from headrace._state._flatten import FlatEntry
-from headrace._state._instances import register_type
 from headrace._state._type_registry import TYPES, Node, TypeHandler, TypeRegistry, is_stateful
+from headrace._state._user_types import _class_names
+from headrace._state._user_types._instances import register_type
 from headrace.lightning._package import pl
 
 # These handlers refuse what such a load would not give back unchanged.

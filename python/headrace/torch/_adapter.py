@@ -16,9 +16,9 @@ from headrace._framework._frameworks import (
     TrainingFramework,
     register_training,
 )
-from headrace._state._named_values import CLASS_TESTS
 from headrace._state._type_registry import TypeHandler, register_type, subclass_of
 from headrace._state._unflatten import DICT_OBSERVERS
+from headrace._state._user_types._named_values import CLASS_TESTS
 from headrace.torch import _compat, _dtensor, _memory, _steps, _tracing
 from headrace.torch._distributed import _rendezvous, _resharder
 from headrace.torch._graph import _executor

@@ -19,13 +19,13 @@ from torch.nn import Parameter
 
 from headrace import _native
 from headrace._base._errors import UsageError
-from headrace._state import _class_names
 from headrace._state._flatten import FlatEntry, FlatState, join, to_json
-from headrace._state._instances import build_now
-from headrace._state._named_values import substitute
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type
 from headrace._state._unflatten import unflatten_for_loader
+from headrace._state._user_types import _class_names
+from headrace._state._user_types._instances import build_now
+from headrace._state._user_types._named_values import substitute
 from headrace.torch import _compat, _dtensor, _memory
 
 TAGS = {"subclass", "local"}

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from headrace._base._errors import UsageError
-from headrace._state import _instances
 from headrace._state._flatten import FlatEntry, join
 from headrace._state._restore_plan import ABSENT, SavedEntry, TensorMetadata
 from headrace._state._tensor_loader import TensorLoader
@@ -22,6 +21,7 @@ from headrace._state._type_registry import (
     tagged,
 )
 from headrace._state._unflatten import restore_generator
+from headrace._state._user_types import _instances
 from headrace.torch import _compat, _dtensor, _memory
 from headrace.torch._state import _bitsandbytes, _subclasses
 from headrace.torch._state._strides import strides_for

@@ -10,9 +10,7 @@ import re
 import sys
 from typing import Any
 
-from headrace._state import _instances
 from headrace._state._flatten import FlatEntry, join
-from headrace._state._named_values import CLASS_TESTS, substitute
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
 from headrace._state._type_registry import (
     MAPPING_TYPES,
@@ -21,6 +19,8 @@ from headrace._state._type_registry import (
     kind_of,
     register_type,
 )
+from headrace._state._user_types import _instances
+from headrace._state._user_types._named_values import CLASS_TESTS, substitute
 
 _MISSING = "???"  # OmegaConf's own mark of a missing value.
 _INTERPOLATION = re.compile(r"(\\*)\$\{")

@@ -15,9 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from headrace._base._checks import is_text
 from headrace._base._errors import UsageError
-from headrace._state import _class_names
 from headrace._state._flatten import FlatEntry, join
-from headrace._state._named_values import CLASS_TESTS, substitute
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
 from headrace._state._type_registry import (
     MAPPING_TYPES,
@@ -29,6 +27,8 @@ from headrace._state._type_registry import (
     kind_of,
 )
 from headrace._state._unflatten import holds_live_objects
+from headrace._state._user_types import _class_names
+from headrace._state._user_types._named_values import CLASS_TESTS, substitute
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 

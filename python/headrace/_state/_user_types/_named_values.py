@@ -5,10 +5,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from headrace._state import _class_names
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, register_type, subclass_of
+from headrace._state._user_types import _class_names
 
 _is_enum = subclass_of(enum.Enum)
 _PLAIN_CLASSES = (bool, bytes, complex, dict, float, frozenset, int, list, set, str, tuple)

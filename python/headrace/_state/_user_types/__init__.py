@@ -1,0 +1,1 @@
+"""Saves and restores values that a checkpoint stores with the name of their class."""
