@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
+from launch import on_ranks
 from support import Job, assert_same
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
 
 import headrace as hr
 
@@ -89,6 +91,15 @@ def test_moments_follow_a_parameter_that_a_hook_renames_below_a_wrapper(ckpt, wr
     ckpt.restore(job.state)
     assert_same(list(new.parameters()), list(old.parameters()))
     assert_same(job.snapshot()[1], saved.snapshot()[1])
+
+
+@on_ranks(2)
+def test_hooks_get_sharded_tensors(rank, size, folder):  # noqa: ARG001
+    saved, fresh = fully_shard(named("old")), fully_shard(renaming())
+    with hr.Checkpointer(folder / "run") as ckpt:
+        ckpt.save(0, {"model": saved})
+        ckpt.restore({"model": fresh})
+    assert_same(*([each.to_local() for each in model.parameters()] for model in (fresh, saved)))
 
 
 def test_what_the_hooks_leave_unmatched_is_a_mismatch(ckpt):
