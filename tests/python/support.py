@@ -26,7 +26,7 @@ def watch_staging(monkeypatch):
     calls, save = [], hr.Checkpointer._save
 
     def reserve_for(state, saver, *_, **__):
-        values = _staging._values_in(state, 2)
+        values = _native.leaves_in(dict(state))
         if any(isinstance(value, torch.optim.Optimizer) for value in values):
             calls.append(("reserve", saver))
 

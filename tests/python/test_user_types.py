@@ -132,6 +132,11 @@ def test_a_failed_restore_leaves_a_config_alone(ckpt):
     assert config.lr == 0.2
 
 
+def test_one_tensor_of_a_config_can_be_read(ckpt):
+    folder = ckpt.save(0, {"config": Config(extra={"w": torch.ones(2)})}).result()
+    assert hr.open(folder).tensor("config", "extra.w").tolist() == [1, 1]
+
+
 def test_a_list_of_configs_is_data(ckpt):
     ckpt.save(0, {"history": [Config(1.0), Config(2.0)]})
     for length in (1, 2, 3):

@@ -15,7 +15,7 @@ from headrace._state._dcp_keys import with_live_keys
 from headrace._state._flatten import entry_name, join
 from headrace._state._renaming import Rename, check_rename, renamed
 from headrace._state._restore_plan import ABSENT, RestorePlan, SavedEntry
-from headrace._state._type_registry import Node
+from headrace._state._type_registry import Node, kind_of
 
 Choice = Literal["first", "skip"]
 PerRank = Choice | Mapping[Any, Choice] | None
@@ -135,6 +135,8 @@ def _node_at(entry: SavedEntry, node: Node, path: str) -> Node:
     """Returns the node at a dotted path, or None. A key may have dots of its own."""
     if not path:
         return node
+    if (kind := kind_of(node)) in {"instance", "subclass"}:
+        return _node_at(entry, node[kind], path)
     items = node.get("tuple") if type(node) is dict else node
     children = entry.items(node) or dict(enumerate(items if type(items) is list else ()))
     for key, child in children.items():
