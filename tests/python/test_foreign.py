@@ -164,6 +164,25 @@ def test_dcp_keeps_positions_keys_and_empty_dicts(tmp_path, form):
     assert_same((fresh.snapshot(), live), (job.snapshot(), extra))
 
 
+def test_two_copies_of_a_tied_weight_have_to_be_equal(tmp_path):
+    weight, tied = torch.randn(5), torch.zeros(5)
+    hr.open(saved({"a": weight, "b": weight.clone()}, tmp_path / "a.pt")).restore(
+        state := {"model": {"a": tied, "b": tied}}
+    )
+    assert_same(tied, weight)
+    with pytest.raises(hr.MismatchError, match="saved with other values"):
+        hr.open(saved({"a": weight, "b": -weight}, tmp_path / "b.pt")).restore(state)
+
+
+@FORMATS
+def test_a_cast_takes_elements_at_any_offset(tmp_path, is_zip):
+    weights = {"flag": torch.ones(1).bool(), "a": torch.randn(400_000), "b": torch.randn(7, 5)}
+    state = {name: torch.zeros_like(each).half() for name, each in weights.items()}
+    state["flag"] = state["flag"].bool()
+    hr.open(saved(weights, tmp_path / "a.pt", is_zip)).restore({"model": state}, cast=True)
+    assert_same(state, {name: each.to(state[name].dtype) for name, each in weights.items()})
+
+
 def test_a_sharded_bfloat16_folder_loads_as_from_pretrained_does(tmp_path):
     gpt2(0).bfloat16().save_pretrained(tmp_path, max_shard_size="6KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2

@@ -101,9 +101,9 @@ def test_casts_give_the_bits_that_pytorch_gives(tmp_path):
     save(tmp_path, 1, {str(kind): values.to(kind) for kind in kinds})
     opened = hr.open(tmp_path)
     for saved, live in itertools.product(kinds, kinds):
-        target = torch.empty(50, 70, dtype=live).T
-        opened.restore({str(saved): target}, cast=True)
-        assert_same(target, values.to(saved).to(live))
+        for target in torch.empty(70, 50, dtype=live), torch.empty(50, 70, dtype=live).T:
+            opened.restore({str(saved): target}, cast=True)
+            assert_same(target, values.to(saved).to(live))
 
 
 def test_a_cast_covers_large_tensors_and_only_floats(tmp_path, restore):

@@ -1,4 +1,4 @@
-// Fills targets whose floating-point type differs from the stored one.
+// Fills targets of another floating-point type than the stored one, where a ReadItem cannot.
 #pragma once
 
 #include <functional>

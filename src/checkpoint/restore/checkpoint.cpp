@@ -94,23 +94,21 @@ std::optional<std::string> Checkpoint::misfit(const Target& target) const {
 
 void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> streams,
                       std::optional<std::size_t> memory_budget) {
-  std::map<std::size_t, std::vector<ReadItem>> by_file;
+  ItemsByFile by_file;
+  std::vector<ReadItem> items;
   std::vector<CastTarget> casts;
   for (const Target& target : targets) {
     const TensorRecord& record = source_->metadata().tensor(target.id);
     if (const auto why = misfit(target)) fail(Kind::mismatch, "'", record.name, "' ", *why);
     if (target.tensor.bytes() == 0 || source_->is_foreign()) continue;
-    if (target.tensor.dtype != record.dtype) {
-      casts.push_back({&target, record.dtype});
-      continue;
-    }
     const Dims origin = target.portion ? target.portion->origin : Dims(record.shape.size());
     const auto add = [&](const StoredPiece& tile) {
-      if (auto item = ReadItem::of(tile, target.tensor, origin))
-        by_file[tile.file].push_back(std::move(*item));
+      if (auto item = ReadItem::of(tile, record.dtype, target.tensor, origin))
+        items.push_back(std::move(*item));
     };
     for (const StoredPiece& piece : record.pieces)
       for_each_tile(piece, origin, target.tensor.shape, std::ref(add));
+    if (!take_items(items, by_file)) casts.push_back({&target, record.dtype});
   }
 
   if (source_->is_foreign()) return read_foreign(*source_, targets, streams, memory_budget);

@@ -54,6 +54,10 @@ class FolderWithEmbedded final : public Folder {
   std::string embedded_;
 };
 
+Dims origin_of(const Checkpoint::Target& target) {
+  return target.portion ? target.portion->origin : Dims(target.tensor.shape.size());
+}
+
 // Returns whether the piece has an element in the box at `origin`.
 bool meets(const StoredPiece& piece, const Dims& origin, const Dims& shape) {
   for (std::size_t axis = 0; axis < origin.size(); ++axis) {
@@ -117,8 +121,8 @@ void add_strided_items(std::size_t file, const Tensor& dst, const Tensor& stored
   std::erase_if(axes, [&](std::size_t axis) { return dst.shape[axis] == 1; });
   std::ranges::sort(axes, {}, [&](std::size_t axis) { return stored.strides[axis]; });
   Tensor to{dst.data, dst.dtype, {}, {}, dst.device};
-  Tensor from{stored.data, dst.dtype};
-  auto span = static_cast<std::int64_t>(size_of(dst.dtype));
+  Tensor from{stored.data, stored.dtype};
+  auto span = static_cast<std::int64_t>(size_of(stored.dtype));
   for (const std::size_t axis : axes) {
     const std::int64_t extent = dst.shape[axis];
     if (stored.strides[axis] < span) {
@@ -194,15 +198,20 @@ class ForeignRead {
     }
   }
 
-  // Fills targets that have the stored dtypes, and that lie within prepared ones.
+  // Fills targets that lie within prepared ones.
   void read(std::span<const Checkpoint::Target> targets) {
-    std::map<std::size_t, std::vector<ReadItem>> by_file;
+    ItemsByFile by_file;
+    std::vector<ReadItem> items;
+    std::vector<CastTarget> casts;
     for (const Checkpoint::Target& target : targets) {
+      if (target.tensor.bytes() == 0) continue;
+      const TensorRecord& record = source_.metadata().tensor(target.id);
       const Dims origin = origin_of(target);
-      for (const StoredPiece& piece : source_.metadata().tensor(target.id).pieces) {
+      for (const StoredPiece& piece : record.pieces) {
         if (meets(piece, origin, target.tensor.shape))
-          add_items(piece, target.tensor, origin, by_file[piece.file]);
+          add_items(piece, record.dtype, target.tensor, origin, items);
       }
+      if (!take_items(items, by_file)) casts.push_back({&target, record.dtype});
     }
     for (auto next = by_file.begin(); next != by_file.end();) {
       std::vector<std::shared_ptr<ChecksummedFile>> files;
@@ -216,6 +225,7 @@ class ForeignRead {
       }
       read_into_place(requests, streams_, memory_budget_);
     }
+    read_and_cast(casts, [this](std::span<const Checkpoint::Target> slabs) { read(slabs); });
   }
 
   void finish() {
@@ -227,15 +237,10 @@ class ForeignRead {
   }
 
  private:
-  static Dims origin_of(const Checkpoint::Target& target) {
-    return target.portion ? target.portion->origin : Dims(target.tensor.shape.size());
-  }
-
-  void add_items(const StoredPiece& piece, Tensor dst, const Dims& origin,
+  void add_items(const StoredPiece& piece, DType dtype, Tensor dst, const Dims& origin,
                  std::vector<ReadItem>& items) const {
     const PieceLocation& location = locations_.at(&piece);
-    Tensor stored{reinterpret_cast<void*>(location.offset), dst.dtype, piece.shape,
-                  location.strides};
+    Tensor stored{reinterpret_cast<void*>(location.offset), dtype, piece.shape, location.strides};
     for (std::size_t axis = 0; axis < origin.size(); ++axis) {
       const std::int64_t begin = std::max(piece.origin[axis], origin[axis]);
       const std::int64_t end =
@@ -278,17 +283,29 @@ std::unique_ptr<CheckpointSource> foreign_source(const Path& folder, Manifest ma
 void read_foreign(CheckpointSource& source, std::span<const Checkpoint::Target> targets,
                   std::span<const Stream> streams, std::optional<std::size_t> memory_budget) {
   ForeignRead read(source, streams, memory_budget);
-  std::vector<Checkpoint::Target> plain;
-  std::vector<CastTarget> casts;
   for (const Checkpoint::Target& target : targets) {
-    if (target.tensor.bytes() == 0) continue;
-    read.prepare(target);
-    const DType stored = source.metadata().tensor(target.id).dtype;
-    stored == target.tensor.dtype ? plain.push_back(target) : casts.push_back({&target, stored});
+    if (target.tensor.bytes() > 0) read.prepare(target);
   }
-  read.read(plain);
-  read_and_cast(casts, [&](std::span<const Checkpoint::Target> slabs) { read.read(slabs); });
+  read.read(targets);
   read.finish();
+}
+
+bool have_equal_crcs(CheckpointSource& source, const Checkpoint::Target& target,
+                     std::size_t other_id) {
+  if (!source.is_foreign()) return false;
+  const TensorRecord& ours = source.metadata().tensor(target.id);
+  const TensorRecord& theirs = source.metadata().tensor(other_id);
+  const Dims origin = origin_of(target);
+  const auto are_equal = [&](const StoredPiece& first, const StoredPiece& second) {
+    if (first.origin != second.origin || first.shape != second.shape) return false;
+    if (!meets(first, origin, target.tensor.shape)) return true;
+    const PieceLocation a = location_of(source, first, ours.dtype);
+    const PieceLocation b = location_of(source, second, theirs.dtype);
+    return a.checksum && b.checksum && a.checksum->crc == b.checksum->crc &&
+           a.checksum->bytes == b.checksum->bytes && a.strides == b.strides &&
+           a.offset - a.checksum->offset == b.offset - b.checksum->offset;
+  };
+  return ours.dtype == theirs.dtype && std::ranges::equal(ours.pieces, theirs.pieces, are_equal);
 }
 
 std::vector<FileError> verify_foreign(CheckpointSource& source,

@@ -21,6 +21,12 @@ std::unique_ptr<CheckpointSource> foreign_source(const Path& folder, Manifest ma
 void read_foreign(CheckpointSource& source, std::span<const Checkpoint::Target> targets,
                   std::span<const Stream> streams, std::optional<std::size_t> memory_budget);
 
+// Returns true if the source is foreign, and its CRCs show that another tensor has the same
+// elements in the target's box. That saves reading both copies of a tied weight, which DCP stores
+// twice.
+bool have_equal_crcs(CheckpointSource& source, const Checkpoint::Target& target,
+                     std::size_t other_id);
+
 // Implements `verify_files` for such a source.
 std::vector<FileError> verify_foreign(CheckpointSource& source,
                                       const std::function<void(std::uint64_t)>& advance);

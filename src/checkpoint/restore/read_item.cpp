@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "simd/kernels.h"
+
 namespace headrace {
 namespace {
 
@@ -11,7 +13,7 @@ std::uint64_t offset_of(const void* address) { return reinterpret_cast<std::uint
 
 }  // namespace
 
-std::optional<ReadItem> ReadItem::of(const StoredPiece& piece, const Tensor& target,
+std::optional<ReadItem> ReadItem::of(const StoredPiece& piece, DType dtype, const Tensor& target,
                                      const Dims& origin) {
   const auto begin = [&](std::size_t axis) { return std::max(piece.origin[axis], origin[axis]); };
   const auto end = [&](std::size_t axis) {
@@ -21,7 +23,7 @@ std::optional<ReadItem> ReadItem::of(const StoredPiece& piece, const Tensor& tar
     if (begin(axis) >= end(axis)) return std::nullopt;
   }
   Tensor dst = target;
-  Tensor stored = Tensor::over(nullptr, target.dtype, piece.shape);
+  Tensor stored = Tensor::over(nullptr, dtype, piece.shape);
   std::uint64_t offset = piece.offset;
   for (std::size_t axis = 0; axis < origin.size(); ++axis) {
     dst.data =
@@ -38,7 +40,12 @@ ReadItem::ReadItem(std::size_t in_file, const Tensor& dst, Tensor stored)
       device(dst.device),
       range(dst.range()),
       stored_(std::move(stored)),
-      box_(Box::row_by_row(dst, stored_)) {}
+      box_(Box::row_by_row(dst.dtype == stored_.dtype ? dst : stored_, stored_)),
+      dst_(static_cast<std::byte*>(dst.data)),
+      dst_dtype_(dst.dtype),
+      is_readable_(!is_cast() ||
+                   (device.is_host() && dst.is_row_major() && stored_.is_row_major() &&
+                    offset_of(stored_.data) % size_of(stored_.dtype) == 0)) {}
 
 std::size_t ReadItem::bytes_before(std::uint64_t offset) const {
   if (offset <= offset_of(stored_.data)) return 0;
@@ -69,6 +76,22 @@ void ReadItem::unpack(std::uint64_t begin, std::uint64_t end, const std::byte* d
   const std::size_t first = out.size();
   box_.lower(bytes_before(begin), bytes_before(end), out);
   for (hr_box& box : std::span(out).subspan(first)) box.src = data + (offset_of(box.src) - begin);
+}
+
+void ReadItem::cast(std::uint64_t begin, std::uint64_t end, const std::byte* data) const {
+  const std::size_t width = size_of(stored_.dtype);
+  const std::size_t first = bytes_before(begin);
+  simd::kernels().cast(dst_ + (first / width * size_of(dst_dtype_)), dst_dtype_,
+                       data + (offset_of(stored_.data) + first - begin), stored_.dtype,
+                       (bytes_before(end) - first) / width);
+}
+
+bool take_items(std::vector<ReadItem>& items, ItemsByFile& by_file) {
+  const bool are_readable = std::ranges::all_of(items, &ReadItem::is_readable);
+  for (std::size_t i = 0; are_readable && i < items.size(); ++i)
+    by_file[items[i].file].push_back(std::move(items[i]));
+  items.clear();
+  return are_readable;
 }
 
 }  // namespace headrace

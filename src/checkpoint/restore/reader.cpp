@@ -147,6 +147,9 @@ class Reader {
       read.file->check(read.begin, read.end, block->data());
       copy_now(on_host, true);
     }
+    for (const ReadItem* each : read.items) {
+      if (each->is_cast()) each->cast(read.begin, read.end, block->data());
+    }
     bool uploading = false;
     for (const Device device : devices_) {
       if (auto boxes = boxes_for(device, read, block); !boxes.empty()) {
@@ -179,7 +182,8 @@ class Reader {
                                        const Block& block) {
     std::vector<hr_box> boxes;
     for (const ReadItem* each : read.items) {
-      if (each->device == device) each->unpack(read.begin, read.end, block->data(), boxes);
+      if (each->device == device && !each->is_cast())
+        each->unpack(read.begin, read.end, block->data(), boxes);
     }
     return boxes;
   }
@@ -214,6 +218,9 @@ void read_into_place(std::span<const ReadRequest> requests, std::span<const Stre
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
   std::vector<CoalescedRead> reads = plan_reads(requests, std::min(read_bytes, budget / threads));
   find_cached(reads);
+  // With no disk to wait for, more threads than cores would only evict each other's blocks.
+  if (devices.empty() && std::ranges::all_of(reads, &CoalescedRead::cached))
+    threads = std::min<std::size_t>(threads, usable_cores());
 
   std::size_t block_bytes = 0;
   for (const CoalescedRead& read : reads)

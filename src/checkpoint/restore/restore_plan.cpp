@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "base/errors.h"
+#include "checkpoint/restore/foreign_source.h"
 
 namespace headrace {
 namespace {
@@ -33,6 +34,9 @@ void match_tensors(const Entry& entry, const Checkpoint::StoredEntry& stored, Re
 // Reads what two targets of one shape would take, a slab of rows at a time, and compares it.
 bool would_get_equal_bytes(Checkpoint& checkpoint, const Checkpoint::Target& first,
                            const Checkpoint::Target& second) {
+  const bool is_same_box = !first.portion == !second.portion &&
+                           (!first.portion || first.portion->origin == second.portion->origin);
+  if (is_same_box && have_equal_crcs(checkpoint.source(), first, second.id)) return true;
   constexpr std::size_t slab_bytes = 32 << 20;
   const Tensor& like = first.tensor;
   const std::int64_t rows = like.shape.empty() ? 1 : like.shape[0];
