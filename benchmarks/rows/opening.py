@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import headrace as hr
+from benchmarks import disk
 from benchmarks.estimate import Estimate
 from benchmarks.figure import Figure
 from benchmarks.job import Job
@@ -39,7 +40,14 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
     weights = {"model": job.model}
     safetensors.torch.save_model(job.model, str(path := folder / "model.safetensors"))
-    yield from contest("safetensors", path, weights, _with_safetensors, 1, settings.part(0.5))
+    yield from contest("safetensors", path, weights, _with_safetensors, 1, settings.part(0.3))
+    # A file that was read into the cache may lie in smaller pages than one that was just written.
+    safetensors.torch.save_model(job.model, str(path))
+    disk.fsync(path)
+    disk.evict(folder)
+    disk.cache(folder)
+    name = "safetensors, read from disk before"
+    yield from contest(name, path, weights, _with_safetensors, 1, settings.part(0.5))
 
     # The model goes through bfloat16 first, so that it gets its own values back from the cast.
     safetensors.torch.save_model(job.model.bfloat16(), str(path))

@@ -110,7 +110,7 @@ class Piece(NamedTuple):
     location: Location | Callable[[], Location]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StoredTensor:
     """Stands for a tensor in a parsed state."""
 
@@ -130,8 +130,9 @@ class StoredTensor:
 def whole_numbers(values: Any) -> Index:
     """Returns a shape, strides or offsets, after checking that C++ can take them."""
     numbers = tuple(values)
-    if len(numbers) > _MAX_AXES or not all(type(n) is int and 0 <= n < 2**56 for n in numbers):
-        raise ValueError("a tensor has an impossible shape, stride or offset")
+    for each in numbers:
+        if type(each) is not int or not 0 <= each < 2**56 or len(numbers) > _MAX_AXES:
+            raise ValueError("a tensor has an impossible shape, stride or offset")
     return numbers
 
 

@@ -1,7 +1,6 @@
 #include "checkpoint/restore/checkpoint_source.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/errors.h"
 #include "checkpoint/repository/step_reading.h"
@@ -68,7 +67,8 @@ void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::b
                             std::byte* copy) const try {
   if (is_foreign_) {
     if (crcs_ != nullptr) crcs_->take(begin, end, data);
-    if (copy != nullptr) std::memcpy(copy, data, end - begin);
+    const hr_box whole{copy, data, end - begin, 0, {}, {}, {}};
+    if (copy != nullptr) simd::kernels().copy_boxes(&whole, 1, true);
     return;
   }
   const simd::Kernels& kernels = simd::kernels();

@@ -29,7 +29,6 @@ class ChecksummedFile {
     is_foreign_ = true;
     crcs_ = crcs;
   }
-  [[nodiscard]] bool is_foreign() const noexcept { return is_foreign_; }
 
   // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks.
 

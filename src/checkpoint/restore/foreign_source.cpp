@@ -18,7 +18,7 @@ namespace {
 
 // No checksum sets the size of a chunk here, so it is small, and a rank reads little beyond its
 // part.
-constexpr std::uint64_t foreign_chunk_bytes = 128 << 10;
+constexpr std::uint64_t foreign_chunk_bytes = 256 << 10;
 constexpr std::size_t crc_threads = 8;
 // An expanded tensor takes one item for each repeat of its stored elements.
 constexpr std::int64_t most_repeats = 1 << 20;

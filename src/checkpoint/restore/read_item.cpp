@@ -66,6 +66,7 @@ std::size_t ReadItem::bytes_before(std::uint64_t offset) const {
 std::optional<std::uint64_t> ReadItem::next_byte(std::uint64_t offset) const {
   const std::size_t before = bytes_before(offset);
   if (before == box_.bytes()) return std::nullopt;
+  if (stored_.is_row_major()) return offset_of(stored_.data) + before;
   std::vector<hr_box> one;
   box_.lower(before, before + 1, one);
   return offset_of(one.front().src);

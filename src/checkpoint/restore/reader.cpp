@@ -133,7 +133,6 @@ class Reader {
 
   // Reads, checks and places one range. Returns true if an upload to a device now holds the block.
   bool perform(const CoalescedRead& read, const Block& block) {
-    if (read_in_place(read, block)) return false;
     {
       const timeline::Span span("read", read.end - read.begin);
       read.file->read(read.begin, read.end, block->data(), read.cached ? Io::buffered : Io::direct);
@@ -163,19 +162,6 @@ class Reader {
       }
     }
     return uploading;
-  }
-
-  // Reads a cached range of another tool's file straight into its one destination, if it has one.
-  // The check of our own chunks makes that copy at no extra cost.
-  static bool read_in_place(const CoalescedRead& read, const Block& block) {
-    if (!read.file->is_foreign() || !read.cached || read.items.size() > 1) return false;
-    const std::vector<hr_box> boxes = boxes_for(Device(), read, block);
-    if (boxes.size() != 1 || boxes.front().run != read.end - read.begin) return false;
-    const timeline::Span span("read", read.end - read.begin);
-    auto* const place = static_cast<std::byte*>(boxes.front().dst);
-    read.file->read(read.begin, read.end, place, Io::buffered);
-    read.file->check(read.begin, read.end, place);
-    return true;
   }
 
   static std::vector<hr_box> boxes_for(Device device, const CoalescedRead& read,

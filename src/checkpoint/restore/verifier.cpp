@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/errors.h"
-#include "checkpoint/restore/foreign_source.h"
 #include "checkpoint/format/tiles.h"
+#include "checkpoint/restore/foreign_source.h"
 #include "headrace/stream.h"
 #include "memory/pool.h"
 

@@ -90,7 +90,7 @@ def test_a_rank_reads_its_part_and_the_job_finds_damage(rank, size, folder):
     dist.barrier()
     mesh = init_device_mesh("cpu", (size,))
     shards = {name: zeros(2048, 512, device_mesh=mesh, placements=[Shard(0)]) for name in weights}
-    for name, most in [("w.safetensors", 0.32), ("w.pt", 0.65)]:
+    for name, most in [("w.safetensors", 0.35), ("w.pt", 0.65)]:
         opened, before = hr.open(folder / name), bytes_read()
         opened.restore({"model": shards})
         assert bytes_read() - before < most * (folder / name).stat().st_size
