@@ -81,7 +81,7 @@ lint: build-dev package $(STAMPS)/extra-lint $(STAMPS)/extra-demo $(STAMPS)/extr
 	$(BIN)/lint-imports --no-cache
 	nice $(BIN)/mypy
 	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/dev '/unity_\w+\.cxx$$|^(?!.*/build/dev/).*\.cpp$$'
-	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/package /unity_bindings
+	nice $(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p build/package '/_native.dir/Unity/'
 
 sanitize: build-asan build-tsan
 	$(FIXED_ADDRESSES) $(BIN)/ctest --preset asan

@@ -35,7 +35,7 @@ class Operation(Generic[T]):
     ) -> None:
         self.name = name
         self._is_watched = is_watched  # for undeclared draws
-        # python/bindings/python_work.cpp calls the function, and sets the result.
+        # python/bindings/program/python_work.cpp calls the function, and sets the result.
         self._perform = perform
         self._result: tuple[T] | None = None
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "bindings.h"
+#include "../bindings.h"
 #include "python_work.h"
 #include "runtime/operation_scope.h"
 

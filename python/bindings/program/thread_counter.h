@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "bindings.h"
+#include "../bindings.h"
 
 namespace headrace::python {
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "bindings.h"
+#include "../bindings.h"
 #include "runtime/unobserved.h"
 
 namespace headrace::python {

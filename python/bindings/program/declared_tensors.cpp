@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "../tensor_reader.h"
 #include "python_work.h"
-#include "tensor_reader.h"
 
 namespace headrace::python {
 namespace {
