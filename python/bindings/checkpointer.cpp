@@ -20,7 +20,7 @@ namespace {
 
 using namespace nb::literals;
 // An entry's name, its tree, and the names of its tensors.
-using EntryNames = std::tuple<std::string, std::string, std::vector<std::string>>;
+using EntryNames = std::tuple<std::string, nb::str, nb::list>;
 // A device's current stream, and the address, size and offload stream of its snapshot's buffer.
 using DeviceFields =
     std::pair<Stream, std::optional<std::tuple<std::uintptr_t, std::size_t, Stream>>>;
@@ -79,30 +79,39 @@ void await_all(Checkpointer& self) {
   stall(storage_stall, [&](auto timeout) { return self.wait_for(timeout); });
 }
 
-PyTask save(Checkpointer& self, std::int64_t step, std::vector<EntryNames> entries, Views& views,
-            const std::vector<bool>& fenced, const std::vector<bool>& parameters,
-            const nb::list& parts, Metrics metrics, const SaveFiles& files,
-            const std::vector<DeviceFields>& devices, const PySaveStats& stats) {
+// Takes the tensors out of `views`. The other vectors have an item for each of them.
+State state_of(const std::vector<EntryNames>& entries, Views& views,
+               const std::vector<bool>& fenced, const std::vector<bool>& parameters,
+               const nb::list& parts) {
   // The tensors keep the guards alive.
   const StorageGuards* guards = views.guards.get();
   std::vector<Tensor> tensors = views.take(PyObjectRef::of(views.owners));
   State state;
   std::size_t next = 0;
-  for (auto& [entry_name, tree, names] : entries) {
+  for (const auto& [entry_name, tree, names] : entries) {
     Entry& entry =
-        state.emplace_back(Entry{.name = std::move(entry_name), .tree = std::move(tree)});
+        state.emplace_back(Entry{.name = entry_name, .tree = nb::cast<std::string>(tree)});
     entry.tensors.reserve(names.size());
-    for (const std::string& name : names) {
+    for (const nb::handle name : names) {
       const bool may_be_guarded = guards != nullptr && fenced.at(next);
       WriteGuard* guard = may_be_guarded ? guards->find(tensors.at(next).data) : nullptr;
-      for_each_box(std::move(tensors.at(next)), parts[next],
-                   [&](Tensor box, std::optional<Portion> portion) {
-                     entry.tensors.push_back({name, std::move(box), fenced.at(next),
-                                              std::move(portion), guard, parameters.at(next)});
-                   });
+      for_each_box(
+          std::move(tensors.at(next)), parts[next],
+          [&](Tensor box, std::optional<Portion> portion) {
+            entry.tensors.push_back({nb::cast<std::string>(name), std::move(box), fenced.at(next),
+                                     std::move(portion), guard, parameters.at(next)});
+          });
       ++next;
     }
   }
+  return state;
+}
+
+PyTask save(Checkpointer& self, std::int64_t step, const std::vector<EntryNames>& entries,
+            Views& views, const std::vector<bool>& fenced, const std::vector<bool>& parameters,
+            const nb::list& parts, Metrics metrics, const SaveFiles& files,
+            const std::vector<DeviceFields>& devices, const PySaveStats& stats) {
+  State state = state_of(entries, views, fenced, parameters, parts);
   const auto& [attached, unlisted, protected_step, aliases, removed] = files;
   SaveOptions options{.metrics = std::move(metrics),
                       .files = copy_of(attached),

@@ -91,7 +91,10 @@ void check_tensors(const Entry& entry, bool alone) {
 
 SavePlan::SavePlan(State state, bool alone) : alone_(alone), entries_(state.size()) {
   refuse_repeated_entries(state);
-  ByAddress by_address;
+  std::size_t count = 0;
+  for (const Entry& entry : state) count += entry.tensors.size();
+  items_.reserve(count);
+  ByAddress by_address(count);
   // The model goes first, so that its file has all its weights, whatever they are tied to.
   const auto model = std::ranges::find(state, "model", &Entry::name);
   if (model != state.end()) {
