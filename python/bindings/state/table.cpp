@@ -76,15 +76,18 @@ void Table::append(nb::handle row) {
 
 nb::object Table::row(Py_ssize_t index) const {
   nb::object made = checked(keys_.is_none() ? PyTuple_New(width()) : PyDict_New());
-  for (Py_ssize_t i = 0; i < width(); ++i) {
-    PyObject* const item = PyList_GET_ITEM(column(i), index);
-    if (keys_.is_none()) {
-      PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(item));
-    } else {
-      checked(PyDict_SetItem(made.ptr(), key(i), item));
-    }
+  if (!keys_.is_none()) refill(made, index);
+  for (Py_ssize_t i = 0; keys_.is_none() && i < width(); ++i) {
+    PyTuple_SET_ITEM(made.ptr(), i, Py_NewRef(PyList_GET_ITEM(column(i), index)));
   }
   return made;
+}
+
+void Table::refill(nb::handle dict, Py_ssize_t index) const {
+  if (PyDict_GET_SIZE(dict.ptr()) > 0 && !fits(dict)) PyDict_Clear(dict.ptr());
+  for (Py_ssize_t i = 0; i < width(); ++i) {
+    checked(PyDict_SetItem(dict.ptr(), key(i), PyList_GET_ITEM(column(i), index)));
+  }
 }
 
 nb::object Table::node_of_row(Py_ssize_t index) const {

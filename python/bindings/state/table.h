@@ -23,6 +23,8 @@ class Table {
   [[nodiscard]] Py_ssize_t rows() const { return PyList_GET_SIZE(column(0)); }
 
   [[nodiscard]] nb::object row(Py_ssize_t index) const;
+  // Gives a dict the items of a row, and no others.
+  void refill(nb::handle dict, Py_ssize_t index) const;
   [[nodiscard]] nb::object node_of_row(Py_ssize_t index) const;
   // Returns true if the value could be a row.
   [[nodiscard]] bool fits(nb::handle value) const;

@@ -149,6 +149,7 @@ class UnflattenCall {
     const Table table(value_of(nb::object(content["keys"]), {}, path),
                       nb::list(items_of(nb::object(content["columns"]), {}, path)));
     const Items others{nb::object(content["others"])};
+    std::vector<std::pair<nb::object, Py_ssize_t>> refilled;  // Each live dict, and its row.
     Py_ssize_t other = 0;
     for (Py_ssize_t i = 0, row = 0; row < table.rows() || other + 1 < others.size(); ++i) {
       const nb::object target = target_at(i);
@@ -157,12 +158,17 @@ class UnflattenCall {
         other += 2;
       } else if (target.is_valid() && !table.fits(target)) {
         items.append(value_of(table.node_of_row(row++), target, {path, i}));
+      } else if (target.is_valid() && claim(Container::dict, target, {})) {
+        refilled.emplace_back(target, row++);
+        items.append(target);
       } else {
-        const nb::object value = table.row(row++);
-        const bool refills = claim(Container::dict, target, value);
-        items.append(refills ? refill_later(target, value, path) : value);
+        items.append(table.row(row++));
       }
     }
+    if (refilled.empty()) return;
+    plan().attr("then")(path.text(), nb::cpp_function([table, rows = std::move(refilled)] {
+                          for (const auto& [dict, row] : rows) table.refill(dict, row);
+                        }));
   }
 
   // A shared container comes back as one. A handler is never given a live container from elsewhere
