@@ -92,7 +92,7 @@ class FlattenCall {
 
   nb::object container_node(Container kind, nb::handle value, const ValuePath& path) {
     if (is_mapping(kind)) return mapping_node(kind, value, path);
-    const nb::object content = is_set(kind) ? set_content(value, path) : list_content(value, path);
+    nb::object content = is_set(kind) ? set_content(value, path) : list_content(value, path);
     if (kind == Container::list && PyList_CheckExact(content.ptr())) return content;
     nb::object node = node_with(tag_of(kind), content);
     if (kind == Container::deque) node["maxlen"] = value.attr("maxlen");

@@ -159,8 +159,7 @@ class RecursionLevel {
 // Returns the label of a node that stands for a shared container, or null for any other node.
 // `labels` is a dict of them by the node's id.
 inline nb::handle label_of(nb::handle node, const nb::dict& labels) {
-  return labels.size() == 0 ? nb::handle()
-                            : lookup(labels, checked(PyLong_FromVoidPtr(node.ptr())));
+  return labels.empty() ? nb::handle() : lookup(labels, checked(PyLong_FromVoidPtr(node.ptr())));
 }
 
 // Returns a tree as compact JSON in ASCII. A node with a label is written out only the first time.

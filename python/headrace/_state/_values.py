@@ -149,7 +149,7 @@ def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
     return collections.namedtuple(name, fields, rename=True)  # noqa: PYI024
 
 
-for _kind in (list, *MAPPING_TYPES.values(), *COLLECTION_TYPES.values()):
+for _kind in ({"list": list} | MAPPING_TYPES | COLLECTION_TYPES).values():
     register_type(_kind, TypeHandler(flatten_container))
 
 
