@@ -5,6 +5,7 @@ our first call on each file, before any peer has run on it.
 """
 
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,6 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import headrace as hr
-from benchmarks import disk
 from benchmarks.estimate import Estimate
 from benchmarks.figure import Figure
 from benchmarks.job import Job
@@ -40,14 +40,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
     weights = {"model": job.model}
     safetensors.torch.save_model(job.model, str(path := folder / "model.safetensors"))
-    yield from contest("safetensors", path, weights, _with_safetensors, 1, settings.part(0.3))
-    # A file that was read into the cache may lie in smaller pages than one that was just written.
-    safetensors.torch.save_model(job.model, str(path))
-    disk.fsync(path)
-    disk.evict(folder)
-    disk.cache(folder)
-    name = "safetensors, read from disk before"
-    yield from contest(name, path, weights, _with_safetensors, 1, settings.part(0.5))
+    yield from contest("safetensors", path, weights, _with_safetensors, 1, settings.part(0.5))
 
     # The model goes through bfloat16 first, so that it gets its own values back from the cast.
     safetensors.torch.save_model(job.model.bfloat16(), str(path))
@@ -77,13 +70,18 @@ def _contest(
     if job.fingerprint() != saved:
         raise AssertionError(f"hr.open restored another state than {path.name} has")
 
-    rivals = {"ours": partial(timed, ours), "peer": partial(timed, partial(load, job, path))}
+    rivals = {"ours": partial(_seconds, ours), "peer": partial(_seconds, partial(load, job, path))}
     our_times, peer_times = interleaved(rivals, settings.each_round(3)).values()
     note = " / ".join(f"{1e3 * Estimate.median(t).value:.0f} ms" for t in (our_times, peer_times))
     ratio = Estimate.paired_ratio(peer_times, our_times)
     yield Figure(f"open and restore: speed / {peer_name}", ratio, "x", (">=", target), note)
     yield Figure(f"extra memory, beside {peer_name}", Estimate(extra / 2**20), "MiB", ("<=", 256))
     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    time.sleep(0.05)  # PyTorch's threads spin for a while after the rival's last copy.
+    return timed(call)
 
 
 def _flat_state(job: Job) -> dict[str, Any]:

@@ -29,8 +29,11 @@ class ChecksummedFile {
     is_foreign_ = true;
     crcs_ = crcs;
   }
+  [[nodiscard]] bool is_foreign() const noexcept { return is_foreign_; }
+  [[nodiscard]] bool has_crcs() const noexcept { return crcs_ != nullptr; }
 
-  // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks.
+  // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks,
+  // except in a buffered read that is not checked.
 
   // Returns whether the page cache holds most of the range.
   [[nodiscard]] bool is_cached(std::uint64_t begin, std::uint64_t end) const noexcept;

@@ -133,6 +133,7 @@ class Reader {
 
   // Reads, checks and places one range. Returns true if an upload to a device now holds the block.
   bool perform(const CoalescedRead& read, const Block& block) {
+    if (read_in_place(read, block)) return false;
     {
       const timeline::Span span("read", read.end - read.begin);
       read.file->read(read.begin, read.end, block->data(), read.cached ? Io::buffered : Io::direct);
@@ -162,6 +163,31 @@ class Reader {
       }
     }
     return uploading;
+  }
+
+  // Reads a cached range of another tool's file straight into place, if it goes to a few contiguous
+  // destinations on the host. The check of our own chunks makes that copy at no extra cost.
+  [[nodiscard]] bool read_in_place(const CoalescedRead& read, const Block& block) const {
+    constexpr std::size_t most_items = 8;
+    if (!read.file->is_foreign() || !read.cached || !devices_.empty() ||
+        read.items.size() > most_items || std::ranges::any_of(read.items, &ReadItem::is_cast)) {
+      return false;
+    }
+    const std::vector<hr_box> boxes = boxes_for(Device(), read, block);
+    const bool is_whole = boxes.size() == 1 && boxes.front().run == read.end - read.begin;
+    // A CRC takes whole chunks.
+    if (!is_whole && (read.file->has_crcs() || std::ranges::any_of(boxes, &hr_box::rank)))
+      return false;
+    const timeline::Span span("read", read.end - read.begin);
+    for (const hr_box& box : boxes) {
+      const std::uint64_t begin =
+          read.begin +
+          static_cast<std::uint64_t>(static_cast<const std::byte*>(box.src) - block->data());
+      read.file->read(begin, begin + box.run, static_cast<std::byte*>(box.dst), Io::buffered);
+    }
+    if (is_whole)
+      read.file->check(read.begin, read.end, static_cast<std::byte*>(boxes.front().dst));
+    return true;
   }
 
   static std::vector<hr_box> boxes_for(Device device, const CoalescedRead& read,
