@@ -1,7 +1,9 @@
 """`hr.open(...).restore` of GPT-2 from the page cache, beside each format's own loader.
 
 Every tensor is already there, and the clock includes the opening. The peak memory is measured at
-our first call on each file, before any peer has run on it.
+our first call on each file, before any peer has run on it. Later rounds are the best case for a
+peer that allocates, since PyTorch's allocator then has the pages at hand, so the first round, which
+is the one that a resuming job has, gets a figure of its own.
 """
 
 import shutil
@@ -75,6 +77,8 @@ def _contest(
     note = " / ".join(f"{1e3 * Estimate.median(t).value:.0f} ms" for t in (our_times, peer_times))
     ratio = Estimate.paired_ratio(peer_times, our_times)
     yield Figure(f"open and restore: speed / {peer_name}", ratio, "x", (">=", target), note)
+    first = Estimate(peer_times[0] / our_times[0])
+    yield Figure(f"open and restore, first round: speed / {peer_name}", first, "x")
     yield Figure(f"extra memory, beside {peer_name}", Estimate(extra / 2**20), "MiB", ("<=", 256))
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 

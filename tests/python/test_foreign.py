@@ -164,6 +164,17 @@ def test_dcp_keeps_positions_keys_and_empty_dicts(tmp_path, form):
     assert_same((fresh.snapshot(), live), (job.snapshot(), extra))
 
 
+def test_dcp_chunks_of_one_shape_have_their_own_strides_and_checksums(tmp_path):
+    weights = {name: torch.randn(40, 40) for name in "abcd"}
+    weights["b"] = weights["b"].T
+    dcp.save(weights, checkpoint_id=tmp_path)
+    assert_same(hr.open(tmp_path).load(), {"model": weights})
+    data = tmp_path / "__0_0.distcp"
+    flip(data, data.read_bytes().index(weights["d"].numpy().tobytes()))
+    with pytest.raises(hr.DamageError, match="CRC-32"):
+        hr.open(tmp_path).load()
+
+
 def test_two_copies_of_a_tied_weight_have_to_be_equal(tmp_path):
     weight, tied = torch.randn(5), torch.zeros(5)
     hr.open(saved({"a": weight, "b": weight.clone()}, tmp_path / "a.pt")).restore(

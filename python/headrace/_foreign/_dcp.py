@@ -6,6 +6,7 @@ It lists the leaves of a flattened state. Each plain value, and each chunk of a 
 
 import functools
 import math
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ from headrace._foreign._files import (
 )
 from headrace._foreign._pickles import MAX_PICKLE_BYTES, name_of, unpickle
 from headrace._foreign._trees import Flattened
+
+# In a zip archive of torch.save, this follows each member, and repeats its CRC.
+_DATA_DESCRIPTOR = struct.Struct("<4sI")
 
 
 def metadata_files(folder: Path) -> list[Path]:
@@ -55,6 +59,7 @@ class _Metadata:
             raise ValueError(f"it has {file.size} bytes, and the limit is {MAX_PICKLE_BYTES}")
         self._members = unpickle(file.read(0, file.size))[0].state
         self._file_named = functools.cache(functools.partial(File.named_by, file.path))
+        self._finder = _ChunkFinder()
         self._ranges: dict[tuple[str, Index | None], dict[str, Any]] = {}
         for index, stored in self._members["storage_data"].items():
             offset = index.state.get("offset")
@@ -98,37 +103,59 @@ class _Metadata:
             file, start, size = self._range_of(name, origin)
             if math.prod(shape) * WIDTHS[dtype] > size:
                 raise ValueError(f"a chunk of {name} of shape {list(shape)} has only {size} bytes")
-            locate = functools.partial(_locate, file, start, size, name, dtype, shape)
+            locate = functools.partial(self._finder.locate, file, start, size, name, dtype, shape)
             pieces[origin] = Piece(file, origin, shape, locate)
         members = {"sharded": True} if len(item["chunks"]) > 1 or len(pieces) > 1 else {}
         whole = shape_of(item["size"].arguments[0])
         return StoredTensor(dtype, whole, tuple(pieces.values()), members)
 
 
-def _locate(file: File, start: int, size: int, name: str, dtype: str, shape: Index) -> Location:
-    with parsing(file.path):
-        if size == math.prod(shape) * WIDTHS[dtype]:
-            found: StoredTensor | None = _safetensors_at(file, start)[name]
-        else:
-            found = _torch_save.tensor_of(_torch_save.load(file, start, size))
-        if found is None:
-            raise UsageError(
-                f"in {file.path}, {name} is a subclass of Tensor, which only its own code can "
-                "rebuild; load it with torch.distributed.checkpoint"
-            )
-        location = found.pieces[0].location
-        if (found.dtype, found.shape) != (dtype, shape) or not isinstance(location, Location):
-            raise ValueError(f"its chunk of {name} is not the one that the metadata describes")
-        return location
+class _ChunkFinder:
+    """Finds the elements within the range that the metadata gives for a chunk."""
 
+    def __init__(self) -> None:
+        self._safetensors_at = functools.lru_cache(16)(_safetensors.load)
+        # By size, dtype and shape: an archive's bytes up to its storage, and its location in those.
+        self._known: dict[tuple[int, str, Index], tuple[bytes, Location]] = {}
 
-def _safetensors_at(file: File, start: int) -> dict[str, StoredTensor]:
-    return _header_at(file, file.path.stat().st_mtime_ns, start)
+    def locate(
+        self, file: File, start: int, size: int, name: str, dtype: str, shape: Index
+    ) -> Location:
+        with parsing(file.path):
+            if location := self._like_known(file, start, (size, dtype, shape)):
+                return location
+            if size == math.prod(shape) * WIDTHS[dtype]:
+                found: StoredTensor | None = self._safetensors_at(file, start)[name]
+            else:
+                found = _torch_save.tensor_of(_torch_save.load(file, start, size))
+            if found is None:
+                raise UsageError(
+                    f"in {file.path}, {name} is a subclass of Tensor, which only its own code can "
+                    "rebuild; load it with torch.distributed.checkpoint"
+                )
+            stored = found.pieces[0].location
+            if (found.dtype, found.shape) != (dtype, shape) or not isinstance(stored, Location):
+                raise ValueError(f"its chunk of {name} is not the one that the metadata describes")
+            if stored.checksum:
+                first, count, crc = stored.checksum
+                within = Location(
+                    stored.offset - start, stored.strides, (first - start, count, crc)
+                )
+                self._known[size, dtype, shape] = file.read(start, first - start), within
+            return stored
 
-
-@functools.lru_cache(16)
-def _header_at(file: File, _modified: int, start: int) -> dict[str, StoredTensor]:
-    return _safetensors.load(file, start)
+    def _like_known(self, file: File, start: int, key: tuple[int, str, Index]) -> Location | None:
+        """Locates a chunk without parsing it, if it has the same pickle as a known one."""
+        if key not in self._known:
+            return None
+        head, (offset, strides, checksum) = self._known[key]
+        assert checksum is not None
+        first, count = start + checksum[0], checksum[1]
+        if file.read(start, len(head)) != head:
+            return None
+        signature, crc = _DATA_DESCRIPTOR.unpack(file.read(first + count, _DATA_DESCRIPTOR.size))
+        is_whole = signature == b"PK\x07\x08" and crc != 0
+        return Location(start + offset, strides, (first, count, crc)) if is_whole else None
 
 
 def _rebuilt(value: Any) -> Any:

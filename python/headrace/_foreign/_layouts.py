@@ -11,6 +11,7 @@ from headrace._foreign._files import File, StoredTensor, parsing
 from headrace._foreign._manifest import Manifest
 from headrace._foreign._pickles import StandIn, items_of, name_of
 from headrace._foreign._trees import Flattened
+from headrace._state._collector import collector_paused
 
 # The names of a model's weights in a folder of Hugging Face's libraries, first choice first.
 _WEIGHTS = [
@@ -67,6 +68,7 @@ def step_in_name(path: Path) -> int | None:
     return int(found[-1]) if found else None
 
 
+@collector_paused()
 def read(path: Path) -> Imported:
     manifest = Manifest(path if path.is_dir() else path.parent)
     steps: list[Any] = []
