@@ -23,6 +23,7 @@ import transformers
 from commands import FIXTURES, exported, listed
 from foreign_jobs import GptJob, gpt2
 from fuzz_foreign import outcomes
+from omegaconf import OmegaConf
 from support import Job, assert_same, flip, network
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
@@ -130,6 +131,15 @@ def test_configs_and_the_versions_of_layers_come_back(tmp_path):
     config, layer = Config(0, Mode.FAST), Versioned(1, 1)
     opened.restore({"config": config, "model": layer})
     assert (config, layer.loaded_version) == (configs["config"], 3)
+
+
+def test_a_hydra_config_and_a_leaf_tensor_come_back(tmp_path):
+    plain = {"net": {"widths": [1, 2]}, "name": None}
+    state = {"config": OmegaConf.create(plain), "leaf": torch.ones(2, requires_grad=True)}
+    opened = hr.open(saved(state, tmp_path / "a.pt"))
+    assert (opened.load()["config"], opened.load()["leaf"].requires_grad) == (plain, True)
+    opened.restore(live := {"config": OmegaConf.create({"net": {"widths": [0]}, "name": "a"})})
+    assert live["config"] == plain
 
 
 class MakesAFolder:
@@ -298,6 +308,9 @@ def test_damage_and_truncation_are_found(cli, tmp_path):
         os.truncate(data, data.stat().st_size - 100)
         with pytest.raises(hr.DamageError, match=f"{data.name} is damaged"):
             hr.open(path)
+    (tmp_path / "step-4/.metadata").unlink()
+    with pytest.raises(hr.DamageError, match="unfinished"):
+        hr.open(tmp_path / "step-4")
 
 
 def test_oversized_metadata_is_refused(tmp_path):

@@ -148,7 +148,9 @@ def foreign_choice(path: Path, step: int | None) -> Path | None:
 def _open_in_run(run: Path, step: int | None) -> Checkpoint:
     """Opens the newest of a run's steps that can be opened, even while a job deletes older ones."""
     if not run.is_dir():
-        unknown = "was written neither by torch.save nor as safetensors, or is empty"
+        unknown = (
+            "is not a whole file of torch.save or safetensors; for a part of a folder, open that"
+        )
         raise UsageError(f"{run} {unknown if run.exists() else 'does not exist'}")
     damage: dict[Path, str] = {}
     while choices := [each for each in _steps_of(run, step) if each.folder not in damage]:
@@ -168,6 +170,8 @@ def _open_in_run(run: Path, step: int | None) -> Checkpoint:
         return opened
     if damage:
         raise DamageError("\n  ".join([f"cannot open a checkpoint in {run}:", *damage.values()]))
+    if any(run.glob("*.distcp")):
+        raise DamageError(f"{run} lacks the .metadata that DCP writes last, so it is unfinished")
     which = "" if step is None else f" of step {step}"
     raise UsageError(f"{run} has no checkpoint{which}; `headrace ls` lists those below a folder")
 

@@ -50,7 +50,8 @@ def is_foreign(path: Path) -> bool:
     """Whether `read` knows the form of this path, which is no step of ours. It may be damaged."""
     if path.is_dir():
         return bool(_dcp.metadata_files(path) or _weights_in(path))
-    if is_part_of_step(path):
+    # A data file of DCP starts as a file of torch.save does, but is many of those in a row.
+    if path.suffix == ".distcp" or is_part_of_step(path):
         return False
     return path.is_file() and (path.name.endswith(".index.json") or _format_of(path) is not None)
 

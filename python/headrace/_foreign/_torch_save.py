@@ -101,7 +101,10 @@ def tensor_of(value: Any) -> StoredTensor | None:
     else:
         return None
     # The flags say that the stored elements are still to be negated or conjugated.
-    return None if dtype is None or any(flags) else _view_of(dtype, *arguments[:4])
+    view = None if dtype is None or any(flags) else _view_of(dtype, *arguments[:4])
+    if view and any(arguments[4:5]):
+        view.members = {**view.members, "requires_grad": True}
+    return view
 
 
 def dtype_of(value: Any) -> str | None:
@@ -186,7 +189,7 @@ class _Window:
 
 def _load_zip(file: File, window: _Window) -> Any:
     try:
-        with zipfile.ZipFile(window) as archive:  # type: ignore[call-overload]
+        with zipfile.ZipFile(window) as archive:
             members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
     except zipfile.BadZipFile as error:
         raise ValueError(f"its zip archive is cut short or malformed ({error})") from None

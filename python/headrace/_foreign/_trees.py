@@ -103,7 +103,7 @@ class TreeBuilder:
         return [self.node(each, join(path, index)) for index, each in enumerate(values)]
 
     def _mapping(self, tag: str, items: Iterable[tuple[Any, Any]], path: str) -> Node:
-        flat = []
+        flat: list[Node] = []
         for key, value in items:
             before = len(self.tensors)
             key_node = self.node(key, path)
@@ -144,6 +144,8 @@ class TreeBuilder:
             layout, parts = arguments
             if layout.arguments == ("torch.sparse_coo",):
                 return {"sparse": self._nodes((*parts, False)[:4], path)}
+        if name.startswith("omegaconf.") and type(value.state) is dict:
+            return self.node(value.state.get("_content", value.state.get("_val")), path)
         # Python pickles an enum's member as one of these two calls, depending on its release.
         if name == "builtins.getattr" and name_of(arguments[0]) and type(arguments[1]) is str:
             return {"pickled": arguments[0].class_name, "attribute": arguments[1]}

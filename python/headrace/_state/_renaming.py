@@ -111,7 +111,7 @@ class _Renamer:
         if pairs is None or isinstance(target, GlobalRng) or _is_optimizer([k for k, _ in pairs]):
             return node
         prefix = join(path, "")
-        kept = []
+        kept: list[tuple[Node, Node]] = []
         for key, child in pairs:
             members: list[_Member] = []
             if type(key) is dict:
