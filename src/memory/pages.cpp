@@ -29,6 +29,14 @@ void prefer_huge_pages(void* data, std::size_t bytes) noexcept {
   std::ignore = madvise(data, bytes, MADV_HUGEPAGE);
 }
 
+// Returns whether any page of a range of at most a huge page is known to have no memory yet.
+bool lacks_pages(std::uintptr_t begin, std::size_t bytes) noexcept {
+  std::array<unsigned char, huge_page_bytes / page_bytes> states{};
+  states.fill(1);
+  return mincore(reinterpret_cast<void*>(begin), bytes, states.data()) == 0 &&
+         std::ranges::any_of(states, [](unsigned char state) { return (state & 1) == 0; });
+}
+
 // Asks for memory on the NUMA node of `device`. This is a hint that a container may refuse, and a
 // full node spills over to the others.
 void prefer_node_of(Device device, void* data, std::size_t bytes) noexcept {
@@ -99,6 +107,28 @@ void advise_huge_pages(const Tensor& tensor) noexcept {
   if (tensor.device.is_host() && begin < end) {
     prefer_huge_pages(reinterpret_cast<void*>(begin), end - begin);
   }
+}
+
+void advise_huge_pages_if_new(const Tensor& tensor) noexcept {
+  if (!tensor.device.is_host() || tensor.bytes() < huge_page_bytes) return;
+  const Range range = tensor.range();
+  const std::uintptr_t first = round_up(range.begin, huge_page_bytes);
+  if (range.end - range.begin == tensor.bytes() && first + huge_page_bytes <= range.end &&
+      lacks_pages(first, huge_page_bytes)) {
+    advise_huge_pages(tensor);
+  }
+}
+
+void fault_in(void* data, std::size_t bytes) noexcept {
+  constexpr std::size_t shortest_run = 128 << 10;
+  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which older headers lack
+  if (bytes < shortest_run) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t begin = round_up(address, static_cast<std::size_t>(getpagesize()));
+  const std::size_t length = address + bytes - begin;
+  // Kernels before 5.14 refuse this, and the writes then fault the pages in.
+  if (lacks_pages(begin, std::min(length, huge_page_bytes)))
+    std::ignore = madvise(reinterpret_cast<void*>(begin), length, populate_write);
 }
 
 }  // namespace headrace

@@ -62,11 +62,11 @@ std::size_t bytes_to_line(const std::byte* address) {
 }
 
 // Copies whole cache lines to an aligned `dst`, bypassing the cache. If `with_echo` is set, it also
-// copies them to `echo`.
-template <bool with_echo>
+// copies them to `echo`. If `is_read_once` is set, the source stays out of the outer caches too.
+template <bool with_echo, bool is_read_once = false>
 void stream_lines(std::byte* dst, const std::byte* src, std::size_t bytes, std::byte* echo) {
   for (std::size_t line = 0; line < bytes; line += line_bytes) {
-    __builtin_prefetch(src + line + prefetch_bytes);
+    __builtin_prefetch(src + line + prefetch_bytes, 0, is_read_once ? 0 : 3);
     for (std::size_t at = line; at < line + line_bytes; at += sizeof(Vector)) {
       Vector value;
       std::memcpy(&value, src + at, sizeof value);
@@ -203,33 +203,59 @@ bool has_nan(const std::byte* data, std::size_t bytes, DType dtype) {
   return test.magnitudes != 0 && finds_nan(data, bytes, test);
 }
 
+// Copies a run past the cache unless it is in place, and adds it to the hash. Returns whether the
+// test finds NaN in it.
+template <bool is_read_once>
+bool copy_and_hash(XXH3_state_t& state, std::byte* dst, const std::byte* src, std::size_t left,
+                   NanTest test) {
+  alignas(line_bytes) std::byte tile[tile_bytes];  // NOLINT(modernize-avoid-c-arrays): see the top
+  bool found = false;
+  while (left > 0) {
+    std::size_t bytes = left;
+    const std::byte* stored = dst;
+    if (src != dst) {
+      if (const std::size_t head = bytes_to_line(dst); head > 0 || left < line_bytes) {
+        bytes = head > 0 ? least(head, left) : left;
+        std::memcpy(dst, src, bytes);
+      } else {
+        bytes = least(left / line_bytes * line_bytes, tile_bytes);
+        stream_lines<true, is_read_once>(dst, src, bytes, tile);
+        stored = tile;
+      }
+    }
+    XXH3_64bits_update(&state, stored, bytes);
+    if (test.magnitudes != 0 && finds_nan(stored, bytes, test)) found = true;
+    dst += bytes;
+    src += bytes;
+    left -= bytes;
+  }
+  return found;
+}
+
 std::uint64_t gather(std::byte* dst, Run* runs, std::size_t count) {
   XXH3_state_t state{};
   XXH3_64bits_reset(&state);
-  alignas(line_bytes) std::byte tile[tile_bytes];  // NOLINT(modernize-avoid-c-arrays): see the top
-
   for (std::size_t i = 0; i < count; ++i) {
-    const std::byte* src = runs[i].data;
-    const NanTest test = nan_test_for(runs[i].scan_as);
-    for (std::size_t left = runs[i].bytes; left > 0;) {
-      std::size_t bytes = left;
-      const std::byte* stored = dst;
-      if (src != dst) {
-        if (const std::size_t head = bytes_to_line(dst); head > 0 || left < line_bytes) {
-          bytes = head > 0 ? least(head, left) : left;
-          std::memcpy(dst, src, bytes);
-        } else {
-          bytes = least(left / line_bytes * line_bytes, tile_bytes);
-          stream_lines<true>(dst, src, bytes, tile);
-          stored = tile;
-        }
-      }
-      XXH3_64bits_update(&state, stored, bytes);
-      if (test.magnitudes != 0 && finds_nan(stored, bytes, test)) runs[i].has_nan = true;
-      dst += bytes;
-      src += bytes;
-      left -= bytes;
+    Run& run = runs[i];
+    if (copy_and_hash<false>(state, dst, run.data, run.bytes, nan_test_for(run.scan_as)))
+      run.has_nan = true;
+    dst += run.bytes;
+  }
+  publish_stores();
+  return XXH3_64bits_digest(&state);
+}
+
+std::uint64_t scatter(const std::byte* src, const Destination* destinations, std::size_t count) {
+  XXH3_state_t state{};
+  XXH3_64bits_reset(&state);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto [dst, bytes] = destinations[i];
+    if (dst == nullptr) {
+      XXH3_64bits_update(&state, src, bytes);
+    } else {
+      copy_and_hash<true>(state, dst, src, bytes, {});
     }
+    src += bytes;
   }
   publish_stores();
   return XXH3_64bits_digest(&state);
@@ -262,7 +288,7 @@ void HEADRACE_ISA_CAST(std::byte* dst, DType to, const std::byte* src, DType fro
                        std::size_t count);
 
 extern const Kernels HEADRACE_ISA{
-    HEADRACE_ISA_NAME, copy_boxes,          checksum, gather,           has_nan,
+    HEADRACE_ISA_NAME, copy_boxes,          checksum, gather,           scatter, has_nan,
     fingerprint,       HEADRACE_ISA_REDUCE, relay,    HEADRACE_ISA_CAST};
 
 }  // namespace headrace::simd

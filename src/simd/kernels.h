@@ -26,6 +26,12 @@ struct Run {
   bool has_nan = false;
 };
 
+// One contiguous destination of `scatter`. If it is null, its bytes are only read.
+struct Destination {
+  std::byte* data;
+  std::size_t bytes;
+};
+
 // Describes a reduction, which combines the sources element by element, from first to last. Floats
 // narrower than 32 bits are rounded once, at the end. The reduction must be defined for the dtype.
 struct Reduce {
@@ -54,6 +60,10 @@ struct Kernels {
   // Each byte is loaded once, so the checksum matches the copy even if the source is changing. A
   // run that is already at its destination is only read.
   std::uint64_t (*gather)(std::byte* dst, Run* runs, std::size_t count);
+  // Deals consecutive bytes from `src` to the destinations, and returns their checksum. It keeps
+  // both ends out of the cache. A device that fills `src` again is slowed by cached lines.
+  std::uint64_t (*scatter)(const std::byte* src, const Destination* destinations,
+                           std::size_t count);
   // Returns true if any of these elements is NaN.
   bool (*has_nan)(const std::byte* data, std::size_t bytes, DType dtype);
   // Returns the sum of hr_fingerprint_term over whole words, the first of which has index

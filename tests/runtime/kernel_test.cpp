@@ -61,6 +61,27 @@ TEST_P(EachBuild, GatherLaysRunsEndToEndAndHashesThemAtEveryAlignment) {
   }
 }
 
+TEST_P(EachBuild, ScatterDealsOutBytesAndHashesThoseThatItSkipsToo) {
+  const Bytes source = noise(30'000, 1);
+  Random random(1);
+  for (std::size_t round = 0; round < 64; ++round) {
+    Bytes actual = noise(31'000, 2);
+    Bytes expected = actual;
+    std::vector<simd::Destination> destinations(random.below(6));
+    std::size_t taken = 0;
+    for (std::size_t at = round; simd::Destination& each : destinations) {
+      each = {random.one_in(4) ? nullptr : &actual[at],
+              random.below(random.one_in(2) ? 130 : 5000)};
+      if (each.data != nullptr) std::memcpy(&expected[at], &source[taken], each.bytes);
+      taken += each.bytes;
+      at += each.bytes + random.below(64);
+    }
+    ASSERT_EQ(kernels.scatter(source.data(), destinations.data(), destinations.size()),
+              XXH3_64bits(source.data(), taken));
+    ASSERT_TRUE(same(actual, expected)) << "round " << round;
+  }
+}
+
 TEST_P(EachBuild, NanIsFoundInAnyElementAndInfinityIsNot) {
   struct Format {
     DType dtype;

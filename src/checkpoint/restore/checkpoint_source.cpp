@@ -8,6 +8,41 @@
 #include "simd/kernels.h"
 
 namespace headrace {
+namespace {
+
+const std::byte* source_of(const hr_box& copy) { return static_cast<const std::byte*>(copy.src); }
+
+// Returns whether the copies are a few contiguous runs, in the order of their sources, and take no
+// byte twice. Many short runs are faster to copy in a pass of their own.
+bool are_few_runs(std::span<const hr_box> copies) {
+  constexpr std::size_t most = 32;
+  const auto overlap = [](const hr_box& a, const hr_box& b) {
+    return source_of(a) + a.run > source_of(b);
+  };
+  return !copies.empty() && copies.size() <= most &&
+         std::ranges::all_of(copies, [](const hr_box& copy) { return copy.rank == 0; }) &&
+         std::ranges::adjacent_find(copies, overlap) == copies.end();
+}
+
+// Returns the checksum of a chunk, and makes the parts of those runs that lie in it.
+std::uint64_t scatter_chunk(const std::byte* chunk, std::size_t bytes,
+                            std::span<const hr_box> runs) {
+  std::vector<simd::Destination> destinations;
+  const std::byte* next = chunk;
+  for (const hr_box& run : runs) {
+    const std::byte* const begin = std::max(source_of(run), chunk);
+    const std::byte* const end = std::min(source_of(run) + run.run, chunk + bytes);
+    if (begin >= end) continue;
+    destinations.push_back({nullptr, static_cast<std::size_t>(begin - next)});
+    destinations.push_back({static_cast<std::byte*>(run.dst) + (begin - source_of(run)),
+                            static_cast<std::size_t>(end - begin)});
+    next = end;
+  }
+  destinations.push_back({nullptr, static_cast<std::size_t>(chunk + bytes - next)});
+  return simd::kernels().scatter(chunk, destinations.data(), destinations.size());
+}
+
+}  // namespace
 
 ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record,
                                  Metadata::Fetch fetch) try
@@ -64,26 +99,25 @@ void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to
 }
 
 void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
-                            std::byte* copy) const try {
+                            std::span<const hr_box> copies) const try {
   if (is_foreign_) {
     if (crcs_ != nullptr) crcs_->take(begin, end, data);
-    const hr_box whole{copy, data, end - begin, 0, {}, {}, {}};
-    if (copy != nullptr) simd::kernels().copy_boxes(&whole, 1, true);
-    return;
+    return simd::kernels().copy_boxes(copies.data(), copies.size(), true);
   }
-  const simd::Kernels& kernels = simd::kernels();
+  const bool in_one_pass = are_few_runs(copies);
   const auto& checksums = record_.checksums_at ? fetched_checksums_ : record_.checksums;
   if (checksums.size() != record_.chunks()) fail(Kind::damaged, "its checksums cannot be read");
   for (std::uint64_t at = begin; at < end; at += record_.chunk_bytes) {
     const std::size_t bytes = std::min(record_.chunk_bytes, end - at);
-    simd::Run chunk{data + (at - begin), bytes};
-    const std::uint64_t checksum = copy != nullptr ? kernels.gather(copy + (at - begin), &chunk, 1)
-                                                   : kernels.checksum(chunk.data, bytes);
+    const std::byte* const chunk = data + (at - begin);
+    const std::uint64_t checksum =
+        in_one_pass ? scatter_chunk(chunk, bytes, copies) : simd::kernels().checksum(chunk, bytes);
     if (checksum != checksums[at / record_.chunk_bytes]) {
       fail(Kind::damaged, "the ", bytes, " bytes from offset ", record_.header_bytes + at,
            " do not match their checksum");
     }
   }
+  if (!in_one_pass) simd::kernels().copy_boxes(copies.data(), copies.size(), true);
 } catch (const Error& error) {
   rethrow_with_path(path_, error);
 }

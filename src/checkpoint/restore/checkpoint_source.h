@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "checkpoint/restore/crc_check.h"
 #include "checkpoint/restore/metadata.h"
@@ -40,10 +41,10 @@ class ChecksummedFile {
   // Reads the range, which the caller must then `check`. For Io::direct, `to` must be aligned to
   // `io_alignment`, and have room for the size rounded up to that.
   void read(std::uint64_t begin, std::uint64_t end, std::byte* to, Io io) const;
-  // Compares what `read` gave with the checksums. If `copy` is given, the same pass over the bytes
-  // copies them there, which is why reading and checking are separate calls.
+  // Compares what `read` gave with the checksums, and makes the host's `copies` from those bytes.
+  // Where it can, one pass does both, which is why reading and checking are separate calls.
   void check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
-             std::byte* copy = nullptr) const;
+             std::span<const hr_box> copies = {}) const;
 
  private:
   void compare_size_and_header() const;

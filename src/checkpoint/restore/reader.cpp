@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/process.h"
+#include "memory/pages.h"
 #include "memory/pool.h"
 #include "trace/timeline.h"
 #include "transfer/batched_copy.h"
@@ -134,19 +135,18 @@ class Reader {
   // Reads, checks and places one range. Returns true if an upload to a device now holds the block.
   bool perform(const CoalescedRead& read, const Block& block) {
     if (read_in_place(read, block)) return false;
+    std::vector<hr_box> on_host = boxes_for(Device(), read, block);
+    if (!std::ranges::is_sorted(on_host, {}, &hr_box::src))
+      std::ranges::sort(on_host, {}, &hr_box::src);
+    for (const hr_box& box : on_host) {
+      if (box.rank == 0) fault_in(box.dst, box.run);
+    }
     {
       const timeline::Span span("read", read.end - read.begin);
       read.file->read(read.begin, read.end, block->data(), read.cached ? Io::buffered : Io::direct);
     }
     const timeline::Span span("check and place");
-    const std::vector<hr_box> on_host = boxes_for(Device(), read, block);
-    if (on_host.size() == 1 && on_host.front().run == read.end - read.begin) {
-      read.file->check(read.begin, read.end, block->data(),
-                       static_cast<std::byte*>(on_host.front().dst));
-    } else {
-      read.file->check(read.begin, read.end, block->data());
-      copy_now(on_host, true);
-    }
+    read.file->check(read.begin, read.end, block->data(), on_host);
     for (const ReadItem* each : read.items) {
       if (each->is_cast()) each->cast(read.begin, read.end, block->data());
     }

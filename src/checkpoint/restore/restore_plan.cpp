@@ -5,6 +5,7 @@
 #include <map>
 #include <string_view>
 #include <tuple>
+#include <unordered_map>
 
 #include "base/errors.h"
 #include "checkpoint/restore/foreign_source.h"
@@ -110,10 +111,9 @@ RestorePlan plan_restore(Checkpoint& checkpoint, State& state, const RestoreOpti
 }
 
 void check_targets(Checkpoint& checkpoint, RestorePlan& plan) {
-  using View = std::tuple<const void*, DType, Dims, Dims>;
-  std::map<View, std::size_t> filled;  // The position of the first target with each view.
-  std::vector<Checkpoint::Target> kept;
-  kept.reserve(plan.targets.size());
+  // The position of each target that has been kept, by its address.
+  std::unordered_multimap<const void*, std::size_t> filled(plan.targets.size());
+  std::size_t kept = 0;
   const auto is_dropped = [&](const Checkpoint::Target& target) {
     const auto& [id, tensor, path, portion, cast] = target;
     const auto refuse = [&](const auto&... why) {
@@ -122,17 +122,24 @@ void check_targets(Checkpoint& checkpoint, RestorePlan& plan) {
     };
     if (const auto misfit = checkpoint.misfit(target)) return refuse(*misfit);
     if (tensor.bytes() == 0) return true;
-    const auto [first, is_new] =
-        filled.try_emplace({tensor.data, tensor.dtype, tensor.shape, tensor.strides}, kept.size());
-    if (is_new) return false;
-    const Checkpoint::Target& other = kept[first->second];
+    const auto [begin, end] = filled.equal_range(tensor.data);
+    const auto first = std::find_if(begin, end, [&](const auto& each) {
+      const Tensor& a = plan.targets[each.second].tensor;
+      const Tensor& b = target.tensor;
+      return std::tie(a.dtype, a.shape, a.strides) == std::tie(b.dtype, b.shape, b.strides);
+    });
+    if (first == end) return false;
+    const Checkpoint::Target& other = plan.targets[first->second];
     if (other.id == id || would_get_equal_bytes(checkpoint, other, target)) return true;
     return refuse("is tied to ", other.path, ", but was saved with other values");
   };
   for (Checkpoint::Target& target : plan.targets) {
-    if (!is_dropped(target)) kept.push_back(std::move(target));
+    if (is_dropped(target)) continue;
+    filled.emplace(target.tensor.data, kept);
+    if (Checkpoint::Target& place = plan.targets[kept++]; &place != &target)
+      place = std::move(target);
   }
-  plan.targets = std::move(kept);
+  plan.targets.resize(kept);
 }
 
 }  // namespace headrace
