@@ -13,6 +13,7 @@ import torch
 from support import assert_same
 
 import headrace as hr
+from headrace._state._type_registry import TypeHandler, register_type
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -120,3 +121,18 @@ def test_paddles_weights_open_in_numpy_alone(script):
         PADDLE_WEIGHTS,
         ("float32", PADDLE_HALF),
     ]
+
+
+def test_a_kind_of_node_from_a_later_release_is_refused_by_name(tmp_path):
+    class Later:
+        pass
+
+    register_type(Later, TypeHandler(lambda _entry, _value, _path: {"hologram": [1]}))
+    with hr.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {"nested": {"x": Later()}, "plain": 3})
+        assert ckpt.load(only="plain") == {"plain": 3}
+        with pytest.raises(hr.Error, match="hologram"):
+            ckpt.load()
+        for live in (0, torch.zeros(1), {"a": torch.zeros(1)}):
+            with pytest.raises(hr.Error, match="hologram"):
+                ckpt.restore({"nested": {"x": live}})
