@@ -160,12 +160,13 @@ void JsonReader::scan_number() {
 }
 
 std::uint64_t JsonReader::count_up_to(std::uint64_t most) {
-  const std::string_view value = skip();
+  const std::string_view json = skip();
+  const std::span<const char> value = json;
   const char* const end = value.data() + value.size();
   std::uint64_t number = 0;
   const auto [stop, error] = std::from_chars(value.data(), end, number);
   if (stop != end || error != std::errc() || number > most)
-    fail(kind_, value.substr(0, 40), " is not a size, index or count");
+    fail(kind_, json.substr(0, 40), " is not a size, index or count");
   return number;
 }
 
