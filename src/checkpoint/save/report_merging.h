@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <unordered_map>
 #include <utility>
 
@@ -48,9 +49,12 @@ struct RankGroup {
   // Returns the pieces of the tensor at this position among those of the part.
   [[nodiscard]] std::string_view pieces_of(std::size_t position) const {
     std::array<std::uint32_t, 2> bounds{};
-    const std::size_t at = part.size() - ((position + 2) * sizeof(std::uint32_t));
-    part.copy(reinterpret_cast<char*>(bounds.data()), sizeof bounds, at);
+    std::memcpy(bounds.data(), bounds_at(position), sizeof bounds);
     return part.substr(bounds[1], bounds[0] - bounds[1]);
+  }
+
+  [[nodiscard]] const char* bounds_at(std::size_t position) const {
+    return &part[part.size() - ((position + 2) * sizeof(std::uint32_t))];
   }
 };
 

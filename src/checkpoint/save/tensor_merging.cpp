@@ -195,7 +195,14 @@ class TensorMerger {
     coordinates_.clear();
     std::pair<std::string_view, int> first_tie;
     for (const ReportedTensor* tensor : tensors) {
-      for (const RankGroup& group : tensor->schema->shards.all) {
+      for (std::span ahead = tensor->schema->shards.all; !ahead.empty(); ahead = ahead.subspan(1)) {
+        // Each rank's report is on pages of its own, and thousands of them do not stay in the
+        // cache.
+        if (constexpr std::size_t distance = 8; ahead.size() > 2 * distance) {
+          __builtin_prefetch(ahead[2 * distance].bounds_at(tensor->position));
+          __builtin_prefetch(ahead[distance].pieces_of(tensor->position).data());
+        }
+        const RankGroup& group = ahead.front();
         for (std::string_view in = group.pieces_of(tensor->position); !in.empty();) {
           const auto [place, is_shared] = places_.take(in, group.first_rank);
           const std::uint64_t tie = wire::take_number(in);
