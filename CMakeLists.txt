@@ -54,9 +54,10 @@ if(HEADRACE_SANITIZE)
 endif()
 
 function(headrace_add_kernels isa)
-  add_library(headrace_${isa} OBJECT src/simd/kernels.cpp src/simd/reduce.cpp)
+  add_library(headrace_${isa} OBJECT src/simd/copy.cpp src/simd/kernels.cpp src/simd/reduce.cpp)
   target_compile_definitions(headrace_${isa} PRIVATE
-    HEADRACE_ISA=${isa} HEADRACE_ISA_NAME="${isa}" HEADRACE_ISA_REDUCE=reduce_${isa}
+    HEADRACE_ISA=${isa} HEADRACE_ISA_NAME="${isa}"
+    HEADRACE_ISA_COPY=copy_${isa} HEADRACE_ISA_REDUCE=reduce_${isa}
     HEADRACE_ISA_CAST=cast_${isa})
   target_compile_options(headrace_${isa} PRIVATE
     -O3 -fopenmp-simd -ffp-contract=off -fno-trapping-math ${ARGN})

@@ -9,6 +9,7 @@
 #include "host/host_stream.h"
 #include "runtime/builtin_backends.h"
 #include "simd/kernels.h"
+#include "transfer/host_copy.h"
 
 namespace headrace {
 namespace {
@@ -52,15 +53,7 @@ hr_status on_stream(hr_stream stream, std::span<const Item> items, const Work& w
 
 hr_status copy_boxes(int32_t /*device*/, hr_stream stream, hr_direction /*direction*/,
                      const hr_box* boxes, size_t count) {
-  return on_stream(stream, std::span(boxes, count), [](std::span<const hr_box> batch) {
-    std::uint64_t total = 0;
-    for (const hr_box& box : batch) {
-      std::uint64_t bytes = box.run;
-      for (std::uint64_t axis = 0; axis < box.rank; ++axis) bytes *= box.extent[axis];
-      total += bytes;
-    }
-    simd::kernels().copy_boxes(batch.data(), batch.size(), total >= simd::bypass_cache_bytes);
-  });
+  return on_stream(stream, std::span(boxes, count), &copy_on_host);
 }
 
 }  // namespace

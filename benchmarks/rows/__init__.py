@@ -25,6 +25,7 @@ HOST = {
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),
     "open": _row("opening:measure", "hr.open, beside torch.load, dcp.load and safetensors", 7, 45),
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
+    "device-calls": _row("device_calls:measure", "host time of GPU calls, with no GPU", 9, 20),
     "all-reduce": _row("all_reduce:measure", "all-reduce from C++, beside Open MPI", 15, 60),
     "collectives": _row("collectives:measure", "torch.distributed, beside Gloo", 15, 60),
     "host-time": _row("host_time:measure", "the host's time in collectives on a device", 25, 15),

@@ -1,5 +1,6 @@
-// Copies between tensors. Every call checks all its arguments before it writes anything, returns
-// without waiting, and keeps both ends alive. Wait for the task before you write to a source.
+// Copies between tensors. Every call checks all its arguments before it writes anything, and keeps
+// both ends alive. It returns without waiting, except that the caller itself makes a short copy on
+// the host that has nothing to wait for. Wait for the task before you write to a source.
 #pragma once
 
 #include <optional>
@@ -16,7 +17,8 @@ namespace headrace {
 // conflicting tasks as well.
 struct Order {
   // The copy runs on this stream. The default is one of the library's side streams: there is one
-  // for each device and direction, and another for short copies.
+  // for each device and direction, and another for short copies. A copy of a few microseconds on or
+  // to a device runs on the borrowed stream that it follows, if it would not hold that stream up.
   std::optional<Stream> stream{};
   // The copy waits for the work that is now queued on these streams.
   std::vector<Stream> follows{};

@@ -107,6 +107,8 @@ class ExchangeReader : public TensorReader {
 struct TensorOffsets {
   std::size_t impl;
   std::size_t storage;
+  std::size_t version_counter;
+  std::size_t version;  // This one is within the object that `version_counter` points to.
   std::size_t dtype;
   std::size_t dispatch_keys;
   std::uint64_t lazy_keys;  // These bits mark a lazily conjugated or negated view.
@@ -139,6 +141,16 @@ class TorchReader final : public ExchangeReader {
   // The views hold the storage, since assigning to `tensor.data` releases a tensor's memory.
   void hold(nb::handle object, const Tensor& tensor, Views& views) const override {
     StorageHolds::of(views).add(call(hooks.owner_of, object), storage_, tensor);
+  }
+
+  [[nodiscard]] bool note_write(nb::handle object) const override {
+    if (!tensor_) return false;
+    const auto* impl = field_at<const void*>(object.ptr(), tensor_->impl);
+    // An inference tensor has no counter.
+    if (auto* counter = field_at<std::byte*>(impl, tensor_->version_counter)) {
+      ++std::atomic_ref(*reinterpret_cast<std::uint32_t*>(counter + tensor_->version));
+    }
+    return true;
   }
 
  private:
@@ -180,7 +192,7 @@ void bind_framework_readers(nb::module_& module) {
   using Hooks = TensorReader::Hooks;
   using Offset = std::size_t;
   nb::class_<TensorOffsets>(module, "TensorOffsets")
-      .def(nb::init<Offset, Offset, Offset, Offset, std::uint64_t>());
+      .def(nb::init<Offset, Offset, Offset, Offset, Offset, Offset, std::uint64_t>());
   nb::class_<ArrayReader, TensorReader>(module, "ArrayReader")
       .def(nb::init<Hooks, const nb::type_object&>());
   nb::class_<ExchangeReader, TensorReader>(module, "ExchangeReader")

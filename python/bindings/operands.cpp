@@ -85,17 +85,16 @@ void Operands::read(nb::handle tensor, bool writable) {
 
 void Operands::note_writes(std::size_t first) const {
   const std::vector<Item>& items = buffers_->items;
-  for (std::size_t end = first; first < items.size(); first = end) {
-    const nb::object& note_write = items[first].reader->hooks.note_write;
-    while (end < items.size() && items[end].reader->hooks.note_write.is(note_write)) ++end;
-    if (note_write.is_none()) continue;
-    const nb::object run = nb::steal(PyTuple_New(static_cast<Py_ssize_t>(end - first)));
-    if (!run.is_valid()) throw nb::python_error();
-    for (std::size_t i = first; i < end; ++i) {
-      PyTuple_SET_ITEM(run.ptr(), static_cast<Py_ssize_t>(i - first),
-                       items[i].object.inc_ref().ptr());
+  while (first < items.size()) {
+    const TensorReader& reader = *items[first].reader;
+    if (reader.note_write(items[first].object)) {
+      ++first;
+      continue;
     }
-    call(note_write, run);
+    nb::list run;
+    while (first < items.size() && items[first].reader == &reader)
+      run.append(items[first++].object);
+    call(reader.hooks.note_write, run);
   }
 }
 

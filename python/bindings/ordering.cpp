@@ -21,10 +21,10 @@ std::vector<Stream> streams_in(const nb::object& list) {
   return streams;
 }
 
-std::vector<Stream> streams_in_use() {
+std::vector<Stream> streams_in_use(std::optional<Device> except = {}) {
   static const nb::handle find =
       package_function("headrace._framework._frameworks", "streams_in_use");
-  return streams_in(call(find));
+  return streams_in(call(find, except ? name_of(*except) : nb::handle(Py_None)));
 }
 
 // Drops the streams that are capturing a graph, whose work does not run now.
@@ -61,10 +61,18 @@ MaybePinned tensors_of(const Views* views) {
 
 }  // namespace
 
+nb::handle name_of(Device device) {
+  static auto& known = *new std::vector<std::pair<Device, nb::handle>>;
+  for (const auto& [each, name] : known) {
+    if (each == device) return name;
+  }
+  return known.emplace_back(device, nb::cast(device.name()).release()).second;
+}
+
 std::vector<Stream> current_streams(Device device) {
   static const nb::handle find =
       package_function("headrace._framework._frameworks", "current_streams");
-  return streams_in(call(find, nb::cast(device.name())));
+  return streams_in(call(find, name_of(device)));
 }
 
 std::vector<Stream> streams_to_follow(std::initializer_list<MaybePinned> ends) {
@@ -94,9 +102,8 @@ Order order_for(nb::handle stream, std::optional<Device> device,
   if (std::ranges::all_of(ends, [](const MaybePinned& end) { return end.tensors.empty(); })) {
     return order;
   }
-  std::vector<Stream> others = streams_in_use();
-  std::erase_if(others, [&](const Stream& each) { return each.device() == device; });
-  for (Stream& each : if_pinned(std::move(others), ends)) order.follows.push_back(std::move(each));
+  for (Stream& each : if_pinned(streams_in_use(device), ends))
+    order.follows.push_back(std::move(each));
   return order;
 }
 

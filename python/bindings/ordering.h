@@ -20,6 +20,9 @@ struct MaybePinned {
   bool known_pinned = false;
 };
 
+// Returns a device's name as a Python string, which lives for good.
+nb::handle name_of(Device device);
+
 // Returns each framework's current stream on a device that one of its tensors is on.
 std::vector<Stream> current_streams(Device device);
 

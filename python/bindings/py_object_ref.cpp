@@ -41,6 +41,7 @@ std::shared_ptr<PyObjectRef> PyObjectRef::of(nb::object object) {
 void PyObjectRef::stop_scheduling() { exiting = true; }
 
 void PyObjectRef::drop_released() {
+  if (waiting.load(std::memory_order_acquire) == nullptr) return;
   for (PyObjectRef* next = waiting.exchange(nullptr); next != nullptr;) {
     const std::unique_ptr<PyObjectRef> hold(next);
     next = hold->next_;

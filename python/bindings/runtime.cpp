@@ -40,6 +40,15 @@ void release_device_memory(const PyTask& self) {
   check_destination(self);
 }
 
+void order_after(PyTask& self, const Stream& stream) {
+  PyObjectRef::drop_released();
+  {
+    const nb::gil_scoped_release released;
+    self.task.wait_on(stream);
+  }
+  self.note_ordered(stream);
+}
+
 void bind_task(nb::module_& module) {
   nb::class_<PyTask>(module, "Task")
       .def(nb::init<>())
@@ -54,7 +63,8 @@ void bind_task(nb::module_& module) {
       .def("wait",
            [](PyTask& self, double seconds) {
              const auto wait_for = [&](auto timeout) { return self.task.wait_for(timeout); };
-             if (!release_objects_if(wait_interruptibly(wait_for, seconds), self)) return false;
+             const bool ended = !self.task.state() || wait_interruptibly(wait_for, seconds);
+             if (!release_objects_if(ended, self)) return false;
              check_destination(self);
              self.written.clear();
              return true;
@@ -67,13 +77,10 @@ void bind_task(nb::module_& module) {
            [](const PyTask& self) {
              wait_interruptibly([&](auto timeout) { return self.task.settle_for(timeout); });
            })
-      .def("wait_on", [](PyTask& self, const Stream& stream) {
-        PyObjectRef::drop_released();
-        {
-          const nb::gil_scoped_release released;
-          self.task.wait_on(stream);
-        }
-        self.note_ordered(stream);
+      .def("wait_on", &order_after)
+      .def("wait_on_current", [](PyTask& self, const nb::list& streams) {
+        for (const nb::handle stream : streams) order_after(self, nb::cast<const Stream&>(stream));
+        release_device_memory(self);
       });
 }
 

@@ -84,6 +84,8 @@ void TensorReader::hold(nb::handle object, const Tensor& /*tensor*/, Views& view
   views.owners.append(call(hooks.owner_of, object));
 }
 
+bool TensorReader::note_write(nb::handle /*object*/) const { return hooks.note_write.is_none(); }
+
 bool TensorReader::locate(nb::handle /*object*/, bool /*writable*/, Layout& /*out*/) const {
   return false;
 }

@@ -45,6 +45,9 @@ class TensorReader {
   [[nodiscard]] virtual bool is_guarded(nb::handle /*object*/) const { return false; }
   // Makes `views` keep the memory of a tensor that `read` has described as `tensor`.
   virtual void hold(nb::handle object, const Tensor& tensor, Views& views) const;
+  // Tells autograd of a write to a tensor that `read` has described. Returns false if that takes a
+  // call of the `note_write` hook.
+  [[nodiscard]] virtual bool note_write(nb::handle object) const;
 
   const Hooks hooks;
 

@@ -27,20 +27,6 @@ void extend(Views& views, const nb::iterable& rows, bool strides_in_bytes,
   views.owners.append(owner);
 }
 
-// Returns row-major views with the shapes of `like`, packed end to end at `address`.
-Views packed_like(const Views& like, std::uintptr_t address, Device device,
-                  const nb::object& owner) {
-  Views packed;
-  packed.tensors.reserve(like.tensors.size());
-  for (const Tensor& tensor : like.tensors) {
-    packed.tensors.push_back(
-        Tensor::over(reinterpret_cast<void*>(address), tensor.dtype, tensor.shape, device));
-    address += tensor.bytes();
-  }
-  packed.owners.append(owner);
-  return packed;
-}
-
 }  // namespace
 
 DType parse_dtype(std::string_view name) {
@@ -77,8 +63,6 @@ void bind_views(nb::module_& module) {
       .def(nb::init<>())
       .def("extend", &extend)
       .def("hold", [](Views& self, const nb::object& owner) { self.owners.append(owner); })
-      .def_ro("known_pinned", &Views::known_pinned)
-      .def("packed", &packed_like)
       .def("snapshot_bytes",
            [](const Views& self, Device device) {
              std::size_t total = 0;

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,22 @@ def _describe(array: Array, writable: bool) -> Description:
     return array, (array.ctypes.data, dtype, array.shape, array.strides, _HOST), False
 
 
+def _empty(like: Array, shape: Sequence[int]) -> Array:
+    return np.empty(shape, like.dtype)
+
+
+def _empty_like(arrays: list[Array], _size: int, device: str) -> list[Array]:
+    if device != "cpu":
+        raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
+    # The last argument is `subok`. A loop, or a keyword, would cost more than a small copy.
+    return list(map(np.empty_like, arrays, repeat(None), repeat("K"), repeat(False)))
+
+
 class _Arrays:
     """Implements `Tensors`."""
 
     def reader(self, _kind: type[Array]) -> _native.TensorReader:
-        hooks = _native.TensorHooks(_describe, None, None, self.empty, self.empty_like)
+        hooks = _native.TensorHooks(_describe, None, None, _empty, _empty_like)
         return _native.ArrayReader(hooks, np.ndarray)
 
     def aliases(self, _arrays: Sequence[Any]) -> list[Any]:
@@ -58,17 +70,6 @@ class _Arrays:
 
     def note_write(self, _tensors: Sequence[Array]) -> None:
         pass
-
-    def empty_like(
-        self, tensors: Sequence[Array], _views: _native.Views, device: str
-    ) -> tuple[Callable[[], list[Array]], _native.Views]:
-        if device != "cpu":
-            raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
-        arrays = [np.empty_like(array, subok=False) for array in tensors]
-        return arrays.copy, _native.describe(arrays)[0]
-
-    def empty(self, like: Array, shape: Sequence[int]) -> Array:
-        return np.empty(shape, like.dtype)
 
 
 class NumpyFramework(Framework):

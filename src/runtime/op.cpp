@@ -10,7 +10,7 @@
 namespace headrace {
 namespace {
 
-Task schedule(const Stream& stream, Op op, bool now) {
+Task schedule(const Stream& stream, Op op, bool now, bool is_brief = false) {
   const StreamPtr& state = stream.state();
   if (state->owner_process.inherited()) {
     fail(Kind::invalid, "this stream belongs to the parent process; make a new one after a fork");
@@ -22,7 +22,7 @@ Task schedule(const Stream& stream, Op op, bool now) {
     if (earlier.state() && earlier.state()->owner_process.inherited())
       earlier.settle();  // This throws unless the task ended before the fork.
   }
-  TaskPtr task = scheduler().submit(state, std::move(op));
+  TaskPtr task = scheduler().submit(state, std::move(op), is_brief);
   if ((now || state->borrowed) && task->phase == TaskState::Phase::waiting) {
     refuse_self_deadlock(*task);
     scheduler().await(*task, TaskState::Phase::issued);
@@ -59,6 +59,10 @@ Task submit(const Stream& stream, Op op) {
 }
 
 Task submit_now(const Stream& stream, Op op) { return schedule(stream, std::move(op), true); }
+
+Task submit_brief(const Stream& stream, Op op) {
+  return schedule(stream, std::move(op), true, !timeline::is_on());
+}
 
 std::vector<Task> conflicts(std::vector<Range> reads, std::vector<Range> writes) {
   std::vector<Task> tasks;

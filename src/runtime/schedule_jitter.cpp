@@ -8,11 +8,24 @@
 #include "base/errors.h"
 
 namespace headrace {
+namespace {
+
+const char* reorder_seed() noexcept {
+  const char* seed = std::getenv("HEADRACE_REORDER");
+  return seed != nullptr && *seed != '\0' ? seed : nullptr;
+}
+
+}  // namespace
+
+bool ScheduleJitter::is_on() noexcept {
+  static const bool on = reorder_seed() != nullptr;
+  return on;
+}
 
 std::unique_ptr<ScheduleJitter> ScheduleJitter::from_environment() {
   static std::atomic<unsigned> made = 0;
-  const char* seed = std::getenv("HEADRACE_REORDER");
-  if (seed == nullptr || *seed == '\0') return nullptr;
+  const char* seed = reorder_seed();
+  if (seed == nullptr) return nullptr;
   return std::make_unique<ScheduleJitter>(text(seed, "/", made++));
 }
 

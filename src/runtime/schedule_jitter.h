@@ -11,6 +11,8 @@ namespace headrace {
 // is not thread-safe.
 class ScheduleJitter {
  public:
+  // Returns true if HEADRACE_REORDER held a seed when this was first called.
+  static bool is_on() noexcept;
   // Returns an instance with its own random sequence, or null unless HEADRACE_REORDER holds a seed.
   static std::unique_ptr<ScheduleJitter> from_environment();
   explicit ScheduleJitter(const std::string& seed) : random_(std::hash<std::string>()(seed)) {}

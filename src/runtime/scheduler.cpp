@@ -29,6 +29,11 @@ TaskState* blocker_of(TaskState& task) {
   return nullptr;
 }
 
+// Has the end of a brief task noticed as soon as it comes. The caller holds the mutex.
+void hurry(const TaskState& task) {
+  if (task.is_brief && task.phase == Phase::issued) task.stream->watcher->hurry();
+}
+
 // Only collectives have `verify`, and their library may have to connect to other ranks before it
 // can queue one.
 bool issue_may_block(const TaskState& task) { return task.op.blocks || task.op.verify != nullptr; }
@@ -106,8 +111,9 @@ void note_device_work(TaskState& task, StreamState& stream, bool failed) {
 
 }  // namespace
 
-TaskPtr Scheduler::submit(const StreamPtr& stream, Op op) {
+TaskPtr Scheduler::submit(const StreamPtr& stream, Op op, bool is_brief) {
   auto task = std::make_shared<TaskState>();
+  task->is_brief = is_brief;
   task->device = stream->device;
   task->provisional = op.verify != nullptr;
   task->stream = stream;
@@ -150,6 +156,29 @@ std::vector<Dependency> Scheduler::conflicts(Access access) {
   return found;
 }
 
+bool Scheduler::conflicts_only_on(const StreamState* stream, Access access) {
+  std::vector<Dependency> found;  // These are destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  found = tracker_.find(access);
+  return std::ranges::all_of(found, [&](const Dependency& each) {
+    return each.task->event && each.task->stream.get() == stream;
+  });
+}
+
+bool Scheduler::order_directly(TaskState& task, const StreamState& stream) {
+  // The race check and the trace learn of a wait from its task.
+  if (!stream.borrowed || RaceCheck::is_on() || timeline::is_on()) return false;
+  if (&task.device.backend() != &stream.device.backend()) return false;
+  std::shared_ptr<Event> event;
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!task.event || !stream.waiting.empty()) return false;
+    if (task.stream.get() == &stream) return true;
+    event = task.event;
+  }
+  return !attempt([&] { event->order(stream.device, stream.handle); });
+}
+
 bool Scheduler::waits_for_this_thread(const TaskState& task) {
   if (OperationScope::current() == nullptr) return false;
   Dependents later(enclosing_runs());
@@ -174,6 +203,7 @@ bool Scheduler::failed(TaskState& task) {
 bool Scheduler::await(TaskState& task, Phase phase, Deadline deadline) {
   const auto reached = [&] { return task.phase >= phase; };
   std::unique_lock lock(mutex_);
+  hurry(task);
   if (deadline) return task.changed.wait_until(lock, *deadline, reached);
   task.changed.wait(lock, reached);
   return true;
@@ -202,6 +232,7 @@ void Scheduler::advance(std::vector<StreamPtr> streams, const TaskState* own) {
       if (TaskState* blocker = blocker_of(*task)) {
         auto& blocked = blocker->blocked;
         if (blocked.empty() || blocked.back() != stream) blocked.push_back(stream);
+        hurry(*blocker);
         break;
       }
       const bool may_stay = task.get() == own && streams.empty();
@@ -271,13 +302,15 @@ void Scheduler::issue_on_device(const TaskPtr& task, const StreamPtr& stream,
   const auto unwatched = attempt([&] {
     auto event = std::make_shared<Event>(stream->device, stream->handle);
     if (!stream->watcher) stream->watcher.emplace("hr-watch");
+    bool is_lazy = false;
     {
       const std::scoped_lock lock(mutex_);
+      is_lazy = task->is_brief && !failure && task->blocked.empty();
       task->failure = failure;
       if (!failure) task->event = event;
       enter(*task, Phase::issued, unblocked);
     }
-    stream->watcher->post(
+    ((*stream->watcher).*(is_lazy ? &Worker::post_lazily : &Worker::post))(
         [this, task, event, failure, &watched = *stream, unordered = refused ? events : Events()] {
           // After a failed call, the stream may not be waiting for these events, and the task must
           // not end before them.

@@ -26,9 +26,15 @@ class Scheduler {
 
   // Inside an operation of a host program, these three treat every task that waits for the
   // program's run as coming later, even if it was queued first.
-  TaskPtr submit(const StreamPtr& stream, Op op);
+  TaskPtr submit(const StreamPtr& stream, Op op, bool is_brief = false);
   std::vector<Dependency> conflicts(Access access);
   bool waits_for_this_thread(const TaskState& task);
+  // Returns true if each task that `access` has to wait for is on the vendor's queue of `stream`.
+  // With a null stream, it returns true if there is no such task.
+  bool conflicts_only_on(const StreamState* stream, Access access);
+  // Orders a borrowed stream after a task without making a task for that. Returns false if it
+  // cannot, because the task is not on a queue of the same back end, or has failed.
+  bool order_directly(TaskState& task, const StreamState& stream);
   // Returns true if no task is pending and none has ever failed, so that no access can have a
   // conflict. It takes no lock.
   [[nodiscard]] bool is_clear() const noexcept { return unfinished_ == 0 && !any_failed_; }
@@ -75,6 +81,11 @@ inline Scheduler& scheduler() { return per_process<Scheduler>(); }
 
 // Submits `op`, and blocks until it is on the vendor's queue, even if the stream is not borrowed.
 Task submit_now(const Stream& stream, Op op);
+
+// Submits an op that the device needs only microseconds for, outside any operation of a program.
+// Waking the stream's watcher would cost more than that, so unless something waits for the task,
+// its end may be noticed, and its `holds` dropped, up to `Worker::longest_delay` late.
+Task submit_brief(const Stream& stream, Op op);
 
 // Throws if waiting for `task` would deadlock, because it cannot end before the operation that this
 // thread is running.

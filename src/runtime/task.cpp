@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "base/parallel.h"
+#include "runtime/operation_scope.h"
 #include "runtime/scheduler.h"
 #include "runtime/stream_capture.h"
 #include "runtime/unobserved.h"
@@ -34,6 +36,9 @@ bool block(TaskState& task, Scheduler::Deadline deadline, bool poll) {
     std::chrono::nanoseconds limit = poll_time;
     if (deadline) limit = std::min(limit, *deadline - Clock::now());
     if (spin_until([&] { return scheduler().done(task); }, limit)) return true;
+  }
+  if (poll && task.takes_help) {
+    help_until([&] { return task.phase == Phase::ended || (deadline && Clock::now() >= *deadline); });
   }
   return scheduler().await(task, Phase::ended, deadline);
 }
@@ -91,7 +96,8 @@ void Task::wait_on(const Stream& stream) const {
     if (is_capturing(*stream.state())) state_->captured_at->order(stream.device(), stream.handle());
   } else if (!ended(*state_) && is_capturing(*stream.state())) {
     settle();  // A graph cannot wait for outside work, so that work must end first.
-  } else if (!ended(*state_)) {
+  } else if (!ended(*state_) && (OperationScope::current() != nullptr ||
+                                 !scheduler().order_directly(*state_, *stream.state()))) {
     const Task gate = submit(stream, {.after = {*this}});
     if (scheduler().failed(*gate.state())) {
       settle();

@@ -68,9 +68,13 @@ struct TaskState : std::enable_shared_from_this<TaskState> {
   std::unique_ptr<Event> captured_at;  // This is set if the task is part of a graph.
   Op op;  // Only the thread that issues, runs or ends the task uses this.
 
+  bool is_brief = false;  // This is set once, by `submit_brief`.
+
   std::atomic<Phase> phase = Phase::waiting;
   std::condition_variable changed;
   std::exception_ptr failure;  // This is constant once the task has ended.
+  // This is set for a copy on the host, which a waiting thread can help with.
+  std::atomic<bool> takes_help = false;
   std::atomic<bool> reported = false;
   // The mutex in unobserved.cpp guards these two.
   // This is set if the task was returned to the program.

@@ -27,10 +27,28 @@ void Worker::post(std::function<void()> job) {
   queue->changed.notify_one();
 }
 
+void Worker::post_lazily(std::function<void()> job) {
+  const auto queue = queue_;
+  std::unique_lock lock(queue->mutex);
+  queue->jobs.push_back(std::move(job));
+  queue->has_lazy_jobs = true;
+  if (queue->has_timer) return;
+  lock.unlock();
+  queue->changed.notify_one();
+}
+
+void Worker::hurry() { queue_->changed.notify_one(); }
+
 void Worker::Queue::serve() {
   for (;;) {
     std::unique_lock lock(mutex);
-    changed.wait(lock, [this] { return closed || !jobs.empty(); });
+    const auto has_work = [this] { return closed || !jobs.empty(); };
+    if (!has_work() && std::exchange(has_lazy_jobs, false)) {
+      has_timer = true;
+      changed.wait_for(lock, longest_delay, has_work);
+      has_timer = false;
+    }
+    changed.wait(lock, has_work);
     if (jobs.empty()) return;
     const auto job = std::move(jobs.front());
     jobs.pop_front();

@@ -1,6 +1,7 @@
 // A background thread with a queue of jobs.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -21,6 +22,13 @@ class Worker {
   ~Worker();
 
   void post(std::function<void()> job);
+  // Posts a job that may start up to `longest_delay` late. A stream of such jobs then wakes the
+  // thread by a timer, and costs the caller no system call.
+  void post_lazily(std::function<void()> job);
+  // Starts the lazily posted jobs now.
+  void hurry();
+
+  static constexpr std::chrono::microseconds longest_delay{250};
 
  private:
   // The queue is shared with the thread, which may outlive this object.
@@ -29,6 +37,8 @@ class Worker {
     std::condition_variable changed;
     std::deque<std::function<void()>> jobs;
     bool closed = false;
+    bool has_lazy_jobs = false;  // One was posted since the thread last began to wait.
+    bool has_timer = false;      // The thread is waiting, and will wake by itself.
 
     void serve();
   };

@@ -26,6 +26,8 @@ class Box {
   static Box row_by_row(const Tensor& dst, const Tensor& src);
 
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
+  // Returns the number of bytes in a row that are contiguous at both ends.
+  [[nodiscard]] std::size_t run() const noexcept { return run_; }
 
   // Appends to `out` the back-end copies that move bytes [begin, end) of this box.
   void lower(std::size_t begin, std::size_t end, std::vector<hr_box>& out) const;

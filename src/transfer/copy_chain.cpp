@@ -1,5 +1,7 @@
 #include "transfer/copy_chain.h"
 
+#include <atomic>
+#include <memory>
 #include <mutex>
 
 #include "runtime/task_state.h"
@@ -15,9 +17,29 @@ Stream alternate_of(StreamState& stream, const char* name) {
   return Stream(stream.alternate);
 }
 
+constexpr std::size_t long_op_bytes = 1 << 20;
+
+// A pending long op holds one of these in place of its own `holds`.
+struct LongOp {
+  struct Count {
+    std::atomic<std::size_t> pending = 0;
+  };
+
+  explicit LongOp(std::shared_ptr<const void> held) : holds(std::move(held)) { ++count.pending; }
+  LongOp(const LongOp&) = delete;
+  LongOp& operator=(const LongOp&) = delete;
+  ~LongOp() { --count.pending; }
+
+  Count& count = per_process<Count>();
+  std::shared_ptr<const void> holds;
+};
+
 }  // namespace
 
+bool CopyChain::is_any_long_pending() { return per_process<LongOp::Count>().pending > 0; }
+
 Task CopyChain::submit(Op op) {
+  if (op.bytes >= long_op_bytes) op.holds = std::make_shared<LongOp>(std::move(op.holds));
   StreamState& state = *stream_.state();
   // The byte count belongs to the stream, so many short chains in a row switch streams as one long
   // chain does. A device whose copies block needs no switch, since only one copy is ever queued.

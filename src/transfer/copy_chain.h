@@ -30,6 +30,9 @@ class CopyChain {
   // Orders the chain's stream after all the ops so far.
   void join();
 
+  // Returns true if any chain of this process has a pending op that a short copy may wait behind.
+  static bool is_any_long_pending();
+
   [[nodiscard]] const Task& last() const noexcept { return last_; }
 
  private:

@@ -68,26 +68,34 @@ bool share_a_byte(const Tensor& a, const Tensor& b) {
 struct Placed {
   Range range;
   std::size_t index;
+  std::uintptr_t reach = 0;  // This is the highest end among this and the earlier destinations.
 };
 
 // Sorts the destinations by address, to find those whose bounds intersect a range.
 class Destinations {
  public:
   explicit Destinations(std::span<const Tensor> tensors) : tensors_(tensors) {
+    placed_.reserve(tensors.size());
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       if (const Range range = tensors[i].range(); !range.empty()) placed_.push_back({range, i});
     }
-    std::ranges::sort(placed_, {}, [](const Placed& each) { return each.range.begin; });
-    for (const Placed& each : placed_) {
-      reach_.push_back(std::max(each.range.end, reach_.empty() ? 0 : reach_.back()));
+    const auto begin_of = [](const Placed& each) { return each.range.begin; };
+    if (!std::ranges::is_sorted(placed_, {}, begin_of)) std::ranges::sort(placed_, {}, begin_of);
+    std::uintptr_t reach = 0;
+    for (Placed& each : placed_) {
+      are_apart_ = are_apart_ && reach <= each.range.begin;
+      each.reach = reach = std::max(reach, each.range.end);
     }
   }
+
+  // Returns true if no two destinations have bounds that intersect.
+  [[nodiscard]] bool are_apart() const noexcept { return are_apart_; }
 
   // Returns the index of a destination other than `itself` that shares a byte with `tensor`.
   [[nodiscard]] std::optional<std::size_t> find_overlap(const Tensor& tensor,
                                                         std::optional<std::size_t> itself) const {
     const Range range = tensor.range();
-    auto at = placed_.begin() + (std::ranges::upper_bound(reach_, range.begin) - reach_.begin());
+    auto at = std::ranges::upper_bound(placed_, range.begin, {}, &Placed::reach);
     for (; at != placed_.end() && at->range.begin < range.end; ++at) {
       if (at->index != itself && at->range.intersects(range) &&
           share_a_byte(tensors_[at->index], tensor)) {
@@ -100,7 +108,7 @@ class Destinations {
  private:
   std::span<const Tensor> tensors_;
   std::vector<Placed> placed_;
-  std::vector<std::uintptr_t> reach_;  // Element i is the highest end among placed_[0..i].
+  bool are_apart_ = true;
 };
 
 }  // namespace
@@ -125,6 +133,7 @@ void refuse_overlap(std::span<const Tensor> dst, std::span<const Tensor> src) {
       fail(Kind::invalid, "elements of destination ", i,
            " overlap each other; use a contiguous one");
     }
+    if (destinations.are_apart()) continue;
     if (const auto other = destinations.find_overlap(dst[i], i)) {
       fail(Kind::invalid, "destinations ", i, " and ", *other, " overlap");
     }

@@ -35,6 +35,13 @@ def _any_release(request, monkeypatch):
     _native.forget_tensor_readers()
 
 
+def test_a_first_call_under_inference_mode_finds_the_fields_too():
+    with torch.inference_mode(), torch.device("meta"):
+        assert _storage.tensor_offsets.__wrapped__() is not None
+        unversioned = torch.zeros(2, device="cpu")
+    assert hr.copy(unversioned, torch.ones(2)).result().all()
+
+
 def test_ordinary_tensors_are_described_with_no_python_call():
     matrix = torch.ones(4, 4)
     tensors = [matrix, matrix.t()[1:], torch.nn.Parameter(matrix.half()), matrix.numpy()[::-1]]

@@ -76,7 +76,11 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
     code = """
         import torch
         from headrace import _native
+        from headrace.torch import _memory
         from support import tensors_on
+
+        current = _native.Stream(_native.Device("toy"), 0)
+        _memory.current_stream = lambda _: current
 
         def is_mapped(address):  # an allocation this large has a mapping of its own
             ranges = (line.split()[0].split("-") for line in open("/proc/self/maps"))
@@ -86,13 +90,11 @@ def test_device_memory_outlives_a_resize_until_its_task_lets_go(script, build):
             source, target = torch.ones(1 << 24), np.zeros(1 << 24, np.float32)
             address, storage = source.data_ptr(), source.untyped_storage()
             with tensors_on(_native.Device("toy")):
-                views, _ = _native.describe([source])
+                task = hr.copy(target, source)._native
             if early:
                 storage.resize_(0)
-            written, _ = _native.describe([target])
-            task = _native.copy(written, views, _native.order_for(None, None))
             task.settle()
-            task.release_device_memory()
+            task.wait_on_current([])
             assert target.all() and is_mapped(address) != early
             storage.resize_(0)
             assert not is_mapped(address)

@@ -1,4 +1,5 @@
 import gc
+import threading
 import time
 import weakref
 
@@ -71,6 +72,38 @@ def test_a_wait_can_time_out():
         tasks[-1].wait(0)
     tasks[-1].wait(100)
     assert tasks[0].done()
+
+
+def test_a_short_copy_ends_in_the_call_unless_it_has_to_wait():
+    first, second, third, go = torch.zeros(9), torch.zeros(9), torch.zeros(9), threading.Event()
+    hr.copy(first, torch.ones(9))
+    assert first.all()
+    program = hr.Program()
+    program.add(lambda: go.wait() and first.fill_(2), writes=first)
+    run = program.run()
+    tasks = [hr.copy(second, first), hr.concat([second], out=third)]
+    assert not any(task.done() for task in tasks)
+    go.set()
+    run.wait()
+    assert tasks[-1].result().tolist() == [2] * 9
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64, np.complex128])
+def test_large_permutations_and_narrow_columns_agree_with_numpy(dtype):
+    rng = np.random.default_rng(0)
+    whole = rng.integers(100, size=(2, 3, 331, 1031)).astype(dtype)
+    for view in whole.transpose(), whole.swapaxes(2, 3), whole[..., ::-1], whole[..., 1::3]:
+        assert np.array_equal(hr.copy(np.empty(view.shape, dtype), view).result(), view)
+    matrix = whole.reshape(-1, 2 * 3 * 331).T.reshape(-1, 331)[:, :40]
+    columns = [each.copy() for each in np.split(matrix, [1, 3, 3, 8, 21], axis=1)]
+    assert np.array_equal(hr.concat(columns, 1).result(), matrix)
+    assert_same(hr.split(matrix, list(map(np.zeros_like, columns)), 1).result(), columns)
+
+
+def test_narrow_columns_of_a_result_that_exceeds_the_cache_are_joined():
+    matrix = np.arange(200_003 * 33, dtype=np.int32).reshape(-1, 33)
+    columns = [each.copy() for each in np.split(matrix, [1, 3, 8, 21], axis=1)]
+    assert np.array_equal(hr.concat(columns, 1).result(), matrix)
 
 
 def test_autograd_notices_an_overwritten_input():

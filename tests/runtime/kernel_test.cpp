@@ -6,6 +6,7 @@
 #include "support/boxes.h"
 #include "support/layouts.h"
 #include "transfer/box.h"
+#include "transfer/host_copy.h"
 
 namespace headrace::test {
 namespace {
@@ -24,6 +25,50 @@ TEST_P(EachBuild, CopiesBatchesWithAndWithoutTheCache) {
     Bytes expected = actual;
     const std::vector<hr_box> boxes = batch.over(actual.data(), source.data());
     kernels.copy_boxes(boxes.data(), boxes.size(), seed % 2 == 0);
+    copy_naively(batch.over(expected.data(), source.data()));
+    ASSERT_TRUE(same(actual, expected)) << "seed " << seed;
+  }
+}
+
+TEST_P(EachBuild, TransposesEveryElementSizeAndShape) {
+  // The sides are around those of a lane, a vector and a tile.
+  constexpr auto sides = std::to_array<std::uint64_t>({2, 3, 4, 5, 16, 17, 65, 130, 1030});
+  const Bytes source = noise(1 << 20, 1);
+  Random random(1);
+  for (const std::int64_t size : {1, 2, 4, 8, 16}) {
+    for (const std::uint64_t rows : sides) {
+      for (const std::uint64_t columns : sides) {
+        const auto pitch = [&](std::uint64_t count) {
+          return (static_cast<std::int64_t>(count) * size) + random.between(0, 1);
+        };
+        if (rows * columns > 20'000) continue;
+        hr_box box{nullptr,
+                   &source[1],
+                   static_cast<std::uint64_t>(size),
+                   2,
+                   {rows, columns},
+                   {pitch(columns), size},
+                   {size, pitch(rows)}};
+        Bytes actual = noise((rows * static_cast<std::size_t>(box.dst_stride[0])) + 64, 2);
+        Bytes expected = actual;
+        box.dst = &actual[3];
+        kernels.copy_boxes(&box, 1, random.one_in(2));
+        box.dst = &expected[3];
+        copy_naively({&box, 1});
+        ASSERT_TRUE(same(actual, expected)) << rows << " x " << columns << " of " << size;
+      }
+    }
+  }
+}
+
+TEST(HostCopy, ABatchIsTheSameOnSeveralThreads) {
+  for (std::uint64_t seed = 0; seed < 4; ++seed) {
+    Random random(seed);
+    const Batch batch(random, 150);
+    const Bytes source = noise(batch.src_bytes(), 1);
+    Bytes actual = noise(batch.dst_bytes(), 2);
+    Bytes expected = actual;
+    copy_on_host(batch.over(actual.data(), source.data()));
     copy_naively(batch.over(expected.data(), source.data()));
     ASSERT_TRUE(same(actual, expected)) << "seed " << seed;
   }

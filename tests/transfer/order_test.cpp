@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "headrace/transfer.h"
+#include "runtime/task_state.h"
 #include "support/layouts.h"
 
 namespace headrace::test {
@@ -151,6 +152,34 @@ TEST_F(Ordering, ABorrowedStreamHasTheCopyOnItsQueueWhenTheCallReturns) {
     EXPECT_TRUE(same(contents(out), pattern));
   }
   drain();  // before the borrowed stream goes
+}
+
+TEST_F(Ordering, ABriefCopyTakesTheFrameworksStreamUnlessThatWouldHoldItUp) {
+  if (device.is_host() || device.copy_blocks() || device.backend().copy_boxes == nullptr) {
+    GTEST_SKIP() << "the device makes no brief copies";
+  }
+  const Stream borrowed = Stream::borrow(device, stream.handle());
+  const Tensor source = filled(Place::pinned).slice(0, 0, 1000);
+  const Tensor target = zeroed(Place::device).slice(0, 0, 1000);
+  const Tensor far = allocate(Place::pinned, 2 << 20);
+  const Tensor large = allocate(Place::device, 2 << 20);
+  const auto takes_it = [&] {
+    return copy(target, source, {.follows = {borrowed}}).state()->is_brief;
+  };
+  drain();
+  EXPECT_TRUE(takes_it() && takes_it());
+  drain();
+  EXPECT_TRUE(same(contents(target), contents(source)));
+
+  // The first of these conflicts with the brief copy, and the second occupies the copy engine.
+  const Stream other(device);
+  for (const auto& [dst, src] : {std::pair(target, source), std::pair(large, far)}) {
+    Gate gate(other);
+    copy(dst, src, {.stream = other});
+    EXPECT_FALSE(takes_it());
+    gate.open();
+    drain();
+  }
 }
 
 TEST_F(Ordering, BothEndsLiveUntilTheCopyEndsAndNoLonger) {

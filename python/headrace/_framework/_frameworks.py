@@ -25,6 +25,8 @@ T = TypeVar("T")
 # This is the tensor that has the memory; its address, dtype, shape, strides and device; and whether
 # the framework knows it to be pinned although the back end cannot tell.
 Description = tuple[Any, tuple[int, str, tuple[int, ...], tuple[int, ...], _native.Device], bool]
+# This is a list of new tensors, or else one flat tensor and a function that cuts it into them.
+Allocated = list[Any] | tuple[Any, Callable[[], list[Any]]]
 
 _ADAPTERS = {
     "torch": "headrace.torch._adapter",
@@ -47,7 +49,8 @@ class Tensors(Protocol):
         - `owner_of(tensor)` returns an object that keeps the tensor's memory alive.
         - `note_write(tensors)` works as the method of that name does.
         - `empty(like, shape)` returns a new tensor with the dtype and device of `like`.
-        - `empty_like` works as the method of that name does.
+        - `empty_like(tensors, size, device)` returns `Allocated` memory on the named device, for
+          copies of tensors that have `size` bytes in all.
         """
 
     def aliases(self, tensors: Sequence[Any]) -> list[Any]:
@@ -55,14 +58,6 @@ class Tensors(Protocol):
 
     def note_write(self, tensors: Sequence[Any]) -> None:
         """Tells autograd that the tensors are about to change."""
-
-    def empty_like(
-        self, tensors: Sequence[Any], views: _native.Views, device: str
-    ) -> tuple[Callable[[], list[Any]], _native.Views]:
-        """Allocates similar tensors. Returns a function that gives them, and their views."""
-
-    def empty(self, like: Any, shape: Sequence[int]) -> Any:
-        """Returns a new tensor with the dtype and device of `like`."""
 
 
 class Distributed(Protocol):
@@ -262,9 +257,16 @@ def loaded() -> Iterator[Framework]:
     return (named(name) for name in _ADAPTERS if sys.modules.get(name))
 
 
-def training() -> list[TrainingFramework]:
+def training() -> tuple[TrainingFramework, ...]:
     """Returns the adapters of the training frameworks that the program has imported."""
-    return [_named_for_training(name) for name in _TRAINING if sys.modules.get(name)]
+    # Every small copy comes here, and this is faster than a comprehension.
+    return _training_among(sys.modules.get("torch") is None, sys.modules.get("paddle") is None)
+
+
+@functools.cache
+def _training_among(*are_absent: bool) -> tuple[TrainingFramework, ...]:
+    pairs = zip(_TRAINING, are_absent, strict=True)
+    return tuple(_named_for_training(name) for name, is_absent in pairs if not is_absent)
 
 
 def executor() -> Executor | None:
@@ -340,20 +342,19 @@ def in_use() -> str:
 
 def current_streams(device: str) -> list[_native.Stream]:
     """Returns each framework's current stream on a device that one of its tensors is on."""
-    users = [each.streams for each in training()]
-    if len(users) > 1:
-        users = [each for each in users if each.uses(device)]
-    return [each.current_stream(device) for each in users]
+    adapters = training()
+    if len(adapters) == 1:
+        return [adapters[0].streams.current_stream(device)]
+    return [each.streams.current_stream(device) for each in adapters if each.streams.uses(device)]
 
 
-def streams_in_use() -> list[_native.Stream]:
+def streams_in_use(other_than: str | None = None) -> list[_native.Stream]:
     """Returns each framework's current stream on each device that it has used."""
     streams = []
-    for name in _TRAINING:  # This avoids `training`, since every small copy comes here.
-        if sys.modules.get(name):
-            user = _named_for_training(name).streams
-            for device in user.devices_in_use():
-                streams.append(user.current_stream(device))  # noqa: PERF401
+    for adapter in training():
+        for device in adapter.streams.devices_in_use():
+            if device != other_than:
+                streams.append(adapter.streams.current_stream(device))  # noqa: PERF401
     return streams
 
 

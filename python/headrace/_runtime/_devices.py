@@ -22,18 +22,21 @@ def devices() -> dict[str, int | str]:
 
 def is_plugin(name: str) -> bool:
     """Whether a device's back end is a plug-in that is installed or in `HEADRACE_PLUGINS`."""
-    backend = name.partition(":")[0]
-    if _native.is_built_in(backend):
+    if _is_built_in(name):
         return False
-    return backend in _installed() or bool(os.environ.get("HEADRACE_PLUGINS"))
+    return name.partition(":")[0] in _installed() or bool(os.environ.get("HEADRACE_PLUGINS"))
 
 
 def native(name: str) -> _native.Device:
     """Returns the named device, or raises `DeviceError` with the reason that it is missing."""
-    backend = name.partition(":")[0]
-    if not _native.is_built_in(backend) and (why := _load(backend)):
+    if not _is_built_in(name) and (why := _load(name.partition(":")[0])):
         raise DeviceError(why)
     return _native.Device(name)
+
+
+@functools.cache
+def _is_built_in(name: str) -> bool:
+    return _native.is_built_in(name.partition(":")[0])
 
 
 @functools.cache

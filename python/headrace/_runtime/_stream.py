@@ -37,10 +37,12 @@ class Stream:
 
 def device_name(device: Any) -> str:
     """Returns a device's name with its index. "cuda" alone means the framework's current device."""
+    if type(device) is str and device == "cpu":
+        return device
     adapters = _frameworks.training()
     # Of the frameworks, only Paddle can know of a plug-in's devices.
     if isinstance(device, str) and _devices.is_plugin(device) and not sys.modules.get("paddle"):
-        adapters = []
+        adapters = ()
     for adapter in adapters[:-1]:
         with contextlib.suppress(UsageError):  # it may be a name that only the next one knows
             return adapter.streams.device_name(device)

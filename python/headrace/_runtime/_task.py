@@ -29,14 +29,15 @@ class Task(Generic[T]):
     def __init__(
         self,
         native: _native.Task,
-        make_value: Callable[[], T],
+        make_value: Callable[[], T] | None,
         device: str | None = None,
         on_device: bool = False,
         owner: object = None,
+        value: Any = None,
     ) -> None:
         self._native = native
-        self._make_value: Callable[[], T] | None = make_value
-        self._value: T
+        self._make_value = make_value  # If this is not None, the value is yet to be built.
+        self._value: T = value
         self._device = device  # The device involved, or None for work on the host alone.
         self._on_device = on_device  # Whether the value is on that device.
         self._owner = owner  # Kept alive, since its destructor would block on the work.
@@ -64,9 +65,7 @@ class Task(Generic[T]):
         if stream is not None:
             self._native.wait_on(native_stream(stream))
         elif self._device is not None:
-            for current in _frameworks.current_streams(self._device):
-                self._native.wait_on(current)
-            self._native.release_device_memory()
+            self._native.wait_on_current(_frameworks.current_streams(self._device))
         else:
             self.wait()
 
@@ -76,13 +75,15 @@ class Task(Generic[T]):
         This blocks for a value on the host. For one on a device, it orders the current stream after
         the task.
         """
-        if self._owner is None:  # A copy's result can be built while the copy runs.
+        # A copy's result can be built while the copy runs.
+        if self._make_value is not None and self._owner is None:
             self._make()
         if self._on_device:
             self.wait_on()
         else:
-            self.wait()
-        self._make()
+            self._native.wait(math.inf)
+        if self._make_value is not None:
+            self._make()
         return self._value
 
     def _make(self) -> None:

@@ -1,7 +1,7 @@
 """Describes Paddle's tensors to the runtime, and allocates them. It implements `Tensors`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -103,8 +103,5 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     return new(shape, like.dtype, device_of(like))
 
 
-def empty_like(
-    tensors: Sequence[Tensor], _views: _native.Views, device: str
-) -> tuple[Callable[[], list[Tensor]], _native.Views]:
-    outs = [new(each.shape, each.dtype, device, device_of(each)) for each in tensors]
-    return outs.copy, _native.describe(outs)[0]
+def empty_like(tensors: list[Tensor], _size: int, device: str) -> list[Tensor]:
+    return [new(each.shape, each.dtype, device, device_of(each)) for each in tensors]

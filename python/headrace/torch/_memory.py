@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace import _native
 from headrace._base._errors import DeviceError, UsageError
-from headrace._framework._frameworks import Description
+from headrace._framework._frameworks import Allocated, Description
 from headrace.torch import _compat, _dtensor, _storage
 
 DTYPES = {
@@ -34,6 +34,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Results of one offload share an allocation if they are no larger than this on average.
 _PACKED_BYTES = 1 << 20
 
+_CPU = torch.device("cpu")
 _EXCHANGE = _native.Exchange(Tensor.__dlpack_c_exchange_api__)
 
 _dtype = operator.attrgetter("dtype")
@@ -82,6 +83,11 @@ def _native_device(device: torch.device) -> _native.Device:
 def torch_name(name: str) -> str:
     """Returns PyTorch's name for one of our devices. Its ROCm build calls AMD's GPUs "cuda"."""
     return name.replace("hip", "cuda", 1) if torch.version.hip else name
+
+
+@functools.cache
+def _torch_device(name: str) -> torch.device:
+    return torch.device(torch_name(name))
 
 
 def reader(kind: type[Tensor]) -> _native.TensorReader:
@@ -175,24 +181,21 @@ def trainable_empty(
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def empty_like(
-    tensors: Sequence[Tensor], views: _native.Views, device: str
-) -> tuple[Callable[[], list[Tensor]], _native.Views]:
-    pinned = device == "cpu" and not tensors[0].is_cpu
-    count, size = len(tensors), views.nbytes
-    if pinned and count > 1 and 0 < size <= count * _PACKED_BYTES:
+def empty_like(tensors: list[Tensor], size: int, device: str) -> Allocated:
+    if device != "cpu":
+        target = _torch_device(device)
+        return [torch.empty_like(tensor, device=target) for tensor in tensors]
+    if tensors[0].is_cpu:
+        return [torch.empty_like(tensor, device=_CPU) for tensor in tensors]
+
+    count = len(tensors)
+    if count > 1 and 0 < size <= count * _PACKED_BYTES:
         dtypes = set(map(_dtype, tensors))
         if len(dtypes) == 1:
             dtype = dtypes.pop()
             flat = make_pinned(size, torch.empty, size // dtype.itemsize, dtype=dtype)
-            packed = views.packed(flat.data_ptr(), _native_device(flat.device), flat)
-            return functools.partial(_split_packed, flat, list(map(_shape, tensors))), packed
-
-    if pinned:
-        outs = [make_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
-    else:
-        outs = [torch.empty_like(tensor, device=torch_name(device)) for tensor in tensors]
-    return outs.copy, _native.describe(outs)[0]
+            return flat, functools.partial(_split_packed, flat, list(map(_shape, tensors)))
+    return [make_pinned(tensor.nbytes, torch.empty_like, tensor) for tensor in tensors]
 
 
 def make_pinned(size: int, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -217,19 +220,26 @@ def _split_packed(flat: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
 
 
 def device_name(device: Any) -> str:
-    if device == "cpu":
-        return "cpu"
     try:
-        chosen = torch.device(torch_name(device) if isinstance(device, str) else device)
+        name = _name_if_definite(device)
     except (RuntimeError, TypeError) as error:
         raise UsageError(
             f"{device!r} is not a device; pass a torch.device, or a name such as 'cuda:0'"
         ) from error
-    if chosen.type == "cuda" and chosen.index is None:
-        chosen = torch.device(
-            "cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        )
-    return _native_device(chosen).name
+    return name or _name_of_gpu(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _name_if_definite(device: Any) -> str | None:
+    """Returns None for "cuda" with no index, which stands for the current device."""
+    chosen = torch.device(torch_name(device) if isinstance(device, str) else device)
+    is_definite = chosen.type != "cuda" or chosen.index is not None
+    return _native_device(chosen).name if is_definite else None
+
+
+@functools.cache
+def _name_of_gpu(index: int) -> str:
+    return _native_device(torch.device("cuda", index)).name
 
 
 @functools.cache
@@ -238,8 +248,13 @@ def _borrowed(index: int, handle: int) -> _native.Stream:
 
 
 def current_stream(device: str) -> _native.Stream:
-    index = int(device.partition(":")[2])
+    index = _index_of(device)
     return _borrowed(index, _compat.current_stream_handle(index))
+
+
+@functools.cache
+def _index_of(device: str) -> int:
+    return int(device.partition(":")[2])
 
 
 @functools.cache
@@ -262,14 +277,14 @@ def uses(device: str) -> bool:
 
 def devices_in_use() -> list[str]:
     started = started_gpus()
-    return [name for name in map(_gpu_name, started) if name] if started else []
+    return list(filter(None, map(_gpu_name, started))) if started else []
 
 
 @functools.cache
 def _gpu_name(index: int) -> str | None:
     """Returns our name for a GPU, or None if our back end cannot open it, as with an old driver."""
     try:
-        return _native_device(torch.device("cuda", index)).name
+        return _name_of_gpu(index)
     except DeviceError:
         return None
 

@@ -18,6 +18,7 @@ _WORD = ctypes.sizeof(ctypes.c_size_t)
 _WORDS = 11
 # No release has a smaller TensorImpl than this.
 _TENSOR_WORDS = 22
+_COUNTER_FIELDS = 5  # A version counter has at least this many fields of four bytes.
 _MATERIALIZE_COW = "_ZN3c104impl3cow15materialize_cowEPNS_11StorageImplE"
 
 
@@ -40,7 +41,11 @@ def offsets() -> _native.StorageOffsets | None:
 def tensor_offsets() -> _native.TensorOffsets | None:
     """Returns the offsets of a tensor's fields, or None if this release has an unknown layout."""
     try:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch.inference_mode(False),
+        ):
             return _find_tensor_offsets()
     except (AttributeError, RuntimeError, ValueError):
         return None
@@ -50,7 +55,7 @@ def _find_tensor_offsets() -> _native.TensorOffsets:
     """Raises `ValueError` unless there is exactly one candidate for each field."""
 
     def new(dtype: torch.dtype = torch.complex64) -> Tensor:
-        return torch.empty(3, dtype=dtype, device="cpu")
+        return torch.empty(37, dtype=dtype, device="cpu")
 
     def words(tensor: Tensor) -> list[int]:
         return list((ctypes.c_size_t * _TENSOR_WORDS).from_address(tensor._cdata))
@@ -60,6 +65,23 @@ def _find_tensor_offsets() -> _native.TensorOffsets:
     (impl,) = (i for i, word in enumerate(in_object) if word == tensor._cdata)
     address = tensor.untyped_storage()._cdata
     (storage,) = (i for i, word in enumerate(words(tensor)) if word == address)
+
+    # A detached tensor shares the version counter, `data` has its own, and an inference tensor has
+    # none.
+    aliases = tensor.detach(), tensor.data
+    with torch.inference_mode():
+        unversioned = new()
+    # The search ends at the first extent, since unused extents after it are not initialized.
+    rows = list(zip(*map(words, [tensor, *aliases, unversioned]), strict=True))
+    rows = rows[: rows.index((len(tensor),) * 4)]
+    (counter,) = (
+        i
+        for i, (own, detached, data, none) in enumerate(rows)
+        if own == detached != data and none == 0 != own
+    )
+    fields = (ctypes.c_uint32 * _COUNTER_FIELDS).from_address(words(tensor)[counter])
+    torch.autograd.graph.increment_version([tensor] * 123)
+    (version,) = (i for i, field in enumerate(fields) if field == tensor._version == 123)
 
     # These are the dtypes' numbers in c10::ScalarType, which saved models depend on.
     numbers = {torch.uint8: 0, torch.int32: 3, torch.float32: 6, torch.bfloat16: 15}
@@ -78,7 +100,9 @@ def _find_tensor_offsets() -> _native.TensorOffsets:
     lazy_keys = key_set.value ^ plain
     if lazy_keys.bit_count() != 2 or key_set.value != torch._C._dispatch_keys(tensor).raw_repr():
         raise ValueError("the dispatch keys are elsewhere")
-    return _native.TensorOffsets(impl * _WORD, storage * _WORD, dtype, keys * _WORD, lazy_keys)
+    return _native.TensorOffsets(
+        impl * _WORD, storage * _WORD, counter * _WORD, version * 4, dtype, keys * _WORD, lazy_keys
+    )
 
 
 def _materializer_offsets(storage: UntypedStorage) -> tuple[int, int]:
