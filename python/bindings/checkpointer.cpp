@@ -12,7 +12,7 @@
 #include "checkpoint/restore/restore_operation.h"
 #include "checkpoint/save/stall.h"
 #include "rendezvous.h"
-#include "torch_storage.h"
+#include "tensors/torch_storage.h"
 #include "trace/timeline.h"
 
 namespace headrace::python {

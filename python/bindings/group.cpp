@@ -12,11 +12,11 @@
 #include "bindings.h"
 #include "comm/channel/engine_registry.h"
 #include "comm/common/request.h"
-#include "operands.h"
 #include "ordering.h"
 #include "rendezvous.h"
 #include "runtime/scheduler.h"
-#include "torch_storage.h"
+#include "tensors/operands.h"
+#include "tensors/torch_storage.h"
 
 namespace headrace::python {
 namespace {

@@ -1,6 +1,6 @@
 #include "bindings.h"
-#include "operands.h"
 #include "ordering.h"
+#include "tensors/operands.h"
 
 NB_MODULE(_native, module) {
   using namespace headrace::python;

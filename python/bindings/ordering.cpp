@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "runtime/stream_capture.h"
-#include "tensor_reader.h"
+#include "tensors/tensor_reader.h"
 
 namespace headrace::python {
 namespace {

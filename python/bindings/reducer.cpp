@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "bindings.h"
-#include "operands.h"
+#include "tensors/operands.h"
 
 namespace headrace::python {
 namespace {

@@ -9,7 +9,7 @@
 #include "runtime/builtin_backends.h"
 #include "runtime/operation_scope.h"
 #include "runtime/stream_capture.h"
-#include "torch_storage.h"
+#include "tensors/torch_storage.h"
 
 namespace headrace::python {
 namespace {

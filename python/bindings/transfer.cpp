@@ -7,8 +7,8 @@
 
 #include "base/errors.h"
 #include "memory/pages.h"
-#include "operands.h"
 #include "ordering.h"
+#include "tensors/operands.h"
 #include "transfer/copy_request.h"
 
 namespace headrace::python {

@@ -67,7 +67,7 @@ class Exchange:
     def __init__(self, capsule: object, /) -> None: ...
     def places(self, tensors: list[Any], /) -> list[bytes]: ...
 
-# Where the fields of PyTorch's storages are: see python/bindings/torch_storage.h.
+# Where the fields of PyTorch's storages are: see python/bindings/tensors/torch_storage.h.
 class StorageOffsets:
     def __init__(
         self,

@@ -38,7 +38,8 @@ bool block(TaskState& task, Scheduler::Deadline deadline, bool poll) {
     if (spin_until([&] { return scheduler().done(task); }, limit)) return true;
   }
   if (poll && task.takes_help) {
-    help_until([&] { return task.phase == Phase::ended || (deadline && Clock::now() >= *deadline); });
+    help_until(
+        [&] { return task.phase == Phase::ended || (deadline && Clock::now() >= *deadline); });
   }
   return scheduler().await(task, Phase::ended, deadline);
 }

@@ -91,8 +91,8 @@ void stream_runs(std::byte* dst, const std::byte* src, Axis axis, std::size_t ru
   const bool prefetches = true;
 #endif
   for (std::int64_t i = 0; i < axis.extent; ++i) {
-    (prefetches ? stream_run<Prefetch::keep>
-                : stream_run<Prefetch::none>)(dst + (i * axis.dst), src + (i * axis.src), run);
+    const auto stream = prefetches ? stream_run<Prefetch::keep> : stream_run<Prefetch::none>;
+    stream(dst + (i * axis.dst), src + (i * axis.src), run);
   }
 }
 

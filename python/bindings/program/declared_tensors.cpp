@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "../tensor_reader.h"
+#include "../tensors/tensor_reader.h"
 #include "python_work.h"
 
 namespace headrace::python {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "bindings.h"
+#include "../bindings.h"
 #include "tensor_reader.h"
 
 namespace headrace::python {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "bindings.h"
+#include "../bindings.h"
 
 namespace headrace::python {
 

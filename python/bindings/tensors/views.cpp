@@ -4,8 +4,8 @@
 #include <string_view>
 #include <utility>
 
+#include "../bindings.h"
 #include "base/errors.h"
-#include "bindings.h"
 #include "checkpoint/save/save_plan.h"
 #include "memory/pages.h"
 #include "tensor_reader.h"

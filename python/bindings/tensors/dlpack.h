@@ -4,7 +4,7 @@
 
 #include <nanobind/ndarray.h>
 
-#include "bindings.h"
+#include "../bindings.h"
 
 namespace headrace::python {
 

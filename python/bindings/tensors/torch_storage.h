@@ -11,8 +11,8 @@
 #include <optional>
 #include <vector>
 
+#include "../bindings.h"
 #include "base/process.h"
-#include "bindings.h"
 
 namespace headrace::python {
 
