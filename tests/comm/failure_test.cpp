@@ -213,10 +213,10 @@ TEST(Segment, IsSmallAndPrivateAndHasNoName) {
 TEST(Sums, HaveTheSameBitsOnEveryRankAndWhereverAnElementLies) {
   on_ranks(3, [](const Group& group) {
     const float own = std::array{1e8F, 3.3F, -1e8F}.at(static_cast<std::size_t>(group.rank()));
-    const std::uint16_t brain = group.rank() == 0 ? 0x4380 : 0x3F80;  // 256, 1 and 1
+    const std::uint16_t bf16 = group.rank() == 0 ? 0x4380 : 0x3F80;  // 256, 1 and 1
     for (const std::size_t count : {1U, 1001U, 400'003U}) {
       const std::vector tensors{vector_of(std::vector(count, own), {}),
-                                vector_of(std::vector(count, brain), {}, DType::bf16)};
+                                vector_of(std::vector(count, bf16), {}, DType::bf16)};
       group.all_reduce(tensors).wait();
       EXPECT_EQ(values_of<float>(tensors[0]), std::vector(count, (1e8F + 3.3F) - 1e8F));
       EXPECT_EQ(values_of<std::uint16_t>(tensors[1]), std::vector<std::uint16_t>(count, 0x4381));

@@ -244,7 +244,7 @@ TEST_P(Saving, AllIsSyncedBeforeTheCommitAndNothingIsRemovedUntilThatIs) {
     } else if (name == "write" || name == "ftruncate" || name == "fallocate") {
       unsynced.insert(path);
     } else if (name == "create" || name == "mkdir") {
-      // The workshop's own listing does not have to last.
+      // The private folder's own listing does not have to last.
       if (path.parent_path() != root / ".headrace") unsynced.insert(path.parent_path());
       EXPECT_TRUE(path.native().starts_with(root.native()) || path == root.parent_path());
     } else {

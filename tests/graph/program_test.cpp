@@ -128,17 +128,17 @@ TEST_F(Programs, AGraphOutlivesItsProgramAndItsTensorsHandles) {
 
 TEST_F(Programs, AFailureSkipsOnlyWhatDependsOnIt) {
   const Tensor source = noise_in(1);
-  const Tensor spoilt = noise_in(2);
+  const Tensor failed_output = noise_in(2);
   const Tensor downstream = noise_in(3);
   const Tensor apart = noise_in(4);
   std::atomic<bool> fails = true;
   const auto risky = [&](const Stream& stream) {
     if (fails) throw std::out_of_range("no luck");
-    kernel_copy(spoilt, source)(stream);
+    kernel_copy(failed_output, source)(stream);
   };
   program = Program(device, 1);
-  program.add(risky, {.reads = {source}, .writes = {spoilt}, .avoids = {&fails}});
-  program.copy({&downstream, 1}, {&spoilt, 1});
+  program.add(risky, {.reads = {source}, .writes = {failed_output}, .avoids = {&fails}});
+  program.copy({&downstream, 1}, {&failed_output, 1});
   program.copy({&apart, 1}, {&source, 1}, {.uses = {&fails}});
   EXPECT_THROW(program.run().wait(), std::out_of_range);
   EXPECT_TRUE(holds(downstream, 3));

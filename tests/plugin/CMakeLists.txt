@@ -14,9 +14,9 @@ function(headrace_add_plugin name source)
 endfunction()
 
 headrace_add_plugin(toy ${PROJECT_SOURCE_DIR}/examples/plugin/toy.c)
-headrace_add_plugin(too_old spoilt.c ABI=0 "SIZE=sizeof(hr_backend)")
-headrace_add_plugin(too_short spoilt.c ABI=HR_BACKEND_ABI "SIZE=offsetof(hr_backend,copy)")
-headrace_add_plugin(incomplete spoilt.c ABI=HR_BACKEND_ABI "SIZE=sizeof(hr_backend)")
+headrace_add_plugin(too_old invalid_table.c ABI=0 "SIZE=sizeof(hr_backend)")
+headrace_add_plugin(too_short invalid_table.c ABI=HR_BACKEND_ABI "SIZE=offsetof(hr_backend,copy)")
+headrace_add_plugin(incomplete invalid_table.c ABI=HR_BACKEND_ABI "SIZE=sizeof(hr_backend)")
 
 add_executable(plugin_test plugin_test.cpp)
 target_link_libraries(plugin_test PRIVATE test_support)

@@ -17,7 +17,7 @@ TEST(Plugins, ARefusalNamesTheFileAndTheCause) {
     const auto body = [&] {
       EXPECT_TRUE(throws(Kind::device, words, [&] { load_plugin(file); }));
       const ScopedEnv listed("HEADRACE_PLUGINS", file);
-      EXPECT_TRUE(throws(Kind::invalid, words, [] { Device{"spoilt"}; }));
+      EXPECT_TRUE(throws(Kind::invalid, words, [] { Device{"invalid"}; }));
     };
     EXPECT_EQ(in_child(body), 0) << file;
   }

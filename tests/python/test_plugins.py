@@ -46,7 +46,7 @@ def test_a_plugin_is_found_by_the_variable_or_by_an_entry_point(script, build):
 
 
 def test_a_table_that_is_too_old_is_refused_only_when_it_is_asked_for(script, build):
-    library = build("tests/plugin/spoilt.c", "-DABI=0", "-DSIZE=sizeof(hr_backend)")
+    library = build("tests/plugin/invalid_table.c", "-DABI=0", "-DSIZE=sizeof(hr_backend)")
     code = """
         hr.Stream("cpu").synchronize()
         assert "too old" in hr.devices()["toy"]

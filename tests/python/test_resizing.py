@@ -33,8 +33,8 @@ def values():
     return torch.arange(float(COUNT))
 
 
-def newcomers():
-    """Gives tensors that take any memory of that size which has just been freed."""
+def new_allocations():
+    """Returns tensors that take any memory of that size which has just been freed."""
     return [torch.zeros(COUNT) for _ in range(8)]
 
 
@@ -69,7 +69,7 @@ def test_a_source_may_give_up_its_memory(call, release):
     with stalled_stream() as stream:
         task = call(target, source, stream=stream)
         release(source)
-        _others = newcomers()
+        _others = new_allocations()
     task.wait()
     assert torch.equal(target, values())
 
@@ -81,7 +81,7 @@ def test_a_destination_that_gives_up_its_memory_harms_no_other_tensor(call, rele
     with stalled_stream() as stream:
         task = call(target, values(), stream=stream)
         RELEASES[release](target)
-        others = newcomers()
+        others = new_allocations()
     refusal = pytest.raises(hr.UsageError, match="destination was resized")
     with refusal if release in MOVES else contextlib.nullcontext():
         task.wait()
@@ -134,7 +134,7 @@ def test_a_program_keeps_the_memory_of_a_run_and_refuses_the_next():
     program.copy(target, source)
     run = program.run()
     free(source)
-    _others = newcomers()
+    _others = new_allocations()
     go.set()
     run.wait()
     assert torch.equal(target, values())
@@ -159,6 +159,6 @@ def test_the_input_of_a_collective_may_be_freed(rank, size):
     with stalled_stream() as stream:
         task = group.all_gather(gathered, source, stream=stream)
         free(source)
-        _others = newcomers()
+        _others = new_allocations()
     task.wait()
     assert torch.equal(gathered, torch.stack([values() + each for each in range(size)]))

@@ -39,7 +39,7 @@ TEST(Devices, AMissingDriverCountsAsNoDevicesAndExplainsItselfOnUse) {
 
 TEST(Registration, AnUnusableTableIsRefused) {
   const auto refused = [](std::string_view words, void (*spoil)(hr_backend&)) {
-    hr_backend table = table_named("spoilt");
+    hr_backend table = table_named("invalid");
     spoil(table);
     return throws(Kind::invalid, words, [&] { register_backend(table); });
   };
@@ -48,7 +48,7 @@ TEST(Registration, AnUnusableTableIsRefused) {
   EXPECT_TRUE(refused("required entry", [](hr_backend& t) { t.stream_wait = nullptr; }));
   EXPECT_TRUE(refused("required entry", [](hr_backend& t) { t.name = nullptr; }));
   EXPECT_TRUE(refused("already a back end named 'cpu'", [](hr_backend& t) { t.name = "cpu"; }));
-  EXPECT_TRUE(throws(Kind::invalid, "no back end named", [] { Device{"spoilt"}; }));
+  EXPECT_TRUE(throws(Kind::invalid, "no back end named", [] { Device{"invalid"}; }));
 }
 
 TEST(Registration, EntriesPastATablesSizeAreNullAndUnknownOnesAreIgnored) {

@@ -23,7 +23,7 @@ add_library(sim_kernels OBJECT gpu/blocks.cpp gpu/launch.cpp)
 target_link_libraries(sim_kernels PRIVATE sim_options)
 
 add_library(sim_nccl_objects OBJECT
-  nccl/arithmetic.cpp nccl/communicator.cpp nccl/face.cpp nccl/world.cpp)
+  nccl/arithmetic.cpp nccl/communicator.cpp nccl/api.cpp nccl/world.cpp)
 target_link_libraries(sim_nccl_objects PRIVATE sim_options)
 
 add_library(sim_vendors OBJECT vendor.cpp)

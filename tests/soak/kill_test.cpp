@@ -16,7 +16,7 @@ namespace headrace::test {
 namespace {
 
 // What the ranks tell the test, in memory that outlives them.
-struct Witness {
+struct SharedProgress {
   std::atomic<std::int64_t> acknowledged = -1;
   std::atomic<int> resumed = 0;  // ranks of this job
   std::atomic<bool> is_killing = false;
@@ -35,23 +35,23 @@ State state_at(std::int64_t step, int rank, int ranks) {
 }
 
 void train(const fs::path& root, const std::shared_ptr<Rendezvous>& rendezvous, int rank, int ranks,
-           Witness& witness) {
+           SharedProgress& progress) {
   const auto complain = [&](const std::string& words) {
     std::cerr << "rank " + std::to_string(rank) + ": " + words + "\n";
-    ++witness.faults;
+    ++progress.faults;
   };
   try {
     Checkpointer checkpointer(root, {.keep = Keep{}, .memory_budget = 512 << 10, .warn = complain});
     if (ranks > 1) checkpointer.join(peers_in(Group(rendezvous, rank, ranks)));
-    const std::int64_t owed = witness.acknowledged;
+    const std::int64_t owed = progress.acknowledged;
     State state = state_at(-1, rank, ranks);
     std::int64_t step = checkpointer.restore(state).value_or(-1);
     if (step < owed) complain("the acknowledged step " + std::to_string(owed) + " is lost");
     if (const auto exact = same_state(state, state_at(step, rank, ranks)); !exact) {
       complain(exact.message());
     }
-    witness.restores += rank == 0 ? 1 : 0;
-    ++witness.resumed;
+    progress.restores += rank == 0 ? 1 : 0;
+    ++progress.resumed;
 
     for (Task last;; last = checkpointer.save(step, state)) {
       const State next = state_at(step + 1, rank, ranks);
@@ -61,11 +61,11 @@ void train(const fs::path& root, const std::shared_ptr<Rendezvous>& rendezvous, 
         state[i].tree = next[i].tree;
       }
       last.wait();
-      if (last.state() && step > witness.acknowledged) witness.acknowledged = step;
+      if (last.state() && step > progress.acknowledged) progress.acknowledged = step;
       ++step;
     }
   } catch (const Error& error) {
-    if (error.kind() != Kind::ranks || !witness.is_killing) complain(error.what());
+    if (error.kind() != Kind::ranks || !progress.is_killing) complain(error.what());
   }
 }
 
@@ -73,10 +73,10 @@ class Kills : public WithDirectory, public testing::WithParamInterface<int> {};
 
 TEST_P(Kills, EveryRestoreIsExactAndNoAcknowledgedSaveIsLost) {
   const int ranks = GetParam();
-  void* shared =
-      mmap(nullptr, sizeof(Witness), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* shared = mmap(nullptr, sizeof(SharedProgress), PROT_READ | PROT_WRITE,
+                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(shared, MAP_FAILED);
-  Witness& witness = *new (shared) Witness;
+  SharedProgress& progress = *new (shared) SharedProgress;
   Random random(static_cast<std::uint64_t>(ranks));
   const auto pause = [&](std::int64_t most) {
     std::this_thread::sleep_for(std::chrono::microseconds(random.between(0, most)));
@@ -84,27 +84,28 @@ TEST_P(Kills, EveryRestoreIsExactAndNoAcknowledgedSaveIsLost) {
 
   const int kills = amount(sanitized ? 4 : 15, 500);
   // One more job shows what the last kill has left.
-  for (int job = 0; job <= kills && witness.faults == 0; ++job) {
-    witness.resumed = 0;
-    witness.is_killing = false;
+  for (int job = 0; job <= kills && progress.faults == 0; ++job) {
+    progress.resumed = 0;
+    progress.is_killing = false;
     const auto rendezvous = folder_rendezvous();
     std::vector<pid_t> processes;
     for (int rank = 0; rank < ranks; ++rank) {
       ASSERT_GE(processes.emplace_back(fork()), 0);
       if (processes.back() != 0) continue;
       alarm(120);
-      train(root, rendezvous, rank, ranks, witness);
+      train(root, rendezvous, rank, ranks, progress);
       for (;;) ::pause();
     }
     // Most are killed while saving, and the rest while starting. The first has to have saved.
     const bool waits = job == 0 || job == kills || !random.one_in(5);
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-    while (waits && (witness.resumed < ranks || witness.acknowledged < 0) && witness.faults == 0) {
+    while (waits && (progress.resumed < ranks || progress.acknowledged < 0) &&
+           progress.faults == 0) {
       pause(200);
-      if (std::chrono::steady_clock::now() > deadline) ++witness.faults;
+      if (std::chrono::steady_clock::now() > deadline) ++progress.faults;
     }
     pause(40'000);
-    witness.is_killing = true;
+    progress.is_killing = true;
     std::ranges::shuffle(processes, random.engine());
     const bool one_by_one = random.one_in(2);
     for (const pid_t process : processes) {
@@ -117,10 +118,10 @@ TEST_P(Kills, EveryRestoreIsExactAndNoAcknowledgedSaveIsLost) {
       EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) << status;
     }
   }
-  EXPECT_EQ(witness.faults, 0);
-  std::cout << kills << " kills, " << witness.restores << " restores, " << witness.acknowledged + 1
-            << " steps acknowledged\n";
-  EXPECT_EQ(munmap(shared, sizeof(Witness)), 0);
+  EXPECT_EQ(progress.faults, 0);
+  std::cout << kills << " kills, " << progress.restores << " restores, "
+            << progress.acknowledged + 1 << " steps acknowledged\n";
+  EXPECT_EQ(munmap(shared, sizeof(SharedProgress)), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, Kills, testing::Values(1, 3), testing::PrintToStringParamName());

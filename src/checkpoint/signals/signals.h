@@ -59,7 +59,8 @@ class TerminationDelay {
 // Installs our handler again for each signal with a listener, if another library has replaced it.
 void reinstall_signal_handlers();
 
-// Gives SIGTERM back unless a listener or a delay needs it, and in a forked child every signal.
+// Reinstalls the handler that SIGTERM had before, unless a listener or a delay still needs ours. In
+// a forked child it does so for every signal.
 void restore_signal_handlers();
 
 // Treats every handler as a crash reporter's, except those in the binary that holds `address`. An

@@ -17,7 +17,7 @@ struct Settings {
 
 const Settings& settings();
 
-// Thrown to end a call. A vendor's face gives each its own code.
+// Thrown to end a call. Each vendor's api.cpp turns it into that vendor's code.
 struct Refusal : std::exception {
   enum Reason : std::uint8_t {
     invalid_value,

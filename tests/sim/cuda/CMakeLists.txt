@@ -1,5 +1,5 @@
 set(driver_dir ${CMAKE_CURRENT_BINARY_DIR}/driver)
-add_library(sim_cuda SHARED face.cpp)
+add_library(sim_cuda SHARED api.cpp)
 target_link_libraries(sim_cuda PRIVATE sim_options sim_core sim_kernels)
 set_target_properties(sim_cuda PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${driver_dir})

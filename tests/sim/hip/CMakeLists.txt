@@ -1,7 +1,7 @@
 # In a folder of their own, where nothing else is found by accident.
 set(sim_library_dirs ${CMAKE_CURRENT_BINARY_DIR}/rocm)
 
-add_library(sim_hip SHARED face.cpp)
+add_library(sim_hip SHARED api.cpp)
 target_link_libraries(sim_hip PRIVATE sim_options sim_core sim_kernels)
 set_target_properties(sim_hip PROPERTIES
   OUTPUT_NAME amdhip64 SUFFIX .so.7 LIBRARY_OUTPUT_DIRECTORY ${sim_library_dirs})

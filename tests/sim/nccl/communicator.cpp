@@ -13,7 +13,7 @@ namespace headrace::sim {
 Communicator::Communicator(std::shared_ptr<World> of, int as, int on)
     : world(std::move(of)), rank(as), device(on) {
   // The real library refuses this, but a suite whose ranks are threads names only one device.
-  if (world->seat(device)) the<Queues>().share_among_ranks(device);
+  if (world->add_device(device)) the<Queues>().share_among_ranks(device);
   begin({{World::membership}});
 }
 

@@ -11,7 +11,7 @@ bool World::await(Lock& lock, int rank, const Ready& ready) {
   return !aborted_.contains(rank);
 }
 
-bool World::seat(int device) {
+bool World::add_device(int device) {
   const Lock lock(mutex_);
   return !devices_.insert(device).second;
 }

@@ -40,8 +40,8 @@ class World {
 
   const int size;
 
-  // Says whether another rank has the same device.
-  bool seat(int device);
+  // Records a rank's device, and returns whether another rank has the same one.
+  bool add_device(int device);
   void ask_for(Connection connection, int rank);
   [[nodiscard]] bool has(Connection connection);
   void abort(int rank);

@@ -1,10 +1,10 @@
-add_library(sim_xpu_face OBJECT face.cpp)
-target_link_libraries(sim_xpu_face PRIVATE sim_options)
+add_library(sim_xpu_api OBJECT api.cpp)
+target_link_libraries(sim_xpu_api PRIVATE sim_options)
 
 # A runtime in a folder of its own, without the calls that are named.
 function(headrace_add_sim_xpu flavor)
   add_library(sim_xpu_${flavor} SHARED)
-  target_link_libraries(sim_xpu_${flavor} PRIVATE sim_xpu_face sim_core)
+  target_link_libraries(sim_xpu_${flavor} PRIVATE sim_xpu_api sim_core)
   set_target_properties(sim_xpu_${flavor} PROPERTIES
     OUTPUT_NAME xpurt LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${flavor})
   if(ARGN)

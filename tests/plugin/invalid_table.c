@@ -1,6 +1,6 @@
 #include <headrace/backend.h>
 
 const hr_backend* headrace_backend(void) {
-  static const hr_backend table = {.size = SIZE, .abi = ABI, .name = "spoilt"};
+  static const hr_backend table = {.size = SIZE, .abi = ABI, .name = "invalid"};
   return &table;
 }
