@@ -12,8 +12,8 @@
 #include <set>
 #include <sstream>
 #include <string>
-#include <tuple>
 
+#include "base/descriptor.h"
 #include "base/errors.h"
 #include "base/launcher_env.h"
 #include "base/process.h"
@@ -54,12 +54,11 @@ void add_marker(const std::string& name) {
   const std::scoped_lock lock(markers.mutex);
   if (markers.names.contains(name)) return;
   // A job must not fail for want of a marker, so after an error the next call tries again.
-  const int descriptor = memfd_create(name.c_str(), MFD_CLOEXEC);
-  if (descriptor < 0) return;
-  if (mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, descriptor, 0) != MAP_FAILED) {
+  const Descriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
+  if (file.number() < 0) return;
+  if (mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, file.number(), 0) != MAP_FAILED) {
     markers.names.insert(name);
   }
-  std::ignore = close(descriptor);  // Nothing was written to it.
 }
 
 // Returns the contents of a file in /proc, or an empty string if the process has exited or belongs

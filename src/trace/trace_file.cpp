@@ -20,23 +20,19 @@ constexpr std::string_view closing = "]}\n";
 
 }  // namespace
 
-// The lock is released explicitly, because a forked child that shares the descriptor would keep it.
-// A failure of either call cannot be handled.
-TraceFile::Descriptor::~Descriptor() {
-  std::ignore = flock(number, LOCK_UN);
-  std::ignore = close(number);
-}
-
 TraceFile::TraceFile(std::filesystem::path path, std::string_view first_event)
     : path_(std::move(path)), descriptor_(open()) {
   // Any error other than EWOULDBLOCK means that the file system has no locks.
-  if (flock(descriptor_.number, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  if (flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     fail(Kind::invalid, "another process is writing a trace to ", path_.native(),
          "; give each its own rank, or its own path");
   }
   check(truncate_at_end());
   append(text(opening, first_event));
 }
+
+// The lock is released explicitly, because a forked child that shares the descriptor would keep it.
+TraceFile::~TraceFile() { std::ignore = flock(descriptor_.number(), LOCK_UN); }
 
 int TraceFile::open() const {
   std::error_code error;
@@ -60,7 +56,7 @@ void TraceFile::append(std::string lines) {
 
 int TraceFile::write_at_end(std::string_view bytes) const {
   for (std::size_t done = 0; done < bytes.size();) {
-    const ssize_t written = pwrite(descriptor_.number, bytes.data() + done, bytes.size() - done,
+    const ssize_t written = pwrite(descriptor_.number(), bytes.data() + done, bytes.size() - done,
                                    static_cast<off_t>(end_ + done));
     if (written < 0 && errno == EINTR) continue;
     if (written <= 0) return written < 0 ? errno : EIO;
@@ -71,7 +67,7 @@ int TraceFile::write_at_end(std::string_view bytes) const {
 
 int TraceFile::truncate_at_end() const {
   // EINVAL means that the file has no length, as with /dev/null.
-  const bool is_truncated = ftruncate(descriptor_.number, static_cast<off_t>(end_)) == 0;
+  const bool is_truncated = ftruncate(descriptor_.number(), static_cast<off_t>(end_)) == 0;
   return is_truncated || errno == EINVAL ? 0 : errno;
 }
 

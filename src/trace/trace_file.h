@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/descriptor.h"
+
 namespace headrace::timeline {
 
 // Appends events to a file that is valid JSON after every write, so that a killed job leaves a
@@ -14,19 +16,13 @@ class TraceFile {
  public:
   // Creates or replaces the file. It throws if another process is writing a trace to it.
   TraceFile(std::filesystem::path path, std::string_view first_event);
+  TraceFile(const TraceFile&) = delete;
+  TraceFile& operator=(const TraceFile&) = delete;
+  ~TraceFile();
 
   void append(std::string lines);
 
  private:
-  struct Descriptor {
-    explicit Descriptor(int given) : number(given) {}
-    Descriptor(const Descriptor&) = delete;
-    Descriptor& operator=(const Descriptor&) = delete;
-    ~Descriptor();
-
-    int number;
-  };
-
   [[nodiscard]] int open() const;
   // These two return an errno, or 0 on success.
   [[nodiscard]] int write_at_end(std::string_view bytes) const;

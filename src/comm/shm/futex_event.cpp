@@ -6,7 +6,7 @@
 #include <climits>
 #include <ctime>
 
-#include "comm/shm/descriptor.h"
+#include "comm/shm/system_call.h"
 
 namespace headrace::shm {
 

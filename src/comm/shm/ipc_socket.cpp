@@ -9,6 +9,8 @@
 #include <iomanip>
 #include <random>
 
+#include "comm/shm/system_call.h"
+
 namespace headrace::shm {
 namespace {
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "comm/shm/descriptor.h"
+#include "base/descriptor.h"
 
 namespace headrace::shm {
 

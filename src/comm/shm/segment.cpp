@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "base/process.h"
+#include "comm/shm/system_call.h"
 
 namespace headrace::shm {
 namespace {

@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "comm/shm/descriptor.h"
+#include "base/descriptor.h"
 #include "comm/shm/futex_event.h"
 #include "headrace/engine.h"
 
