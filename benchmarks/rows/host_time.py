@@ -64,7 +64,7 @@ def _added_to_a_step(layers: int, buckets: int, inputs: Inputs) -> Costs:
     peer = DistributedDataParallel(
         copy.deepcopy(model),
         process_group=dist.new_group(backend="fake"),
-        bucket_cap_mb=bucket_bytes / 2**20,  # type: ignore[arg-type]
+        bucket_cap_mb=bucket_bytes / 2**20,
         gradient_as_bucket_view=True,
     )
     peer.register_comm_hook(None, noop_hook)  # The fake back end's futures have no value.

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -279,6 +280,15 @@ def ddp_job(rank, size, folder):
     resumed = trained(folder / "b", folder / "whole/checkpoint-2", model=tiny_model(1), **arguments)
     assert losses(resumed) == losses(whole)
     assert_same_weights(resumed.model, whole.model)
+
+    def objects_gathered(steps):
+        settings = arguments | {"max_steps": steps, "save_strategy": "no", "save_total_limit": 1}
+        gather = mock.Mock(wraps=torch.distributed.all_gather_object)
+        with mock.patch("torch.distributed.all_gather_object", gather):
+            trained(folder / f"ready-{steps}", options={"save_when_ready": True}, **settings)
+        return gather.call_count
+
+    assert 0 < objects_gathered(2) == objects_gathered(6)
 
     obstruct(folder / "failing", 2)
     with pytest.raises(hr.RankError if rank else hr.StorageError, match="checkpoint-2"):
