@@ -41,14 +41,13 @@ CallSignature signature_of(std::span<const std::shared_ptr<const LoggedCall>> ca
   return {digest.value(), balance};
 }
 
-}  // namespace
-
 // Applies a call's timeout to its comparison. The timeout starts late, because a rank that has made
 // the call in time may not have begun to compare it.
-class CallLog::Wait final : public CallContext {
+class ComparisonWait final : public CallContext {
  public:
-  Wait(const CallLog& log, const LoggedCall& call, const Poll& poll)
-      : wait_(log.status_, *call.request, call.timeout), grace_(2 * log.period), poll_(poll) {}
+  ComparisonWait(GroupStatus& status, std::chrono::nanoseconds period, const LoggedCall& call,
+                 const CallLog::Poll& poll)
+      : wait_(status, *call.request, call.timeout), grace_(2 * period), poll_(poll) {}
 
   void keep_waiting(std::chrono::nanoseconds waited, std::span<const int> absent) override {
     wait_.check(waited - grace_, absent);
@@ -61,8 +60,10 @@ class CallLog::Wait final : public CallContext {
  private:
   HostWait wait_;
   std::chrono::nanoseconds grace_;
-  const Poll& poll_;
+  const CallLog::Poll& poll_;
 };
+
+}  // namespace
 
 // Of the host's engines, only that of shared memory takes pieces.
 CallLog::CallLog(GroupStatus& status, const std::shared_ptr<Engine>& engine)
@@ -113,10 +114,14 @@ void CallLog::compare_batch(std::unique_lock<std::mutex>& lock, const Poll& poll
     const auto engine = engine_.lock();
     status_.check();  // The engine goes only after the group has closed.
     try {
-      const Operation operation = batch.front()->request->operation;
-      count = operation == Operation::send      ? send_headers(batch, *engine, poll)
-              : operation == Operation::receive ? check_headers(batch, *engine, poll)
-                                                : compare_collectives(batch, *engine, poll);
+      const Request& oldest = *batch.front()->request;
+      if (!oldest.is_message()) {
+        count = compare_collectives(batch, *engine, poll);
+      } else if (oldest.operation == Operation::send) {
+        count = send_headers(batch, *engine, poll);
+      } else {
+        count = check_headers(batch, *engine, poll);
+      }
     } catch (const CallMismatch&) {
       // The call's task may have ended, and so cannot report this.
       if (!is_eager) status_.unobserved->add(std::current_exception());
@@ -141,7 +146,7 @@ void CallLog::exchange(Call call, Data& data, const LoggedCall& logged, Engine& 
   const Side side{{&piece, 1}, piece.bytes};
   if (call.operation != Operation::receive) call.in = side;
   if (call.operation != Operation::send) call.out = side;
-  Wait wait(*this, logged, poll);
+  ComparisonWait wait(status_, period, logged, poll);
   call.context = &wait;
   try {
     engine.run(call);
@@ -173,7 +178,7 @@ std::size_t CallLog::compare_collectives(Batch batch, Engine& engine, const Poll
   if (rest.empty() || is_settled) return common.size();
 
   const auto compare = [&](CallSignature signature, const LoggedCall& logged) {
-    Wait wait(*this, logged, poll);
+    ComparisonWait wait(status_, period, logged, poll);
     Call call{.signature = signature, .context = &wait};
     engine.run(call);
   };

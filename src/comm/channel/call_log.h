@@ -60,7 +60,6 @@ class CallLog {
     Task after;
   };
   using Batch = std::span<const std::shared_ptr<const LoggedCall>>;
-  class Wait;
 
   void compare_batch(std::unique_lock<std::mutex>& lock, const Poll& poll);
   // These three handle the first calls of a batch, and return how many that was, at least one.
