@@ -1,8 +1,8 @@
 """The host's time in collectives and in `DataParallel` on a device, measured without a GPU.
 
 Host tensors stand in for those of a device that does no work. The peers run on PyTorch's "fake"
-back end, which does none either. It makes no `Work` and records no event, so it takes less time
-than NCCL's back end would. The row `wide-gpu` has the same calls on a real device.
+back end, which does none either. They are lower bounds: the fake back end records no event, and DDP
+launches no kernel for each parameter. The row `wide-gpu` has the same calls on a real device.
 """
 
 import copy
@@ -97,7 +97,6 @@ CASES = [
             f"null device: what DataParallel adds, {2 * layers} parameters in {buckets} buckets",
             "DDP",
             partial(_added_to_a_step, layers, buckets),
-            0.5,
         )
         for layers, buckets in ((72, 12), (1000, 12))
     ),

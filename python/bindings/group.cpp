@@ -98,7 +98,7 @@ nb::object start_with(nb::handle written, nb::handle read, Pace pace, nb::handle
     if (options.order.stream) started.note_ordered(*options.order.stream);
   }
   return nb::make_tuple(std::move(started),
-                        device.is_host() ? nb::object(nb::none()) : nb::cast(device.name()));
+                        device.is_host() ? nb::handle(Py_None) : name_of(device));
 }
 
 // Calls the method of `group` that `operation` names. An in-place call has its tensors in `outs`.

@@ -108,6 +108,7 @@ class GradientHooks {
   nb::list finish() {
     const auto lock = locked();
     std::vector<Stream> streams;
+    streams.reserve(stream_sources_.size());
     for (StreamSource& source : stream_sources_) streams.push_back(source.current());
     const std::vector<Reducer::Outcome> outcomes = finish_on(streams);
     PyObjectRef::drop_released();

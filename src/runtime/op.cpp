@@ -61,7 +61,8 @@ Task submit(const Stream& stream, Op op) {
 Task submit_now(const Stream& stream, Op op) { return schedule(stream, std::move(op), true); }
 
 Task submit_brief(const Stream& stream, Op op) {
-  return schedule(stream, std::move(op), true, !timeline::is_on());
+  if (OperationScope::current() != nullptr) return submit(stream, std::move(op));
+  return schedule(stream, std::move(op), false, !timeline::is_on());
 }
 
 std::vector<Task> conflicts(std::vector<Range> reads, std::vector<Range> writes) {

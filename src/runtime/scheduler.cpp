@@ -190,6 +190,7 @@ bool Scheduler::done(TaskState& task) {
   if (task.phase == Phase::ended) return true;
   if (task.device.is_host()) return false;
   std::unique_lock lock(mutex_);
+  if (task.provisional) hurry(task);
   const auto event = task.provisional ? nullptr : task.event;
   lock.unlock();
   return (event && event->reached()) || task.phase == Phase::ended;

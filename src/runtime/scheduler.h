@@ -82,9 +82,9 @@ inline Scheduler& scheduler() { return per_process<Scheduler>(); }
 // Submits `op`, and blocks until it is on the vendor's queue, even if the stream is not borrowed.
 Task submit_now(const Stream& stream, Op op);
 
-// Submits an op that the device needs only microseconds for, outside any operation of a program.
-// Waking the stream's watcher would cost more than that, so unless something waits for the task,
-// its end may be noticed, and its `holds` dropped, up to `Worker::longest_delay` late.
+// Submits an op to a device without waking the stream's watcher, which would cost more than a small
+// copy or collective does. Unless something waits for the task, its end may be noticed, and its
+// `holds` dropped, up to `Worker::longest_delay` late.
 Task submit_brief(const Stream& stream, Op op);
 
 // Throws if waiting for `task` would deadlock, because it cannot end before the operation that this

@@ -199,7 +199,7 @@ class Group:
         native, device = self._native.start_batch(
             outs, sources, ins, destinations, *_options(**how)
         )
-        return Task(native, lambda: outs, device, device is not None, self)
+        return Task(native, None, device, device is not None, self, outs)
 
     def barrier(self, *, stream: Any = None, timeout: float | None = None) -> Task[None]:
         """Blocks until every rank's collectives, and its current stream, have drained."""
@@ -235,7 +235,7 @@ class Group:
         native, device = self._native.start(
             operation, outs, ins, reduction_of(op), peer, tag, pace, stream, timeout, sender
         )
-        return Task(native, lambda: outs, device, device is not None, self)
+        return Task(native, None, device, device is not None, self, outs)
 
 
 def split(whole: Any, sizes: Sequence[int] | None, ranks: int) -> list[Any]:

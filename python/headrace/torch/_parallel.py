@@ -131,24 +131,25 @@ class _Outline:
     def __init__(self, model: Module, trained: list[Parameter]) -> None:
         self._modules = list(model.modules())
         self._trained = trained
-        self._recorded = self._present()
+        self._recorded = list(self._facts())
 
     def describes(self, model: Module) -> bool:
-        return model is self._modules[0] and self._present() == self._recorded
+        # Each fact is dropped once compared, since a list of them would set off Python's collector.
+        pairs = itertools.zip_longest(self._facts(), self._recorded)
+        return model is self._modules[0] and all(itertools.starmap(operator.eq, pairs))
 
-    def _present(self) -> list[list[Any]]:
+    def _facts(self) -> Iterator[object]:
         def members(dict_of: Any) -> list[Any]:
             dicts = map(dict_of, self._modules)
             return list(filter(_is_set, itertools.chain.from_iterable(map(_values, dicts))))
 
         parameters = members(_compat.own_parameters)
-        return [
-            list(map(id, members(_compat.own_modules))),
-            list(map(id, parameters)),
-            list(map(_kind, parameters)),
-            list(map(_form, self._trained)),
-            list(map(Tensor.stride, self._trained)),
-        ]
+        return itertools.chain(
+            map(id, members(_compat.own_modules) + parameters),
+            map(_kind, parameters),
+            map(_form, self._trained),
+            map(Tensor.stride, self._trained),
+        )
 
 
 def _ignored_names(module: Module) -> set[str]:

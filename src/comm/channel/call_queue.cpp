@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "runtime/scheduler.h"
 #include "transfer/copy_queues.h"
 
 namespace headrace {
@@ -29,7 +30,8 @@ Task CallQueue::submit(Op op, const Order& order) {
   if (last_stream_ && last_stream_ != stream && !last_.done()) {
     op.after.push_back(device_.is_host() ? headrace::submit(*last_stream_, {}) : last_);
   }
-  last_ = headrace::submit(stream, std::move(op));
+  last_ = device_.is_host() ? headrace::submit(stream, std::move(op))
+                            : submit_brief(stream, std::move(op));
   last_stream_ = stream;
   return last_;
 }

@@ -4,9 +4,9 @@
 
 #include "base/errors.h"
 #include "headrace/memory.h"
+#include "runtime/scheduler.h"
 #include "runtime/stream_capture.h"
 #include "runtime/task_state.h"
-#include "transfer/copy_queues.h"
 #include "transfer/copy_request.h"
 
 namespace headrace {
@@ -29,8 +29,10 @@ void refuse_misaligned(const Request& request) {
 // Returns marks on the streams that the call follows, apart from the one that it runs on. It throws
 // if a stream refuses its mark.
 std::vector<Task> marks_for(const Order& order) {
-  std::vector<Task> marks = marks_on(order.follows, order.stream ? &*order.stream : nullptr);
-  for (const Task& mark : marks) {
+  std::vector<Task> marks;
+  for (const Stream& stream : order.follows) {
+    if (stream == order.stream) continue;
+    const Task& mark = marks.emplace_back(submit_brief(stream, {}));
     if (mark.unreported_failure()) mark.wait();
   }
   return marks;
