@@ -1,7 +1,12 @@
 """Stored checkpoints open, whole, in every later release. Never rewrite a fixture: add one."""
 
+import argparse
 import ast
 import collections
+import dataclasses
+import datetime
+import decimal
+import http
 import random
 import sys
 from pathlib import Path
@@ -50,8 +55,9 @@ def job():
     }
 
 
-def test_format_version_1_opens():
-    ckpt = hr.Checkpointer(FIXTURES / "format-1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_version_opens(version):
+    ckpt = hr.Checkpointer(FIXTURES / f"format-{version}")
     assert_same(ckpt.load(only=plain_values()), plain_values())
     assert (ckpt.path(12) / "config.json").read_text() == "{}"
 
@@ -78,6 +84,49 @@ def test_format_version_1_of_two_ranks_opens():
             "own": torch.tensor(rank),
         }
         assert_same(ckpt.load(rank=rank), {"model": model, "position": 10 + rank})
+
+
+@dataclasses.dataclass
+class Config:
+    width: int
+    status: http.HTTPStatus
+
+
+def values_of_version_2():
+    """One of each kind of tree node that version 2 added, but for tensor subclasses."""
+    shared, base = [1, 2], torch.arange(3000.0)
+    return {
+        "long": [bytes(range(256)) * 20, "é" * 5000, list(range(2000)), (0.5,) * 2000],
+        "table": [{"step": i, "loss": i / 4} for i in range(1100)] + [None],
+        "shared": [shared, shared],
+        "views": [base[:2000], base[1000:], torch.ones(2, requires_grad=True)],
+        "objects": [
+            Config(3, http.HTTPStatus.OK),
+            argparse.Namespace(lr=0.5),
+            datetime.timedelta(1, 2, 3),
+            decimal.Decimal("1.10"),
+        ],
+    }
+
+
+def test_the_nodes_of_format_version_2_open():
+    expected = values_of_version_2()
+    loaded = hr.open(FIXTURES / "format-2").load(only=expected)
+    assert_same(loaded, expected)
+    assert loaded["shared"][0] is loaded["shared"][1]
+    first, second, leaf = loaded["views"]
+    assert first[1000:].data_ptr() == second.data_ptr()
+    assert leaf.requires_grad
+
+
+def test_format_version_2_of_three_ranks_opens():
+    ckpt = hr.Checkpointer(FIXTURES / "format-2-ranks")
+    assert (ckpt.path(3) / "metadata.safetensors").exists()
+    whole = torch.arange(30.0).view(6, 5)
+    for rank in range(3):
+        model = {"even": whole, "uneven": -whole, "equal": torch.ones(2), "own": torch.tensor(rank)}
+        position = {f"shard {i} of rank {rank}": i for i in range(200)}
+        assert_same(ckpt.load(rank=rank), {"model": model, "position": position})
 
 
 PADDLE_WEIGHTS = {
