@@ -142,6 +142,93 @@ def test_a_hydra_config_and_a_leaf_tensor_come_back(tmp_path):
     assert live["config"] == plain
 
 
+@pytest.mark.parametrize("form", [lambda config: config, OmegaConf.to_container])
+def test_interpolations_stay_so_and_call_no_new_resolver(tmp_path, form):
+    texts = {"rate": 2, "floor": "${rate}", "home": "${oc.env:NO_SUCH_NAME,a}", "text": r"\${a}"}
+    opened = hr.open(saved({"config": form(OmegaConf.create(texts))}, tmp_path / "a.pt"))
+    opened.restore({"config": (live := OmegaConf.create(texts | {"rate": 1, "floor": 0}))})
+    assert (live.floor, live.home, live.text) == (2, "a", "${a}")
+    with pytest.raises(hr.MismatchError, match="may call a resolver"):
+        opened.restore({"config": OmegaConf.create(texts | {"home": "b"})})
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    width: int
+
+
+def test_a_dataclass_with_slots_comes_back(tmp_path):
+    assert hr.open(saved({"c": Slotted(3)}, tmp_path / "a.pt")).load() == {"c": Slotted(3)}
+
+
+def test_rename_sees_names_without_wrappers(tmp_path):
+    model, fresh = network(4), network(4)
+    kept = fresh[3].weight.clone()
+    path = saved(torch.nn.DataParallel(model).state_dict(), tmp_path / "a.pt")
+    hr.open(path).restore({"model": fresh}, rename=lambda n: None if n == "3.weight" else n)
+    assert_same(dict(fresh.state_dict()), dict(model.state_dict()) | {"3.weight": kept})
+
+
+def test_rename_skips_a_tensor_that_lacks_the_base_models_prefix(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1))
+    path = saved(model.transformer.state_dict(), tmp_path / "a.pt")
+    with torch.no_grad():
+        model.transformer.wpe.weight.zero_()
+    hr.open(path).restore({"model": model}, rename=lambda n: None if n == "wpe.weight" else n)
+    assert not model.transformer.wpe.weight.any()
+
+
+def trained(kind, parameters):
+    optimizer = kind(parameters, lr=0.1)
+    for each in optimizer.param_groups[0]["params"]:
+        each.grad = each.detach().sin()
+    optimizer.step()
+    return optimizer
+
+
+def test_optimizer_state_goes_to_no_other_parameter_or_algorithm(tmp_path):
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in "abc"})
+    state = {"model": layers, "optim": trained(torch.optim.Adam, layers.parameters())}
+    opened = hr.open(saved({k: v.state_dict() for k, v in state.items()}, tmp_path / "a.pt"))
+    with pytest.raises(hr.MismatchError, match="an optimizer with no momentum"):
+        opened.restore({"model": layers, "optim": torch.optim.SGD(layers.parameters())})
+    del layers["b"]
+    fewer = torch.optim.Adam(layers.parameters())
+    with pytest.warns(UserWarning, match="has 4 parameters, but was saved with 6"):
+        opened.restore({"model": layers, "optim": fewer}, strict=False)
+    assert not fewer.state
+
+
+def test_a_low_bit_optimizer_resumes_from_torch_save(tmp_path):
+    kind = pytest.importorskip("torchao.optim").AdamW8bit
+    theirs, ours = (torch.nn.Linear(128, 64) for _ in range(2))
+    with torch.compiler.set_stance("force_eager"):
+        unbroken, resumed = trained(kind, theirs.parameters()), kind(ours.parameters())
+        state = {"model": theirs.state_dict(), "optim": unbroken.state_dict()}
+        hr.open(saved(state, tmp_path / "a.pt")).restore({"model": ours, "optim": resumed})
+        for model, optimizer in (theirs, unbroken), (ours, resumed):
+            model.weight.grad, model.bias.grad = model.weight.detach().cos(), None
+            optimizer.step()
+    assert type(resumed.state[ours.weight]["exp_avg"]) is not torch.Tensor
+    assert_same(ours.state_dict(), theirs.state_dict())
+
+
+def test_rng_takes_the_forms_that_other_tools_save(tmp_path):
+    bare = torch.get_rng_state()
+    stock = {
+        "python": random.getstate(),
+        "numpy": np.random.RandomState(1).get_state(),
+        "cpu": bare,
+    }
+    forms = {"bare": bare, "stock": stock, "ours": hr.torch.Rng().state_dict()}
+    opened, expected = hr.open(saved(forms | {"seed": 1}, tmp_path / "a.pt")), torch.rand(3)
+    for name in forms:
+        opened.restore({name: hr.torch.Rng()})
+        assert_same(torch.rand(3), expected)
+    with pytest.raises(hr.MismatchError, match="seed is an Rng, but was not saved as"):
+        opened.restore({"seed": hr.torch.Rng()})
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path
@@ -311,6 +398,15 @@ def test_damage_and_truncation_are_found(cli, tmp_path):
     (tmp_path / "step-4/.metadata").unlink()
     with pytest.raises(hr.DamageError, match="unfinished"):
         hr.open(tmp_path / "step-4")
+    assert "step-4 lacks the .metadata" in cli("verify", tmp_path, status=1)
+
+
+def test_the_command_names_a_stock_checkpoint_that_lacks_its_weights(cli, tmp_path):
+    for name in "checkpoint-1", "checkpoint-2":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "trainer_state.json").write_text("{}")
+    saved({"w": torch.ones(1)}, tmp_path / "checkpoint-1/pytorch_model.bin")
+    assert "cannot read: checkpoint-2" in cli("verify", tmp_path)
 
 
 def test_oversized_metadata_is_refused(tmp_path):
@@ -322,6 +418,10 @@ def test_oversized_metadata_is_refused(tmp_path):
     refused("a.safetensors", (1 << 40).to_bytes(8, "little") + b"{}", "header claims")
     refused(".metadata", b"\x80\x04\x8e" + (1 << 40).to_bytes(8, "little") + b".", "cut short")
     refused(".metadata", b"\x80\x02Nr\xff\xff\xff\xff.", "more values than bytes")
+    # Hashing either of these keys would overflow the stack, or never end.
+    refused(".metadata", b"\x80\x02}N" + b"\x85" * 10**6 + b"Ns.", "tuple of 257 items")
+    refused(".metadata", b"\x80\x02}N" + b"q\0h\0\x86" * 100 + b"Ns.", "in 20 levels")
+    refused(".metadata", b"\x80\x04\x95\2\0\0\0\0\0\0\0M\0\0.", "frame that ends within")
     index = {"weight_map": {"w": "../w.safetensors"}}
     refused("a.index.json", json.dumps(index).encode(), "not a plain file name")
     nested = [0] * 1000

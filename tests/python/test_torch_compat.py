@@ -40,6 +40,16 @@ def test_increment_version_counts_a_write_to_each_tensor():
     assert tensor._version == 1
 
 
+def test_a_blank_wrapper_has_the_form_and_runs_no_constructor():
+    class Wrapper(torch.Tensor):
+        __new__ = None
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    made = _compat.blank_wrapper(Wrapper, torch.half, [2, 3], [1, 2], torch.device("cpu"))
+    assert type(made) is Wrapper
+    assert (made.dtype, made.shape, made.stride()) == (torch.half, (2, 3), (1, 2))
+
+
 def test_the_fields_of_a_tensor_are_found():
     assert _storage.tensor_offsets() is not None
 

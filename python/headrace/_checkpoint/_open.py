@@ -113,6 +113,7 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
         native, saved_step, _ = _layouts.read(foreign)
         opened = Checkpoint(native, foreign, saved_step, {})
     else:
+        _layouts.refuse_unfinished(where)
         opened = _open_in_run(where, step)
     if step not in {None, opened.step}:
         raise UsageError(f"{where} is a checkpoint of step {opened.step}, not of step {step}")
@@ -170,8 +171,6 @@ def _open_in_run(run: Path, step: int | None) -> Checkpoint:
         return opened
     if damage:
         raise DamageError("\n  ".join([f"cannot open a checkpoint in {run}:", *damage.values()]))
-    if any(run.glob("*.distcp")):
-        raise DamageError(f"{run} lacks the .metadata that DCP writes last, so it is unfinished")
     which = "" if step is None else f" of step {step}"
     raise UsageError(f"{run} has no checkpoint{which}; `headrace ls` lists those below a folder")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace import _native
+from headrace._base._errors import DamageError
 from headrace._foreign import _dcp, _safetensors, _torch_save
 from headrace._foreign._files import File, StoredTensor, parsing
 from headrace._foreign._manifest import Manifest
@@ -56,6 +57,15 @@ def is_foreign(path: Path) -> bool:
     return path.is_file() and (path.name.endswith(".index.json") or _format_of(path) is not None)
 
 
+def is_unfinished(path: Path) -> bool:
+    return any(path.glob("*.distcp")) and not _dcp.metadata_files(path)
+
+
+def refuse_unfinished(path: Path) -> None:
+    if is_unfinished(path):
+        raise DamageError(f"{path} lacks the .metadata that DCP writes last, so it is unfinished")
+
+
 def is_part_of_step(file: Path) -> bool:
     """Whether it is a tensor file of one of our steps, whose checksums are in the manifest."""
     if not (file.is_file() and _native.has_our_manifest(file.parent)):
@@ -71,6 +81,7 @@ def step_in_name(path: Path) -> int | None:
 
 @collector_paused()
 def read(path: Path) -> Imported:
+    refuse_unfinished(path)
     manifest = Manifest(path if path.is_dir() else path.parent)
     steps: list[Any] = []
     for source, state in _parts_of(path):

@@ -15,12 +15,32 @@ from typing import Any, ClassVar, Self
 MAX_PICKLE_BYTES = 1 << 30
 
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "numpy.core": "numpy._core"}
-# By opcode, the size of its argument, or one of pickletools' negative codes for a varying size.
+_DEEPEST_TUPLE, _MOST_REPEATED_ITEMS = 256, 1 << 20
+# These may leave the first of their operands on the stack.
+_KEEPING = {"APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD", "BINPERSID"}
+
+
+def _role_of(opcode: pickletools.OpcodeInfo) -> tuple[str, int | None]:
+    """Returns what an opcode does to the stack, and how many values it takes: None for a mark."""
+    name, before = opcode.name, opcode.stack_before
+    count = None if pickletools.markobject in before else len(before)
+    if name in _KEEPING or name in {"POP_MARK", "READONLY_BUFFER"}:
+        return "drop", count and count - 1
+    if "TUPLE" in name or name == "FROZENSET":
+        return "tuple", count
+    if name.endswith(("PUT", "GET")):
+        return name[-3:].lower(), 0
+    if name in {"FRAME", "MARK", "MEMOIZE", "POP", "STOP"}:
+        return name.lower(), 0
+    return "value" if opcode.stack_after else "drop", count
+
+
+# By opcode, the size of its argument, or one of pickletools' negative codes, and then its role.
 # Extension codes would bypass `find_class`, and the text form of PUT could take any index.
-_ARGUMENT_BYTES = {
-    ord(each.code): each.arg.n if each.arg else 0
+_OPCODES = {
+    ord(each.code): (each.arg.n if each.arg else 0, _role_of(each))
     for each in pickletools.opcodes
-    if not each.name.startswith("EXT") and each.name != "PUT"
+    if not each.name.startswith("EXT") and each.name not in {"PUT", "GET", "DUP"}
 }
 _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -28,7 +48,7 @@ _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT4U: 4,
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
-_STOP, _LONG_BINPUT, _GLOBAL, _INST = pickle.STOP + pickle.LONG_BINPUT + pickle.GLOBAL + pickle.INST
+_GLOBAL, _INST = pickle.GLOBAL + pickle.INST
 
 
 class StandIn:
@@ -125,23 +145,63 @@ def _stand_in_for(module: str, name: str) -> type[StandIn]:
 def _end_of(data: bytes | mmap.mmap, start: int) -> int:
     """Steps over a pickle's opcodes, and checks the sizes that they claim.
 
-    The unpickler would allocate memory for a string or a memo of any size before it read on.
+    The unpickler would allocate memory for a string or a memo of any size before it read on. And
+    hashing a tuple visits all that it holds, with no limit on time or depth. So this follows the
+    stack, where a tuple has its depth and its number of items, and any other value is None.
     """
     at, limit = start, min(len(data), start + MAX_PICKLE_BYTES)
+    stack: list[tuple[int, int] | None] = []
+    memo: dict[int, tuple[int, int] | None] = {}
+    marks: list[int] = []
+    frame_end = start
     while at < limit:
-        code = data[at]
+        code, begin = data[at], at
         at += 1
-        if (size := _ARGUMENT_BYTES.get(code)) is None:
+        if code not in _OPCODES:
             raise ValueError(f"its pickle has the opcode {code:#04x}, which no checkpoint uses")
+        size, (role, count) = _OPCODES[code]
         if size >= 0:
-            if code == _STOP:
-                return at
-            if code == _LONG_BINPUT and int.from_bytes(data[at : at + 4], "little") > at - start:
-                raise ValueError("its pickle has more values than bytes")
             at += size
         elif width := _LENGTH_BYTES.get(size):
             at += width + int.from_bytes(data[at : at + width], "little")
         else:
             for _ in range(2 if code in {_GLOBAL, _INST} else 1):
                 at = data.find(b"\n", at, limit) + 1 or limit
+        # The unpickler would skip the rest of the frame, and go on in the middle of an opcode.
+        if begin < frame_end and (frame_end < at or role == "frame"):
+            raise ValueError("its pickle has a frame that ends within a value")
+
+        if role == "value" and count == 0:
+            stack.append(None)
+        elif role == "memoize":
+            memo[len(memo)] = stack[-1]
+        elif role == "get":
+            stack.append(memo.get(int.from_bytes(data[at - size : at], "little")))
+        elif role == "put":
+            if (index := int.from_bytes(data[at - size : at], "little")) > at - start:
+                raise ValueError("its pickle has more values than bytes")
+            memo[index] = stack[-1]
+        elif role == "mark":
+            marks.append(len(stack))
+        elif role == "frame":
+            frame_end = at + int.from_bytes(data[at - size : at], "little")
+        elif role == "stop":
+            return at
+        elif role == "pop":
+            (marks if marks[-1:] == [len(stack)] else stack).pop()
+        else:
+            first = marks.pop() if count is None else len(stack) - count
+            if role == "tuple":
+                stack[first:] = [_measure(stack[first:], at - start + _MOST_REPEATED_ITEMS)]
+            else:
+                stack[first:] = [None] if role == "value" else []
     raise ValueError(f"its pickle is cut short, or has over {MAX_PICKLE_BYTES} bytes")
+
+
+def _measure(items: list[tuple[int, int] | None], most: int) -> tuple[int, int]:
+    depth, count = 0, len(items)
+    for inner_depth, inner_count in filter(None, items):
+        depth, count = max(depth, inner_depth), count + inner_count
+    if depth == _DEEPEST_TUPLE or count > most:
+        raise ValueError(f"its pickle has a tuple of {count} items in {depth + 1} levels")
+    return depth + 1, count

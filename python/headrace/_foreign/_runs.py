@@ -4,12 +4,17 @@ from pathlib import Path
 
 from headrace import _native
 from headrace._base._errors import UsageError, warn_caller
-from headrace._foreign._layouts import is_foreign, step_in_name
+from headrace._foreign._layouts import is_foreign, is_unfinished, step_in_name
 
 
 def checkpoints_in(run: Path) -> list[Path]:
     """Returns those that can be opened, in the order of the steps in their names."""
     return list(filter(is_foreign, _candidates_in(run)))
+
+
+def unfinished_in(run: Path) -> list[Path]:
+    """Returns the DCP folders that have data, and no metadata."""
+    return list(filter(is_unfinished, [run, *sorted(run.iterdir())]))
 
 
 def choose_in(run: Path, step: int | None) -> Path | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from headrace._base._checks import printable
 from headrace._foreign import _torch_save
-from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of
+from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of, whole_numbers
 from headrace._foreign._pickles import StandIn, bytes_of, items_of, name_of
 from headrace._state import _pickled  # noqa: F401  It registers the builder of our nodes.
 from headrace._state._flatten import FlatEntry, FlatState, join
@@ -149,11 +149,24 @@ class TreeBuilder:
         # Python pickles an enum's member as one of these two calls, depending on its release.
         if name == "builtins.getattr" and name_of(arguments[0]) and type(arguments[1]) is str:
             return {"pickled": arguments[0].class_name, "attribute": arguments[1]}
+        if name == "torch._tensor._rebuild_from_type_v2":
+            return self._subclass(*arguments, path=path)
         node: Node = {"pickled": value.class_name}
         if len(arguments) == 1 and type(arguments[0]) in _SCALARS:
             node["argument"] = self.node(arguments[0], path)
         if type(value.state) is dict:
             node["members"] = self.node(value.state, path)
+        elif type(value.state) is tuple and _are_attributes_and_slots(value.state):
+            merged = {k: v for part in value.state for k, v in (part or {}).items()}
+            node["members"] = self._mapping("dict", merged.items(), path)
+        return node
+
+    def _subclass(self, build: Any, kind: Any, form: Any, state: Any, *, path: str) -> Node:
+        """Describes a subclass of Tensor. One that only wraps others also gets its form."""
+        node: Node = {"pickled": kind.class_name}
+        if name_of(build) == "torch._utils._rebuild_wrapper_subclass" and type(state) is dict:
+            node["members"] = self.node(state, path)
+            node["form"] = [self.node(form[1], path), *(list(whole_numbers(n)) for n in form[2:4])]
         return node
 
     def _numpy_value(self, value: StandIn, path: str) -> Node:
@@ -177,6 +190,12 @@ class TreeBuilder:
             name = f"{name}#{len(self.tensors)}"
         self.tensors[name] = tensor
         return {tag: name, **tensor.members}
+
+
+def _are_attributes_and_slots(state: tuple[Any, ...]) -> bool:
+    return (
+        len(state) == 2 and (state[0] is None or type(state[0]) is dict) and type(state[1]) is dict
+    )
 
 
 def _scalar(value: Any) -> Node:

@@ -130,6 +130,14 @@ class OptimizerLoader(abc.ABC):
         if plan.reordered and not all(isinstance(name, str) for name in names):
             plan.mismatch(path, "was saved by position, and the layers have changed order")
             return {}
+        is_positional = not any(isinstance(name, str) for name in names)
+        if plan.is_foreign and is_positional and len(names) != len(parameters):
+            plan.mismatch(
+                path,
+                f"has {len(parameters)} parameters, but was saved with {len(names)} and without "
+                "their names; give it the parameters that it had, or leave it out of the state",
+            )
+            return {}
 
         def fits(parameter: Any, shape: Any) -> bool:
             has_shape = shape is None or self._shape_of(parameter) in {None, shape}

@@ -7,9 +7,19 @@ from typing import Any
 
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import ABSENT, SavedEntry
-from headrace._state._type_registry import TYPES, Node, TypeHandler, register_type, subclass_of
+from headrace._state._type_registry import (
+    TYPES,
+    Node,
+    TypeHandler,
+    Unflatten,
+    register_type,
+    subclass_of,
+)
 from headrace._state._user_types import _class_names
 from headrace._state._user_types._instances import is_record
+
+# An adapter adds a function that builds a subclass of its tensors, or else returns `ABSENT`.
+SUBCLASS_BUILDERS: list[Unflatten] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +43,9 @@ def _find(name: str, target: Any, accepts: Callable[[type], bool]) -> Any:
 def _build(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     """Builds a record or finds an enum's member, since neither runs code that the file chose."""
     name = node["pickled"]
+    for build in SUBCLASS_BUILDERS if "form" in node else ():
+        if (tensor := build(entry, node, target, path)) is not ABSENT:
+            return tensor
     if "members" in node and _find(name, target, is_record):
         record = {"instance": node["members"], "class": name}
         return TYPES.builders["instance"](entry, record, target, path)

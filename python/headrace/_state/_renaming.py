@@ -8,7 +8,7 @@ from headrace._base._errors import UsageError
 from headrace._state._flatten import join, to_json
 from headrace._state._restore_plan import RestorePlan
 from headrace._state._rng import GlobalRng
-from headrace._state._type_registry import MAPPING_TYPES, Node, is_stateful, kind_of
+from headrace._state._type_registry import MAPPING_TYPES, TYPES, Node, is_stateful, kind_of
 
 Rename = Callable[[str], str | None]
 # A tensor's new name within its entry, and its node.
@@ -110,6 +110,9 @@ class _Renamer:
         # An optimizer's state follows the names of its parameters.
         if pairs is None or isinstance(target, GlobalRng) or _is_optimizer([k for k, _ in pairs]):
             return node
+        if self._plan.is_foreign and (unwrapped := TYPES[type(target)].unwrapped):
+            keys = unwrapped(target, [key for key, _ in pairs])
+            pairs = list(zip(keys, (child for _, child in pairs), strict=True))
         prefix = join(path, "")
         kept: list[tuple[Node, Node]] = []
         for key, child in pairs:

@@ -2,7 +2,7 @@
 
 import abc
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from headrace._state._restore_plan import ABSENT, SavedEntry
@@ -26,6 +26,13 @@ class GlobalRng(abc.ABC):
 
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])  # noqa: NPY002
+
+    def _takes_foreign(self, _entry: SavedEntry, _node: Node) -> bool:
+        """Whether the node is a state in another tool's form that `_from_foreign` converts."""
+        return False
+
+    def _from_foreign(self, saved: Any) -> dict[str, Any]:
+        raise NotImplementedError
 
     @abc.abstractmethod
     def _entropy(self, state: dict[str, Any]) -> Sequence[int]:
@@ -66,11 +73,21 @@ def states_by_device(
 
 def _fill_rng(entry: SavedEntry, node: Node, rng: GlobalRng, path: str) -> Any:
     plan = entry.plan
-    if (rank := plan.resized_rank) is None:
+    rank = plan.resized_rank
+    convert: Callable[[Any], dict[str, Any]] = dict
+    if plan.is_foreign and rng._takes_foreign(entry, node):
+        convert = rng._from_foreign
+    elif plan.is_foreign and not (entry.items(node) or {}).keys() >= {"python", "numpy"}:
+        plan.mismatch(path, "is an Rng, but was not saved as the state of the global generators")
+        return rng
+    elif rank is None:
         return fill_stateful(entry, node, rng, path, last=True)
     entry.allow_rank_difference(node)
     state = entry.unflatten(node, ABSENT, path)
-    plan.then(path, lambda: rng._branch(state, plan.checkpoint.step, rank), last=True)
+    if rank is None:
+        plan.then(path, lambda: rng.load_state_dict(convert(state)), last=True)
+    else:
+        plan.then(path, lambda: rng._branch(convert(state), plan.checkpoint.step, rank), last=True)
     return rng
 
 

@@ -61,6 +61,8 @@ class TypeHandler:
         is_object: Whether the type has a state dict. The registry sets this.
         members: Returns what a value holds, by name. It marks a type that has `fill` but is data,
             as a dataclass is.
+        unwrapped: Takes a live value and the keys that another tool has saved for it. Returns those
+            without the parts that wrappers such as DDP had added.
     """
 
     flatten: Flatten
@@ -69,6 +71,7 @@ class TypeHandler:
     is_scalar: bool = False
     is_object: bool = False
     members: Callable[[Any], dict[Any, Any]] | None = None
+    unwrapped: Callable[[Any, list[Any]], list[Any]] | None = None
 
 
 class TypeRegistry(dict[type, TypeHandler]):

@@ -117,7 +117,7 @@ def notes_beside(found: list[CheckpointInfo], path: Path) -> list[str]:
         for kind, folder, step, problem in _native.unlisted(run)
         if kind == "renamed" and step is not None and folder.name.startswith("step")
     ]
-    return notes_on_stock(runs) + renamed
+    return notes_on_stock(sorted({path, *runs})) + renamed
 
 
 def _runs_of(found: list[CheckpointInfo], path: Path) -> list[Path]:

@@ -19,6 +19,7 @@ def foreign_in(path: Path, runs: Iterable[Path], step: int | None) -> list[Path]
     found = [each for folder in folders for each in _runs.checkpoints_in(folder)]
     if _layouts.is_foreign(path):
         found = [path, *(each for each in found if each.is_dir() and _layouts.step_in_name(each))]
+    found += [each for folder in folders for each in _runs.unfinished_in(folder)]
     return [each for each in found if step is None or _layouts.step_in_name(each) == step]
 
 

@@ -83,7 +83,10 @@ class TorchFramework(TrainingFramework):
 
 TORCH = TorchFramework()
 register_training("torch", TORCH)
-register_type(subclass_of(Module), TypeHandler(_module.flatten_module, _module.fill_module))
+register_type(
+    subclass_of(Module),
+    TypeHandler(_module.flatten_module, _module.fill_module, unwrapped=_module.unwrapped_keys),
+)
 register_type(
     subclass_of(Optimizer), TypeHandler(_optimizer.flatten_optimizer, _optimizer.fill_optimizer)
 )

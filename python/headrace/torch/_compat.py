@@ -30,6 +30,12 @@ increment_version = _find("_C._increment_version")  # The public one adds a Pyth
 sparse_indices = _find("Tensor._indices")  # Unlike `indices`, this needs no `coalesce`.
 sparse_values = _find("Tensor._values")
 
+
+def blank_wrapper(kind: Any, dtype: Any, shape: Any, strides: Any, device: Any) -> Any:
+    """Makes an instance of a subclass that wraps other tensors, without running its code."""
+    return Tensor._make_wrapper_subclass(kind, shape, strides=strides, dtype=dtype, device=device)
+
+
 # CUDA. A build of PyTorch for the CPU lacks these.
 
 current_stream_handle = _find("_C._cuda_getCurrentRawStream")

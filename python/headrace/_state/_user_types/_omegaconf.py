@@ -26,6 +26,12 @@ _MISSING = "???"  # OmegaConf's own mark of a missing value.
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
 
 
+class _Unresolved(str):
+    """An interpolation that another tool has saved as its text."""
+
+    __slots__ = ()
+
+
 def _is_config(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("omegaconf"), "Container", ()))
 
@@ -59,7 +65,25 @@ def _escaped(value: Any) -> Any:
         return type(value)(map(_escaped, value))
     if type(value) is str:
         return _INTERPOLATION.sub(lambda found: found[1] * 2 + "\\${", value)
-    return value
+    return str(value) if type(value) is _Unresolved else value
+
+
+def _with_interpolations(saved: Any, live: Any) -> Any:
+    """Marks the interpolations in another tool's config. `live` has those of ours as text.
+
+    One that may name a resolver is refused, unless the program has the same one in its place.
+    """
+    if type(saved) is dict:
+        had = live if type(live) is dict else {}
+        return {key: _with_interpolations(each, had.get(key)) for key, each in saved.items()}
+    if type(saved) in {list, tuple}:
+        had = dict(enumerate(live if type(live) in {list, tuple} else ()))
+        return type(saved)(_with_interpolations(each, had.get(i)) for i, each in enumerate(saved))
+    if type(saved) is not str or "${" not in saved:
+        return saved
+    if ":" in saved.partition("${")[2].rpartition("}")[0] and saved != live:
+        raise ValueError(f"{saved!r} may call a resolver; give your config the same text there")
+    return _Unresolved(saved)
 
 
 def _create(plain: Any) -> Any:
@@ -133,6 +157,9 @@ def _fill_config(entry: SavedEntry, node: Node, config: Any, path: str) -> Any:
         return _instances.replace(entry, node, config, path)
 
     def plan_update(saved: Any) -> Any:
+        if plan.is_foreign:
+            texts = sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
+            saved = _with_interpolations(saved, texts)
         if not (_can_assign(config, saved) and _instances.claim(plan, config, node)):
             return _create(saved)
         _warn_of_unsaved(plan, _plain(config), saved, path)

@@ -1,19 +1,42 @@
 """Matches the names in another tool's state dict with a module's, as that tool's own load would."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch.nn import Module
 
+from headrace._state._flatten import join
 from headrace._state._type_registry import Node
 from headrace.torch import _compat
 
 _WRAPPERS = {*_compat.WRAPPER_ATTRIBUTES, "module"}
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+def _unwrapped(name: str, wrappers: Collection[str] = _WRAPPERS) -> str:
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def _core_of(name: str, module: Module) -> str:
+    """Returns what is left of a name without wrappers, and without the base model's prefix."""
+    prefix = getattr(module, "base_model_prefix", "")
+    return _unwrapped(name).removeprefix(f"{prefix}.") if prefix else _unwrapped(name)
+
+
+def without_wrappers(keys: list[Any], layers: Collection[str]) -> list[Any]:
+    """Removes wrappers' parts from saved keys, except a part that one of the `layers` has too."""
+    wrappers = _WRAPPERS - {part for name in layers for part in name.split(".")}
+    plain = [_unwrapped(key, wrappers) if type(key) is str else key for key in keys]
+    names = [key for key in plain if type(key) is str]
+    return plain if len(set(names)) == len(names) else keys
+
+
+def skip_live_names(skipped: set[str], path: str, module: Module, unsaved: list[str]) -> None:
+    """Adds to `skipped` the paths of the `unsaved` members that were saved with other prefixes."""
+    start = join(path, "")
+    cores = {_core_of(n.removeprefix(start), module) for n in skipped if n.startswith(start)}
+    skipped.update(join(path, name) for name in unsaved if _core_of(name, module) in cores)
 
 
 def versions_by_live_name(saved: dict[str, Any], layers: Collection[str]) -> dict[str, Any]:
@@ -33,11 +56,7 @@ def under_live_names(
     members come in the module's order.
     """
     names = dict(live)
-    prefix = getattr(module, "base_model_prefix", "")
-
-    def core_of(name: str) -> str:
-        return _unwrapped(name).removeprefix(f"{prefix}.") if prefix else _unwrapped(name)
-
+    core_of = functools.partial(_core_of, module=module)
     unmatched: dict[str, list[str]] = {}
     for name in names.keys() - saved.keys():
         unmatched.setdefault(core_of(name), []).append(name)

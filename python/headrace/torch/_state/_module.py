@@ -11,7 +11,7 @@ from headrace._state._restore_plan import SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace.torch import _compat
 from headrace.torch._state import _wrapper_aliases
-from headrace.torch._state._foreign_names import under_live_names
+from headrace.torch._state._foreign_names import skip_live_names, under_live_names, without_wrappers
 from headrace.torch._state._module_hooks import HookedLoad, has_custom_loading, lacks_a_counter
 from headrace.torch._state._module_names import plain_names
 from headrace.torch._state._tensor_handlers import flatten_elements
@@ -40,6 +40,11 @@ def flatten_module(entry: FlatEntry, module: Module, path: str) -> Node:
     return node
 
 
+def unwrapped_keys(module: Module, keys: list[Any]) -> list[Any]:
+    layers = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    return without_wrappers(keys, plain_names(module, layers))
+
+
 def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Module:
     saved = entry.items(node)
     if saved is None:
@@ -50,6 +55,7 @@ def fill_module(entry: SavedEntry, node: Node, module: Module, path: str) -> Mod
     members = list(zip(plain_names(module, list(live)), live.values(), strict=True))
     if entry.plan.is_foreign:
         saved = under_live_names(saved, "ordered_dict" in node, module, members)
+        skip_live_names(entry.plan.skipped, path, module, [n for n, _ in members if n not in saved])
     # The live tensors are filled directly, so only custom loading needs `load_state_dict`, which
     # takes quadratic time.
     load = None

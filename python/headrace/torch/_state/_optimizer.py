@@ -150,6 +150,8 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         if not self._check_class(saved.pop("class", None), now):
             return
         groups = entry.unflatten(saved.pop("param_groups"), ABSENT, join(path, "param_groups"))
+        if entry.plan.is_foreign and not self._check_settings(groups):
+            return
         names = [name for group in groups for name in group["params"]]
         shapes = entry.unflatten(saved.pop("param_shapes", None), ABSENT, path)
         saved_states = entry.items(saved.pop("state")) or {}
@@ -188,6 +190,23 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
                 entry, node, self.state.get(key), join(path, key)
             )
         entry.plan.then(path, self._load)
+
+    def _check_settings(self, groups: list[dict[str, Any]]) -> bool:
+        """Returns false, and records a mismatch, if the settings are those of another algorithm.
+
+        Other tools record no class. Flags do not count, since PyTorch adds those over time.
+        """
+        kind = type(self.optimizer)
+        if kind.__name__ != _stock_class(self.optimizer) or self._has_load_hooks():
+            return True
+        needed = [key for key, each in self.optimizer.defaults.items() if _is_numeric(each)]
+        if lacking := [key for key in needed if groups and all(key not in g for g in groups)]:
+            self.entry.plan.mismatch(
+                self.path,
+                f"is a {kind.__name__}, but was saved by an optimizer with no "
+                f"{', '.join(lacking)}; use the class that saved it, or leave it out of the state",
+            )
+        return not lacking
 
     def _has_load_hooks(self) -> bool:
         return bool(vars(self.optimizer).get(_compat.OPTIMIZER_LOAD_HOOKS))
@@ -285,6 +304,8 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
         values = {}
         for key, each in saved.items():
             stored = entry.stored(each) if kind_of(each) == "tensor" else None
+            if kind_of(each) == "pickled":
+                entry.plan.sharding_templates[join(path, key)] = parameter
             if kind_of(each) in _subclasses.TAGS:
                 where = join(path, key)
                 values[key] = _subclasses.refill_or_build(
@@ -331,6 +352,10 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
             for key, value in new.items():
                 if isinstance(value, Tensor) and _has_form(old.get(key), value.dtype, value.shape):
                     new[key] = old[key].copy_(value)
+
+
+def _is_numeric(setting: Any) -> bool:
+    return type(setting) in {int, float, tuple}
 
 
 def _has_form(value: Any, dtype: torch.dtype, shape: torch.Size) -> bool:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from headrace._state._restore_plan import SavedEntry
 from headrace._state._rng import GlobalRng, states_by_device
+from headrace._state._type_registry import Node, kind_of
 from headrace.torch import _memory
 
 
@@ -27,6 +29,18 @@ class Rng(GlobalRng):
             states = states_by_device(state["cuda"], state.get("device"), _own_gpu(), count)
             for index, saved in states.items():
                 torch.cuda.set_rng_state(saved, index)
+
+    def _takes_foreign(self, entry: SavedEntry, node: Node) -> bool:
+        return kind_of(node) == "tensor" or "cpu" in (entry.items(node) or ())
+
+    def _from_foreign(self, saved: Any) -> dict[str, Any]:
+        """Converts what `torch.get_rng_state` gave, or the `rng_state` of the stock Trainer."""
+        parts = dict(saved) if isinstance(saved, dict) else {"cpu": saved}
+        state: dict[str, Any] = {**super().state_dict(), "cuda": [], **parts, "torch": parts["cpu"]}
+        if isinstance(state["cuda"], torch.Tensor):  # One process saves only its own GPU's.
+            own = _own_gpu() if torch.cuda.is_available() else 0
+            state["cuda"] = [*map(torch.cuda.get_rng_state, range(own)), state["cuda"]]
+        return state
 
     def _entropy(self, state: dict[str, Any]) -> list[int]:
         return list(state["torch"].tolist())

@@ -20,6 +20,7 @@ from torch.nn import Parameter
 from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._state._flatten import FlatEntry, FlatState, join, to_json
+from headrace._state._pickled import SUBCLASS_BUILDERS
 from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, TypeHandler, kind_of, register_type
 from headrace._state._unflatten import unflatten_for_loader
@@ -290,6 +291,25 @@ def _new_subclass(entry: SavedEntry, node: Node, target: Any, path: str) -> Any:
     return build_now(entry, node["context"], build, target, path)
 
 
+def _new_from_pickle(entry: SavedEntry, node: Node, _target: Any, path: str) -> Any:
+    """Builds a registered class from the attributes that `torch.save` took, as PyTorch does."""
+    kind = _class_names.registered(node["pickled"])
+    if not _is_composite_class(kind) or any(
+        "__setstate__" in vars(base) for base in kind.__mro__ if base is not Tensor
+    ):
+        return ABSENT
+    if _dtensor.is_dtensor(entry.plan.sharding_templates.get(path)):
+        entry.plan.mismatch(path, f"was saved as a whole {kind.__name__}, which cannot be sharded")
+        return None
+    members = entry.unflatten(node["members"], ABSENT, path)
+    dtype, shape, strides = entry.unflatten(node["form"], ABSENT, path)
+    inner = next((each for each in members.values() if isinstance(each, Tensor)), torch.empty(0))
+    with torch.inference_mode(False):
+        tensor = _compat.blank_wrapper(kind, dtype, shape, strides, inner.device)
+    vars(tensor).update(members)
+    return tensor
+
+
 def _is_elementwise(entry: SavedEntry, node: Node, shape: list[int]) -> bool:
     stored = entry.stored(node)
     return shape == (node["shape"] if kind_of(node) == "subclass" else stored and stored.shape)
@@ -299,4 +319,5 @@ register_type(
     RankPiece,
     TypeHandler(_flatten_piece, builders={"local": _new_piece, "subclass": _new_subclass}),
 )
+SUBCLASS_BUILDERS.append(_new_from_pickle)
 _class_names.ALLOW_LISTS.append(torch.serialization.get_safe_globals)
