@@ -32,7 +32,7 @@ def pretend_gpu(folder: Path) -> ctypes.CDLL:
     library, source = folder / "libcuda.so.1", Path(__file__).parents[1] / "null_driver.c"
     command = ["cc", "-O2", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library)]
     subprocess.run([*command, str(source)], check=True)
-    driver = ctypes.CDLL(library)  # A later search for that name finds this library.
+    driver = ctypes.CDLL(str(library))  # A later search for that name finds this library.
     describe, device = _memory.describe, _native.Device("cuda:0")
 
     def describe_on_gpu(tensor: torch.Tensor, writable: bool) -> Description:

@@ -55,7 +55,8 @@ def _empty_like(arrays: list[Array], _size: int, device: str) -> list[Array]:
     if device != "cpu":
         raise UsageError(f"NumPy has no arrays on {device}; pass a tensor there as out")
     # The last argument is `subok`. A loop, or a keyword, would cost more than a small copy.
-    return list(map(np.empty_like, arrays, repeat(None), repeat("K"), repeat(False)))
+    make: Callable[..., Array] = np.empty_like
+    return list(map(make, arrays, repeat(None), repeat("K"), repeat(False)))
 
 
 class _Arrays:
