@@ -11,7 +11,8 @@ constexpr std::size_t most_idle_buffers = 4;
 
 nb::tuple describe_for_python(nb::handle tensors, bool writable, bool tracked) {
   Views views;
-  describe(views, tensors, !writable ? Use::read : tracked ? Use::write : Use::untracked_write);
+  const Use write = tracked ? Use::write : Use::untracked_write;
+  describe(views, tensors, writable ? write : Use::read);
   std::vector<Device> seen{Device()};
   nb::list devices;
   for (const Tensor& tensor : views.tensors) {

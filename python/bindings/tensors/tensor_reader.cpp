@@ -22,7 +22,7 @@ Readers& readers() {
 
 nb::handle package_function(const char* module, const char* name) {
   // An import could release the GIL, which would deadlock within a static variable's initializer.
-  const nb::dict modules = nb::borrow<nb::dict>(PyImport_GetModuleDict());
+  const auto modules = nb::borrow<nb::dict>(PyImport_GetModuleDict());
   return nb::object(modules[module].attr(name)).release();
 }
 

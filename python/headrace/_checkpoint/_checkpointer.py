@@ -20,7 +20,7 @@ from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
 from headrace._framework._memory_headroom import SnapshotBuffer
 from headrace._framework._optimizer_step_tracker import between_steps
-from headrace._runtime import _active_runs, _pinned
+from headrace._runtime import _active_runs
 from headrace._runtime._stream import load_kernels
 from headrace._state._flatten import FlatState
 from headrace._state._overlapping_views import merge_overlapping
@@ -356,7 +356,7 @@ class Checkpointer:
         """
         tensors = flat.tensors()
         views, devices = _frameworks.describe(tensors)
-        _pinned.wait_until_filled(views)
+        _native.wait_until_filled(views)
         owners = _owners(tensors, devices, adapters)
         room = math.inf if self._budget is None else self._budget - views.nbytes
         fenced = {key for each in adapters for key in each.fence(flat, views, self._native, room)}
@@ -437,7 +437,7 @@ class _TrainerFolder(Checkpointer):
     _FORMAT = _native.DirectoryFormat.hugging_face
 
 
-def _watch_steps() -> list[TrainingFramework]:
+def _watch_steps() -> tuple[TrainingFramework, ...]:
     adapters = _frameworks.training()
     for adapter in adapters:
         adapter.watch()
@@ -476,7 +476,7 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
         for value in metrics.values():
             if isinstance(value, adapter.tensor_type):
                 with contextlib.suppress(UsageError):  # such as a DTensor, which is never pinned
-                    _pinned.wait_until_filled(_frameworks.describe([value])[0])
+                    _native.wait_until_filled(_frameworks.describe([value])[0])
     for name, value in metrics.items():
         try:
             numbers[name] = float(value.item() if hasattr(value, "item") else value)

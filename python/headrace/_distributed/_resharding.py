@@ -9,7 +9,6 @@ from headrace import _native
 from headrace._base._errors import UsageError
 from headrace._framework import _frameworks
 from headrace._runtime import _transfer
-from headrace._runtime._stream import native_order
 from headrace._runtime._task import Task
 
 # A tensor's name and whole shape, and its layouts before and after.
@@ -65,7 +64,7 @@ def start(
     sources, source_devices = _frameworks.describe(pieces)
     destinations, devices = _frameworks.describe(results)
     used = next(iter(devices or source_devices), None)
-    order = native_order(stream, used, sources, destinations)
+    order = _native.order_for(stream, used, sources, destinations)
     return Task(resharder.copy(destinations, sources, order, rows), make_value, used, bool(devices))
 
 

@@ -12,7 +12,7 @@ from headrace._framework import _frameworks
 from headrace._program import _modes, _rng_ordering
 from headrace._program._access_set import AccessSet
 from headrace._program._address_guard import AddressGuard
-from headrace._runtime import _active_runs, _pinned
+from headrace._runtime import _active_runs
 from headrace._runtime._stream import device_name, native_stream
 from headrace._runtime._task import Task
 
@@ -318,7 +318,7 @@ class _OperationList:
             _rng_ordering.follow_defaults()
         _frameworks.note_write(self._copy_destinations)
         follows = self.follows()
-        for_pinned = _pinned.streams_to_follow(self._on_host) if self.device == "cpu" else []
+        for_pinned = _native.streams_to_follow(self._on_host) if self.device == "cpu" else []
         native = begin(follows + for_pinned, self)
         if self.device == "cpu":
             _active_runs.add(native)

@@ -61,9 +61,6 @@ def native_stream(stream: Any) -> _native.Stream:
     raise UsageError(f"expected a stream, not {stream!r}")
 
 
-native_order = _native.order_for
-
-
 def load_kernels() -> None:
     """Loads our kernels on the devices in use, at a point where the job can afford to wait.
 

@@ -15,7 +15,6 @@ from headrace import _native
 from headrace._base._checks import printable
 from headrace._base._errors import DamageError, Error, MismatchError
 from headrace._framework import _frameworks
-from headrace._runtime import _pinned
 from headrace._state._flatten import DATA_PREFIX
 from headrace._state._type_registry import MAPPING_TYPES, Node, kind_of
 
@@ -153,7 +152,7 @@ class RestorePlan:
                 stacklevel=1,
             )
         if self.in_place:  # an object's own loader may write pinned memory too
-            _pinned.wait_for_current_streams()
+            _native.wait_for_current_streams()
         self.views, devices = _frameworks.describe(self.tensors, writable=True)
         self.streams = [each for device in devices for each in _frameworks.current_streams(device)]
         return self

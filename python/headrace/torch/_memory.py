@@ -101,7 +101,9 @@ def reader(kind: type[Tensor]) -> _native.TensorReader:
     )
     if (storage := _storage.offsets()) is None:
         return _native.TensorReader(hooks)
-    is_unusual = is_wrapper(kind) or issubclass(kind, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer)
+    is_unusual = is_wrapper(kind) or issubclass(
+        kind, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer
+    )
     fields = None if is_unusual else _storage.tensor_offsets()
     return _native.TorchReader(hooks, _EXCHANGE, Tensor.data_ptr, storage, fields)
 
