@@ -4,7 +4,7 @@ import argparse
 import ast
 import collections
 import dataclasses
-import datetime
+import datetime as dt
 import decimal
 import http
 import random
@@ -103,7 +103,7 @@ def values_of_version_2():
         "objects": [
             Config(3, http.HTTPStatus.OK),
             argparse.Namespace(lr=0.5),
-            datetime.timedelta(1, 2, 3),
+            dt.timedelta(1, 2, 3),
             decimal.Decimal("1.10"),
         ],
     }
