@@ -404,7 +404,7 @@ class Checkpointer:
             make_plan, chosen, bool(strict), alone, into_other_objects, self._only_folder
         )
 
-    def _join(self, call: str) -> list[TrainingFramework]:
+    def _join(self, call: str) -> tuple[TrainingFramework, ...]:
         """Joins the job's other ranks if need be, and returns the frameworks in use.
 
         Every call does this, since the job may import its framework or create its process group
