@@ -23,6 +23,8 @@ constexpr unsigned most_copy_threads = 8;
 // A thread should have at least this much to do, and takes at most this much at a time.
 constexpr std::uint64_t least_share_bytes = 128 << 10;
 constexpr std::uint64_t most_share_bytes = 2 << 20;
+// Passing a box to another core costs about as much as copying this many bytes.
+constexpr std::uint64_t box_handover_bytes = 1 << 10;
 // Boxes that interleave are copied in bands of rows of this size, which stay in the first cache.
 constexpr std::uint64_t band_bytes = 16 << 10;
 constexpr std::uint64_t buffer_bytes = 4 * band_bytes;
@@ -219,7 +221,7 @@ void copy_on_host(BoxSpan boxes) {
   for (const hr_box& box : boxes) total += bytes_of(box);
   if (total <= band_bytes) return Share{boxes}.copy(false);
 
-  const unsigned threads = threads_for(total);
+  const unsigned threads = threads_for(total - std::min(total, boxes.size() * box_handover_bytes));
   const std::uint64_t even_share = (total + threads - 1) / threads;
   const std::vector<Share> shares = shares_of(boxes, std::min(even_share, most_share_bytes));
   const bool bypass_cache = total >= bytes_beyond_cache();

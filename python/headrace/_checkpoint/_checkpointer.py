@@ -347,7 +347,7 @@ class Checkpointer:
     def _prepare(
         self,
         flat: FlatState,
-        adapters: list[TrainingFramework],
+        adapters: tuple[TrainingFramework, ...],
         buffers: dict[str, SnapshotBuffer],
     ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
         """Returns the tensors' views, which of them are fenced, and how to use each device.
@@ -445,7 +445,7 @@ def _watch_steps() -> tuple[TrainingFramework, ...]:
 
 
 def _owners(
-    tensors: list[Any], devices: list[str], adapters: list[TrainingFramework]
+    tensors: list[Any], devices: list[str], adapters: tuple[TrainingFramework, ...]
 ) -> dict[str, TrainingFramework]:
     """Returns, for each device, the framework whose current stream the save follows."""
     if not devices:
