@@ -62,7 +62,7 @@ class HuggingFaceFolder : public TrainerFolder, public testing::WithParamInterfa
 
 TEST_P(HuggingFaceFolder, AlwaysHoldsWholeCheckpointsWithAllTheirFiles) {
   const CheckpointerOptions options{
-      .keep = Keep{}, .overwrite = true, .format = DirectoryFormat::hugging_api};
+      .keep = Keep{}, .overwrite = true, .format = DirectoryFormat::hugging_face};
   const auto job = [&] {
     Checkpointer trainer(root, options);
     for (std::int64_t nth = 1; const std::int64_t step : {1, 2, 2}) {
