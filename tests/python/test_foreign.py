@@ -26,6 +26,7 @@ from fuzz_foreign import outcomes
 from omegaconf import OmegaConf
 from support import Job, assert_same, flip, network
 from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import headrace as hr
 
@@ -229,22 +230,14 @@ def test_rng_takes_the_forms_that_other_tools_save(tmp_path):
         opened.restore({"seed": hr.torch.Rng()})
 
 
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
-
-
 def test_a_pickle_runs_no_code(tmp_path):
     trace = tmp_path / "ran"
-    opened = hr.open(saved({"step": 1, "extra": MakesAFolder(trace)}, tmp_path / "a.pt"))
+    opened = hr.open(saved({"step": 1, "extra": Calls(os.mkdir, str(trace))}, tmp_path / "a.pt"))
     assert opened.load()["extra"].name == "posix:mkdir"
     assert opened.restore({"step": 0}) == 1
     with pytest.raises(hr.MismatchError, match=r"extra was pickled as posix:mkdir"):
         opened.restore({"extra": None})
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder(trace)))
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Calls(os.mkdir, str(trace))))
     with pytest.raises(hr.DamageError):
         hr.open(tmp_path)
     assert not trace.exists()
@@ -409,6 +402,37 @@ def test_the_command_names_a_stock_checkpoint_that_lacks_its_weights(cli, tmp_pa
     assert "cannot read: checkpoint-2" in cli("verify", tmp_path)
 
 
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_file_that_was_saved_again_is_not_read_by_its_old_header(tmp_path):
+    safetensors.torch.save_file({"a": torch.zeros(3)}, path := tmp_path / "last.safetensors")
+    os.utime(path, (0, 0))
+    opened = hr.open(path)
+    path.write_bytes(safetensors.torch.save({"b": torch.ones(3)}))
+    with pytest.raises(hr.DamageError, match="has been written since it was opened"):
+        opened.load()
+
+
+def test_diff_finds_no_change_after_an_import(cli, tmp_path):
+    model = network(4)
+    state = {"model": model, "optim": trained(torch.optim.Adam, model.parameters())}
+    with hr.Checkpointer(tmp_path / "new") as ckpt:
+        ckpt.save(1, state)
+    wrapped = {"model": torch.nn.DataParallel(model).state_dict()}
+    saved(wrapped | {"optim": state["optim"].state_dict()}, tmp_path / "a.pt")
+    by_name = dict(zip(state, get_state_dict(*state.values()), strict=True))
+    dcp.save(by_name, checkpoint_id=tmp_path / "dcp")
+    for old in "a.pt", "dcp":
+        assert cli("diff", tmp_path / old, tmp_path / "new", "--json")["changes"] == []
+        assert cli("diff", tmp_path / "new", tmp_path / old, "--json")["changes"] == []
+
+
 def test_oversized_metadata_is_refused(tmp_path):
     def refused(name, content, words):
         (tmp_path / name).write_bytes(content)
@@ -424,6 +448,9 @@ def test_oversized_metadata_is_refused(tmp_path):
     refused(".metadata", b"\x80\x04\x95\2\0\0\0\0\0\0\0M\0\0.", "frame that ends within")
     index = {"weight_map": {"w": "../w.safetensors"}}
     refused("a.index.json", json.dumps(index).encode(), "not a plain file name")
+    items = [0] * 20000
+    sets = {"sets": [Calls(set, items) for _ in range(60)]}
+    refused("a.pt", saved(sets, tmp_path / "b.pt").read_bytes(), "repeats")
     nested = [0] * 1000
     for _ in range(4):
         nested = [nested] * 1000

@@ -34,13 +34,20 @@ class Checkpoint:
     """
 
     def __init__(
-        self, native: _native.Checkpoint, path: Path, step: int | None, metrics: dict[str, float]
+        self,
+        native: _native.Checkpoint,
+        path: Path,
+        step: int | None,
+        metrics: dict[str, float],
+        unchecked: Iterable[Path] = (),
     ) -> None:
         self.path = path
         self.step = step
         self.metrics = metrics
         self._native = native
         self._lock = threading.RLock()  # The native checkpoint serves one thread at a time.
+        # No checksum would tell if another tool saved over one of these files.
+        self._versions = {file: _version_of(file) for file in unchecked}
 
     def __repr__(self) -> str:
         return f"<headrace.Checkpoint {str(self.path)!r}, step {self.step}>"
@@ -89,7 +96,23 @@ class Checkpoint:
         self, make_plan: Callable[[_native.Checkpoint], RestorePlan], strict: bool = True
     ) -> None:
         with self._lock:
+            self._check_versions("open it again")
             _native.restore_opened(self._native, make_plan(self._native), bool(strict), self.path)
+            self._check_versions("what was read may be wrong, so open and read it again")
+
+    def _check_versions(self, remedy: str) -> None:
+        for file, version in self._versions.items():
+            if _version_of(file) not in {None, version}:
+                raise DamageError(f"{file} has been written since it was opened; {remedy}")
+
+
+def _version_of(file: Path) -> tuple[int, int] | None:
+    """Returns None for a file that has been deleted, and so can no longer change."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  # noqa: A001
@@ -110,8 +133,9 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
     if is_checkpoint(where):
         opened = open_step(where)
     elif foreign := foreign_choice(where, step):
-        native, saved_step, _ = _layouts.read(foreign)
-        opened = Checkpoint(native, foreign, saved_step, {})
+        native, saved_step, unchecked = _layouts.read(foreign)
+        folder = foreign if foreign.is_dir() else foreign.parent
+        opened = Checkpoint(native, foreign, saved_step, {}, map(folder.joinpath, unchecked))
     else:
         _layouts.refuse_unfinished(where)
         opened = _open_in_run(where, step)

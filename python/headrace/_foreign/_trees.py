@@ -22,6 +22,8 @@ _MAPPINGS = {"collections.OrderedDict": "ordered_dict", "collections.Counter": "
 # A small pickle can repeat a container within another, level by level, to stand for any size.
 _MOST_REPEATED_NODES = 1 << 20
 _BYTES_PER_NODE = 256
+_ARGUMENT_LEVELS = 3  # An array has a state, in which a call makes bytes of text.
+_SIZED = {str, bytes, bytearray, list, tuple, dict, set, frozenset}
 _MAX_DEPTH = 64
 _SCALARS = (int, float, str, bytes, bytearray)
 
@@ -38,6 +40,7 @@ class Shared:
 
     embedded: bytearray = field(default_factory=bytearray)
     seen: dict[int, Any] = field(default_factory=dict)  # The values with parts, by their ids.
+    arguments: dict[int, Any] = field(default_factory=dict)  # The long ones, by their ids.
     repeated_nodes: int = 0
 
 
@@ -67,6 +70,8 @@ class TreeBuilder:
             return {"pickled": name_of(value) or kind.__name__}
         self._enclosing.add(id(value))
         was_repeat, self._is_repeat = self._is_repeat, self._is_repeat or self._was_seen(value)
+        if isinstance(value, StandIn) and not self._is_repeat:
+            self._count_arguments(value, _ARGUMENT_LEVELS)
         node = self._compound(value, path)
         self._is_repeat = was_repeat
         self._enclosing.remove(id(value))
@@ -82,6 +87,19 @@ class TreeBuilder:
         self._shared.repeated_nodes += 1 + size // _BYTES_PER_NODE
         if self._shared.repeated_nodes > _MOST_REPEATED_NODES:
             raise ValueError(f"its pickle repeats over {_MOST_REPEATED_NODES} of its own values")
+
+    def _count_arguments(self, value: Any, levels: int) -> None:
+        """Counts the long values that an earlier call in the pickle was given as well."""
+        if type(value) in _SIZED and len(value) > _BYTES_PER_NODE:
+            if id(value) in self._shared.arguments:
+                self._count_repeats(
+                    len(value) * (1 if type(value) in _SCALARS else _BYTES_PER_NODE)
+                )
+            self._shared.arguments[id(value)] = value
+        elif levels and (type(value) is tuple or isinstance(value, StandIn)):
+            parts = (*value.arguments[:8], value.state) if isinstance(value, StandIn) else value
+            for each in parts[:9]:
+                self._count_arguments(each, levels - 1)
 
     def _compound(self, value: Any, path: str) -> Node:
         kind, name = type(value), name_of(value)

@@ -24,7 +24,10 @@ class TensorLoader:
 
     def fill_tensor(self, entry: SavedEntry, node: Node, tensor: Any, path: str) -> Any:
         if (stored := entry.stored(node)) is None or "dtype" in node:
-            entry.plan.mismatch(path, f"is a tensor, but was saved as a {kind_of(node)}")
+            kind = kind_of(node)
+            if kind == "pickled":
+                kind = f"{node[kind]}, which only its own code can rebuild; read it with torch.load"
+            entry.plan.mismatch(path, f"is a tensor, but was saved as a {kind}")
         else:
             self.fill_elements(entry, tensor, stored, path)
         if isinstance(tensor, self.parameter):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ _NUMBER_DTYPES = {int: "I64", float: "F64", bool: "BOOL"}
 _CODES = {"I64": "i8", "F64": "f8", "BOOL": "?"}
 # What our record of an optimizer has beside its state dict.
 _OPTIMIZER_EXTRAS = ("param_shapes", "param_strides", "class")
+# The parts that DDP, torch.compile and the like add to names. Our checkpoints leave them out.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,7 @@ class TreeComparison:
     def _compare_children(
         self, path: str, a: TreeSide, before: Children, b: TreeSide, after: Children
     ) -> None:
+        before, after = _unwrapped(before, after), _unwrapped(after, before)
         before, after = _by_name(before, after), _by_name(after, before)
         if ("param_shapes" in before) != ("param_shapes" in after) and "param_groups" in before:
             for key in _OPTIMIZER_EXTRAS:
@@ -223,14 +227,25 @@ def _inline(node: Node, least: int) -> Operand | None:
     return None
 
 
-def _by_name(optimizer: Children, other: Children) -> Children:
-    """Gives an optimizer that keys its parameters by position the names that `other` has for them.
+def _unwrapped(children: Children, other: Children) -> Children:
+    """Removes wrappers' parts from the labels, if more of them are then in `other` too."""
+    if children.keys() <= other.keys():
+        return children
+    plain = {_WRAPPERS.sub("", label): child for label, child in children.items()}
+    has_more = len(plain.keys() & other.keys()) > len(children.keys() & other.keys())
+    return plain if has_more and len(plain) == len(children) else children
 
-    Anything else is returned as it is.
+
+def _by_name(optimizer: Children, other: Children) -> Children:
+    """Gives an optimizer of another tool the names that `other` has for its parameters.
+
+    It has their positions, or their names within the model. Anything else is returned as it is.
     """
     positions, names = _parameters_of(optimizer), _parameters_of(other)
-    is_by_position = positions and all(type(each) is int for each in positions)
-    if not is_by_position or len(names) != len(positions) or "state" not in optimizer:
+    if not positions or len(names) != len(positions) or "state" not in optimizer:
+        return optimizer
+    pairs = zip(positions, names, strict=True)
+    if not all(type(own) is int or str(name).endswith(f".{own}") for own, name in pairs):
         return optimizer
     name_of = {str(position): name for position, name in zip(positions, names, strict=True)}
 
