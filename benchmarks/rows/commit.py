@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.estimate import Estimate
-from benchmarks.figure import Figure
+from benchmarks.figure import Figure, Target
 from benchmarks.settings import Settings, rotated
 
 TIMER = Path(__file__).parents[2] / "build/dev/benchmarks/commit_timer"
@@ -39,7 +39,7 @@ def measure(settings: Settings) -> Iterator[Figure]:
 
     for ranks, samples in costs.items():
         for name, unit in COSTS.items():
-            target = ("<=", 1) if (name, ranks) == ("commit", MANY) else None
+            target: Target | None = ("<=", 1) if (name, ranks) == ("commit", MANY) else None
             yield Figure(f"{name}, {ranks:,} ranks", Estimate.median(samples[name]), unit, target)
     # A tenth is allowed for the longer numbers, and for the caches.
     what, most = f"{MANY // FEW} times the ranks", 1.1 * MANY / FEW
