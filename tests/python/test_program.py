@@ -356,6 +356,16 @@ def test_a_tensor_that_was_resized_or_moved_is_an_error(change):
     assert not out.any()
 
 
+def test_a_cycle_through_a_declared_tensor_is_collected():
+    weight, program = torch.ones(2, requires_grad=True), hr.Program()
+    weight.register_hook(lambda _gradient, _program=program: None)
+    program.add(lambda: None, reads=[weight])
+    alive = weakref.ref(weight)
+    del weight, program
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_run_keeps_its_program_alive_and_a_cycle_is_collected():
     class Owner:
         def __init__(self, out):

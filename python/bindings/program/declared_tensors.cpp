@@ -55,6 +55,16 @@ class DeclaredTensors {
     return views;
   }
 
+  // Shows the tensors to Python's collector, since a tensor's hook may refer to the program.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    for (const Declared& each : nb::inst_ptr<DeclaredTensors>(self)->all_) {
+      Py_VISIT(each.object.ptr());
+    }
+    return 0;
+  }
+
  private:
   struct Declared {
     nb::object object;
@@ -83,7 +93,9 @@ class DeclaredTensors {
 }  // namespace
 
 void bind_declared_tensors(nb::module_& module) {
-  nb::class_<DeclaredTensors>(module, "DeclaredTensors")
+  static const PyType_Slot slots[] = {
+      {Py_tp_traverse, reinterpret_cast<void*>(&DeclaredTensors::traverse)}, {0, nullptr}};
+  nb::class_<DeclaredTensors>(module, "DeclaredTensors", nb::type_slots(slots))
       .def(nb::init<>())
       .def("add", &DeclaredTensors::add)
       .def("first_moved", &DeclaredTensors::first_moved)
