@@ -70,6 +70,32 @@ def test_a_log_keeps_its_odd_and_shared_records_and_is_refilled_in_place(ckpt):
         ckpt.restore({"log": [{"step": torch.zeros(1), "note": None}]})
 
 
+@pytest.mark.parametrize("length", [3, LENGTH])
+@pytest.mark.parametrize("entries", [["log"], ["log", "again"]])
+def test_a_reference_from_outside_the_state_does_not_change_the_tree(ckpt, length, entries):
+    # Otherwise equal ranks would differ if one of them kept a record in a variable.
+    def saved_entries(step):
+        folder = ckpt.save(step, dict.fromkeys(entries, log)).result()
+        return json.loads((folder / "manifest.json").read_text())["entries"]
+
+    log = [{"step": i, "note": "a" * LENGTH if i == 2 else ""} for i in range(length)]
+    alone = saved_entries(0)
+    held = log[1:]
+    assert saved_entries(1) == alone
+    assert ckpt.load()["log"][1:] == held
+
+
+def test_a_record_that_a_log_holds_twice_comes_back_as_one(ckpt):
+    log = collections.deque({"step": i} for i in range(LENGTH))
+    log[7] = log[3]
+    folder = ckpt.save(0, {"first": log[0], "log": log}).result()
+    assert (folder / "manifest.json").stat().st_size < 2000
+    got = ckpt.load()
+    assert got["log"] == log
+    assert got["log"][7] is got["log"][3]
+    assert got["log"][0] is got["first"]
+
+
 def test_long_values_are_those_at_the_call_and_may_be_keys(ckpt):
     key = (BINARY["bytes"], BINARY["text"], tuple(range(LENGTH)))
     state = {key: {key: bytearray(LENGTH)}, "list": [1] * LENGTH}

@@ -1,5 +1,6 @@
 // Walks a state, and makes the node of each value. It handles the built-in containers and the
 // values that JSON has, and passes any other value to its handler in the type registry.
+#include <algorithm>
 #include <cmath>
 #include <string>
 #include <unordered_map>
@@ -47,7 +48,26 @@ struct Flattener {
     nb::object label{};
   };
 
+  // A row of a table that something else refers to, within the state or outside it.
+  struct HeldRow {
+    nb::dict table;
+    Py_ssize_t position;
+    nb::object node;
+  };
+
+  // Lists in its table each row that turned out to be shared. Call it once the walk has ended.
+  void add_shared_rows() {
+    for (const auto& [table, position, node] : std::exchange(held_rows, {})) {
+      if (!label_of(node, labels).is_valid()) continue;
+      auto rows = nb::cast<nb::list>(table.attr("setdefault")("shared_rows", nb::list()));
+      rows.append(position);
+      rows.append(node);
+    }
+  }
+
   std::unordered_map<PyObject*, Seen> seen;
+  std::vector<HeldRow> held_rows;
+  std::unordered_map<PyObject*, nb::object> tabulated;  // The lists that have become tables.
   nb::dict labels;
   nb::list labelled;  // This keeps the nodes of `labels` alive.
   nb::dict label_counts;
@@ -108,8 +128,7 @@ class FlattenCall {
 
   nb::object node_of(const nb::object& value, const ValuePath& path) {
     if (is_its_own_node(value)) return value;
-    const bool is_tracked = may_be_shared(value) && !is_key_ && is_worth_sharing(value);
-    return is_tracked ? shared(value, path) : unshared(value, path);
+    return !is_key_ && is_worth_sharing(value) ? shared(value, path) : unshared(value, path);
   }
 
   // A container has one node in each entry, which gets a label when the container is seen again.
@@ -235,6 +254,15 @@ class FlattenCall {
       other_nodes.append(node_of(items[i], {path, i}));
     }
     content["others"] = other_nodes;
+    // A second walk of one list would make all of its held rows seem shared.
+    if (!state_.tabulated.try_emplace(value.ptr(), nb::borrow(value)).second) return content;
+    for (Py_ssize_t i = 0; i < items.size(); ++i) {
+      const nb::object row = items[i];
+      if (may_be_shared(row) && is_worth_sharing(row) && !std::ranges::binary_search(others, i)) {
+        nb::object node = shared(row, {path, i});
+        state_.held_rows.push_back({content, i, std::move(node)});
+      }
+    }
     return content;
   }
 
@@ -288,7 +316,10 @@ void bind_flattener(nb::module_& module) {
            })
       .def(
           "text_of",
-          [](const Flattener& self, nb::handle tree) { return tree_text(tree, self.labels); },
+          [](Flattener& self, nb::handle tree) {
+            self.add_shared_rows();
+            return tree_text(tree, self.labels);
+          },
           nb::arg().none());
 }
 

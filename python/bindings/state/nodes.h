@@ -83,7 +83,8 @@ inline bool is_scalar(nb::handle value) {
 }
 
 // Returns true if a container may be reached in more than one way. The caller holds one reference,
-// and the container's parent another. Most containers have no third, and need no bookkeeping.
+// and the container's parent another. A third may be outside the state, and on only some ranks, so
+// the answer may save work but must not change a tree.
 inline bool may_be_shared(nb::handle container) { return Py_REFCNT(container.ptr()) > 2; }
 
 // Returns true for a container that has to stay one, if a state holds it in several places.

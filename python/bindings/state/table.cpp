@@ -7,6 +7,12 @@ namespace {
 
 constexpr Py_ssize_t most_columns = 256;
 
+// A long string is left out, so that making a row's node stores no tensor.
+bool is_cell(PyObject* value) {
+  return PyUnicode_CheckExact(value) ? PyUnicode_GET_LENGTH(value) < fewest_data_bytes
+                                     : is_scalar(value);
+}
+
 }  // namespace
 
 Table::Table(nb::object keys, nb::list columns)
@@ -33,8 +39,7 @@ std::optional<Table> Table::of(const Items& items, std::vector<Py_ssize_t>& othe
   Table table(has_keys ? checked(PyDict_Keys(first.ptr())) : nb::none(), columns);
   for (Py_ssize_t i = 0; i < items.size(); ++i) {
     const nb::object item = items[i];
-    // A row comes back as a container of its own, so one that may be shared is no row.
-    if (table.fits(item) && !(may_be_shared(item) && is_worth_sharing(item))) {
+    if (table.fits(item)) {
       table.append(item);
     } else {
       others.push_back(i);
@@ -48,14 +53,14 @@ bool Table::fits(nb::handle value) const {
   PyObject* const object = value.ptr();
   if (keys_.is_none()) {
     bool fits = PyTuple_CheckExact(object) && PyTuple_GET_SIZE(object) == width();
-    for (Py_ssize_t i = 0; fits && i < width(); ++i) fits = is_scalar(PyTuple_GET_ITEM(object, i));
+    for (Py_ssize_t i = 0; fits && i < width(); ++i) fits = is_cell(PyTuple_GET_ITEM(object, i));
     return fits;
   }
   if (!PyDict_CheckExact(object) || PyDict_GET_SIZE(object) != width()) return false;
   PyObject* name = nullptr;
   PyObject* item = nullptr;
   for (Py_ssize_t position = 0, i = 0; PyDict_Next(object, &position, &name, &item) != 0; ++i) {
-    if (!PyUnicode_CheckExact(name) || !PyUnicode_CheckExact(key(i)) || !is_scalar(item))
+    if (!PyUnicode_CheckExact(name) || !PyUnicode_CheckExact(key(i)) || !is_cell(item))
       return false;
     if (name != key(i) && PyUnicode_Compare(name, key(i)) != 0) return false;
   }

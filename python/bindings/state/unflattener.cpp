@@ -149,13 +149,20 @@ class UnflattenCall {
     const Table table(value_of(nb::object(content["keys"]), {}, path),
                       nb::list(items_of(nb::object(content["columns"]), {}, path)));
     const Items others{nb::object(content["others"])};
+    const Items shared_rows{content.attr("get")("shared_rows", nb::tuple())};
     std::vector<std::pair<nb::object, Py_ssize_t>> refilled;  // Each live dict, and its row.
     Py_ssize_t other = 0;
+    Py_ssize_t shared_row = 0;
     for (Py_ssize_t i = 0, row = 0; row < table.rows() || other + 1 < others.size(); ++i) {
       const nb::object target = target_at(i);
       if (other + 1 < others.size() && (row == table.rows() || others[other].equal(nb::int_(i)))) {
         items.append(value_of(others[other + 1], target, {path, i}));
         other += 2;
+      } else if (shared_row + 1 < shared_rows.size() &&
+                 shared_rows[shared_row].equal(nb::int_(i))) {
+        items.append(value_of(shared_rows[shared_row + 1], target, {path, i}));
+        shared_row += 2;
+        ++row;
       } else if (target.is_valid() && !table.fits(target)) {
         items.append(value_of(table.node_of_row(row++), target, {path, i}));
       } else if (target.is_valid() && claim(Container::dict, target, {})) {
