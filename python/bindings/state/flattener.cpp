@@ -2,6 +2,7 @@
 // values that JSON has, and passes any other value to its handler in the type registry.
 #include <algorithm>
 #include <cmath>
+#include <memory_resource>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -65,7 +66,9 @@ struct Flattener {
     }
   }
 
-  std::unordered_map<PyObject*, Seen> seen;
+  // This has every container of the state, so its items come from one block after another.
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<PyObject*, Seen> seen{&arena};
   std::vector<HeldRow> held_rows;
   std::unordered_map<PyObject*, nb::object> tabulated;  // The lists that have become tables.
   nb::dict labels;
@@ -134,13 +137,13 @@ class FlattenCall {
   // A container has one node in each entry, which gets a label when the container is seen again.
   nb::object shared(const nb::object& value, const ValuePath& path) {
     static const nb::handle name_attribute = interned("name");
-    const nb::object name = nb::getattr(entry_, name_attribute);
-    const auto [found, is_new] = state_.seen.try_emplace(value.ptr(), value, name);
+    if (!name_.is_valid()) name_ = nb::getattr(entry_, name_attribute);
+    const auto [found, is_new] = state_.seen.try_emplace(value.ptr(), value, name_);
     Flattener::Seen& seen = found->second;
     if (!is_new && !seen.node.is_valid()) refuse(path, "it contains itself; break the cycle");
 
     if (!is_new) label(seen);
-    if (!name.is(seen.last_entry)) {
+    if (!name_.is(seen.last_entry)) {
       const std::size_t objects_before = state_.objects;
       seen.node.reset();
       try {
@@ -151,7 +154,7 @@ class FlattenCall {
       }
       // An object is restored by its path, so a container of objects is stored under each.
       if (state_.objects != objects_before) return state_.seen.extract(value.ptr()).mapped().node;
-      seen.last_entry = name;
+      seen.last_entry = name_;
       if (!is_new) label(seen);
     }
     return seen.node;
@@ -290,7 +293,8 @@ class FlattenCall {
 
   Flattener& state_;
   nb::handle entry_;
-  bool is_key_;  // A key or a set's member has to be whole in its node.
+  nb::object name_;  // The entry's name, once it has been needed.
+  bool is_key_;      // A key or a set's member has to be whole in its node.
 };
 
 }  // namespace
