@@ -95,9 +95,10 @@ class Config:
 def values_of_version_2():
     """One of each kind of tree node that version 2 added, but for tensor subclasses."""
     shared, base = [1, 2], torch.arange(3000.0)
+    log = [{"step": i, "loss": i / 4} for i in range(1100)]
     return {
         "long": [bytes(range(256)) * 20, "é" * 5000, list(range(2000)), (0.5,) * 2000],
-        "table": [{"step": i, "loss": i / 4} for i in range(1100)] + [None],
+        "table": {"log": [*log, None], "best": log[3]},
         "shared": [shared, shared],
         "views": [base[:2000], base[1000:], torch.ones(2, requires_grad=True)],
         "objects": [
@@ -114,6 +115,7 @@ def test_the_nodes_of_format_version_2_open():
     loaded = hr.open(FIXTURES / "format-2").load(only=expected)
     assert_same(loaded, expected)
     assert loaded["shared"][0] is loaded["shared"][1]
+    assert loaded["table"]["best"] is loaded["table"]["log"][3]
     first, second, leaf = loaded["views"]
     assert first[1000:].data_ptr() == second.data_ptr()
     assert leaf.requires_grad
