@@ -127,11 +127,12 @@ def test_a_compiled_model_is_unwrapped():
 @pytest.mark.parametrize("package", ["transformers", "lightning"])
 def test_private_names_are_used_only_in_compat(package):
     found = private_names_outside(pkgutil.resolve_name(f"headrace.{package}._compat"))
-    # These are headrace's own, except for `_metadata`, which PyTorch puts on a state dict.
+    # These are headrace's own, except for a state dict's `_metadata` and a named tuple's `_fields`.
     assert set().union(*found.values()) <= {
         "_native",
         "_save",
         "_load",
         "_save_checkpoint",
         "_metadata",
+        "_fields",
     }
