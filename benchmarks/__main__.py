@@ -19,7 +19,12 @@ from benchmarks.rows import GPU, HOST, PADDLE, ROWS, WIDE
 from benchmarks.settings import Settings
 
 BUILD = Path(__file__).parents[1] / "build"
-GROUPS = {"host": [*HOST, *PADDLE], "paddle": list(PADDLE), "gpu": list(GPU), "wide": list(WIDE)}
+GROUPS = {
+    "host": [*HOST, *PADDLE],
+    "paddle": list(PADDLE),
+    "gpu": ["wide-gpu", *GPU],
+    "wide": list(WIDE),
+}
 UNLIMITED = 7 * 24 * 3600.0
 
 

@@ -17,9 +17,9 @@ def _row(function: str, about: str, rounds: int, seconds: float) -> Row:
 
 
 HOST = {
-    "lost": _row("lost:one_thread", "training time lost, one compute thread", 20, 340),
-    "lost-busy": _row("lost:every_core", "training time lost, every core computing", 20, 260),
-    "trainer": _row("trainer:measure", "time lost by the Trainer, beside the stock one", 12, 180),
+    "lost": _row("lost:one_thread", "training time lost, one compute thread", 20, 220),
+    "lost-busy": _row("lost:every_core", "training time lost, every core computing", 20, 180),
+    "trainer": _row("trainer:measure", "time lost by the Trainer, beside the stock one", 12, 110),
     "call": _row("call:measure", "time inside save", 15, 60),
     "durable": _row("durable:measure", "from save to durable, beside the raw disk", 7, 45),
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),
@@ -31,8 +31,8 @@ HOST = {
     "host-time": _row("host_time:measure", "the host's time in collectives on a device", 25, 15),
     "reshard": _row("reshard:measure", "copy_to, beside DTensor.redistribute on Gloo", 15, 40),
     "planning": _row("planning:measure", "one rank's plans for 4,096 ranks", 5, 20),
-    "sync": _row("synchronisation:measure", "time added to a BERT step, beside DDP", 30, 200),
-    "fsdp-lost": _row("sharded:lost", "training time lost by FSDP2 on two ranks", 20, 200),
+    "sync": _row("synchronisation:measure", "time added to a BERT step, beside DDP", 30, 100),
+    "fsdp-lost": _row("sharded:lost", "training time lost by FSDP2 on two ranks", 20, 130),
     "fsdp-restore": _row("sharded:restore", "restore of FSDP2, beside dcp.load", 7, 90),
     "commit": _row("commit:measure", "a commit of up to 4,096 ranks, simulated", 3, 90),
     "replay": _row("replay:measure", "a graph of 1,000 nodes, beside Taskflow and oneTBB", 15, 70),
@@ -50,8 +50,8 @@ GPU = {
 }
 
 PADDLE = {
-    "paddle-lost": _row("paddle_lost:measure", "training time lost, beside paddle.save", 10, 600),
-    "paddle-sync": _row("paddle_sync:measure", "a step, beside paddle.DataParallel", 20, 150),
+    "paddle-lost": _row("paddle_lost:measure", "training time lost, beside paddle.save", 10, 240),
+    "paddle-sync": _row("paddle_sync:measure", "a step, beside paddle.DataParallel", 20, 60),
 }
 
 
