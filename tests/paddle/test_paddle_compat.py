@@ -10,7 +10,7 @@ import paddle.distributed as dist
 import pytest
 from private_names import private_names_outside, untested_names
 
-from headrace.paddle import _compat
+from headrace.paddle import _compat, _memory
 
 SOURCES = [p.read_text() for p in Path(_compat.__file__).parent.glob("*.py") if p.stem != "_compat"]
 # Only a build for that kind of device has these, so Paddle's own use of them is checked.
@@ -37,8 +37,9 @@ def test_members_of_core_exist(name):
 
 def test_tensors_that_share_memory():
     flat = _compat.empty([8], paddle.float32, paddle.CPUPlace())
-    view = _compat.flat_slice(flat, 2, 8)
-    _compat.set_shape(view.get_tensor(), [2, 3])
+    dense = _compat.flat_slice(flat.get_tensor(), 2, 8)
+    _compat.set_shape(dense, [2, 3])
+    view = _memory.tensor_over(dense)
     assert (view.shape, view.data_ptr()) == ([2, 3], flat.data_ptr() + 8)
 
     alias = paddle.Tensor()

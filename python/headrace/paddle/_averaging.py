@@ -102,9 +102,10 @@ class GradientReducer(_averaging.GradientReducer):
         shape = list(self.parameters[index].shape)
         if 0 in shape:
             return _memory.empty(self.parameters[index], shape)
-        view = _compat.flat_slice(self._buckets[number], offset, offset + math.prod(shape))
-        _compat.set_shape(view.get_tensor(), shape)
-        return view
+        bucket = self._buckets[number].get_tensor()
+        view = _compat.flat_slice(bucket, offset, offset + math.prod(shape))
+        _compat.set_shape(view, shape)
+        return _memory.tensor_over(view)
 
     def _add_extras(self, _index: int, total: Any, _notes: int, own: Any) -> Any:
         if total is None:

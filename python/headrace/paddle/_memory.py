@@ -24,6 +24,7 @@ DTYPES = {
     "F8_E5M2": paddle.float8_e5m2,
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_CPU = paddle.CPUPlace()
 
 
 def unsupported_reason(tensor: Tensor) -> str | None:
@@ -74,9 +75,14 @@ def _allocation(tensor: Tensor) -> Any:
 
 def alias(tensor: Tensor) -> Tensor:
     """Returns a tensor that shares this one's memory, and keeps it if the original lets it go."""
-    other = Tensor()
-    _compat.share_memory(other.get_tensor(), tensor.get_tensor())
-    return other
+    return tensor_over(tensor.get_tensor())
+
+
+def tensor_over(dense: Any) -> Tensor:
+    """Returns a new tensor with the memory, place, dtype and shape of a `DenseTensor`."""
+    tensor = _compat.empty([0], paddle.float32, _CPU)  # `Tensor()` is several times slower.
+    _compat.share_memory(tensor.get_tensor(), dense)
+    return tensor
 
 
 def aliases(_tensors: Sequence[Tensor]) -> list[Tensor]:
