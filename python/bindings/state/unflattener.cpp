@@ -243,6 +243,12 @@ class UnflattenCall {
 
   nb::object collection_of(Container kind, nb::handle node, nb::handle content, nb::handle target,
                            const ValuePath& path) {
+    if (kind == Container::tuple && !target.is_valid() && PyList_CheckExact(content.ptr())) {
+      PyObject** const nodes = PySequence_Fast_ITEMS(content.ptr());
+      if (std::all_of(nodes, nodes + PyList_GET_SIZE(content.ptr()), is_scalar)) {
+        return checked(PyList_AsTuple(content.ptr()));
+      }
+    }
     nb::object items = items_of(content, target, path);
     if (kind == Container::list) return items;
     if (kind == Container::tuple) return checked(PyList_AsTuple(items.ptr()));
