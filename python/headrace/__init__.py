@@ -31,7 +31,7 @@ from headrace._runtime._stream import Stream
 from headrace._runtime._task import Task
 from headrace._runtime._trace import trace
 from headrace._runtime._transfer import concat, copy, offload, reload, set_pinned_budget, split
-from headrace._state import _values  # noqa: F401  `_values` registers its type handlers.
+from headrace._state import _pickled, _values  # noqa: F401  These register their type handlers.
 from headrace._state._user_types import _omegaconf, _standard_values  # noqa: F401  So do these.
 from headrace._state._user_types._instances import register_type
 

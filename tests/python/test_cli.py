@@ -275,12 +275,12 @@ def test_the_module_runs_with_no_framework(script, out):
     assert exported(out)["weight"].tolist() == [[1.5, -2], [2.0**100, 0]]
 
 
-def test_listing_and_verifying_import_no_array_library(run):
+def test_listing_and_verifying_import_no_array_library_or_foreign_parser(run):
     save(run, 1)
     code = """if True:
         import sys
         from headrace.cli import main
         assert [main([command, sys.argv[1]]) for command in ("ls", "show", "verify")] == [0, 0, 0]
-        assert not {"numpy", "torch", "tqdm"} & sys.modules.keys()
+        assert not {"numpy", "torch", "tqdm", "headrace._foreign._pickles"} & sys.modules.keys()
     """
     subprocess.run([sys.executable, "-c", code, run], check=True, stdout=subprocess.DEVNULL)

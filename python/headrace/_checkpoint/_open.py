@@ -10,6 +10,7 @@ from headrace import _native
 from headrace._base._checks import expanded_path, whole_number
 from headrace._base._errors import DamageError, UsageError, warn_caller
 from headrace._checkpoint._step_folder import is_checkpoint
+from headrace._foreign import _layouts, _runs
 from headrace._framework import _frameworks
 from headrace._runtime import _active_runs
 from headrace._runtime._stream import load_kernels
@@ -122,8 +123,6 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
     that no rollback has abandoned. A checkpoint may also be a file of `torch.save`, a folder of
     `torch.distributed.checkpoint`, a safetensors file or a Hugging Face folder. None runs any code.
     """
-    from headrace._foreign import _layouts  # Importing the parsers is slow.
-
     if not (text := expanded_path("path", path)):
         raise UsageError("the path is empty")
     where = Path(text).absolute()
@@ -133,7 +132,9 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
     if is_checkpoint(where):
         opened = open_step(where)
     elif foreign := foreign_choice(where, step):
-        native, saved_step, unchecked = _layouts.read(foreign)
+        from headrace._foreign import _reading  # Importing the parsers is slow.
+
+        native, saved_step, unchecked = _reading.read(foreign)
         folder = foreign if foreign.is_dir() else foreign.parent
         opened = Checkpoint(native, foreign, saved_step, {}, map(folder.joinpath, unchecked))
     else:
@@ -155,8 +156,6 @@ def open_step(folder: Path) -> Checkpoint:
 
 def foreign_choice(path: Path, step: int | None) -> Path | None:
     """Returns the checkpoint that `open` takes at a path, if that is one of another tool."""
-    from headrace._foreign import _layouts, _runs
-
     if not path.is_dir():
         return path if _layouts.is_foreign(path) else None
     if steps := _steps_of(path, step):

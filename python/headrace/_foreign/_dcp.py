@@ -31,12 +31,6 @@ from headrace._foreign._trees import Flattened
 _DATA_DESCRIPTOR = struct.Struct("<4sI")
 
 
-def metadata_files(folder: Path) -> list[Path]:
-    """Returns the folder's metadata. A save without collectives leaves one file for each rank."""
-    whole = folder / ".metadata"
-    return [whole] if whole.exists() else sorted(folder.glob("__*.metadata"))
-
-
 def load(metadata: Sequence[Path]) -> Any:
     """Returns the saved state, nested as it was before DCP flattened it."""
     leaves: dict[tuple[Any, ...], Any] = {}

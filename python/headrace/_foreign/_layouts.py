@@ -1,19 +1,16 @@
-"""Recognizes the files and folders that other tools write, and divides them into entries."""
+"""Recognizes the files and folders that other tools write, without importing their parsers."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from headrace import _native
 from headrace._base._errors import DamageError
-from headrace._foreign import _dcp, _safetensors, _torch_save
-from headrace._foreign._files import File, StoredTensor, parsing
-from headrace._foreign._manifest import Manifest
-from headrace._foreign._pickles import StandIn, items_of, name_of
-from headrace._foreign._trees import Flattened
-from headrace._state._collector import collector_paused
+from headrace._foreign import _safetensors
+from headrace._foreign._files import parsing
 
+ZIP_START = b"PK\x03\x04"
+# This is the pickle of a magic number, after two bytes that name the protocol.
+OLD_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 # The names of a model's weights in a folder of Hugging Face's libraries, first choice first.
 _WEIGHTS = [
     *(
@@ -31,34 +28,21 @@ _WEIGHTS = [
     "pytorch_model_fsdp.bin",
     "pytorch_model_fsdp_0",
 ]
-# What the Trainer and Accelerate save beside the weights. Each is the entry of the same name.
-_COMPANION = re.compile(
-    r"(model|optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
-    r"|custom_checkpoint)(_\d+)?(\.pt|\.pth|\.bin|\.pkl|\.safetensors|)"
-)
 _STEP_IN_NAME = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt)[-_=]?(\d{1,18})(?!\d)")
-_STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
-_LONGEST_NAME, _MOST_MODULES = 4096, 1 << 18
-
-
-class Imported(NamedTuple):
-    native: _native.Checkpoint
-    step: int | None
-    unchecked_files: list[str]  # These have no checksums.
 
 
 def is_foreign(path: Path) -> bool:
-    """Whether `read` knows the form of this path, which is no step of ours. It may be damaged."""
+    """Whether this path has a known form, and is no step of ours. It may be damaged."""
     if path.is_dir():
-        return bool(_dcp.metadata_files(path) or _weights_in(path))
+        return bool(metadata_files(path) or weights_in(path))
     # A data file of DCP starts as a file of torch.save does, but is many of those in a row.
     if path.suffix == ".distcp" or is_part_of_step(path):
         return False
-    return path.is_file() and (path.name.endswith(".index.json") or _format_of(path) is not None)
+    return path.is_file() and (path.name.endswith(".index.json") or format_of(path) is not None)
 
 
 def is_unfinished(path: Path) -> bool:
-    return any(path.glob("*.distcp")) and not _dcp.metadata_files(path)
+    return any(path.glob("*.distcp")) and not metadata_files(path)
 
 
 def refuse_unfinished(path: Path) -> None:
@@ -79,135 +63,22 @@ def step_in_name(path: Path) -> int | None:
     return int(found[-1]) if found else None
 
 
-@collector_paused()
-def read(path: Path) -> Imported:
-    refuse_unfinished(path)
-    manifest = Manifest(path if path.is_dir() else path.parent)
-    steps: list[Any] = []
-    for source, state in _parts_of(path):
-        with parsing(source):
-            manifest.add(state)
-            steps += [state.get(key) for key in _STEP_KEYS]
-            if type(trainer := state.get("trainer_state")) is dict:
-                steps.append(trainer.get("global_step"))
-    steps.append(step_in_name(path))
-    step = next((each for each in steps if type(each) is int and 0 <= each < 2**63), None)
-    return Imported(manifest.open(step), step, manifest.unchecked_files())
+def metadata_files(folder: Path) -> list[Path]:
+    """Returns a DCP folder's metadata. A save without collectives leaves one file for each rank."""
+    whole = folder / ".metadata"
+    return [whole] if whole.exists() else sorted(folder.glob("__*.metadata"))
 
 
-def _parts_of(path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
-    """Yields the entries of a checkpoint in groups, each with the file that describes them."""
-    if not path.is_dir():
-        with parsing(path):
-            yield path, _entries_of(_load(path))
-    elif metadata := _dcp.metadata_files(path):
-        with parsing(metadata[0]):
-            yield metadata[0], _entries_of(_dcp.load(metadata))
-            if (extras := path / "meta.pt").is_file():  # Lightning keeps its plain values there.
-                yield extras, _entries_of(_load(extras))
-    else:
-        weights = _weights_in(path)
-        assert weights is not None
-        yield weights, {"model": _load(weights)}
-        for each in sorted(path.iterdir()):
-            name = each.stem.removesuffix("_0") if each.is_dir() else each.stem
-            if _COMPANION.fullmatch(each.name) and name != "model" and is_foreign(each):
-                yield each, {name: _load(each)}
-        if (state := path / "trainer_state.json").exists():
-            yield state, {"trainer_state": File.at(state).json()}
-
-
-def _weights_in(folder: Path) -> Path | None:
+def weights_in(folder: Path) -> Path | None:
     return next((path for name in _WEIGHTS if (path := folder / name).exists()), None)
 
 
-def _format_of(path: Path) -> str | None:
+def format_of(path: Path) -> str | None:
     with parsing(path), path.open("rb") as file:
         start = file.read(512)
-    if start.startswith(_torch_save.ZIP_START) and b"/data.pkl" in start:
+    if start.startswith(ZIP_START) and b"/data.pkl" in start:
         return "torch"
-    if start.startswith(b"\x80") and _torch_save.OLD_MAGIC in start[:32]:
+    if start.startswith(b"\x80") and OLD_MAGIC in start[:32]:
         return "torch"
     is_safetensors = start[_safetensors.LENGTH_BYTES - 4 :].startswith(b'\0\0\0\0{"')
     return "safetensors" if is_safetensors or path.suffix == ".safetensors" else None
-
-
-def _load(path: Path) -> Any:
-    """Returns the one value that a file, an index of shards or a DCP folder holds."""
-    with parsing(path):
-        if path.is_dir():
-            # Accelerate puts the value under one key.
-            (value,) = _dcp.load(_dcp.metadata_files(path) or [path / ".metadata"]).values()
-            return value
-        if path.name.endswith(".index.json"):
-            return _load_shards(path)
-        return _load_file(File.at(path))
-
-
-def _load_file(file: File) -> Any:
-    kind = _format_of(file.path)
-    if kind is None:
-        raise ValueError("it starts neither as a file of torch.save, nor as safetensors")
-    return _torch_save.load(file) if kind == "torch" else _safetensors.load(file)
-
-
-def _load_shards(index: Path) -> dict[str, Any]:
-    placed = File.at(index).json()["weight_map"]
-    shards = {
-        name: dict(items_of(_load_file(File.named_by(index, name))) or ())
-        for name in set(placed.values())
-    }
-    for key, name in placed.items():
-        if key not in shards[name]:
-            raise ValueError(f"it lists {key!r} in {name}, which does not have it")
-    return {key: shards[name][key] for key, name in placed.items()}
-
-
-def _entries_of(value: Any) -> dict[Any, Any]:
-    """Divides a saved value. Bare weights are "model", and a bare optimizer is "optimizer"."""
-    if _is_module(value):
-        return {"model": _state_dict_of(value)}
-    items = list(value.items()) if type(value) is Flattened else items_of(value)
-    if items is None or not all(type(key) in {str, int} for key, _ in items):
-        return {"model" if _is_tensor(value) else "state": value}
-    state = dict(items)
-    if "param_groups" in state:
-        return {"optimizer": value}
-    is_state_dict = isinstance(value, StandIn) and "_metadata" in (value.state or ())
-    weights = {k: v for k, v in items if _is_tensor(v) or str(k).endswith("_extra_state")}
-    if is_state_dict or (state and len(weights) == len(state)):
-        return {"model": value}
-    # Some trainers put a model's weights beside the other entries.
-    if "model" not in state and any("." in str(key) for key in weights):
-        return {"model": weights} | {key: each for key, each in items if key not in weights}
-    return {k: _state_dict_of(v) if _is_module(v) else v for k, v in items}
-
-
-def _is_tensor(value: Any) -> bool:
-    return type(value) is StoredTensor or "._rebuild_" in (name_of(value) or "")
-
-
-def _is_module(value: Any) -> bool:
-    return isinstance(value, StandIn) and type(value.state) is dict and "_modules" in value.state
-
-
-def _state_dict_of(root: StandIn) -> dict[str, Any]:
-    """Returns the parameters and buffers of a module that was pickled whole."""
-    members: dict[str, Any] = {}
-    pending = [("", root)]
-    for _ in range(_MOST_MODULES):
-        if not pending:
-            return members
-        prefix, module = pending.pop()
-        if len(prefix) > _LONGEST_NAME:
-            break
-        state = module.state
-        unsaved = state.get("_non_persistent_buffers_set", ())
-        unsaved = unsaved.arguments[0] if isinstance(unsaved, StandIn) else unsaved
-        for kind in ("_parameters", "_buffers"):
-            for name, tensor in items_of(state[kind]) or ():
-                if tensor is not None and name not in unsaved:
-                    members[prefix + name] = tensor
-        children = reversed(items_of(state["_modules"]) or [])
-        pending += [(f"{prefix}{name}.", child) for name, child in children if child is not None]
-    raise ValueError("its pickled module contains itself")

@@ -22,11 +22,9 @@ from headrace._foreign._files import (
     shape_of,
     whole_numbers,
 )
+from headrace._foreign._layouts import ZIP_START
 from headrace._foreign._pickles import MAX_PICKLE_BYTES, StandIn, name_of, unpickle
 
-ZIP_START = b"PK\x03\x04"
-# This is the pickle of a magic number, after two bytes that name the protocol.
-OLD_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 # An expanded tensor comes back dense, so a small file could otherwise ask for any amount of memory.
 _MOST_REPEATED_ELEMENTS = 1 << 26
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -10,7 +10,6 @@ from headrace._base._checks import printable
 from headrace._foreign import _torch_save
 from headrace._foreign._files import DTYPES, File, Location, StoredTensor, shape_of, whole_numbers
 from headrace._foreign._pickles import StandIn, bytes_of, items_of, name_of
-from headrace._state import _pickled  # noqa: F401  It registers the builder of our nodes.
 from headrace._state._flatten import FlatEntry, FlatState, join
 from headrace._state._type_registry import Node
 

@@ -121,7 +121,8 @@ def notes_beside(found: list[CheckpointInfo], path: Path) -> list[str]:
 
 
 def _runs_of(found: list[CheckpointInfo], path: Path) -> list[Path]:
-    return sorted({each.folder.parent for each in found if path in each.folder.parents})
+    parents = {each.folder.parent for each in found if each.folder != path}
+    return sorted(each for each in parents if each.is_relative_to(path))
 
 
 def _incomplete_beside(found: list[CheckpointInfo], path: Path) -> list[CheckpointInfo]:

@@ -1,5 +1,6 @@
 """Describes a checkpoint's entries as one rank saved them, from the manifest alone."""
 
+import functools
 from dataclasses import dataclass
 
 from headrace import _native
@@ -22,9 +23,12 @@ class TensorMetadata:
 class EntryMetadata:
     rank: int
     per_rank: bool
-    tree: Node
     text: str  # The tree as it is stored, in which a shared container is written out once.
     tensors: dict[str, TensorMetadata]
+
+    @functools.cached_property
+    def tree(self) -> Node:
+        return _native.parse_tree(self.text)[0]
 
 
 def entries_of(
@@ -58,6 +62,7 @@ def _entry(source: _native.CheckpointSource, name: str, rank: int | None) -> Ent
         tensors[key] = TensorMetadata(
             dtype, shape, size, parts, differed, None if first == key else first
         )
-    default = {"dict": [node for key in tensors for node in (key, {"tensor": key})]}
-    text = tree or _native.to_json(default)
-    return EntryMetadata(saved_by, per_rank, _native.parse_tree(text)[0], text, tensors)
+    text = tree or _native.to_json(
+        {"dict": [node for key in tensors for node in (key, {"tensor": key})]}
+    )
+    return EntryMetadata(saved_by, per_rank, text, tensors)

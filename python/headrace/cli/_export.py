@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import UsageError
+from headrace._state._collector import collector_paused
 from headrace._state._flatten import BASE_PREFIX, DATA_PREFIX
 from headrace.cli import _arguments, _destination, _fidelity, _weights
 from headrace.cli._command_result import CommandResult, NotFoundError
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _arguments.add_size(parser, "--max-shard-size", "5GB", "of one file, unless a tensor is larger")
 
 
+@collector_paused()
 def run(arguments: argparse.Namespace) -> CommandResult:
     _destination.check_unused(arguments.output)
     return on_newest(arguments.path, arguments.step, lambda source: _export(source, arguments))
@@ -141,12 +143,12 @@ def _weights_of(
     prefix = prefix and prefix.removesuffix(".") + "."
     weights = {
         key: Weight(
-            key=key.removeprefix(prefix) or name,  # an entry that is a bare tensor has no key
-            id=number,
-            shape=tuple(shape),
-            stored_dtype=dtype,
-            stored_width=entry.tensors[key].bytes // max(math.prod(shape), 1),
-            dtype=dtype,
+            key.removeprefix(prefix) or name,  # an entry that is a bare tensor has no key
+            number,
+            tuple(shape),
+            dtype,
+            entry.tensors[key].bytes // (math.prod(shape) or 1),
+            dtype,
         )
         for key, (number, dtype, shape, _) in stored[1].items()
         if key.removeprefix(BASE_PREFIX).startswith(prefix) and not key.startswith(DATA_PREFIX)

@@ -22,7 +22,7 @@ def _nodes_in(tree: Node) -> Iterator[dict[str, Any]]:
     pending, seen = [tree], set()  # A shared container is one node in several places.
     while pending:
         node = pending.pop()
-        if isinstance(node, dict | list) and id(node) not in seen:
+        if isinstance(node, (dict, list)) and id(node) not in seen:
             seen.add(id(node))
             if isinstance(node, dict):
                 yield node
@@ -42,7 +42,7 @@ def check_storable(tree: Node, weights: dict[str, Weight]) -> None:
             reasons |= {name: "is a part of a sparse tensor" for name in parts if name in weights}
         elif "view" in node and (name := node.get("tensor", node.get("array"))) in weights:
             reasons[name] = "holds views that overlap"
-        elif node.keys() & {"subclass", "local"}:
+        elif "subclass" in node or "local" in node:
             parts = (each.get("tensor") for each in _nodes_in(node))
             reasons |= {name: "is a part of a tensor subclass" for name in parts if name in weights}
         elif "dtype" in node and node.get("array") in weights:
@@ -118,7 +118,7 @@ def choose_dtypes(
     code = CASTS[wanted] if wanted else sizes.most_common(1)[0][0]
     if code not in _CONFIG_DTYPES:
         raise UsageError(f"from_pretrained cannot load a model in {code}; choose a --dtype")
-    others = [each for each in weights if each.stored_dtype in sizes.keys() - {code}]
+    others = [each for each in weights if each.stored_dtype != code and each.stored_dtype in sizes]
 
     kept: set[str] = set()
     warnings = []
@@ -137,7 +137,7 @@ def choose_dtypes(
     if wanted:
         weights = [
             each._replace(dtype="F32" if each.key in kept else code)
-            if each.stored_dtype in FLOATS
+            if each.stored_dtype in FLOATS and (each.dtype != code or each.key in kept)
             else each
             for each in weights
         ]

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace._base._errors import Error
 from headrace._checkpoint._step_folder import is_checkpoint
 from headrace._foreign import _layouts, _runs
 from headrace.cli._command_result import message_of, state_after
+
+if TYPE_CHECKING:
+    from headrace._foreign._reading import Imported
 
 
 def foreign_in(path: Path, runs: Iterable[Path], step: int | None) -> list[Path]:
@@ -23,16 +26,22 @@ def foreign_in(path: Path, runs: Iterable[Path], step: int | None) -> list[Path]
     return [each for each in found if step is None or _layouts.step_in_name(each) == step]
 
 
-def imported_at(path: Path) -> _layouts.Imported | None:
+def imported_at(path: Path) -> "Imported | None":
     """Opens the checkpoint that a search has chosen, if another tool wrote it."""
-    return _layouts.read(path) if not is_checkpoint(path) and _layouts.is_foreign(path) else None
+    return read_foreign(path) if not is_checkpoint(path) and _layouts.is_foreign(path) else None
+
+
+def read_foreign(path: Path) -> "Imported":
+    from headrace._foreign import _reading  # Importing the parsers is slow.
+
+    return _reading.read(path)
 
 
 def foreign_report(path: Path) -> dict[str, Any]:
     """Describes a checkpoint for `ls`, with the members that one of ours has."""
     place: dict[str, Any] = {"path": str(path), "links": []}
     try:
-        native, step, _ = _layouts.read(path)
+        native, step, _ = read_foreign(path)
     except Error as error:
         return place | {"state": state_after(error), "problem": message_of(error)}
     saved = datetime.fromtimestamp(path.stat().st_mtime).astimezone()

@@ -67,7 +67,9 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
 
 
 def _bytes_in(folder: Path) -> int:
-    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+    # Strings take half the time of `Path` objects.
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+    return sum(map(os.path.getsize, filter(os.path.isfile, paths)))
 
 
 def _row(report: dict[str, Any]) -> list[object]:

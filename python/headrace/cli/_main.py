@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -33,6 +34,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `headrace` command, and returns its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
+    if argv is None:  # The process is ours, and no collection need visit the imported modules.
+        gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a name's letters
     try:
@@ -65,7 +68,7 @@ def _run(words: list[str]) -> int:
         return status_of(error)
 
     if as_json:
-        print(json.dumps(result.report | {"warnings": result.warnings}))
+        print(json.dumps(result.report | {"warnings": result.warnings}, check_circular=False))
     else:
         for line in result.lines:
             print(escaped(line.rstrip(" ")))

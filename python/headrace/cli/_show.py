@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
+from headrace._state._collector import collector_paused
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult
 from headrace.cli._discovery import metadata_report, on_newest
@@ -27,6 +28,7 @@ def run(arguments: argparse.Namespace) -> CommandResult:
     return on_newest(arguments.path, arguments.step, lambda folder: _show(folder, arguments))
 
 
+@collector_paused()
 def _show(folder: Path, arguments: argparse.Namespace) -> CommandResult:
     imported = imported_at(folder)
     source = imported.native.source if imported else _native.CheckpointSource(folder)

@@ -7,7 +7,6 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import Error
-from headrace._foreign import _layouts
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult, message_of, state_after, worst_of
 from headrace.cli._discovery import (
@@ -17,6 +16,7 @@ from headrace.cli._discovery import (
     find_with_foreign,
     notes_beside,
 )
+from headrace.cli._foreign_formats import read_foreign
 from headrace.cli._terminal import listed, progress
 
 
@@ -58,7 +58,7 @@ def _verify(found: CheckpointInfo, position: str) -> dict[str, Any]:
 
 def _verify_foreign(path: Path, notes: list[str]) -> dict[str, Any]:
     try:
-        native, step, unchecked = _layouts.read(path)
+        native, step, unchecked = read_foreign(path)
     except Error as error:
         return _report(
             path, None, [_file_error(path.name, state_after(error), [message_of(error)], [])]
