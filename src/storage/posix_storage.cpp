@@ -1,4 +1,5 @@
 // The Storage of local disks and mounted file systems.
+#include <dirent.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
@@ -22,13 +23,19 @@ class PosixStorage final : public Storage {
     std::vector<std::string> names;
     const auto read_names = [&] {
       names.clear();
-      std::error_code error;
-      for (std::filesystem::directory_iterator each(folder, error); !error && each != end(each);
-           each.increment(error)) {
-        names.push_back(each->path().filename());
+      // A directory_iterator would build and parse a whole path for each name.
+      std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
+      while (stream) {
+        errno = 0;
+        const dirent* const entry = readdir(stream.get());
+        if (entry == nullptr) break;
+        const std::string_view name = entry->d_name;
+        if (name != "." && name != "..") names.emplace_back(name);
       }
-      errno = error.value();
-      return error ? -1 : 0;
+      const int code = errno;
+      stream.reset();
+      errno = code;
+      return code == 0 ? 0 : -1;
     };
     if (retried(read_names) != 0 && errno != ENOENT) fail_on(folder, "list", errno);
     return names;

@@ -63,12 +63,12 @@ def test_a_training_run_shows_its_steps_beside_the_stages_of_checkpoints(path, r
     slices = read(path)
     for track, names in {
         "main": ["step", "AdamW.step", "walk the state", "save", "restore", "plan"]
+        + ["read", "check and place"]  # The caller reads a small state itself.
         + ([] if HAS_GUARDS else ["snapshot"]),
         # Without write guards, the caller copies a small state itself.
         "checkpoint copier": ["snapshot"] if HAS_GUARDS else [],
         "checkpoint writer": ["open files", "write"],
         "checkpoint committer": ["sync", "commit", "retention", "delete old files"],
-        "checkpoint reader": ["read", "check and place"],
     }.items():
         for name in names:
             assert any(track in each.track for each in slices[name]), name

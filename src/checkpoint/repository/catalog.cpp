@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <ranges>
+#include <string_view>
 #include <tuple>
+#include <unordered_set>
 
 #include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
@@ -27,6 +30,7 @@ bool is_finished_stock_step(const Path& folder) {
 // a higher step and was written later. Any other is ordered by step, like our own checkpoints that
 // record no history.
 void place_stock_steps(std::vector<StepInfo>& listed) {
+  if (std::ranges::none_of(listed, &StepInfo::is_stock)) return;
   StepMetadata newest;
   for (const StepInfo& each : listed) {
     if (each.summary && newest.id() < each.summary->id()) newest = *each.summary;
@@ -71,7 +75,8 @@ std::int64_t newest_sequence(const std::vector<StepInfo>& listed) {
 void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
   const Storage& storage = storage_for(directory);
   Heads heads;
-  for (const StepInfo& each : listed) {
+  // In this order, a run's head is usually the first of its steps, and the only one to be copied.
+  for (const StepInfo& each : listed | std::views::reverse) {
     if (each.summary) heads.add(*each.summary);
   }
   for (const DirectoryFormat format : {DirectoryFormat::steps, DirectoryFormat::hugging_face}) {
@@ -85,37 +90,49 @@ void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
   for (StepInfo& each : listed) each.abandoned = each.summary && heads.abandons(*each.summary);
 }
 
-std::vector<StepInfo> Catalog::list() {
+std::vector<StepInfo> Catalog::list_steps(bool checks_known) {
   std::optional<std::vector<StepInfo>> listed;
   std::set<std::string> suspects;
-  while (!listed) listed = try_to_list(suspects);
+  while (!listed) listed = try_to_list(checks_known, suspects);
   place_stock_steps(*listed);
-  std::ranges::sort(*listed, {}, [](const StepInfo& each) {
-    return std::tuple(each.summary ? each.summary->sequence : -1, each.step);
-  });
-  mark_abandoned(root_, *listed);
-  return std::move(*listed);
+  // The keys are sorted apart from the steps, which are slow to move.
+  std::vector<std::tuple<std::int64_t, std::int64_t, StepInfo*>> order;
+  order.reserve(listed->size());
+  for (StepInfo& each : *listed)
+    order.emplace_back(each.summary ? each.summary->sequence : -1, each.step, &each);
+  std::ranges::sort(order);
+  std::vector<StepInfo> sorted;
+  sorted.reserve(order.size());
+  for (const auto& [sequence, step, each] : order) sorted.push_back(std::move(*each));
+  mark_abandoned(root_, sorted);
+  return sorted;
 }
 
-std::optional<std::vector<StepInfo>> Catalog::try_to_list(std::set<std::string>& suspects) {
+std::optional<std::vector<StepInfo>> Catalog::try_to_list(bool checks_known,
+                                                          std::set<std::string>& suspects) {
   const Storage& storage = storage_for(root_);
-  std::vector<std::string> names = storage.list(root_);
-  std::ranges::sort(names);
-  std::erase_if(known_,
-                [&](const auto& each) { return !std::ranges::binary_search(names, each.first); });
+  const std::vector<std::string> names = storage.list(root_);
+  const std::unordered_set<std::string_view> present(names.begin(), names.end(), names.size());
+  std::erase_if(known_, [&](const auto& each) { return !present.contains(each.first); });
 
   std::vector<StepInfo> listed;
+  listed.reserve(names.size());
   for (const std::string& name : names) {
     const bool replaced = name.ends_with(replaced_suffix);
     const std::string stem = name.substr(0, name.size() - (replaced ? replaced_suffix.size() : 0));
     const auto step = names_.step_named(stem);
-    if (!step || (replaced && std::ranges::binary_search(names, stem))) continue;
+    if (!step || (replaced && present.contains(stem))) continue;
     std::optional<FileStatus> manifest;
-    std::ignore = attempt([&] { manifest = storage.status(root_ / name / manifest_name); });
-    if (const auto known = known_.find(name);
-        known != known_.end() && known->second.first == manifest) {
-      listed.push_back(known->second.second);
-      continue;
+    if (const auto known = known_.find(name); known != known_.end()) {
+      if (checks_known)
+        std::ignore = attempt([&] { manifest = storage.status(known->second.manifest); });
+      if (!checks_known || known->second.status == manifest) {
+        listed.push_back(known->second.info);
+        continue;
+      }
+      known_.erase(known);
+    } else {
+      std::ignore = attempt([&] { manifest = storage.status(root_ / name / manifest_name); });
     }
 
     StepInfo found{*step, root_ / name};
@@ -132,7 +149,7 @@ std::optional<std::vector<StepInfo>> Catalog::try_to_list(std::set<std::string>&
     }
     try {
       found.summary = std::make_shared<StepMetadata>(summary_in(*folder, *step));
-      if (manifest) known_[name] = {*manifest, found};
+      if (manifest) known_[name] = {found.folder / manifest_name, *manifest, found};
       listed.push_back(std::move(found));
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -38,18 +38,29 @@ class Catalog {
 
   // Returns the steps in commit order, after those that have no summary. A manifest is read again
   // only if it has changed.
-  std::vector<StepInfo> list();
+  std::vector<StepInfo> list() { return list_steps(true); }
+  // The same for a caller that has only just listed the steps. It finds the folders that have come
+  // or gone, but does not ask again whether the other manifests have changed.
+  std::vector<StepInfo> list_again() { return list_steps(false); }
   // Call this when a step's folder has been replaced.
   void forget(std::int64_t step) { known_.erase(names_.folder_name(step)); }
 
  private:
+  struct Known {
+    Path manifest;
+    FileStatus status;
+    StepInfo info;
+  };
+
+  std::vector<StepInfo> list_steps(bool checks_known);
   // Returns nothing if a folder moved meanwhile, since its successor may then have been missed.
-  std::optional<std::vector<StepInfo>> try_to_list(std::set<std::string>& suspects);
+  std::optional<std::vector<StepInfo>> try_to_list(bool checks_known,
+                                                   std::set<std::string>& suspects);
   [[nodiscard]] StepMetadata summary_in(const Folder& folder, std::int64_t step) const;
 
   Path root_;
   NameFormat names_;
-  std::map<std::string, std::pair<FileStatus, StepInfo>> known_;
+  std::unordered_map<std::string, Known> known_;
 };
 
 }  // namespace headrace

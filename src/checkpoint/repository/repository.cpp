@@ -118,7 +118,7 @@ void Repository::apply_aliases_and_retention(const StepMetadata& head,
     Aliases(root_).update(options.aliases, path_of(head.step), *folders_);
     remove_steps_without_aliases();
   }
-  const std::vector<StepInfo> listed = catalog_.list();
+  const std::vector<StepInfo> listed = catalog_.list_again();
   record_rollback(head, listed);
   if (!retention_.keep) return;
   const timeline::Span span("retention");

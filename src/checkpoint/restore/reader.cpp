@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/errors.h"
 #include "base/process.h"
 #include "memory/pages.h"
 #include "memory/pool.h"
@@ -25,6 +26,8 @@ constexpr unsigned fewest_threads = 8;
 constexpr unsigned most_threads = 16;
 // Asking what the page cache holds takes a memory mapping, so one answer serves this many bytes.
 constexpr std::uint64_t cache_probe_bytes = 32 << 20;
+// A lone read of at most this many bytes goes through the page cache without that question.
+constexpr std::uint64_t unprobed_read_bytes = 64 << 10;
 
 // One read of consecutive whole chunks of a file, with the items that take bytes from it.
 struct CoalescedRead {
@@ -69,6 +72,10 @@ std::vector<CoalescedRead> plan_reads(std::span<const ReadRequest> requests,
 
 // Marks the reads that the page cache can serve.
 void find_cached(std::span<CoalescedRead> reads) {
+  if (reads.size() == 1 && reads.front().end - reads.front().begin <= unprobed_read_bytes) {
+    reads.front().cached = true;
+    return;
+  }
   const CoalescedRead* probed = nullptr;
   for (CoalescedRead& read : reads) {
     if (probed != nullptr && probed->file == read.file &&
@@ -83,37 +90,48 @@ void find_cached(std::span<CoalescedRead> reads) {
   }
 }
 
-// Performs the reads on a set of threads, which take their blocks from a pool of `budget` bytes.
+// Performs the reads on a set of threads. Direct reads and uploads take their blocks from a pool of
+// `budget` bytes. Without either, the blocks come from the heap, which maps no new pages each time.
 class Reader {
  public:
   Reader(std::vector<CoalescedRead> reads, std::vector<Device> devices, std::size_t block_bytes,
-         std::size_t budget)
+         std::optional<std::size_t> budget)
       : reads_(std::move(reads)),
         devices_(std::move(devices)),
         block_bytes_(block_bytes),
-        pool_(std::make_shared<Pool>(budget)) {}
+        pool_(budget ? std::make_shared<Pool>(*budget) : nullptr) {}
 
   void run(std::size_t threads) {
+    // The caller is one of the threads, unless there are uploads to submit.
+    const bool caller_reads = devices_.empty();
     std::vector<Task> tasks;
     std::vector<Stream> streams;
-    while (streams.size() < threads) streams.emplace_back(Device(), 0, "checkpoint reader");
+    while (streams.size() + (caller_reads ? 1 : 0) < threads)
+      streams.emplace_back(Device(), 0, "checkpoint reader");
     tasks.reserve(threads);
     for (const Stream& stream : streams)
       tasks.push_back(submit(stream, {.run = [this] { work(); }}));
+    const auto failure = caller_reads ? attempt([this] { work(); }) : nullptr;
     for (const Task& task : tasks) task.settle();
     for (const Task& upload : uploads_) upload.settle();
     for (const Task& task : tasks) task.wait();
     for (const Task& upload : uploads_) upload.wait();
+    if (failure) std::rethrow_exception(failure);
   }
 
  private:
   void work() try {
     // The thread reuses its block, which so stays in this core's cache, until an upload takes it.
     Block block;
+    // NOLINTNEXTLINE(*-avoid-c-arrays): a vector would clear the bytes
+    const auto heap =
+        std::make_unique_for_overwrite<std::byte[]>(pool_ ? 0 : block_bytes_ + page_bytes);
+    std::byte* const aligned =
+        heap.get() + (pool_ ? 0 : -reinterpret_cast<std::uintptr_t>(heap.get()) % page_bytes);
     for (auto reads = claim(); !reads.empty(); reads = claim()) {
       for (const CoalescedRead& read : reads) {
-        if (!block) block = pool_->acquire(block_bytes_);
-        if (perform(read, block)) block = nullptr;
+        if (pool_ && !block) block = pool_->acquire(block_bytes_);
+        if (perform(read, block ? block->data() : aligned, block)) block = nullptr;
       }
     }
   } catch (...) {
@@ -132,10 +150,11 @@ class Reader {
     return std::span(reads_).subspan(first, std::min(count, reads_.size() - first));
   }
 
-  // Reads, checks and places one range. Returns true if an upload to a device now holds the block.
-  bool perform(const CoalescedRead& read, const Block& block) {
-    if (read_in_place(read, block)) return false;
-    std::vector<hr_box> on_host = boxes_for(Device(), read, block);
+  // Reads one range into `buffer`, checks it and places it. Returns true if an upload to a device
+  // now holds `block`, which then owns the buffer.
+  bool perform(const CoalescedRead& read, std::byte* buffer, const Block& block) {
+    if (read_in_place(read, buffer)) return false;
+    std::vector<hr_box> on_host = boxes_for(Device(), read, buffer);
     if (!std::ranges::is_sorted(on_host, {}, &hr_box::src))
       std::ranges::sort(on_host, {}, &hr_box::src);
     for (const hr_box& box : on_host) {
@@ -143,16 +162,16 @@ class Reader {
     }
     {
       const timeline::Span span("read", read.end - read.begin);
-      read.file->read(read.begin, read.end, block->data(), read.cached ? Io::buffered : Io::direct);
+      read.file->read(read.begin, read.end, buffer, read.cached ? Io::buffered : Io::direct);
     }
     const timeline::Span span("check and place");
-    read.file->check(read.begin, read.end, block->data(), on_host);
+    read.file->check(read.begin, read.end, buffer, on_host);
     for (const ReadItem* each : read.items) {
-      if (each->is_cast()) each->cast(read.begin, read.end, block->data());
+      if (each->is_cast()) each->cast(read.begin, read.end, buffer);
     }
     bool uploading = false;
     for (const Device device : devices_) {
-      if (auto boxes = boxes_for(device, read, block); !boxes.empty()) {
+      if (auto boxes = boxes_for(device, read, buffer); !boxes.empty()) {
         block->pin(device);
         Op op = batch_op(device, HR_FROM_HOST, std::move(boxes));
         op.holds = block;
@@ -167,13 +186,13 @@ class Reader {
 
   // Reads a cached range of another tool's file straight into place, if it goes to a few contiguous
   // destinations on the host. The check of our own chunks makes that copy at no extra cost.
-  [[nodiscard]] bool read_in_place(const CoalescedRead& read, const Block& block) const {
+  [[nodiscard]] bool read_in_place(const CoalescedRead& read, const std::byte* buffer) const {
     constexpr std::size_t most_items = 8;
     if (!read.file->is_foreign() || !read.cached || !devices_.empty() ||
         read.items.size() > most_items || std::ranges::any_of(read.items, &ReadItem::is_cast)) {
       return false;
     }
-    const std::vector<hr_box> boxes = boxes_for(Device(), read, block);
+    const std::vector<hr_box> boxes = boxes_for(Device(), read, buffer);
     const bool is_whole = boxes.size() == 1 && boxes.front().run == read.end - read.begin;
     // A CRC takes whole chunks.
     if (!is_whole && (read.file->has_crcs() || std::ranges::any_of(boxes, &hr_box::rank)))
@@ -181,8 +200,7 @@ class Reader {
     const timeline::Span span("read", read.end - read.begin);
     for (const hr_box& box : boxes) {
       const std::uint64_t begin =
-          read.begin +
-          static_cast<std::uint64_t>(static_cast<const std::byte*>(box.src) - block->data());
+          read.begin + static_cast<std::uint64_t>(static_cast<const std::byte*>(box.src) - buffer);
       read.file->read(begin, begin + box.run, static_cast<std::byte*>(box.dst), Io::buffered);
     }
     if (is_whole)
@@ -191,11 +209,11 @@ class Reader {
   }
 
   static std::vector<hr_box> boxes_for(Device device, const CoalescedRead& read,
-                                       const Block& block) {
+                                       const std::byte* buffer) {
     std::vector<hr_box> boxes;
     for (const ReadItem* each : read.items) {
       if (each->device == device && !each->is_cast())
-        each->unpack(read.begin, read.end, block->data(), boxes);
+        each->unpack(read.begin, read.end, buffer, boxes);
     }
     return boxes;
   }
@@ -230,19 +248,25 @@ void read_into_place(std::span<const ReadRequest> requests, std::span<const Stre
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
   std::vector<CoalescedRead> reads = plan_reads(requests, std::min(read_bytes, budget / threads));
   find_cached(reads);
-  // With no disk to wait for, more threads than cores would only evict each other's blocks.
-  if (devices.empty() && std::ranges::all_of(reads, &CoalescedRead::cached))
-    threads = std::min<std::size_t>(threads, usable_cores());
-
   std::size_t block_bytes = 0;
-  for (const CoalescedRead& read : reads)
+  std::size_t total_bytes = 0;
+  for (const CoalescedRead& read : reads) {
     block_bytes = std::max(block_bytes, read.end - read.begin);
+    total_bytes += read.end - read.begin;
+  }
+  // With no disk to wait for, more threads than cores would only evict each other's blocks, and a
+  // thread with less than one full read would take longer to start than to finish.
+  const bool only_copies = devices.empty() && std::ranges::all_of(reads, &CoalescedRead::cached);
+  if (only_copies)
+    threads = std::min<std::size_t>(
+        {threads, usable_cores(), std::max<std::size_t>(total_bytes / host_read_bytes, 1)});
   // A block in one huge page is one segment for the disk. Small pages would split each read in two.
-  if (block_bytes == host_read_bytes && budget >= threads * huge_page_bytes)
+  if (!only_copies && block_bytes == host_read_bytes && budget >= threads * huge_page_bytes)
     block_bytes = huge_page_bytes;
   block_bytes = Pool::charge(block_bytes);
   threads = std::min({threads, reads.size(), std::max<std::size_t>(budget / block_bytes, 1)});
-  Reader(std::move(reads), std::move(devices), block_bytes, std::max(budget, block_bytes))
+  Reader(std::move(reads), std::move(devices), block_bytes,
+         only_copies ? std::nullopt : std::optional(std::max(budget, block_bytes)))
       .run(threads);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
@@ -15,19 +14,27 @@ namespace {
 
 // Pairs the entry's tensors with the stored ones by name. A name on one side only is a mismatch.
 void match_tensors(const Entry& entry, const Checkpoint::StoredEntry& stored, RestorePlan& plan) {
-  std::map<std::string_view, const Checkpoint::StoredTensor*> unmatched;
-  for (const auto& tensor : stored.tensors) unmatched.emplace(tensor.name, &tensor);
-  const auto by_name = unmatched;
+  struct Saved {
+    std::size_t id;
+    bool is_matched = false;
+  };
+  std::unordered_map<std::string_view, Saved> by_name(stored.tensors.size());
+  for (const auto& tensor : stored.tensors) by_name.emplace(tensor.name, Saved{tensor.id});
   for (const NamedTensor& wanted : entry.tensors) {
     std::string path = entry.name + "." + wanted.name;
-    unmatched.erase(wanted.name);
     if (const auto saved = by_name.find(wanted.name); saved != by_name.end()) {
-      plan.targets.push_back({saved->second->id, wanted.tensor, std::move(path), wanted.portion});
+      saved->second.is_matched = true;
+      plan.targets.push_back({saved->second.id, wanted.tensor, std::move(path), wanted.portion});
     } else {
       plan.mismatches.push_back(path + " is not in the checkpoint");
     }
   }
-  for (const auto& [name, tensor] : unmatched) {
+  std::vector<std::string_view> unmatched;
+  for (const auto& [name, saved] : by_name) {
+    if (!saved.is_matched) unmatched.push_back(name);
+  }
+  std::ranges::sort(unmatched);
+  for (const std::string_view name : unmatched) {
     plan.mismatches.push_back(text(entry.name, ".", name, " is not in the state"));
   }
 }
