@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "graph/interpreted_work.h"
 #include "runtime/scheduler.h"
 #include "trace/timeline.h"
 #include "transfer/copy_queues.h"
@@ -29,6 +30,26 @@ bool is_interpreted(const Operation& operation) {
   return operation.work.target<InterpretedWork>() != nullptr;
 }
 
+std::unique_ptr<InterpretedWork::Session>& current_session() {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): only steps call this.
+  return static_cast<StepScope*>(OperationScope::current())->session;
+}
+
+// Makes interpreted work use its thread's session, and other work pause that session.
+Program::Work in_session(Program::Work work) {
+  if (const auto* interpreted = work.target<InterpretedWork>()) {
+    return [own = *interpreted](const Stream& stream) {
+      auto& session = current_session();
+      if (!session) session = own.open();
+      own.call(*session, stream);
+    };
+  }
+  return [work = std::move(work)](const Stream& stream) {
+    if (const auto& session = current_session()) session->pause();
+    work(stream);
+  };
+}
+
 ThreadChoice thread_choice_for(const std::vector<Operation>& operations) {
   // A run in order would ignore the priorities.
   const auto priority = [](const Operation& each) { return each.declaration.priority; };
@@ -42,12 +63,13 @@ ThreadChoice thread_choice_for(const std::vector<Operation>& operations) {
 }  // namespace
 
 HostRunner::HostRunner(Schedule planned, std::size_t limit)
-    : Runner(std::move(planned)), thread_choice_(thread_choice_for(schedule.operations)) {
+    : Runner(std::move(planned)),
+      has_sessions_(std::ranges::any_of(schedule.operations, is_interpreted)),
+      thread_choice_(thread_choice_for(schedule.operations)) {
   const auto& streams = schedule.assignment.streams;
   const std::size_t threads = std::min(streams.size(), limit + schedule.named_streams.size());
-  for (const Operation& operation : schedule.operations) works_.push_back(operation.work);
-  if (std::ranges::any_of(schedule.operations, is_interpreted)) {
-    for (const Program::Work& work : works_) works_in_order_.push_back(in_session(work));
+  for (const Operation& operation : schedule.operations) {
+    works_.push_back(has_sessions_ ? in_session(operation.work) : operation.work);
   }
   try {
     while (workers_.size() + 1 < threads) {
@@ -67,19 +89,6 @@ HostRunner::~HostRunner() { stop_workers(); }
 void HostRunner::stop_workers() noexcept {
   dispatcher_.close();
   for (std::thread& worker : workers_) worker.join();
-}
-
-Program::Work HostRunner::in_session(Program::Work work) {
-  if (const auto* interpreted = work.target<InterpretedWork>()) {
-    return [this, own = *interpreted](const Stream& stream) {
-      if (!session_) session_ = own.open();
-      own.call(*session_, stream);
-    };
-  }
-  return [this, work = std::move(work)](const Stream& stream) {
-    if (session_) session_->pause();
-    work(stream);
-  };
 }
 
 [[gnu::always_inline]] inline void HostRunner::perform(const Program::Work& work, OpIndex step,
@@ -146,6 +155,7 @@ void HostRunner::run_steps(const StreamState* task_stream) {
   } else {
     dispatcher_.start();
     take_steps(true, delays_.get());
+    if (has_sessions_) const std::scoped_lock all_closed(sessions_);
   }
   const auto taken = Clock::now() - start;
   is_brief_.store(taken < spin_time, std::memory_order_relaxed);
@@ -157,25 +167,28 @@ void HostRunner::run_steps(const StreamState* task_stream) {
 void HostRunner::run_in_order() {
   StepScope scope(run_state_);
   enter(scope);
-  const std::span works(works_in_order_.empty() ? works_ : works_in_order_);
+  const std::span works(works_);
   const bool is_timed = timeline::is_on();
-  const auto failure = attempt([&] {
-    for (OpIndex step = 0; step < works.size(); ++step) {
-      is_timed ? perform_timed(works[step], step, scope) : perform(works[step], step, scope);
-    }
-  });
-  session_.reset();
-  if (failure) std::rethrow_exception(failure);
+  for (OpIndex step = 0; step < works.size(); ++step) {
+    is_timed ? perform_timed(works[step], step, scope) : perform(works[step], step, scope);
+  }
 }
 
 void HostRunner::take_steps(bool is_leader, ScheduleJitter* delays) {
   StepScope scope(run_state_);
-  while (const auto step = dispatcher_.take(is_leader)) {
+  while (auto step = dispatcher_.take(is_leader)) {
     if (delays != nullptr) delays->sleep();
+    std::shared_lock open(sessions_, std::defer_lock);
+    if (has_sessions_) open.lock();
     enter(scope);
-    const Program::Work& work = works_[*step];
-    timeline::is_on() ? perform_timed(work, *step, scope) : perform(work, *step, scope);
-    dispatcher_.finish(*step);
+    // A session lasts while steps are ready, so a thread never waits with the interpreter's lock.
+    while (step) {
+      const Program::Work& work = works_[*step];
+      timeline::is_on() ? perform_timed(work, *step, scope) : perform(work, *step, scope);
+      dispatcher_.finish(*step);
+      step = scope.session && delays == nullptr ? dispatcher_.try_take() : std::nullopt;
+    }
+    scope.session.reset();
   }
 }
 
@@ -194,7 +207,7 @@ void HostRunner::perform_timed(const Program::Work& work, OpIndex step, StepScop
 }
 
 void HostRunner::await_calls(StepScope& scope) {
-  if (session_) session_->pause();
+  if (scope.session) scope.session->pause();
   for (const Task& task : std::exchange(scope.started, {})) {
     const auto await = [&] {
       task.settle();

@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <thread>
 #include <vector>
 
-#include "graph/interpreted_work.h"
 #include "graph/run_state.h"
 #include "graph/runner.h"
 #include "graph/step_dispatcher.h"
@@ -36,7 +36,6 @@ class HostRunner final : public Runner {
   void perform(const Program::Work& work, OpIndex step, StepScope& scope);
   void perform_timed(const Program::Work& work, OpIndex step, StepScope& scope);
   void await_calls(StepScope& scope);
-  Program::Work in_session(Program::Work work);
   void stop_workers() noexcept;
 
   const Stream stream_{{}, 0, "program"};
@@ -45,9 +44,10 @@ class HostRunner final : public Runner {
 
   // The operations' functions are copied here, so that they are adjacent in the cache.
   std::vector<Program::Work> works_;
-  // A run in order calls these instead, so that its interpreted steps share `session_`.
-  std::vector<Program::Work> works_in_order_;
-  std::unique_ptr<InterpretedWork::Session> session_;
+  const bool has_sessions_;
+  // A thread holds this while it may have a session, and a run ends only once none does. Closing a
+  // session needs the interpreter's lock, which the thread that destroys the runner may hold.
+  std::shared_mutex sessions_;
 
   std::mutex running_;
   RunState run_state_{schedule};

@@ -10,7 +10,7 @@ namespace headrace::graph {
 
 // A `Program::Work` that needs an interpreter's lock, and state of its own on the calling thread.
 // Both cost more than a short operation does. So a host runner recognizes this type, and lets the
-// steps that one thread runs in order share a session.
+// steps that one thread runs in a row share a session.
 struct InterpretedWork {
   class Session {
    public:

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "graph/interpreted_work.h"
 #include "graph/schedule.h"
 #include "runtime/operation_scope.h"
 #include "runtime/race_check.h"
@@ -84,6 +85,8 @@ class StepScope final : public OperationScope {
   }
 
   OpIndex step = 0;
+  // The interpreted steps that a host thread runs in a row share this.
+  std::unique_ptr<InterpretedWork::Session> session;
 
  private:
   RunState& run_state_;

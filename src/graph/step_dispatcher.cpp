@@ -40,11 +40,22 @@ std::optional<OpIndex> StepDispatcher::take(bool is_leader) {
       }
     }
     if (seen.ready == 0) return std::nullopt;
-    auto& ticks = streams_[assignment_.steps[seen.best].stream].ticks;
-    if (!ticks.compare_exchange_strong(seen.ticks, seen.ticks + 1)) continue;
-    if (seen.ready > 1 && sleepers_ > 0) wake();
-    return seen.best;
+    if (claim(seen)) return seen.best;
   }
+}
+
+std::optional<OpIndex> StepDispatcher::try_take() {
+  for (Scan seen = scan(); seen.ready > 0; seen = scan()) {
+    if (claim(seen)) return seen.best;
+  }
+  return std::nullopt;
+}
+
+bool StepDispatcher::claim(Scan& seen) {
+  auto& ticks = streams_[assignment_.steps[seen.best].stream].ticks;
+  if (!ticks.compare_exchange_strong(seen.ticks, seen.ticks + 1)) return false;
+  if (seen.ready > 1 && sleepers_ > 0) wake();
+  return true;
 }
 
 void StepDispatcher::finish(OpIndex step) { ++streams_[assignment_.steps[step].stream].ticks; }

@@ -28,6 +28,8 @@ class StepDispatcher {
   // Blocks until a step is ready, and claims it. It returns nothing to the leader once the run has
   // ended, and to other threads after `close`.
   std::optional<OpIndex> take(bool is_leader);
+  // Claims a step if one is ready, and never blocks.
+  std::optional<OpIndex> try_take();
   void finish(OpIndex step);
   void close();
 
@@ -48,6 +50,8 @@ class StepDispatcher {
 
   [[nodiscard]] Scan scan() const;
   [[nodiscard]] bool has_finished(OpIndex step, std::uint64_t earlier_runs) const;
+  // Claims the best step of a scan. Returns false if another thread did so first.
+  bool claim(Scan& seen);
   void wake();
 
   const StreamAssignment& assignment_;

@@ -117,6 +117,22 @@ def test_branches_run_at_once_and_the_call_does_not_wait():
     task.wait()
 
 
+def test_a_first_run_sets_up_each_thread_once_and_releases_it_before_the_end():
+    local, made = threading.local(), []
+
+    def note():
+        if not hasattr(local, "state"):
+            local.state = threading.Event()
+            made.append(weakref.ref(local.state))
+
+    program = hr.Program(streams=2)
+    for _ in range(100):
+        program.add(note)
+    program.run().wait()
+    assert len(made) <= 2
+    assert not any(state() for state in made)
+
+
 def test_an_operation_keeps_the_modes_of_its_add():
     weight = torch.ones(2, 2, requires_grad=True)
     program = hr.Program()
