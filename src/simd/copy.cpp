@@ -9,6 +9,8 @@ namespace {
 // Shorter runs go through the cache, since the partial lines at their ends cost more than bypassing
 // it saves.
 constexpr std::size_t shortest_streamed_run = 1024;
+// Two streams that are closer than half of this are slower than one.
+constexpr std::size_t shortest_halved_run = 256 << 10;
 // A loop of fewer steps than this costs more than its moves, so it should not be the innermost.
 constexpr std::int64_t shortest_inner_loop = 12;
 // A transpose that has no vector kernel is moved in squares of this side, to reuse its cache lines.
@@ -83,6 +85,19 @@ void move_runs(std::byte* dst, const std::byte* src, Axis axis, std::size_t run)
   }
 }
 
+// Streams the two halves of a long run in turns, which keeps more loads in flight than one does.
+void stream_halves(std::byte* dst, const std::byte* src, std::size_t run) {
+  const std::size_t head = bytes_to_line(dst);
+  const std::size_t half = (run - head) / (2 * line_bytes) * line_bytes;
+  std::memcpy(dst, src, head);
+  for (std::size_t at = head; at < head + half; at += line_bytes) {
+    stream_lines<false, Prefetch::none>(dst + at, src + at, line_bytes, nullptr);
+    stream_lines<false, Prefetch::none>(dst + at + half, src + at + half, line_bytes, nullptr);
+  }
+  const std::size_t done = head + (2 * half);
+  std::memcpy(dst + done, src + done, run - done);
+}
+
 void stream_runs(std::byte* dst, const std::byte* src, Axis axis, std::size_t run) {
 #ifdef __x86_64__
   // AMD's own prefetcher follows a long run, and prefetching as well costs a tenth of the speed.
@@ -90,8 +105,9 @@ void stream_runs(std::byte* dst, const std::byte* src, Axis axis, std::size_t ru
 #else
   const bool prefetches = true;
 #endif
+  auto* stream = prefetches ? stream_run<Prefetch::keep> : stream_run<Prefetch::none>;
+  if (!prefetches && run >= shortest_halved_run) stream = stream_halves;
   for (std::int64_t i = 0; i < axis.extent; ++i) {
-    const auto stream = prefetches ? stream_run<Prefetch::keep> : stream_run<Prefetch::none>;
     stream(dst + (i * axis.dst), src + (i * axis.src), run);
   }
 }

@@ -100,6 +100,13 @@ def test_large_permutations_and_narrow_columns_agree_with_numpy(dtype):
     assert_same(hr.split(matrix, list(map(np.zeros_like, columns)), 1).result(), columns)
 
 
+def test_long_unaligned_pieces_of_a_result_that_exceeds_the_cache_are_joined():
+    rng = np.random.default_rng(0)
+    noise = rng.integers(256, size=1 << 20, dtype=np.uint8)
+    pieces = [noise[start:] for start in rng.integers(800_000, size=64)]
+    assert np.array_equal(hr.concat(pieces).result(), np.concatenate(pieces))
+
+
 def test_narrow_columns_of_a_result_that_exceeds_the_cache_are_joined():
     matrix = np.arange(200_003 * 33, dtype=np.int32).reshape(-1, 33)
     columns = [each.copy() for each in np.split(matrix, [1, 3, 8, 21], axis=1)]
