@@ -30,7 +30,9 @@ struct Part {
 };
 
 hr_box& add(std::vector<hr_box>& out, std::uintptr_t dst, std::uintptr_t src, std::size_t run) {
-  hr_box& box = out.emplace_back();
+  // GCC would zero a new box with `rep stos`, which takes half as long as copying 1 KiB does.
+  static constexpr hr_box blank{};
+  hr_box& box = out.emplace_back(blank);
   box.dst = reinterpret_cast<void*>(dst);
   box.src = reinterpret_cast<const void*>(src);
   box.run = run;
