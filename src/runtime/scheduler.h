@@ -37,7 +37,8 @@ class Scheduler {
   bool order_directly(TaskState& task, const StreamState& stream);
   // Returns true if no task is pending and none has ever failed, so that no access can have a
   // conflict. It takes no lock.
-  [[nodiscard]] bool is_clear() const noexcept { return unfinished_ == 0 && !any_failed_; }
+  [[nodiscard]] bool is_clear() const noexcept { return is_idle() && !any_failed_; }
+  [[nodiscard]] bool is_idle() const noexcept { return unfinished_ == 0; }
 
   // Returns true if the task has ended, or the device has reached its event.
   bool done(TaskState& task);

@@ -211,9 +211,10 @@ bool CopyRequest::should_run_now(Device on, const Order& order) const {
     cost += has_short_runs ? box.bytes() / box.run() * least_run_cost : box.bytes();
   }
   if (cost >= most_bytes_in_caller) return false;
+  if (scheduler().is_clear()) return true;
   // The race check sees only tasks, so while others are pending it needs this to be one too.
-  return scheduler().is_clear() ||
-         (!RaceCheck::is_on() && scheduler().conflicts_only_on(nullptr, access_of(*this)));
+  if (RaceCheck::is_on() && !scheduler().is_idle()) return false;
+  return scheduler().conflicts_only_on(nullptr, access_of(*this));
 }
 
 void CopyRequest::run_now() const {
