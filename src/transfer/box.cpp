@@ -93,6 +93,7 @@ Box::Box(std::uintptr_t dst, const Dims& dst_strides, std::uintptr_t src, const 
     if (axes_.empty() && lengthens_run(axis)) {
       run_ *= axis.extent;
     } else if (axis.extent > 1) {
+      if (axes_.empty()) axes_.reserve(i + 1);
       axes_.push_back(axis);
     }
   }
