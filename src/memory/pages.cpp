@@ -109,16 +109,6 @@ void advise_huge_pages(const Tensor& tensor) noexcept {
   }
 }
 
-void advise_huge_pages_if_new(const Tensor& tensor) noexcept {
-  if (!tensor.device.is_host() || tensor.bytes() < huge_page_bytes) return;
-  const Range range = tensor.range();
-  const std::uintptr_t first = round_up(range.begin, huge_page_bytes);
-  if (range.end - range.begin == tensor.bytes() && first + huge_page_bytes <= range.end &&
-      lacks_pages(first, huge_page_bytes)) {
-    advise_huge_pages(tensor);
-  }
-}
-
 void fault_in(void* data, std::size_t bytes) noexcept {
   constexpr std::size_t shortest_run = 128 << 10;
   constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which older headers lack

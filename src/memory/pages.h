@@ -44,10 +44,8 @@ class Pages {
 // Asks the kernel for huge pages for a host tensor that is about to be written for the first time.
 void advise_huge_pages(const Tensor& tensor) noexcept;
 
-// The next two speed up the filling of memory that may be new, and leave alone memory that is in
-// use. This one asks for huge pages, if the host tensor is dense and has not been written yet.
-void advise_huge_pages_if_new(const Tensor& tensor) noexcept;
-// This one faults in a long run with one call, which is faster than a fault for each page.
+// Faults in a long run of new memory with one call, which is faster than a fault for each page. It
+// leaves alone memory that is in use.
 void fault_in(void* data, std::size_t bytes) noexcept;
 
 }  // namespace headrace

@@ -11,7 +11,6 @@
 #include "checkpoint/restore/checkpoint_source.h"
 #include "checkpoint/restore/foreign_source.h"
 #include "checkpoint/restore/reader.h"
-#include "memory/pages.h"
 #include "transfer/overlap.h"
 
 namespace headrace {
@@ -101,7 +100,6 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
   for (const Target& target : targets) {
     const TensorRecord& record = source_->metadata().tensor(target.id);
     if (const auto why = misfit(target)) fail(Kind::mismatch, "'", record.name, "' ", *why);
-    advise_huge_pages_if_new(target.tensor);
     if (target.tensor.bytes() == 0 || source_->is_foreign()) continue;
     const Dims origin = target.portion ? target.portion->origin : Dims(record.shape.size());
     const auto add = [&](const StoredPiece& tile) {
