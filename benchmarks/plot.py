@@ -31,10 +31,8 @@ class Bar(NamedTuple):
 
 
 PANELS = [
-    Panel(
-        "Seconds lost per checkpoint, fast disk", "Training time lost per checkpoint", "One core"
-    ),
-    Panel("Seconds lost per checkpoint, slow disk", "On a slow disk", "One core"),
+    Panel("Seconds lost, one core computing", "Training time lost per checkpoint", "One core"),
+    Panel("Seconds lost, both cores computing", "Training time lost per checkpoint", "Both"),
     Panel("Seconds lost by the Trainer", "The Hugging Face Trainer", "Seconds"),
     Panel("Seconds added to a step by averaging", "Averaging gradients", "Seconds"),
     Panel("All-reduce, speed / Open MPI", "All-reduce from C++", "Speed", are_all_ours=True),

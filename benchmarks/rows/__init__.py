@@ -17,7 +17,7 @@ def _row(function: str, about: str, rounds: int, seconds: float) -> Row:
 
 
 HOST = {
-    "lost": _row("lost:one_thread", "training time lost, one compute thread", 20, 220),
+    "lost": _row("lost:one_thread", "training time lost, one compute thread", 20, 340),
     "lost-busy": _row("lost:every_core", "training time lost, every core computing", 20, 180),
     "trainer": _row("trainer:measure", "time lost by the Trainer, beside the stock one", 12, 110),
     "call": _row("call:measure", "time inside save", 15, 60),
