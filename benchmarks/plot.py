@@ -44,7 +44,9 @@ def bars(page: str, panel: Panel) -> list[Bar]:
     """The rows that have an interval, but for controls and for ratios, which are in bold."""
     section = page.split(f"# {panel.section}\n")[1]
     table = next(block for block in section.split("\n\n") if block.startswith("|"))
-    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()
+    )
     column = next(i for i, name in enumerate(header) if name.startswith(panel.column))
     return [
         Bar(row[0].replace("`", ""), *(float(each.replace(",", "")) for each in cell.groups()))
