@@ -4,17 +4,18 @@ import contextlib
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, SupportsFloat
+from typing import Any, Literal, Self, SupportsFloat
 
 from headrace import _native
 from headrace._base import _preemption, _signals
-from headrace._base._checks import expanded_path, is_text, one_of, printable, seconds, whole_number
+from headrace._base._checks import expanded_path, one_of, printable, seconds, whole_number
 from headrace._base._errors import RankError, UsageError
 from headrace._base._launcher import NotARankError
 from headrace._checkpoint import _staging
 from headrace._checkpoint._keep import Keep
+from headrace._checkpoint._save_arguments import SaveFiles, attachments_as_bytes, metrics_as_floats
 from headrace._checkpoint._save_task import SaveTask
 from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
@@ -33,19 +34,6 @@ _ALL_RANKS_ADVICE = (
 
 # A device's current stream, and the address, size and stream of its `SnapshotBuffer`.
 _DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
-
-
-class SaveFiles(NamedTuple):
-    """The files that a save stores beside the state.
-
-    Only the trainers use the members after `attached`, which directory_format.h describes.
-    """
-
-    attached: Mapping[str, str | bytes] = {}
-    unlisted: Mapping[str, bytes] = {}
-    protected_step: int | None = None
-    aliases: Sequence[Path] = ()
-    removed_aliases: Sequence[Path] = ()
 
 
 class _TrainedObjects:
@@ -317,8 +305,8 @@ class Checkpointer:
             try:
                 number = whole_number("step", step)
                 check_state(state, Mapping)
-                numbers, files = _numbers(metrics), gather_files()
-                files = files._replace(attached=_attachments(files.attached))
+                numbers, files = metrics_as_floats(metrics), gather_files()
+                files = files._replace(attached=attachments_as_bytes(files.attached))
                 flat = FlatState.of(state, self._ranks)
                 stack.callback(flat.release)
                 # Once the offload is queued, the framework's allocator keeps the buffers for it.
@@ -468,33 +456,3 @@ def _native_keep(keep: Keep | int) -> _native.Keep:
     if not isinstance(keep, Keep):
         keep = Keep(last=whole_number("keep", keep, least=1))
     return _native.Keep(keep.last, keep.every, keep.best, keep.mode == "max")
-
-
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for adapter in _frameworks.training():
-        for value in metrics.values():
-            if isinstance(value, adapter.tensor_type):
-                with contextlib.suppress(UsageError):  # such as a DTensor, which is never pinned
-                    _native.wait_until_filled(_frameworks.describe([value])[0])
-    for name, value in metrics.items():
-        try:
-            numbers[name] = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise UsageError(f"the metric {name!r} is not a number: {value!r}") from error
-        if not is_text(name):
-            raise UsageError(f"a metric's name must be text, not {name!r}")
-    return numbers
-
-
-def _attachments(files: Mapping[str, Any]) -> dict[str, bytes]:
-    for name, content in files.items():
-        if not is_text(name) or not (is_text(content) or isinstance(content, bytes | bytearray)):
-            raise UsageError(
-                f"files must map names to text or bytes, but {name!r} maps to a value of type "
-                f"{type(content).__qualname__}"
-            )
-    return {
-        name: content.encode() if isinstance(content, str) else bytes(content)
-        for name, content in files.items()
-    }

@@ -11,7 +11,8 @@ from typing import Any
 
 from headrace import _native
 from headrace._checkpoint import _staging
-from headrace._checkpoint._checkpointer import Checkpointer, SaveFiles
+from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._save_arguments import SaveFiles
 from headrace.lightning import _links
 
 _log = logging.getLogger("headrace")

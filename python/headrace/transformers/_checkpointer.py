@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
-from headrace._checkpoint._checkpointer import Checkpointer, SaveFiles
+from headrace._checkpoint._checkpointer import Checkpointer
+from headrace._checkpoint._save_arguments import SaveFiles
 from headrace.transformers._folders import FORMAT
 from headrace.transformers._ranks import from_each_rank
 from headrace.transformers._resume_blockers import resume_blockers
