@@ -118,18 +118,20 @@ def test_branches_run_at_once_and_the_call_does_not_wait():
 
 
 def test_a_first_run_sets_up_each_thread_once_and_releases_it_before_the_end():
-    local, made = threading.local(), []
+    # A thread gives up its state when no step is ready for it, so the two chains keep in step.
+    local, made, in_step = threading.local(), [], threading.Barrier(2, timeout=60)
 
     def note():
+        in_step.wait()
         if not hasattr(local, "state"):
             local.state = threading.Event()
             made.append(weakref.ref(local.state))
 
     program = hr.Program(streams=2)
-    for _ in range(100):
-        program.add(note)
+    for chain in [torch.zeros(1), torch.zeros(1)] * 50:
+        program.add(note, writes=[chain])
     program.run().wait()
-    assert len(made) <= 2
+    assert len(made) == 2
     assert not any(state() for state in made)
 
 
