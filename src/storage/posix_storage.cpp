@@ -85,6 +85,20 @@ class PosixStorage final : public Storage {
     }
   }
 
+  bool duplicate(const Path& from, const Path& to) const override {
+    const int result = uninterrupted(
+        [&] { return linkat(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), AT_SYMLINK_FOLLOW); });
+    const int code = errno;
+    if (result == 0) return true;
+    // NFS sends a request again if its reply was lost, and reports that the second one failed.
+    const auto source = status(from);
+    const auto target = status(to);
+    if (source && target && source->is_same_file(*target)) return true;
+    // EPERM means a file system without links, or another user's file. EMLINK is too many links.
+    if (is_unsupported(code) || code == EPERM || code == EMLINK || code == EXDEV) return false;
+    fail_on(to, text("link ", from.native(), " as"), code);
+  }
+
   void rename(const Path& from, const Path& to) const override {
     const auto source = status(from);
     if (uninterrupted([&] { return std::rename(from.c_str(), to.c_str()); }) == 0) return;

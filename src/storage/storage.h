@@ -120,6 +120,11 @@ class Storage {
   // These change names. The change is durable once `sync_folder` has returned for the parent.
   virtual void make_folder(const Path& path) const = 0;
   virtual void make_link(const Path& path, const Path& target) const = 0;
+  // Makes `to`, which must not exist, a file with the bytes of the finished file `from`, without
+  // passing them through this process: a hard link on a disk, and a copy on the server in an object
+  // store. Either name can then be deleted on its own. Returns false, and makes nothing, if the
+  // store cannot do that for this file. A missing `from` is an error with ENOENT.
+  [[nodiscard]] virtual bool duplicate(const Path& from, const Path& to) const = 0;
   // Moves a file or a folder atomically. It replaces a file, a link or an empty folder.
   virtual void rename(const Path& from, const Path& to) const = 0;
   // Swaps two names atomically, or returns false if the store cannot.
