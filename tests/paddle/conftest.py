@@ -7,8 +7,10 @@ import pytest
 from ranks import Ranks, start_server
 
 import headrace as hr
+from benchmarks.s3.environment import confine_clients
 
 os.environ.setdefault("HEADRACE_CHECK", "1")
+confine_clients()
 start_server()
 
 

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import uuid
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import headrace as hr
+from benchmarks.s3 import server
+from benchmarks.s3.environment import confine_clients
+from benchmarks.s3.proxy import Proxy
 
 os.environ.setdefault("HEADRACE_CHECK", "1")
+confine_clients()
 
 # Sums then round alike here and in children, and no idle thread spins on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -52,6 +57,37 @@ def run(tmp_path):
 def ckpt(run):
     with hr.Checkpointer(run) as checkpointer:
         yield checkpointer
+
+
+@pytest.fixture(scope="session")
+def _minio(tmp_path_factory):
+    with server.minio(tmp_path_factory.getbasetemp()):
+        yield
+
+
+@pytest.fixture
+def s3(_minio):
+    """The URL of an empty prefix on MinIO. Every process of the session has its keys."""
+    return f"s3://{server.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def objects(s3):
+    """A plain client of the objects under `s3`."""
+    from obstore.store import from_url
+
+    return from_url(s3)
+
+
+@pytest.fixture
+def proxy(objects, monkeypatch):  # noqa: ARG001
+    """Clients that are made from now on reach MinIO through this proxy, but `objects` does not.
+
+    The ranks of `launch` need its endpoint in their `variables`, as AWS_ENDPOINT_URL.
+    """
+    with Proxy() as started:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", started.endpoint)
+        yield started
 
 
 @pytest.fixture
