@@ -279,7 +279,7 @@ def reduction_of(op: Any) -> Reduction:
     """Converts a reduction's name, or one of PyTorch's `ReduceOp`s."""
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
     try:
-        return _REDUCTIONS[name.lower()]
+        return _REDUCTIONS[str(name).lower()]
     except KeyError:
         raise UsageError(
             f"op must be one of {', '.join(Reduction.__members__)}, not {op!r}"

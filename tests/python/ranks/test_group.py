@@ -163,6 +163,7 @@ def test_bad_arguments_are_named(rank, size):
     group, ones = hr.Group(), torch.ones(4)
     refused = {
         "op must be one of": lambda: group.all_reduce(ones, "mean"),
+        "avg, band, bor, bxor, not tensor": lambda: group.all_reduce(ones, torch.ones(1)),
         "there is no rank 2": lambda: group.broadcast(ones, size),
         "expected a tensor": lambda: group.all_reduce(3),
         "F32.4. does not hold F16.4.": lambda: group.all_gather([ones, ones.clone()], ones.half()),
