@@ -75,26 +75,36 @@ StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
   const timeline::Span span("commit");
   StepMetadata& head = manifest.summary;
   folders_->check_target(head.step);
-  const std::vector<StepInfo> listed = catalog_.list();
-  history_.assign_history(head, listed);
-  if (!head.nan.empty()) guard_last_good(head, listed);
+  place(head, catalog_.list());
 
-  std::set<Path> changed{temporary};
+  std::set<Path> changed;
   for (const auto& [name, content] : options.unlisted_files) {
     storage_.make_folders(*changed.insert((temporary / name).parent_path()).first);
     storage_.write_file(temporary / name, content);
   }
-  if (has_pin(path_of(head.step))) storage_.write_file(temporary / pin_name, {});
   if (const auto metadata = extract_metadata_file(manifest))
     storage_.write_file(temporary / metadata_file_name, *metadata);
-  storage_.write_file(temporary / manifest_name, to_text(manifest));
+  changed.erase(temporary);
   for (const Path& folder : changed) storage_.sync_folder(folder);
 
+  const std::string content = to_text(manifest);
   if (!options.aliases.names.empty()) Aliases(root_).mark(head.step);
-  catalog_.forget(head.step);
-  folders_->commit(temporary, head.step);
+  publish(temporary, head.step, content);
   history_.committed(head);
   return head;
+}
+
+void Repository::place(StepMetadata& head, const std::vector<StepInfo>& listed) {
+  history_.assign_history(head, listed);
+  if (!head.nan.empty()) guard_last_good(head, listed);
+}
+
+void Repository::publish(const Path& temporary, std::int64_t step, std::string_view manifest) {
+  if (has_pin(path_of(step))) storage_.write_file(temporary / pin_name, {});
+  storage_.write_file(temporary / manifest_name, manifest);
+  storage_.sync_folder(temporary);
+  catalog_.forget(step);
+  folders_->commit(temporary, step);
 }
 
 // Warns that the parameters of `head` have NaN, and throws if it would replace the last step
@@ -129,17 +139,18 @@ void Repository::apply_aliases_and_retention(const StepMetadata& head,
   }
 }
 
-// Removes a step that no rule keeps, and returns whether it could. Only now is the pin looked for:
-// a store charges for each request, and a network mount remembers that a name was missing.
+// Only now is the pin looked for: a store charges for each request, and a network mount remembers
+// that a name was missing.
 bool Repository::expire(std::int64_t step) {
   return !has_pin(path_of(step)) && folders_->remove_if_possible(step);
 }
 
 // If the commit of `head` began a rollback, this stores that fact: see `rollback_name`.
-void Repository::record_rollback(const StepMetadata& head,
-                                 const std::vector<StepInfo>& listed) const {
+void Repository::record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed) {
   const Path record = root_ / names_.private_folder() / rollback_name;
-  const bool begins_branch = head.branch == head.sequence && !head.continues.empty();
+  // A copy from a local tier may have skipped the branch's first commit.
+  const bool begins_branch =
+      std::exchange(last_branch_, head.branch) != head.branch && !head.continues.empty();
   const bool abandons = std::ranges::any_of(listed, [&](const StepInfo& each) {
     return each.abandoned && run_of(*each.summary) == run_of(head);
   });

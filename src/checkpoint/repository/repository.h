@@ -37,6 +37,8 @@ class Repository {
 
   // Returns whether the lock has been lost, so that `check_save` has to run alone to take it again.
   [[nodiscard]] bool has_lost_lock() const { return folders_ && !folders_->lock().is_held(); }
+  // Takes the lock, or takes it again if it has been lost.
+  void lock();
   // Takes the lock, and refuses a save for any reason that is cheap to check. The commit checks
   // again. A first save that is refused leaves the directory unlocked.
   void check_save(std::int64_t step, const CommitOptions& options);
@@ -45,8 +47,15 @@ class Repository {
   // Adds the manifest to the synced files in `temporary`, and commits the folder as that step.
   // Returns the summary, which now has its place in the history.
   StepMetadata commit(const Path& temporary, Manifest manifest, const CommitOptions& options);
+  // These are the two halves of `commit`, for a step that is committed in several directories.
+  // `place` gives it its place in the history among the `listed` steps, or refuses it. `publish`
+  // commits a folder with the text of a manifest that has its place.
+  void place(StepMetadata& head, const std::vector<StepInfo>& listed);
+  void publish(const Path& temporary, std::int64_t step, std::string_view manifest);
   // After the commit of `head`, updates the aliases, and removes the steps that have expired.
   void apply_aliases_and_retention(const StepMetadata& head, const CommitOptions& options);
+  // Removes a step unless it has a pin, and returns whether it could.
+  bool expire(std::int64_t step);
   // Deletes the files of removed steps and of failed saves.
   void collect_garbage() { folders_->collect_garbage(); }
 
@@ -64,11 +73,9 @@ class Repository {
  private:
   template <typename Work>
   void with_lock(const Work& work);
-  void lock();
   void guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed);
-  void record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed) const;
+  void record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed);
   void remove_steps_without_aliases();
-  bool expire(std::int64_t step);
   [[nodiscard]] std::optional<StepInfo> find(std::int64_t step) const;
 
   const Storage& storage_;
@@ -81,7 +88,8 @@ class Repository {
   // These belong to the writer.
   std::optional<StepFolders> folders_;
   Catalog catalog_;
-  std::int64_t last_step_ = -1;  // The step of the latest save.
+  std::int64_t last_step_ = -1;   // The step of the latest save.
+  std::int64_t last_branch_ = 0;  // The branch of the latest commit.
 };
 
 [[noreturn]] void fail_for_missing(const Path& root, std::int64_t step);
