@@ -23,6 +23,7 @@ HOST = {
     "call": _row("call:measure", "time inside save", 15, 60),
     "durable": _row("durable:measure", "from save to durable, beside the raw disk", 7, 45),
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),
+    "read-once": _row("read_once:measure", "ranks restoring together, beside each alone", 9, 40),
     "open": _row("opening:measure", "hr.open, beside torch.load, dcp.load and safetensors", 7, 45),
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
     "device-calls": _row("device_calls:measure", "host time of GPU calls, with no GPU", 9, 20),

@@ -7,11 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "headrace/tensor.h"
+
 namespace headrace {
 
-// Exchanges small control messages, never tensors, among the ranks that share a checkpoint.
-// `peers_in` in group.h makes one. All ranks make the same calls, from one thread at a time. Each
-// call blocks, and throws a RankError if another rank is dead or does not arrive within `timeout`.
+// Exchanges control messages, and the bytes that a restore reads, among the ranks that share a
+// checkpoint. `peers_in` in group.h makes one. All ranks make the same calls, from one thread at a
+// time. Each call blocks, and throws a RankError if another rank is dead or does not arrive within
+// `timeout`.
 class Peers {
  public:
   using Timeout = std::chrono::nanoseconds;
@@ -31,6 +34,10 @@ class Peers {
   // Returns this rank's message. Rank 0 passes one for each rank, and the other ranks pass an empty
   // list.
   virtual std::string scatter(const std::vector<std::string>& messages, Timeout timeout) = 0;
+  // Sends one host tensor while it receives another, and involves only those two ranks. It leaves
+  // out a side whose tensor has no data.
+  virtual void send_receive(const Tensor& sent, int to, const Tensor& received, int from,
+                            Timeout timeout) = 0;
 
   // Returns an independent connection among the same ranks, for use by another thread.
   virtual std::unique_ptr<Peers> another() = 0;

@@ -8,6 +8,10 @@
 namespace headrace {
 namespace {
 
+// A program may use the same group for messages of its own, but is unlikely to choose this tag. It
+// is small enough for every MPI.
+constexpr int restore_tag = 16127;
+
 // Returns a tensor that owns the message, because an abandoned engine may go on using its memory.
 Tensor tensor_of(std::string message) {
   const auto owned = std::make_shared<std::string>(std::move(message));
@@ -60,6 +64,15 @@ class PeersInGroup final : public Peers {
     const Tensor buffer = empty(DType::u8, {word(own_)});
     group_.scatter(buffer, parts, 0, within(timeout));
     return message_of(buffer);
+  }
+
+  void send_receive(const Tensor& sent, int to, const Tensor& received, int from,
+                    Timeout timeout) override {
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    if (sent.data != nullptr) sends.push_back({sent, to, restore_tag});
+    if (received.data != nullptr) receives.push_back({received, from, restore_tag});
+    group_.batch_send_receive(sends, receives, within(timeout));
   }
 
   std::unique_ptr<Peers> another() override {

@@ -50,6 +50,8 @@ class RandomAccessFile {
   virtual std::size_t read(void* data, std::size_t bytes, std::uint64_t offset) const = 0;
   // Returns whether a buffered read of this range would mostly come from memory.
   [[nodiscard]] virtual bool is_cached(std::uint64_t offset, std::size_t bytes) const noexcept = 0;
+  // Returns whether each read is a request to a server, so that they should be few and concurrent.
+  [[nodiscard]] virtual bool is_remote() const noexcept { return false; }
 
   // Returns the first `bytes` of the file, or all of it if it is shorter.
   [[nodiscard]] std::string read_start(std::size_t bytes) const;

@@ -132,4 +132,9 @@ std::string Coordinator::gather_scatter(const std::string& call,
   return with_context(call, [&] { return peers_->scatter(messages, timeout_); });
 }
 
+void Coordinator::send_receive(const std::string& call, const Tensor& sent, int to,
+                               const Tensor& received, int from) {
+  with_context(call, [&] { peers_->send_receive(sent, to, received, from, timeout_); });
+}
+
 }  // namespace headrace

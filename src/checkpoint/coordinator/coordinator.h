@@ -36,6 +36,10 @@ class Coordinator {
   std::string gather_scatter(const std::string& call, const std::function<std::string()>& request,
                              const Decide& decide);
 
+  // As Peers::send_receive.
+  void send_receive(const std::string& call, const Tensor& sent, int to, const Tensor& received,
+                    int from);
+
  private:
   [[noreturn]] void raise(const std::string& call, const std::exception_ptr& failure);
   // Runs `exchange`, and adds the call and the advice to any error from the peers.

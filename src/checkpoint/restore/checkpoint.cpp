@@ -16,16 +16,17 @@
 namespace headrace {
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder)
-    : source_(std::make_unique<CheckpointSource>(folder)) {
+    : Checkpoint(std::make_unique<CheckpointSource>(folder)) {}
+
+Checkpoint::Checkpoint(std::unique_ptr<CheckpointSource> source) : source_(std::move(source)) {
+  if (source_->is_foreign()) return;
   // No entry refers to an attached file or to one without data, so no later read would check them.
   const std::vector<FileRecord>& files = source_->manifest().files;
   for (std::size_t i = 0; i < files.size(); ++i) {
-    if (files[i].header_bytes == 0 || files[i].data_bytes == 0)
+    if ((files[i].header_bytes == 0 || files[i].data_bytes == 0) && source_->can_read(i))
       source_->read_file(i, [](std::string_view) {});
   }
 }
-
-Checkpoint::Checkpoint(std::unique_ptr<CheckpointSource> source) : source_(std::move(source)) {}
 
 Checkpoint::~Checkpoint() = default;
 
@@ -113,6 +114,8 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
 
   if (source_->is_foreign()) return read_foreign(*source_, targets, streams, memory_budget);
 
+  const ChunkSet placed =
+      source_->read_shared ? source_->read_shared(by_file, streams) : ChunkSet();
   for (auto next = by_file.begin(); next != by_file.end();) {
     std::vector<std::shared_ptr<ChecksummedFile>> files;
     std::vector<ReadRequest> requests;
@@ -120,7 +123,7 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
       files.emplace_back(source_->open(next->first))->check_size_and_header();
       for (const ReadItem& item : next->second) requests.push_back({files.back().get(), &item});
     }
-    read_into_place(requests, streams, memory_budget);
+    read_into_place(requests, streams, memory_budget, placed);
   }
   read_and_cast(casts, [&](std::span<const Target> slabs) { read(slabs, streams, memory_budget); });
 }

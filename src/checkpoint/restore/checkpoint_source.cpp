@@ -55,6 +55,10 @@ ChecksummedFile::ChecksummedFile(const Folder& folder, const FileRecord& record,
   rethrow_with_path(folder.path() / record.name, error);
 }
 
+ChecksummedFile::ChecksummedFile(const Path& folder, const FileRecord& record,
+                                 Metadata::Fetch fetch)
+    : record_(record), path_(folder / record.name), fetch_(std::move(fetch)) {}
+
 void ChecksummedFile::check_size_and_header() {
   if (header_checked_) return;
   if (record_.checksums_at) {
@@ -63,7 +67,7 @@ void ChecksummedFile::check_size_and_header() {
     fetched_checksums_.resize(record_.chunks());
     bytes.copy(reinterpret_cast<char*>(fetched_checksums_.data()), bytes.size());
   }
-  compare_size_and_header();
+  if (buffered_) compare_size_and_header();
   header_checked_ = true;
 }
 
@@ -83,10 +87,11 @@ void ChecksummedFile::compare_size_and_header() const try {
 }
 
 bool ChecksummedFile::is_cached(std::uint64_t begin, std::uint64_t end) const noexcept {
-  return buffered_->is_cached(record_.header_bytes + begin, end - begin);
+  return buffered_ && buffered_->is_cached(record_.header_bytes + begin, end - begin);
 }
 
 void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to, Io io) const try {
+  if (!buffered_) fail(Kind::invalid, "it is on the disk of another node");
   const std::uint64_t offset = record_.header_bytes + begin;
   const std::size_t count = io == Io::direct
                                 ? direct_->read(to, round_up(end - begin, io_alignment), offset)
@@ -129,6 +134,15 @@ CheckpointSource::CheckpointSource(const Path& folder)
   open_files();
 }
 
+CheckpointSource::CheckpointSource(std::unique_ptr<Folder> folder,
+                                   const std::function<Reach(const FileRecord&)>& reach_of)
+    : folder_(std::move(folder)),
+      metadata_(manifest_in(*folder_), fetcher()),
+      files_(manifest().files.size()) {
+  for (const FileRecord& record : manifest().files) reach_.push_back(reach_of(record));
+  open_files();
+}
+
 CheckpointSource::CheckpointSource(std::unique_ptr<Folder> folder, Manifest manifest,
                                    PieceLocator locator)
     : folder_(std::move(folder)),
@@ -146,8 +160,16 @@ void CheckpointSource::open_files() {
 
 std::shared_ptr<ChecksummedFile> CheckpointSource::open(std::size_t index) {
   if (files_.at(index)) return files_[index];
-  auto file = std::make_shared<ChecksummedFile>(*folder_, manifest().files[index], fetcher());
+  const FileRecord& record = manifest().files[index];
+  auto file = can_read(index) ? std::make_shared<ChecksummedFile>(*folder_, record, fetcher())
+                              : std::make_shared<ChecksummedFile>(path(), record, fetcher());
   if (keeps_files_open() || index == manifest().metadata_file) files_[index] = file;
+  return file;
+}
+
+std::unique_ptr<ChecksummedFile> CheckpointSource::checksums_of(std::size_t index) {
+  auto file = std::make_unique<ChecksummedFile>(path(), manifest().files.at(index), fetcher());
+  file->check_size_and_header();
   return file;
 }
 

@@ -5,6 +5,7 @@
 
 #include "checkpoint/restore/crc_check.h"
 #include "checkpoint/restore/metadata.h"
+#include "checkpoint/restore/read_item.h"
 #include "storage/storage.h"
 
 namespace headrace {
@@ -17,6 +18,8 @@ class ChecksummedFile {
   // Opens the file, and reads nothing. It stays readable after a writer has deleted it.
   // `fetch` gives its checksums, if those are in the metadata file.
   ChecksummedFile(const Folder& folder, const FileRecord& record, Metadata::Fetch fetch = {});
+  // Opens nothing. It cannot read, but checks what another rank has read.
+  ChecksummedFile(const Path& folder, const FileRecord& record, Metadata::Fetch fetch);
 
   [[nodiscard]] const FileRecord& record() const noexcept { return record_; }
 
@@ -36,6 +39,8 @@ class ChecksummedFile {
   // The remaining calls are thread-safe. The range [begin, end) must consist of whole chunks,
   // except in a buffered read that is not checked.
 
+  // Returns whether the bytes come from a server or another rank, and so never from the page cache.
+  [[nodiscard]] bool is_remote() const noexcept { return !buffered_ || buffered_->is_remote(); }
   // Returns whether the page cache holds most of the range.
   [[nodiscard]] bool is_cached(std::uint64_t begin, std::uint64_t end) const noexcept;
   // Reads the range, which the caller must then `check`. For Io::direct, `to` must be aligned to
@@ -68,6 +73,13 @@ struct PieceLocation {
 };
 using PieceLocator = std::function<PieceLocation(const StoredPiece&)>;
 
+// Says how one rank can read a file, from worst to best.
+enum class Reach : std::uint8_t {
+  none,    // It is on another node's disk only.
+  shared,  // It is where all ranks can read it.
+  local,   // It is on this node's disk.
+};
+
 // All that a reader may know of one checkpoint: its metadata, and checked reads of its files. A
 // restore, the verifier and the command all read through it. It is not thread-safe, but reads of
 // the files that it gives are.
@@ -81,6 +93,11 @@ class CheckpointSource {
   // Opens a step's folder, whatever it is called. Throws if the manifest is damaged. Damage to any
   // other file is reported only when that file is used.
   explicit CheckpointSource(const Path& folder);
+  // Opens a step whose files lie in several places. `reach_of` is asked about each, and must not
+  // give `none` for the metadata file. A file out of reach is read only within
+  // `share_reads_during`.
+  CheckpointSource(std::unique_ptr<Folder> folder,
+                   const std::function<Reach(const FileRecord&)>& reach_of);
   // Opens another tool's files. `foreign_source` calls this.
   CheckpointSource(std::unique_ptr<Folder> folder, Manifest manifest, PieceLocator locator);
 
@@ -97,10 +114,22 @@ class CheckpointSource {
   // size and header.
   void hold_files();
 
+  // Returns this rank's reach to each file, or nothing if that is `shared` for all of them.
+  [[nodiscard]] const std::vector<Reach>& reach() const noexcept { return reach_; }
+  [[nodiscard]] bool can_read(std::size_t index) const {
+    return reach_.empty() || reach_.at(index) != Reach::none;
+  }
+
   // Returns a file by its index in the manifest. Nothing of the file has been checked yet.
   std::shared_ptr<ChecksummedFile> open(std::size_t index);
+  // Returns a file that can only check, and is ready to.
+  std::unique_ptr<ChecksummedFile> checksums_of(std::size_t index);
   // Passes all the data of a file to `take`, in order, one checked chunk at a time.
   void read_file(std::size_t index, const std::function<void(std::string_view)>& take);
+
+  // If this is set, it places those of the items' chunks that the ranks read together, after the
+  // work on the streams, and returns them.
+  std::function<ChunkSet(const ItemsByFile&, std::span<const Stream>)> read_shared;
 
  private:
   void open_files();
@@ -111,6 +140,7 @@ class CheckpointSource {
   Metadata metadata_;
   PieceLocator locator_;
   std::vector<std::shared_ptr<ChecksummedFile>> files_;  // null where a file is not kept open
+  std::vector<Reach> reach_;
   bool holds_files_ = false;
   // The chunks of the metadata file that were read last. Neighbouring files' checksums share them.
   std::string metadata_chunks_;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/format/manifest.h"
@@ -55,6 +57,8 @@ class ReadItem {
 };
 
 using ItemsByFile = std::map<std::size_t, std::vector<ReadItem>>;
+// Chunks, each as the index of its file and its offset.
+using ChunkSet = std::set<std::pair<std::size_t, std::uint64_t>>;
 
 // Empties `items`, which are those of one target. If all of them are readable, it moves them to
 // `by_file` and returns true.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "base/errors.h"
@@ -12,8 +10,6 @@
 #include "memory/pages.h"
 #include "memory/pool.h"
 #include "trace/timeline.h"
-#include "transfer/batched_copy.h"
-#include "transfer/copy_queues.h"
 
 namespace headrace {
 namespace {
@@ -24,71 +20,6 @@ constexpr std::size_t upload_read_bytes = 4 << 20;
 // Even two cores need this many reads in flight to keep a disk busy.
 constexpr unsigned fewest_threads = 8;
 constexpr unsigned most_threads = 16;
-// Asking what the page cache holds takes a memory mapping, so one answer serves this many bytes.
-constexpr std::uint64_t cache_probe_bytes = 32 << 20;
-// A lone read of at most this many bytes goes through the page cache without that question.
-constexpr std::uint64_t unprobed_read_bytes = 64 << 10;
-
-// One read of consecutive whole chunks of a file, with the items that take bytes from it.
-struct CoalescedRead {
-  const ChecksummedFile* file;
-  std::uint64_t begin;
-  std::uint64_t end;
-  std::vector<const ReadItem*> items{};
-  bool cached = false;
-};
-
-// Merges the chunks that the requests need into reads of up to `read_bytes`, or of one chunk.
-std::vector<CoalescedRead> plan_reads(std::span<const ReadRequest> requests,
-                                      std::size_t read_bytes) {
-  // This lists the file and offset of each chunk, once for each request that needs it.
-  std::vector<std::tuple<std::size_t, std::uint64_t, const ReadRequest*>> needs;
-  for (const ReadRequest& each : requests) {
-    const std::uint64_t chunk = each.file->record().chunk_bytes;
-    for (auto at = each.item->next_byte(0); at;
-         at = each.item->next_byte(round_up(*at + 1, chunk))) {
-      needs.emplace_back(each.item->file, *at / chunk * chunk, &each);
-    }
-  }
-  std::ranges::sort(needs);
-
-  std::vector<CoalescedRead> reads;
-  for (const auto& [number, begin, each] : needs) {
-    const FileRecord& record = each->file->record();
-    const std::uint64_t end = std::min(begin + record.chunk_bytes, record.data_bytes);
-    const bool joins = !reads.empty() && reads.back().file == each->file &&
-                       (reads.back().end == end ||
-                        (reads.back().end == begin && end - reads.back().begin <= read_bytes));
-    CoalescedRead& read = joins ? reads.back() : reads.emplace_back(each->file, begin, end);
-    read.end = end;
-    read.items.push_back(each->item);
-  }
-  for (CoalescedRead& read : reads) {
-    std::ranges::sort(read.items);
-    read.items.erase(std::ranges::unique(read.items).begin(), read.items.end());
-  }
-  return reads;
-}
-
-// Marks the reads that the page cache can serve.
-void find_cached(std::span<CoalescedRead> reads) {
-  if (reads.size() == 1 && reads.front().end - reads.front().begin <= unprobed_read_bytes) {
-    reads.front().cached = true;
-    return;
-  }
-  const CoalescedRead* probed = nullptr;
-  for (CoalescedRead& read : reads) {
-    if (probed != nullptr && probed->file == read.file &&
-        read.begin - probed->begin < cache_probe_bytes) {
-      read.cached = probed->cached;
-    } else {
-      const std::uint64_t end =
-          std::min(read.begin + cache_probe_bytes, read.file->record().data_bytes);
-      read.cached = read.file->is_cached(read.begin, end);
-      probed = &read;
-    }
-  }
-}
 
 // Performs the reads on a set of threads. Direct reads and uploads take their blocks from a pool of
 // `budget` bytes. Without either, the blocks come from the heap, which maps no new pages each time.
@@ -109,18 +40,19 @@ class Reader {
     while (streams.size() + (caller_reads ? 1 : 0) < threads)
       streams.emplace_back(Device(), 0, "checkpoint reader");
     tasks.reserve(threads);
-    for (const Stream& stream : streams)
-      tasks.push_back(submit(stream, {.run = [this] { work(); }}));
-    const auto failure = caller_reads ? attempt([this] { work(); }) : nullptr;
+    uploads_.resize(streams.size() + 1);
+    for (std::size_t i = 0; i < streams.size(); ++i)
+      tasks.push_back(submit(streams[i], {.run = [this, i] { work(uploads_[i]); }}));
+    const auto failure = caller_reads ? attempt([this] { work(uploads_.back()); }) : nullptr;
     for (const Task& task : tasks) task.settle();
-    for (const Task& upload : uploads_) upload.settle();
+    for (const auto& uploads : uploads_) tasks.insert(tasks.end(), uploads.begin(), uploads.end());
+    for (const Task& task : tasks) task.settle();
     for (const Task& task : tasks) task.wait();
-    for (const Task& upload : uploads_) upload.wait();
     if (failure) std::rethrow_exception(failure);
   }
 
  private:
-  void work() try {
+  void work(std::vector<Task>& uploads) try {
     // The thread reuses its block, which so stays in this core's cache, until an upload takes it.
     Block block;
     // NOLINTNEXTLINE(*-avoid-c-arrays): a vector would clear the bytes
@@ -131,7 +63,7 @@ class Reader {
     for (auto reads = claim(); !reads.empty(); reads = claim()) {
       for (const CoalescedRead& read : reads) {
         if (pool_ && !block) block = pool_->acquire(block_bytes_);
-        if (perform(read, block ? block->data() : aligned, block)) block = nullptr;
+        if (perform(read, block ? block->data() : aligned, block, uploads)) block = nullptr;
       }
     }
   } catch (...) {
@@ -152,36 +84,15 @@ class Reader {
 
   // Reads one range into `buffer`, checks it and places it. Returns true if an upload to a device
   // now holds `block`, which then owns the buffer.
-  bool perform(const CoalescedRead& read, std::byte* buffer, const Block& block) {
+  bool perform(const CoalescedRead& read, std::byte* buffer, const Block& block,
+               std::vector<Task>& uploads) const {
     if (read_in_place(read, buffer)) return false;
-    std::vector<hr_box> on_host = boxes_for(Device(), read, buffer);
-    if (!std::ranges::is_sorted(on_host, {}, &hr_box::src))
-      std::ranges::sort(on_host, {}, &hr_box::src);
-    for (const hr_box& box : on_host) {
-      if (box.rank == 0) fault_in(box.dst, box.run);
-    }
-    {
+    const std::size_t earlier = uploads.size();
+    place(read, buffer, block, devices_, uploads, [&] {
       const timeline::Span span("read", read.end - read.begin);
       read.file->read(read.begin, read.end, buffer, read.cached ? Io::buffered : Io::direct);
-    }
-    const timeline::Span span("check and place");
-    read.file->check(read.begin, read.end, buffer, on_host);
-    for (const ReadItem* each : read.items) {
-      if (each->is_cast()) each->cast(read.begin, read.end, buffer);
-    }
-    bool uploading = false;
-    for (const Device device : devices_) {
-      if (auto boxes = boxes_for(device, read, buffer); !boxes.empty()) {
-        block->pin(device);
-        Op op = batch_op(device, HR_FROM_HOST, std::move(boxes));
-        op.holds = block;
-        op.name = "upload";
-        const std::scoped_lock lock(mutex_);
-        uploads_.push_back(submit(side_stream(device, {HR_FROM_HOST}), std::move(op)));
-        uploading = true;
-      }
-    }
-    return uploading;
+    });
+    return uploads.size() > earlier;
   }
 
   // Reads a cached range of another tool's file straight into place, if it goes to a few contiguous
@@ -192,7 +103,7 @@ class Reader {
         read.items.size() > most_items || std::ranges::any_of(read.items, &ReadItem::is_cast)) {
       return false;
     }
-    const std::vector<hr_box> boxes = boxes_for(Device(), read, buffer);
+    const std::vector<hr_box> boxes = read.boxes_for(Device(), buffer);
     const bool is_whole = boxes.size() == 1 && boxes.front().run == read.end - read.begin;
     // A CRC takes whole chunks.
     if (!is_whole && (read.file->has_crcs() || std::ranges::any_of(boxes, &hr_box::rank)))
@@ -208,45 +119,26 @@ class Reader {
     return true;
   }
 
-  static std::vector<hr_box> boxes_for(Device device, const CoalescedRead& read,
-                                       const std::byte* buffer) {
-    std::vector<hr_box> boxes;
-    for (const ReadItem* each : read.items) {
-      if (each->device == device && !each->is_cast())
-        each->unpack(read.begin, read.end, buffer, boxes);
-    }
-    return boxes;
-  }
-
   std::vector<CoalescedRead> reads_;
   std::vector<Device> devices_;
   std::size_t block_bytes_;
   std::shared_ptr<Pool> pool_;
   std::atomic<std::size_t> next_ = 0;
-  std::mutex mutex_;
-  std::vector<Task> uploads_;
+  std::vector<std::vector<Task>> uploads_;  // of each thread
 };
 
 }  // namespace
 
 void read_into_place(std::span<const ReadRequest> requests, std::span<const Stream> streams,
-                     std::optional<std::size_t> memory_budget) {
-  std::vector<Range> writes;
-  std::vector<Device> devices;
-  for (const auto& [file, each] : requests) {
-    writes.push_back(each->range);
-    if (!each->device.is_host() && std::ranges::count(devices, each->device) == 0) {
-      devices.push_back(each->device);
-    }
-  }
-  for (const Task& earlier : conflicts({}, std::move(writes))) earlier.settle();
-  for (const Stream& stream : streams) stream.synchronize();
-
+                     std::optional<std::size_t> memory_budget, const ChunkSet& left_out) {
+  std::vector<Device> devices = await_destinations(requests, streams);
   std::size_t threads = std::clamp(usable_cores(), fewest_threads, most_threads);
   const std::size_t read_bytes = devices.empty() ? host_read_bytes : upload_read_bytes;
   // The pool has twice what the threads hold, so that uploads overlap with reads.
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
-  std::vector<CoalescedRead> reads = plan_reads(requests, std::min(read_bytes, budget / threads));
+  std::vector<CoalescedRead> reads =
+      plan_reads(requests, std::min(read_bytes, budget / threads), left_out);
+  if (reads.empty()) return;
   find_cached(reads);
   std::size_t block_bytes = 0;
   std::size_t total_bytes = 0;

@@ -1,10 +1,13 @@
 #include "checkpoint/restore/restore_operation.h"
 
+#include <algorithm>
+
 #include "base/errors.h"
 #include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/repository/warnings.h"
 #include "checkpoint/restore/candidate.h"
 #include "checkpoint/restore/restore_plan.h"
+#include "checkpoint/restore/shared_reader.h"
 #include "storage/mount.h"
 #include "trace/timeline.h"
 
@@ -103,21 +106,34 @@ class RestoreOperation {
     std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
     std::optional<Checkpoint> checkpoint;
     RestorePlan plan;
+    const auto open = [&] {
+      check_visible(candidate);
+      checkpoint.emplace(path);
+    };
     const auto make_plan = [&] {
       const timeline::Span span("plan");
-      check_visible(candidate);
-      plan = planner_(checkpoint.emplace(path));
+      plan = planner_(*checkpoint);
       // After a partial read of a damaged checkpoint, a mismatch is an error even without `strict`,
       // because the tensors that are left out would keep that checkpoint's values.
       check_plan(*checkpoint, plan, restore_.strict || overwritten_, path);
     };
+    // Planning and finishing read little, and may call collectives of the program's. So their reads
+    // are shared only if some rank lacks a file.
+    bool lacks_files = false;
+    const auto on_all_ranks = [&](bool shares_reads, const std::function<void()>& work) {
+      if (!shares_reads) return void(coordinator_.check_all(call_, attempt(work)));
+      share_reads_during(work, checkpoint->source(), coordinator_, call_, options_.memory_budget);
+    };
     try {
+      const auto failure = attempt(open);
+      lacks_files = coordinator_.check_all(
+          call_, failure,
+          !failure && std::ranges::count(checkpoint->source().reach(), Reach::none) > 0);
       // No rank writes anything before all have a plan.
-      coordinator_.check_all(call_, attempt(make_plan));
+      on_all_ranks(lacks_files, make_plan);
       overwritten_ = overwritten_ || plan.in_place;
-      coordinator_.check_all(call_, attempt([&] {
-                               checkpoint->read(plan.targets, plan.streams, options_.memory_budget);
-                             }));
+      on_all_ranks(true,
+                   [&] { checkpoint->read(plan.targets, plan.streams, options_.memory_budget); });
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
       // A checkpoint that a writer deleted during the read is not damaged. It counts as damaged
@@ -130,7 +146,9 @@ class RestoreOperation {
       selector_.skip(candidate.step, error);
       return false;
     }
-    coordinator_.check_all(call_, plan.finish ? attempt(plan.finish) : nullptr);
+    on_all_ranks(lacks_files, [&] {
+      if (plan.finish) plan.finish();
+    });
     overwritten_ = false;
 
     const auto warn_first = [&](const std::string& heading, const std::vector<std::string>& lines) {
