@@ -26,6 +26,8 @@ class Peers {
 
   [[nodiscard]] virtual int rank() const noexcept = 0;
   [[nodiscard]] virtual int size() const noexcept = 0;
+  // Returns whether messages cross a network, where each costs so much that they should be long.
+  [[nodiscard]] virtual bool uses_network() const noexcept = 0;
 
   // Returns the bitwise OR of all ranks' `bits`.
   virtual std::uint64_t any(std::uint64_t bits, Timeout timeout) = 0;

@@ -33,6 +33,9 @@ class PeersInGroup final : public Peers {
 
   [[nodiscard]] int rank() const noexcept override { return group_.rank(); }
   [[nodiscard]] int size() const noexcept override { return group_.size(); }
+  [[nodiscard]] bool uses_network() const noexcept override {
+    return group_.engine() != "shared memory";
+  }
 
   std::uint64_t any(std::uint64_t bits, Timeout timeout) override {
     word(own_) = static_cast<std::int64_t>(bits);

@@ -1,6 +1,7 @@
 // Reads that ranks make together. The ranks are threads, which read through a counting folder.
 #include <atomic>
 #include <cerrno>
+#include <thread>
 
 #include "base/errors.h"
 #include "checkpoint/restore/shared_reader.h"
@@ -56,6 +57,33 @@ class WatchedFolder final : public Folder {
   Watch& watch_;
 };
 
+class SlowNetwork final : public Peers {
+ public:
+  explicit SlowNetwork(const Group& group) : peers_(peers_in(group)) {}
+
+  [[nodiscard]] int rank() const noexcept override { return peers_->rank(); }
+  [[nodiscard]] int size() const noexcept override { return peers_->size(); }
+  [[nodiscard]] bool uses_network() const noexcept override { return true; }
+  std::uint64_t any(std::uint64_t bits, Timeout timeout) override {
+    return peers_->any(bits, timeout);
+  }
+  std::vector<std::string> gather(const std::string& message, Timeout timeout) override {
+    return peers_->gather(message, timeout);
+  }
+  std::string scatter(const std::vector<std::string>& messages, Timeout timeout) override {
+    return peers_->scatter(messages, timeout);
+  }
+  void send_receive(const Tensor& sent, int to, const Tensor& received, int from,
+                    Timeout timeout) override {
+    std::this_thread::sleep_for(std::chrono::milliseconds(800));
+    peers_->send_receive(sent, to, received, from, timeout);
+  }
+  std::unique_ptr<Peers> another() override { return peers_->another(); }
+
+ private:
+  std::unique_ptr<Peers> peers_;
+};
+
 class SharedReads : public WithDirectory {
  protected:
   static constexpr std::int64_t rows = 2400;
@@ -68,7 +96,9 @@ class SharedReads : public WithDirectory {
     std::vector<std::string> errors(static_cast<std::size_t>(ranks));
     on_ranks(ranks, [&](const Group& group) {
       const auto rank = static_cast<std::size_t>(group.rank());
-      Coordinator coordinator(peers_in(group), std::chrono::minutes(1));
+      Coordinator coordinator(
+          has_slow_network ? std::make_unique<SlowNetwork>(group) : peers_in(group),
+          std::chrono::minutes(1));
       Checkpoint checkpoint(std::make_unique<CheckpointSource>(
           std::make_unique<WatchedFolder>(root / "step-1", watches.at(rank)),
           [&](const FileRecord&) { return reach.at(rank); }));
@@ -111,6 +141,7 @@ class SharedReads : public WithDirectory {
   std::array<Watch, 4> watches;
   std::vector<Reach> reach = std::vector(4, Reach::shared);
   std::optional<std::size_t> budget;
+  bool has_slow_network = false;
 };
 
 TEST_F(SharedReads, ReplicasReadEachByteOnceWithinAnyBudget) {
@@ -139,6 +170,13 @@ TEST_F(SharedReads, ARankReadsItsOwnPageCache) {
   EXPECT_EQ(read_all_on(3), Errors(3));
   EXPECT_EQ(watches[1].data_bytes, saved.bytes());
   EXPECT_EQ(take_bytes_read(), 2 * saved.bytes());
+}
+
+TEST_F(SharedReads, RanksOnASlowNetworkReadTheRestForThemselves) {
+  has_slow_network = true;
+  budget = small_budget;
+  EXPECT_EQ(read_all_on(2), Errors(2));
+  EXPECT_GT(take_bytes_read(), saved.bytes());
 }
 
 TEST_F(SharedReads, TheNearestRankServesReadsThatItDoesNotMakeItself) {

@@ -23,6 +23,7 @@ class Coordinator {
 
   [[nodiscard]] int rank() const noexcept { return peers_ ? peers_->rank() : 0; }
   [[nodiscard]] int size() const noexcept { return peers_ ? peers_->size() : 1; }
+  [[nodiscard]] bool uses_network() const noexcept { return peers_ && peers_->uses_network(); }
 
   // Returns whether any rank passes `yes`. Throws on all ranks if they make different calls, or if
   // any passes a failure. That rank rethrows its own failure, and the others throw an error that

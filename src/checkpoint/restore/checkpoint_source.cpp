@@ -140,6 +140,7 @@ CheckpointSource::CheckpointSource(std::unique_ptr<Folder> folder,
       metadata_(manifest_in(*folder_), fetcher()),
       files_(manifest().files.size()) {
   for (const FileRecord& record : manifest().files) reach_.push_back(reach_of(record));
+  if (std::ranges::count(reach_, Reach::shared) == std::ssize(reach_)) reach_.clear();
   open_files();
 }
 

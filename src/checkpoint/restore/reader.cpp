@@ -17,6 +17,8 @@ namespace {
 // Reads are small, so that all the blocks in flight fit in the processor's cache together.
 constexpr std::size_t host_read_bytes = 1 << 20;
 constexpr std::size_t upload_read_bytes = 4 << 20;
+// A request to a server takes tens of milliseconds to start, so these are long, and many at once.
+constexpr std::size_t remote_read_bytes = 8 << 20;
 // Even two cores need this many reads in flight to keep a disk busy.
 constexpr unsigned fewest_threads = 8;
 constexpr unsigned most_threads = 16;
@@ -132,8 +134,12 @@ class Reader {
 void read_into_place(std::span<const ReadRequest> requests, std::span<const Stream> streams,
                      std::optional<std::size_t> memory_budget, const ChunkSet& left_out) {
   std::vector<Device> devices = await_destinations(requests, streams);
-  std::size_t threads = std::clamp(usable_cores(), fewest_threads, most_threads);
-  const std::size_t read_bytes = devices.empty() ? host_read_bytes : upload_read_bytes;
+  const bool is_remote =
+      std::ranges::any_of(requests, &ChecksummedFile::is_remote, &ReadRequest::file);
+  std::size_t threads =
+      is_remote ? most_threads : std::clamp(usable_cores(), fewest_threads, most_threads);
+  const std::size_t local_read_bytes = devices.empty() ? host_read_bytes : upload_read_bytes;
+  const std::size_t read_bytes = is_remote ? remote_read_bytes : local_read_bytes;
   // The pool has twice what the threads hold, so that uploads overlap with reads.
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
   std::vector<CoalescedRead> reads =

@@ -1,6 +1,8 @@
 #include "checkpoint/restore/shared_reader.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -14,14 +16,29 @@
 namespace headrace {
 namespace {
 
-constexpr std::size_t shared_read_bytes = 4 << 20;
+// Each read is one message, which is short where it can stay in the processor's cache.
+constexpr std::size_t shared_memory_read_bytes = 4 << 20;
+constexpr std::size_t network_read_bytes = 16 << 20;
 // A rank keeps this many reads in flight, and places this many received ones at a time.
 constexpr std::size_t reading_lanes = 4;
-constexpr std::size_t remote_reading_lanes = 16;
+constexpr std::size_t remote_reading_lanes = 12;
 constexpr std::size_t receiving_lanes = 4;
 
 // The chunks that a rank wants and does not have in its page cache, by file and offset.
 using WantedChunks = std::map<std::pair<std::size_t, std::uint64_t>, CoalescedRead>;
+
+using Clock = std::chrono::steady_clock;
+
+struct Throughput {
+  std::atomic<std::uint64_t> bytes = 0;
+  std::atomic<double> seconds = 0;
+
+  void add(std::uint64_t count, Clock::time_point start) {
+    seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    bytes += count;
+  }
+  [[nodiscard]] double seconds_per_byte() const { return seconds / static_cast<double>(bytes); }
+};
 
 // Carries out one rank's part of a plan. In each round, a rank sends its read to the next rank,
 // then to the one after, and so on, while it receives from the ranks before it in the same way. So
@@ -44,13 +61,18 @@ class Exchange {
   std::exception_ptr run(const SharePlan& plan, std::size_t budget, ChunkSet& placed) {
     const int rank = coordinator_.rank();
     const auto rounds = rounds_of(plan, source_.manifest().files, rank, coordinator_.size());
-    record_failure([&] { prepare(rounds, budget, placed); });
+    record_failure([&] { prepare(rounds, budget); });
     for (std::size_t round = 0; round < readers_.size(); ++round) start_read(round);
     for (std::size_t round = 0; round < rounds.size(); ++round) {
       if (round < own_.size() && !readers_.empty()) reader_of(round).last.settle();
       // A rank that has failed has nothing to send, so the others must hear of it first.
-      coordinator_.check_all(call_, failure());
+      if (!coordinator_.check_all(call_, failure(), wants_to_go_on(round))) break;
       send_and_receive(round, rounds[round]);
+      for (const SharedRead& read : rounds[round]) {
+        const auto& [file, begin, end] = read.range;
+        const std::uint64_t chunk = source_.manifest().files[file].chunk_bytes;
+        for (auto at = begin; is_for(read, rank) && at < end; at += chunk) placed.emplace(file, at);
+      }
       if (round + readers_.size() < own_.size()) start_read(round + readers_.size());
     }
     settle();
@@ -65,19 +87,21 @@ class Exchange {
     Task last{};
   };
 
-  void prepare(std::span<const std::vector<SharedRead>> rounds, std::size_t budget,
-               ChunkSet& placed) {
+  void prepare(std::span<const std::vector<SharedRead>> rounds, std::size_t budget) {
     std::size_t block_bytes = 0;
     std::size_t received = 0;
     for (const std::vector<SharedRead>& round : rounds) {
       for (const SharedRead& read : round) {
         const auto& [file, begin, end] = read.range;
         block_bytes = std::max<std::size_t>(block_bytes, end - begin);
-        read.reader == coordinator_.rank() ? own_.push_back(&read) : void(++received);
+        if (read.reader == coordinator_.rank()) {
+          own_.push_back(&read);
+        } else {
+          ++received;
+          bytes_to_receive_ += end - begin;
+        }
         if (!is_for(read, coordinator_.rank())) continue;
         if (!checksums_.contains(file)) checksums_.emplace(file, source_.checksums_of(file));
-        for (auto at = begin; at < end; at += checksums_[file]->record().chunk_bytes)
-          placed.emplace(file, at);
       }
     }
     if (block_bytes == 0) return;
@@ -110,22 +134,42 @@ class Exchange {
       const auto& [sends, incoming] = step;
       Lane* const lane = incoming ? &receivers_[received_++ % receivers_.size()] : nullptr;
       if (lane) lane->last.settle();
+      const auto began = Clock::now();
       coordinator_.send_receive(call_, sends ? bytes_of(*own_[round], reader_of(round)) : Tensor(),
                                 (rank + distance) % ranks,
                                 lane ? bytes_of(*incoming, *lane) : Tensor(),
                                 (rank - distance + ranks) % ranks);
-      if (lane) start_placing(*incoming, *lane);
+      if (!lane) continue;
+      const std::uint64_t bytes = incoming->range.end - incoming->range.begin;
+      bytes_to_receive_ -= bytes;
+      network_.add(bytes, began);
+      start_placing(*incoming, *lane);
     }
+  }
+
+  // Returns false if this rank would be done much sooner by reading the rest for itself, as it is
+  // where a fast file system has a slow network beside it. Sharing ends once all ranks say so.
+  [[nodiscard]] bool wants_to_go_on(std::size_t round) const {
+    constexpr std::size_t trial_rounds = 2;
+    constexpr double most_lost_seconds = 1;
+    if (!coordinator_.uses_network() || !source_.reach().empty() || round < trial_rounds)
+      return true;
+    if (bytes_to_receive_ == 0) return false;
+    if (network_.bytes == 0 || storage_.bytes == 0) return true;
+    const double lost = network_.seconds_per_byte() - (2 * storage_.seconds_per_byte());
+    return lost * static_cast<double>(bytes_to_receive_) < most_lost_seconds;
   }
 
   void start_read(std::size_t round) {
     record_failure([&] {
       const ChunkRange range = own_[round]->range;
       Lane& lane = reader_of(round);
-      start(lane, [range, file = open(range.file), to = lane.block->data()] {
+      start(lane, [this, range, file = open(range.file), to = lane.block->data()] {
         const timeline::Span span("read", range.end - range.begin);
+        const auto began = Clock::now();
         file->read(range.begin, range.end, to,
                    file->is_cached(range.begin, range.end) ? Io::buffered : Io::direct);
+        storage_.add(range.end - range.begin, began);
       });
     });
   }
@@ -197,6 +241,9 @@ class Exchange {
   std::vector<Lane> readers_;
   std::vector<Lane> receivers_;
   std::size_t received_ = 0;
+  std::uint64_t bytes_to_receive_ = 0;
+  Throughput network_;
+  Throughput storage_;
   std::mutex mutex_;
   std::exception_ptr failure_;
 };
@@ -262,8 +309,10 @@ class SharedReader {
   std::exception_ptr exchange(const WantedChunks& wanted, std::span<const Device> devices,
                               ChunkSet& placed) {
     const auto own_needs = [&] {
+      const std::size_t best =
+          coordinator_.uses_network() ? network_read_bytes : shared_memory_read_bytes;
       RankNeeds needs{.reach = source_.reach(),
-                      .read_bytes = std::min(shared_read_bytes, budget_ / reading_lanes)};
+                      .read_bytes = std::min(best, budget_ / reading_lanes)};
       for (const auto& [key, chunk] : wanted) {
         if (needs.ranges.empty() ||
             std::pair(needs.ranges.back().file, needs.ranges.back().end) != key)
