@@ -58,7 +58,8 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.stall = 0.2  # seconds
         self.released = threading.Event()  # ends all stalls, while it is set
         self.requests: list[Request] = []
-        self.lock = threading.Lock()
+        self.in_flight = 0
+        self.changed = threading.Condition()
         self.upstream: int = confine_clients().getsockname()[1]
 
     def __enter__(self) -> Self:
@@ -69,6 +70,11 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.released.set()
         self.shutdown()
         self.server_close()
+
+    def drain(self) -> None:
+        """Waits until every request so far has been carried out or dropped, late ones too."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.in_flight == 0)
 
     @property
     def sent(self) -> int:
@@ -107,10 +113,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(request.sent)
         if len(body) < request.sent:
             raise ConnectionResetError
-        with proxy.lock:
-            fault = request.fault = proxy.choose(request)
+        with proxy.changed:
+            request.fault = proxy.choose(request)
             proxy.requests.append(request)
+            proxy.in_flight += 1
+        try:
+            self.carry_out(request, body)
+        finally:
+            with proxy.changed:
+                proxy.in_flight -= 1
+                proxy.changed.notify_all()
 
+    def carry_out(self, request: Request, body: bytes) -> None:
+        proxy, fault = self.server, request.fault
         threading.Event().wait(proxy.latency)
         if fault == "503":
             error = b"<Error><Code>SlowDown</Code></Error>"
@@ -123,7 +138,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault in {"stall", "late request"}:
             proxy.released.wait(proxy.stall)
 
-        self.upstream.request(self.command, self.path, body or None, headers)
+        self.upstream.request(self.command, self.path, body or None, request.headers)
         answer = self.upstream.getresponse()
         data = answer.read()
         request.status, request.received = answer.status, len(data)

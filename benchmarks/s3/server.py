@@ -59,6 +59,8 @@ def minio(parent: Path | None = None) -> Iterator[subprocess.Popen[bytes]]:
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
             "MINIO_CALLHOME_ENABLE": "off",
+            # Deleted objects would otherwise fill the disk for five minutes.
+            "MINIO_API_DELETE_CLEANUP_INTERVAL": "1s",
         }
         with log.open("w") as output:
             server = subprocess.Popen(
