@@ -21,6 +21,7 @@ LAYERS = {
     "memory": ["runtime"],
     "transfer": ["memory", "simd"],
     "graph": ["transfer"],
+    "offload": ["transfer"],
     "comm/common": ["transfer"],
     "comm/shm": ["comm/common"],
     "comm/table": ["comm/common"],

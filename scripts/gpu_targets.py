@@ -15,6 +15,8 @@ FIGURES = {
     "time lost to the first save": r"default: lost to the first save",
     ".item() during an offload": r"\.item\(\) during offload",
     "offload beside a bare copy": r"\d+ MiB, offload: speed / bare copy",
+    "offload of activations": r"activations: (step / plain|reserved memory saved / offloaded)",
+    "offload of an optimizer": r"optimizer: (step / plain|reserved memory saved / offloaded)",
     "small calls beside PyTorch's": r"GPU: .*",
 }
 JOB_TESTS = 22  # those of test_gpu_jobs.py that need a GPU

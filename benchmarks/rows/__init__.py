@@ -27,6 +27,7 @@ HOST = {
     "open": _row("opening:measure", "hr.open, beside torch.load, dcp.load and safetensors", 7, 45),
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
     "device-calls": _row("device_calls:measure", "host time of GPU calls, with no GPU", 9, 20),
+    "offload": _row("gpu_memory:on_host", "a step on the host under both offloads", 21, 20),
     "all-reduce": _row("all_reduce:measure", "all-reduce from C++, beside Open MPI", 15, 60),
     "collectives": _row("collectives:measure", "torch.distributed, beside Gloo", 15, 60),
     "host-time": _row("host_time:measure", "the host's time in collectives on a device", 25, 15),
@@ -45,6 +46,7 @@ GPU = {
     "gpu-urgent": _row("gpu_offload:urgent", ".item() during a long offload", 15, 10),
     "gpu-small": _row("gpu_offload:small", "1,000 small tensors, beside a loop of .to", 30, 10),
     "gpu-concat": _row("gpu_concat:measure", "concat and split, beside copy_ and cat", 7, 25),
+    "gpu-memory": _row("gpu_memory:measure", "offload of activations and optimizer state", 3, 38),
     "gpu-restore": _row("restore:on_gpu", "restore to the GPU, beside dcp.load", 3, 45),
     # Last, since it takes fewer saves when time is short.
     "gpu-train": _row("gpu_train:measure", "training time lost by a 1B model", 4, 220),

@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "offload/offload.h"
 #include "ordering.h"
 #include "tensors/operands.h"
 
@@ -14,6 +15,7 @@ NB_MODULE(_native, module) {
   bind_operands(module);
   bind_ordering(module);
   bind_transfer(module);
+  bind_offload(module);
   bind_program(module);
   bind_group(module);
   bind_ranks(module);

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -227,6 +228,45 @@ def test_optimizers_and_schedulers():
     assert _compat.step_post_hooks(optimizer).popitem(last=False)[1] is print
     assert list(vars(optimizer)[_compat.OPTIMIZER_LOAD_HOOKS].values()) == [repr]
     assert torch.optim.lr_scheduler.StepLR(optimizer, 1).state_dict()[_compat.LAST_LR] == [0.5]
+
+
+def test_views_versions_and_storages_of_saved_tensors():
+    base = torch.ones(4)
+    view = base[1:]
+    assert _compat.view_base(base) is None
+    assert _compat.tensor_id(_compat.view_base(view)) == _compat.tensor_id(base)
+    assert _compat.tensor_id(view) != _compat.tensor_id(base)
+    view.data = torch.empty(0)
+    base.add_(1)
+    assert _compat.version_of(view) == 1
+    assert _compat.has_plain_storage(base)
+    assert not _compat.has_plain_storage(base.to_sparse())
+    assert not _compat.has_plain_storage(torch._efficientzerotensor(4))
+
+
+def test_the_wrappers_of_an_optimizers_step():
+    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    assert [len(vars(optimizer)[name]) for name in _compat.STEP_HOOKS] == [1, 1]
+    _compat.step_without_hooks(type(optimizer))(optimizer)
+    assert not calls
+    assert _compat.COMPILER in sys.modules
+    _scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert hasattr(optimizer.step, _compat.WRAPPED_BY_SCHEDULER)
+    optimizer.step()
+    assert getattr(optimizer, _compat.STEP_WAS_CALLED)
+
+
+def test_loaded_state_takes_its_parameters_dtype():
+    assert _compat.loaded_dtype(torch.ones(1).half(), torch.ones(1)) == torch.half
+
+
+def test_each_call_has_its_own_place():
+    def place():
+        return _compat.calling_place()
+
+    assert len({each for _ in range(2) for each in (place(), place())}) == 2
 
 
 def test_stateful_loaders():

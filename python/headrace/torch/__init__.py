@@ -3,10 +3,20 @@
 import _headrace_entry
 from headrace.torch._distributed._copy_to import copy_to, describe_copy
 from headrace.torch._learning_rate import set_lr
+from headrace.torch._offload._activations import offload_activations
+from headrace.torch._offload._optimizer import offload_optimizer
 from headrace.torch._parallel import DataParallel
 from headrace.torch._state._rng import Rng
 
-__all__ = ["DataParallel", "Rng", "copy_to", "describe_copy", "set_lr"]
+__all__ = [
+    "DataParallel",
+    "Rng",
+    "copy_to",
+    "describe_copy",
+    "offload_activations",
+    "offload_optimizer",
+    "set_lr",
+]
 
 # PyTorch has done this already, unless it was told to load no extensions.
 _headrace_entry.register()

@@ -29,6 +29,13 @@ storage_address = _find("_C._data_address")  # Unlike `data_ptr`, this counts as
 increment_version = _find("_C._increment_version")  # The public one adds a Python call.
 sparse_indices = _find("Tensor._indices")  # Unlike `indices`, this needs no `coalesce`.
 sparse_values = _find("Tensor._values")
+tensor_id, version_of, view_base = attrgetter("_cdata"), attrgetter("_version"), attrgetter("_base")
+_has_storage, _is_zero_tensor = _find("_C._has_storage"), _find("Tensor._is_zerotensor")
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Returns False for sparse tensors and the like, and for autograd's zeros with no memory."""
+    return bool(_has_storage(tensor)) and not _is_zero_tensor(tensor)
 
 
 def blank_wrapper(kind: Any, dtype: Any, shape: Any, strides: Any, device: Any) -> Any:
@@ -55,6 +62,7 @@ gradient_hooks = attrgetter("_backward_hooks")
 next_sequence_number = _find("_C._autograd._get_sequence_nr")
 is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
 generator_address = attrgetter("_cdata")
+COMPILER = "torch._dynamo"
 
 # Modules, optimizers and schedulers
 
@@ -73,6 +81,28 @@ load_post_hooks = attrgetter("_load_state_dict_post_hooks")
 other_state_hooks = attrgetter(
     "_load_state_dict_post_hooks", "_state_dict_hooks", "_state_dict_pre_hooks"
 )
+STEP_HOOKS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+# A scheduler sets the first on the step that it has wrapped, and that sets the second.
+WRAPPED_BY_SCHEDULER, STEP_WAS_CALLED = "_wrapped_by_lr_sched", "_opt_called"
+
+
+def step_without_hooks(kind: Any) -> Any:
+    """Returns the `step` of a class of optimizers, without the wrapper that fires its hooks."""
+    return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
+
+
+def loaded_dtype(parameter: Tensor, state: Tensor) -> torch.dtype:
+    """Returns the dtype that `Optimizer.load_state_dict` gives to a parameter's state."""
+    like, sample = (torch.empty(0, dtype=each.dtype, device="cpu") for each in (parameter, state))
+    convert: Any = torch.optim.Optimizer._process_value_according_to_param_policy
+    dtype: torch.dtype = convert(like, sample, 0, []).dtype
+    return dtype
+
+
+def calling_place() -> tuple[Any, int]:
+    """Returns the code and the instruction that called the caller."""
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
 
 
 def obsolete_key_patterns(module: torch.nn.Module) -> list[str]:

@@ -15,6 +15,7 @@ from headrace._state._restore_plan import ABSENT, SavedEntry
 from headrace._state._type_registry import Node, kind_of
 from headrace._state._unflatten import fill_stateful, unflatten_for_loader
 from headrace.torch import _compat, _dtensor, _memory
+from headrace.torch._offload import _host_state
 from headrace.torch._state import _master_weights, _subclasses, _tensor_handlers
 from headrace.torch._state._optimizer_loading import loading
 from headrace.torch._state._strides import strides_for
@@ -320,10 +321,13 @@ class _TorchOptimizerLoader(_models.OptimizerLoader):
                 continue
             # A tensor that was on the host beside device state, such as a counter, stays there.
             on_host = "device" not in each and (was_on_device or key == "step")
-            device = torch.device("cpu") if on_host else parameter.device
             # State that had its parameter's dtype is cast along with the parameter.
             is_cast = key != "step" and entry.plan.cast_from.get(id(parameter)) == stored.dtype
             dtype = parameter.dtype if is_cast else _memory.DTYPES[stored.dtype]
+            on_host |= _host_state.keeps_on_host(
+                self.optimizer, parameter, stored.shape, dtype.itemsize
+            )
+            device = torch.device("cpu") if on_host else parameter.device
             form = (dtype, torch.Size(stored.shape), device)
             like = None if key == "step" else parameter
             # State that had its parameter's strides gets the current ones, as fused steps require.

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from headrace._state._attributes import held_by
-from headrace.torch import _compat
+from headrace.torch import _compat, _memory
+from headrace.torch._offload import _host_state
 
 _LONG_GROUP = 1000
 
@@ -54,7 +55,7 @@ def _withhold(
         del vars(optimizer)["__setstate__"]
         for parameter, values in withheld.items():
             converted = attributes["state"][parameter]
-            attributes["state"][parameter] = _on_device_of(parameter, values) | converted
+            attributes["state"][parameter] = _on_device_of(optimizer, parameter, values) | converted
         optimizer.__setstate__(attributes)
 
     vars(optimizer)["__setstate__"] = set_state
@@ -75,15 +76,24 @@ def _with_range(group: dict[str, Any]) -> dict[str, Any]:
     return group
 
 
-def _on_device_of(parameter: Tensor, values: dict[Any, Any]) -> dict[Any, Any]:
+def _on_device_of(
+    optimizer: Optimizer, parameter: Tensor, values: dict[Any, Any]
+) -> dict[Any, Any]:
     """Moves state to its parameter's device, except host tensors beside state on a device."""
     if parameter.is_cpu and not torch.cuda.is_initialized():
         return dict(values)
-    has_device = any(
-        isinstance(each, Tensor) and not each.is_cpu for each in _compat.tree_leaves(values)
-    )
+
+    def is_device_state(tensor: Tensor) -> bool:
+        return not tensor.is_cpu or _host_state.keeps_on_host(
+            optimizer, parameter, tensor.shape, tensor.itemsize
+        )
+
+    leaves = _compat.tree_leaves(values)
+    has_device = any(isinstance(each, Tensor) and is_device_state(each) for each in leaves)
 
     def move(tensor: Tensor) -> Tensor:
-        return tensor if tensor.is_cpu and has_device else tensor.to(parameter.device)
+        return (
+            tensor if _memory.local(tensor).is_cpu and has_device else tensor.to(parameter.device)
+        )
 
     return dict(_compat.tree_map_only(Tensor, move, values))

@@ -23,6 +23,7 @@ from headrace._state._type_registry import (
 from headrace._state._unflatten import restore_generator
 from headrace._state._user_types import _instances
 from headrace.torch import _compat, _dtensor, _memory
+from headrace.torch._offload import _host_state
 from headrace.torch._state import _bitsandbytes, _subclasses
 from headrace.torch._state._strides import strides_for
 
@@ -62,7 +63,8 @@ def flatten_elements(entry: FlatEntry, tensor: Tensor, path: str) -> Node:
             remedy = "; give its class __tensor_flatten__ and __tensor_unflatten__" * lacks_parts
             raise entry.refusal(path, f"it is {reason}{remedy}")
     name = entry.add(tensor, path)
-    node: Node = {"tensor": name} if tensor.is_cpu else {"tensor": name, "device": "cuda"}
+    on_host = tensor.is_cpu and not _host_state.is_offloaded(tensor)
+    node: Node = {"tensor": name} if on_host else {"tensor": name, "device": "cuda"}
     if not tensor.is_contiguous():
         node["strides"] = list(tensor.stride())
     return node

@@ -1,0 +1,1 @@
+"""Keeps saved tensors and optimizer state on the host. src/offload plans what moves, and when."""
