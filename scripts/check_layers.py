@@ -17,6 +17,7 @@ LAYERS = {
     "simd": [],
     "trace": ["base"],
     "storage": ["base"],
+    "storage/object": ["storage"],
     "runtime": ["trace"],
     "memory": ["runtime"],
     "transfer": ["memory", "simd"],

@@ -35,6 +35,8 @@ void bind_state(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_checkpoint_source(nb::module_& module);
 void bind_foreign(nb::module_& module);
+void bind_object_client(nb::module_& module);
+void bind_paths(nb::module_& module);
 void bind_directory(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_signals(nb::module_& module);
@@ -42,6 +44,9 @@ void bind_signals(nb::module_& module);
 // Rethrows a DamageError or MismatchError as the matching C++ error, and any other Python error
 // unchanged.
 [[noreturn]] void rethrow_as_native(nb::python_error& error);
+
+// Returns a pathlib.Path, or for a URL the subclass that keeps both of its slashes.
+nb::object to_python(const std::filesystem::path& path);
 
 // Keeps a Python object alive for C++. The last owner may be a worker thread without the GIL, so a
 // released reference is queued until `drop_released` runs.

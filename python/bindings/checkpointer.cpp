@@ -75,6 +75,23 @@ void await_ready(const Checkpointer& self) {
   stall(storage_stall, [&](auto timeout) { return self.ready_here(timeout); });
 }
 
+// The destructor waits for the save in flight, whose requests to an object store need the GIL.
+void destroy_without_gil(nb::handle checkpointer_type) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(checkpointer_type.ptr());
+  static const destructor free_instance = type->tp_dealloc;
+  type->tp_dealloc = [](PyObject* self) {
+    if (nb::inst_ready(self)) {
+      if (PyObject_IS_GC(self) != 0) PyObject_GC_UnTrack(self);
+      nb::inst_set_state(self, false, false);
+      Checkpointer* const checkpointer = nb::inst_ptr<Checkpointer>(self);
+      const nb::error_scope pending_exception;
+      const nb::gil_scoped_release released;
+      std::destroy_at(checkpointer);
+    }
+    free_instance(self);
+  };
+}
+
 void await_all(Checkpointer& self) {
   stall(storage_stall, [&](auto timeout) { return self.wait_for(timeout); });
 }
@@ -262,10 +279,13 @@ void bind_checkpointer(nb::module_& module) {
       .def("metrics", &Checkpointer::metrics, WithoutGil())
       .def("pin", &Checkpointer::pin, WithoutGil())
       .def("unpin", &Checkpointer::unpin, WithoutGil())
-      .def("path", &Checkpointer::path)
+      .def("path",
+           [](const Checkpointer& self, std::int64_t step) { return to_python(self.path(step)); })
       .def("remove", &Checkpointer::remove, WithoutGil())
       .def("wait", &await_all)
       .def("close", &Checkpointer::close, WithoutGil());
+
+  destroy_without_gil(nb::type<Checkpointer>());
 
   module.def("restore_opened", [](Checkpoint& checkpoint, const nb::object& plan, bool strict,
                                   const std::filesystem::path& path) {

@@ -15,6 +15,7 @@
 #include "checkpoint/repository/unlisted.h"
 #include "storage/mount.h"
 #include "storage/posix_file.h"
+#include "storage/url.h"
 
 namespace headrace::python {
 namespace {
@@ -40,13 +41,22 @@ nb::list unlisted_rows(const Path& directory) {
   constexpr std::array types{"incomplete", "leftover", "renamed", "foreign"};
   nb::list rows;
   for (const auto& [type, path, step, problem] : find_unlisted(directory)) {
-    rows.append(nb::make_tuple(types.at(static_cast<std::size_t>(type)), path, step,
+    rows.append(nb::make_tuple(types.at(static_cast<std::size_t>(type)), to_python(path), step,
                                text_with_paths(problem)));
   }
   return rows;
 }
 
+nb::object first_aliases(const Aliases& aliases, std::int64_t step) {
+  const auto found = aliases.first_aliases(step);
+  if (!found) return nb::none();
+  nb::list names;
+  for (const Path& name : *found) names.append(to_python(name));
+  return names;
+}
+
 void sync_path(const Path& path) {
+  if (is_url(path)) return;
   if (std::error_code unknown; is_directory(path, unknown))
     return storage_for(path).sync_folder(path);
   PosixFile(path, O_RDONLY).sync();
@@ -68,7 +78,7 @@ void bind_directory(nb::module_& module) {
 
   nb::class_<StepInfo>(module, "StepInfo")
       .def_ro("step", &StepInfo::step)
-      .def_ro("folder", &StepInfo::folder)
+      .def_prop_ro("folder", [](const StepInfo& self) { return to_python(self.folder); })
       .def_ro("abandoned", &StepInfo::abandoned)
       .def_ro("is_stock", &StepInfo::is_stock)
       .def_prop_ro("sequence",
@@ -91,14 +101,13 @@ void bind_directory(nb::module_& module) {
 
   nb::class_<Aliases>(module, "Aliases")
       .def(nb::init<const Path&>())
-      .def("first_aliases", &Aliases::first_aliases)
+      .def("first_aliases", &first_aliases)
       .def("is_copy", &Aliases::is_copy)
       .def("marked", &Aliases::marked);
 
   module.def("has_pin", &has_pin, WithoutGil());
   module.def("abandoned", &abandoned_among, WithoutGil());
   module.def("unlisted", &unlisted_rows);
-  module.def("refuse_url", [](const nb::bytes& path) { refuse_url(path.c_str()); });
   module.def("sync", &sync_path, WithoutGil());
   module.def("await_name", &await_name);
 }

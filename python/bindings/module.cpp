@@ -26,6 +26,8 @@ NB_MODULE(_native, module) {
   bind_state(module);
   bind_checkpoint_source(module);
   bind_foreign(module);
+  bind_object_client(module);
+  bind_paths(module);
   bind_directory(module);
   bind_checkpointer(module);
   bind_signals(module);

@@ -18,7 +18,7 @@
 #include "checkpoint/signals/exit_check.h"
 #include "checkpoint/signals/signals.h"
 #include "runtime/operation_scope.h"
-#include "storage/mount.h"
+#include "storage/url.h"
 #include "trace/timeline.h"
 
 namespace headrace {
@@ -162,7 +162,6 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
   if (directory.empty() || directory.native().find('\0') != std::string::npos) {
     fail(Kind::invalid, "the directory's name is empty, or holds a null character");
   }
-  refuse_url(directory);
   if (options.keep) validate(*options.keep);
   if (options.memory_budget && *options.memory_budget < smallest_budget) {
     fail(Kind::invalid, "the memory budget is in bytes, and must be at least ", smallest_budget,
@@ -172,7 +171,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
     fail(Kind::invalid, "the timeout must be positive, but it is ",
          std::chrono::duration<double>(options.timeout).count(), " s");
   // The process may change its working directory later.
-  const Path root = absolute(directory);
+  const Path root = absolute_location(directory);
   impl_ =
       std::make_unique<Impl>(root.has_filename() ? root : root.parent_path(), std::move(options));
 }
@@ -314,7 +313,7 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
 void Checkpointer::continue_from(const std::filesystem::path& folder) {
   impl_->refuse_forked_child();
   impl_->in_flight().committed.settle();
-  impl_->repository.continue_from(absolute(folder));
+  impl_->repository.continue_from(absolute_location(folder));
 }
 
 bool Checkpointer::ready(std::chrono::nanoseconds timeout) const {

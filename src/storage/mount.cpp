@@ -62,20 +62,6 @@ std::string name_of_mount(const Mount& mount) {
 
 }  // namespace
 
-void refuse_url(const Path& path) {
-  constexpr auto schemes = std::to_array<std::string_view>(
-      {"s3:",  "s3a:", "gs:", "gcs:",  "az:", "abfs:", "abfss:", "wasb:", "wasbs:", "oss:",
-       "cos:", "bos:", "r2:", "hdfs:", "hf:", "http:", "https:", "ftp:",  "sftp:",  "file:"});
-  // A scheme may be in the middle, since making the path absolute puts a folder before it.
-  const auto is_scheme = [&](const Path& part) {
-    return std::ranges::count(schemes, part.native()) > 0;
-  };
-  if (path.native().find("://") != std::string::npos || std::ranges::any_of(path, is_scheme)) {
-    fail(Kind::invalid, "'", path.native(),
-         "' is a URL, and not a path on a mounted file system; pass a local or mounted folder");
-  }
-}
-
 std::string describe_mount(const Path& path) { return name_of_mount(mount_of(path)); }
 
 WriteParallelism write_parallelism_at(const Path& directory) {
@@ -95,7 +81,7 @@ void refuse_unsafe_mount(const Path& directory) {
     throw Error(Kind::storage,
                 text(directory.native(), " is on ", name_of_mount(mount), ", which ", lack,
                      ", so a checkpoint there could be lost; save to a local disk, NFS or Lustre, "
-                     "and upload the committed steps"),
+                     "or give the bucket's own URL, such as s3://bucket/run"),
                 EOPNOTSUPP);
   }
 }

@@ -9,9 +9,6 @@
 
 namespace headrace {
 
-// Throws if the path is a URL, also after a path class has dropped one of its two slashes.
-void refuse_url(const Path& path);
-
 // Names the mount that holds `path`, as in "the fuse.s3fs mount /data".
 std::string describe_mount(const Path& path);
 

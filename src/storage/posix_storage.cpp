@@ -13,6 +13,7 @@
 #include "base/errors.h"
 #include "storage/mount.h"
 #include "storage/posix_lock.h"
+#include "storage/url.h"
 
 namespace headrace {
 namespace {
@@ -69,7 +70,9 @@ class PosixStorage final : public Storage {
                                        Io io) const override {
     auto file = std::make_unique<PosixFile>(
         path, O_WRONLY | O_CREAT | O_EXCL | (io == Io::direct ? O_DIRECT : 0));
-    if (bytes > 0) file->reserve(bytes);
+    // A direct write of the last bytes is padded.
+    const std::uint64_t unit = io == Io::direct ? io_alignment : 1;
+    if (bytes > 0) file->reserve((bytes + unit - 1) / unit * unit);
     return file;
   }
 
@@ -165,7 +168,8 @@ class PosixStorage final : public Storage {
 
 }  // namespace
 
-const Storage& storage_for(const Path& /*path*/) {
+const Storage& storage_for(const Path& path) {
+  if (is_url(path)) return storage_for_url(path);
   static const auto* const posix = new PosixStorage;  // threads may use it during exit
   return *posix;
 }

@@ -6,11 +6,14 @@
 // path and carries an errno.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +26,10 @@ using FileType = std::filesystem::file_type;
 // Direct I/O bypasses the page cache. Its addresses, offsets and sizes must be aligned to this.
 inline constexpr std::size_t io_alignment = 4096;
 enum class Io : std::uint8_t { buffered, direct };
+
+// An object store keeps a folder's files under its name, this and a random token, if it has used
+// the plain name before. A copy of the objects has that name.
+inline constexpr std::string_view upload_infix = ".upload-";
 
 // Tells one file from another, and one version of a file from the next.
 struct FileStatus {
@@ -63,6 +70,13 @@ class WritableFile {
   virtual ~WritableFile() = default;
 
   virtual void write(const void* data, std::size_t bytes, std::uint64_t offset) const = 0;
+  // Like `write`, but an upload may return at once, and keep `owner` until it has sent the bytes.
+  virtual void write_shared(const void* data, std::size_t bytes, std::uint64_t offset,
+                            const std::shared_ptr<const void>& /*owner*/) const {
+    write(data, bytes, offset);
+  }
+  // Says that some bytes will never come, so that an upload drops those that wait for them.
+  virtual void cancel() const noexcept {}
   // Cuts the file to `bytes`, makes it durable, and closes it.
   virtual void finish(std::uint64_t bytes) = 0;
 };
@@ -77,6 +91,8 @@ class Folder {
   [[nodiscard]] virtual bool is_in_place() const = 0;
   [[nodiscard]] virtual std::unique_ptr<RandomAccessFile> open(const std::string& name,
                                                                Io io) const = 0;
+  // Says that these files will soon be opened, so that an object store can ask for all at once.
+  virtual void prefetch(std::span<const std::string> /*names*/) const {}
 };
 
 // Keeps other writers out of a directory, until it is destroyed or the process dies.
@@ -98,6 +114,38 @@ struct WriteParallelism {
   unsigned writers = 1;  // The number of writes to keep in flight.
   // Writes to one file hold each other up, so there should be about as many files as writers.
   bool needs_several_files = false;
+  // A file is uploaded from its start to its end, in parts of `upload_part_bytes`. So the bytes of
+  // a `write_shared` are kept until all those before them, and the rest of their part, have come.
+  bool needs_order = false;
+};
+
+// Returns the size of the parts in which an object store takes a file of this size.
+std::size_t upload_part_bytes(std::uint64_t file_bytes) noexcept;
+
+// While this exists, an object store may answer this thread's lookups with what it has learned
+// since then, and not by a request for each. It always shows this process's own changes.
+class CachedLookups {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Continues the enclosing scope, if there is one.
+  CachedLookups() noexcept;
+  explicit CachedLookups(Clock::time_point since) noexcept;
+  CachedLookups(const CachedLookups&) = delete;
+  CachedLookups& operator=(const CachedLookups&) = delete;
+  ~CachedLookups();
+
+  // Accepts answers of any age. This suits the holder of the lock, whom no other writer can pass.
+  static CachedLookups of_any_age() noexcept { return CachedLookups(Clock::time_point()); }
+  static CachedLookups from_now() noexcept { return CachedLookups(Clock::now()); }
+
+  // Returns the time of the oldest answer that this thread accepts.
+  static Clock::time_point oldest() noexcept;
+  // Makes all scopes of this thread begin now. Call it on finding that an answer is out of date.
+  static void renew() noexcept;
+
+ private:
+  std::optional<Clock::time_point> enclosing_;
 };
 
 class Storage {
@@ -115,12 +163,18 @@ class Storage {
 
   [[nodiscard]] virtual std::unique_ptr<Folder> open_folder(const Path& path) const = 0;
   [[nodiscard]] virtual std::unique_ptr<RandomAccessFile> open(const Path& path) const = 0;
-  // Makes a file that must not exist yet, with room for `bytes`.
+  // Makes a file that must not exist yet. `bytes` is the size that it will have, or 0 for a small
+  // file of any size.
   [[nodiscard]] virtual std::unique_ptr<WritableFile> create(const Path& path, std::uint64_t bytes,
                                                              Io io) const = 0;
 
   // These change names. The change is durable once `sync_folder` has returned for the parent.
   virtual void make_folder(const Path& path) const = 0;
+  // Makes a folder that is to be filled and then renamed to `destination`. An object store cannot
+  // move its files, so it puts them under that name from the start.
+  virtual void make_draft(const Path& path, const Path& /*destination*/) const {
+    make_folder(path);
+  }
   virtual void make_link(const Path& path, const Path& target) const = 0;
   // Makes `to`, which must not exist, a file with the bytes of the finished file `from`, without
   // passing them through this process: a hard link on a disk, and a copy on the server in an object
@@ -146,23 +200,33 @@ class Storage {
   // Returns how to write in a directory, which need not exist yet. It does not fail.
   [[nodiscard]] virtual WriteParallelism write_parallelism(const Path& directory) const = 0;
 
-  // The rest are built from the calls above.
+  // Says that the caller will soon read the start of these files, and list those that end with a
+  // slash. Within a CachedLookups, an object store then makes those requests all at once.
+  virtual void prefetch(std::span<const Path> /*paths*/) const {}
+
+  // The rest are built from the calls above, unless a store has a faster way.
   [[nodiscard]] bool exists(const Path& path) const { return type(path) != FileType::not_found; }
   // Writes a new, durable file.
   void write_file(const Path& path, std::string_view content) const;
   // Makes a folder and any missing parents, durably.
-  void make_folders(const Path& path) const;
+  virtual void make_folders(const Path& path) const;
   // As `remove`, for a folder with all that it holds. It does not follow links.
-  bool remove_tree(const Path& path) const;
+  virtual bool remove_tree(const Path& path) const;
+  // As `remove`, for those of a folder's names that are not folders. The last goes after the rest.
+  virtual bool remove_files(const Path& folder, std::span<const std::string> names) const;
   // Describes the problem, if `path` is a link whose target is missing.
   [[nodiscard]] std::optional<std::string> dangling_link_problem(const Path& path) const;
   // Throws if the path leads through such a link, as it does when a mount is absent.
   void refuse_dangling_link(const Path& path) const;
 };
 
-// Returns the store that holds `path`. The only one is the POSIX file system.
+// Returns the store that holds `path`. That is the POSIX file system, unless it is a URL.
 const Storage& storage_for(const Path& path);
 
 [[noreturn]] void fail_on(const Path& path, std::string_view action, int code);
+
+// Runs `work`, which looks for something that may be absent, unreadable or malformed, and ignores
+// its errors. It does throw if an object store could not answer, since that shows nothing.
+void probe(const std::function<void()>& work);
 
 }  // namespace headrace

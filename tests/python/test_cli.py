@@ -76,7 +76,7 @@ def test_paths_as_people_type_them(cli, tmp_path, monkeypatch, typed):
     [
         ([], 2, "COMMAND"),
         (["ls", ""], 2, "empty"),
-        (["ls", "s3://bucket/run"], 2, "mounted"),
+        (["ls", "hdfs://cluster/run"], 2, "mounted"),
         (["ls", "absent"], 3, "does not exist"),
         (["ls", "."], 3, "no checkpoint"),
         (["verify", SHARDED / "step-3/model-rank0.safetensors"], 3, "not a folder"),

@@ -158,7 +158,7 @@ def test_paths_work_as_people_type_them(tmp_path, monkeypatch, typed):
         ({"snapshot": "fast"}, "snapshot"),
         ({"timeout": -1}, "timeout"),
         ({"directory": ""}, "empty"),
-        ({"directory": "s3://bucket/run"}, "mounted"),
+        ({"directory": "hdfs://cluster/run"}, "mounted"),
     ],
 )
 def test_a_bad_option_is_named(run, options, named):

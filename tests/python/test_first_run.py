@@ -182,7 +182,9 @@ def test_a_link_to_an_absent_mount_is_no_first_run(run, tmp_path, below):
     assert not (tmp_path / "unmounted").exists()
 
 
-@pytest.mark.parametrize("url", [Path("s3://bucket") / "run", Path("gs://bucket/run").absolute()])
+@pytest.mark.parametrize(
+    "url", [Path("hdfs://cluster") / "run", Path("gs://bucket/run").absolute()]
+)
 def test_a_url_that_went_through_path_is_not_a_local_folder(url):
     with pytest.raises(hr.UsageError, match="is a URL"):
         hr.Checkpointer(url)

@@ -42,13 +42,16 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
         raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
-def expanded_path(name: str, value: Any) -> str:
+def expanded_path(name: str, value: Any, *, takes_urls: bool = False) -> str:
+    """Returns a local path. `takes_urls` says that the caller has dealt with object stores."""
     try:
         path = os.fsdecode(value)
     except TypeError as error:
         raise UsageError(f"{name} must be a path, not {value!r}") from error
     if "\0" in path:
         raise UsageError(f"{name} cannot hold a null character, as {path!r} does")
+    if takes_urls and ":" in path:
+        _native.absolute_location(os.fsencode(path))  # Its refusal names the URLs that work.
     _native.refuse_url(os.fsencode(path))
     return os.path.expanduser(path)  # noqa: PTH111 (Path would read "" as ".")
 

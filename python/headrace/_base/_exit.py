@@ -29,6 +29,21 @@ def _drain() -> None:
     _native.drain_at_exit()
 
 
+class _LastAtExit:
+    """Ends all requests to object stores, after the exit handlers of the program, which may save.
+
+    The interpreter frees the arguments of its exit handlers once all of them have run.
+    """
+
+    def __del__(self) -> None:
+        if "headrace._base._object_client" in sys.modules:
+            _drain()
+            _native.close_object_stores()
+
+
+atexit.register(id, _LastAtExit())
+
+
 def _check_at_child_exit(_module: object = None) -> None:
     """Adds the exit check to a `multiprocessing` child, whose `os._exit` skips `atexit`."""
     multiprocessing.util.Finalize(None, _finish_or_fail, exitpriority=-sys.maxsize)

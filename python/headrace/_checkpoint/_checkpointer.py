@@ -10,9 +10,10 @@ from typing import Any, Literal, Self, SupportsFloat
 
 from headrace import _native
 from headrace._base import _preemption, _signals
-from headrace._base._checks import expanded_path, one_of, printable, seconds, whole_number
+from headrace._base._checks import one_of, printable, seconds, whole_number
 from headrace._base._errors import RankError, UsageError
 from headrace._base._launcher import NotARankError
+from headrace._base._paths import as_path
 from headrace._checkpoint import _staging
 from headrace._checkpoint._keep import Keep
 from headrace._checkpoint._save_arguments import SaveFiles, attachments_as_bytes, metrics_as_floats
@@ -55,7 +56,8 @@ class Checkpointer:
     """Saves a job's state to a directory while training goes on, and restores it exactly.
 
     Args:
-        directory: Made at the first save. One writer holds it; any number may read.
+        directory: A folder, or a URL such as "s3://bucket/run". It is made at the first save. One
+            writer holds it; any number may read.
         keep: Which checkpoints stay. `None` deletes nothing, and 3 is `Keep(last=3)`.
         memory_budget: Bytes of host memory for staging; by default the size of the state.
         distributed: `False` saves from this process alone. Otherwise the job's ranks save together,
@@ -101,7 +103,7 @@ class Checkpointer:
         self._last_step = -1  # That of the latest save.
         self._not_a_rank: str | None = None  # The reason, if this process is a rank's child.
         self._native = _native.Checkpointer(
-            expanded_path("directory", directory),
+            as_path("directory", directory),
             None if keep is None else _native_keep(keep),
             memory_budget,
             None if distributed is None else bool(distributed),

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace import _native
-from headrace._base._checks import expanded_path, seconds
+from headrace._base._checks import seconds
 from headrace._base._errors import DamageError, Error, UsageError, warn_caller
+from headrace._base._paths import as_path, is_url
 from headrace._checkpoint import _open
 from headrace._checkpoint._open import Checkpoint
 from headrace._foreign import _runs
 
 # The directory is polled, because a network mount sends no notice of another machine's changes. A
 # pause is a hundredth of the wait so far, within these bounds in seconds.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+_PAUSES = 0.002, 0.1
+_STORE_PAUSES = 0.05, 2.0  # An object store charges for each request.
 # A pause is also long enough that polling takes no more than this share of a core.
 _POLLING_SHARE = 0.05
 # Each file is open twice, and a loop holds one checkpoint while it opens the next.
@@ -31,11 +33,10 @@ def follow(path: str | os.PathLike[str], timeout: float | None = None) -> Iterat
     `timeout` seconds in vain. The directory need not exist yet.
 
     On a local disk, a yielded checkpoint stays readable after retention has deleted it. Its space
-    is freed when the last reference to it goes.
+    is freed when the last reference to it goes. On NFS or in an object store, reading it then
+    raises a `DamageError` that says so.
     """
-    if not (text := expanded_path("path", path)):
-        raise UsageError("the path is empty")
-    run = Path(text).absolute()
+    run = as_path("path", path).absolute()
     if run.is_file() or _native.has_our_manifest(run):
         raise UsageError(f"{run} is not a run's directory; pass the one that holds the steps")
     limit = math.inf if timeout is None else seconds("timeout", timeout, may_be_zero=True)
@@ -48,6 +49,9 @@ class _Follower:
     def __init__(self, run: Path) -> None:
         formats = _native.DirectoryFormat.steps, _native.DirectoryFormat.hugging_face
         self._catalogs = [_native.Catalog(run, each) for each in formats]
+        self._run = run
+        self._shortest_pause, self._longest_pause = _STORE_PAUSES if is_url(run) else _PAUSES
+        self._settled_names: object = None  # What an object store held when it had nothing new.
         self._last = (-1, -1)  # The order of the checkpoint that was last yielded.
         self._warned: set[Path] = set()
         if not self._list() and (foreign := _runs.checkpoints_in(run)):
@@ -60,14 +64,29 @@ class _Follower:
         start = time.monotonic()
         while True:
             before = time.thread_time()
-            if opened := self._open_newer():
+            if opened := self._poll():
                 return opened
             waited = time.monotonic() - start
             if waited >= timeout:
                 return None
-            pause = min(max(waited / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            pause = min(max(waited / 100, self._shortest_pause), self._longest_pause)
             pause = max(pause, (time.thread_time() - before) / _POLLING_SHARE)
             time.sleep(min(pause, timeout - waited))
+
+    def _poll(self) -> Checkpoint | None:
+        if not is_url(self._run):
+            return self._open_newer()
+        # A listing reads every manifest, so it waits until a name or the run's head has changed.
+        with _native.CachedLookups():
+            names = list(self._run.iterdir()), _native.status(self._run / ".headrace/head")
+            if names == self._settled_names:
+                return None
+            opened = self._open_newer()
+            # A step that another tool is uploading becomes whole with no change to either.
+            listed = {each.folder for each in self._list() if not each.problem} - self._warned
+            steps = [each for each in names[0] if each.name.startswith(("step-", "checkpoint-"))]
+        self._settled_names = names if not opened and listed.issuperset(steps) else None
+        return opened
 
     def _open_newer(self) -> Checkpoint | None:
         """Opens the newest whole checkpoint that is newer than the last one, if there is any."""
@@ -83,6 +102,7 @@ class _Follower:
             try:
                 return self._take(each)
             except Error as error:
+                _native.CachedLookups.renew()
                 if _order_of(each) not in map(_order_of, self._list()):
                     return self._open_newer()  # The writer has just deleted or replaced it.
                 if not isinstance(error, DamageError):

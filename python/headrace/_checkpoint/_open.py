@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
-from headrace._base._checks import expanded_path, whole_number
+from headrace._base._checks import whole_number
 from headrace._base._errors import DamageError, UsageError, warn_caller
+from headrace._base._paths import as_path, is_url
 from headrace._checkpoint._step_folder import is_checkpoint
 from headrace._foreign import _layouts, _runs
 from headrace._framework import _frameworks
@@ -48,7 +49,8 @@ class Checkpoint:
         self._native = native
         self._lock = threading.RLock()  # The native checkpoint serves one thread at a time.
         # No checksum would tell if another tool saved over one of these files.
-        self._versions = {file: _version_of(file) for file in unchecked}
+        # An object store compares each object's ETag itself.
+        self._versions = {file: _version_of(file) for file in unchecked if not is_url(file)}
 
     def __repr__(self) -> str:
         return f"<headrace.Checkpoint {str(self.path)!r}, step {self.step}>"
@@ -123,10 +125,12 @@ def open(path: str | os.PathLike[str], step: int | None = None) -> Checkpoint:  
     that no rollback has abandoned. A checkpoint may also be a file of `torch.save`, a folder of
     `torch.distributed.checkpoint`, a safetensors file or a Hugging Face folder. None runs any code.
     """
-    if not (text := expanded_path("path", path)):
-        raise UsageError("the path is empty")
-    where = Path(text).absolute()
-    step = None if step is None else whole_number("step", step)
+    where = as_path("path", path).absolute()
+    with _native.CachedLookups():
+        return _open_at(where, None if step is None else whole_number("step", step))
+
+
+def _open_at(where: Path, step: int | None) -> Checkpoint:
     if where.name == "manifest.json" or _layouts.is_part_of_step(where):
         where = where.parent
     if is_checkpoint(where):
@@ -184,6 +188,7 @@ def _open_in_run(run: Path, step: int | None) -> Checkpoint:
                 raise DamageError(chosen.problem)
             opened = open_step(chosen.folder)
         except DamageError as error:
+            _native.CachedLookups.renew()
             if chosen.problem or chosen.folder.exists():
                 damage[chosen.folder] = str(error)
             continue

@@ -2,20 +2,26 @@
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from headrace import _native
 from headrace._base._errors import DamageError, Error, StorageError
+from headrace._base._paths import is_url
 
 Index = tuple[int, ...]
+# Takes an offset and a count, and returns fewer bytes only at the end of the file.
+ReadAt = Callable[[int, int], bytes]
 
 MAX_JSON_BYTES = 100_000_000  # This is also the limit that safetensors sets for a header.
+READS_AT_ONCE = 32
 _MAX_AXES = 64
 # PyTorch's name for each dtype, the manifest's name, and the size of an element.
 DTYPES = {
@@ -56,6 +62,7 @@ def parsing(path: Path) -> Iterator[None]:
 class File(NamedTuple):
     path: Path
     size: int
+    inode: int = 0  # In an object store, this differs for each version of the file.
 
     @classmethod
     def at(cls, path: Path) -> "File":
@@ -63,7 +70,7 @@ class File(NamedTuple):
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
                 raise ValueError("it is not a regular file")
-        return cls(path, status.st_size)
+        return cls(path, status.st_size, status.st_ino)
 
     @classmethod
     def named_by(cls, index: Path, name: str) -> "File":
@@ -72,9 +79,17 @@ class File(NamedTuple):
             raise ValueError(f"it lists {name!r}, which is not a plain file name")
         return cls.at(index.parent / name)
 
-    def read(self, offset: int, count: int) -> bytes:
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[ReadAt]:
+        if is_url(self.path):
+            yield _open_object(self).read
+            return
         with self.path.open("rb", buffering=0) as stream:
-            return read_exactly(stream.fileno(), offset, count, self.size)
+            yield lambda offset, count: os.pread(stream.fileno(), count, offset)
+
+    def read(self, offset: int, count: int) -> bytes:
+        with self.opened() as read_at:
+            return read_exactly(read_at, offset, count, self.size)
 
     def json(self) -> Any:
         with parsing(self.path):
@@ -83,10 +98,26 @@ class File(NamedTuple):
             return json.loads(self.read(0, self.size))
 
 
-def read_exactly(descriptor: int, offset: int, count: int, end: int) -> bytes:
+@functools.lru_cache(maxsize=1024)
+def _open_object(file: File) -> _native.StoredFile:
+    """Opens an object once, since that takes requests, and holds no descriptor."""
+    return _native.open_file(file.path)
+
+
+def map_reads(path: Path, read: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Calls `read` with each item. Where each call waits for an object store, many run at once."""
+    if not is_url(path):
+        return list(map(read, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(READS_AT_ONCE) as pool:
+        return list(pool.map(read, items))
+
+
+def read_exactly(read_at: ReadAt, offset: int, count: int, end: int) -> bytes:
     """Reads a range, which must lie before the offset `end`."""
     is_inside = 0 <= offset <= offset + count <= end
-    if not is_inside or len(data := os.pread(descriptor, count, offset)) < count:
+    if not is_inside or len(data := read_at(offset, count)) < count:
         raise ValueError(f"it is cut short, and lacks the {count} bytes from offset {offset}")
     return data
 

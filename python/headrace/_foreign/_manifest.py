@@ -1,11 +1,14 @@
 """Describes a parsed state to C++, which then reads it as it reads one of our checkpoints."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from headrace import _native
-from headrace._foreign._files import File, Location, Piece
+from headrace._base._errors import Error
+from headrace._base._paths import is_url
+from headrace._foreign._files import READS_AT_ONCE, File, Location, Piece, map_reads
 from headrace._foreign._trees import EMBEDDED, Shared, TreeBuilder
 from headrace._state._flatten import entry_name, to_json
 
@@ -48,7 +51,7 @@ class Manifest:
         locations = [piece.location for _, piece in self._piece_ids]
         entries = list(self._entries.values())
         return _native.open_foreign(
-            self._folder, step or 0, files, entries, embedded, _locator(locations)
+            self._folder, step or 0, files, entries, embedded, _locator(self._folder, locations)
         )
 
     def _name_of(self, file: File) -> str:
@@ -60,10 +63,23 @@ class Manifest:
         return file, number, piece.origin, piece.shape
 
 
-def _locator(locations: list[Location | Callable[[], Location]]) -> Callable[[int], Location]:
+def _locator(
+    folder: Path, locations: list[Location | Callable[[], Location]]
+) -> Callable[[int], Location]:
     def locate(number: int) -> Location:
         if not isinstance(location := locations[number], Location):
             location = locations[number] = location()
         return location
 
-    return locate
+    def locate_if_possible(number: int) -> None:
+        with contextlib.suppress(Error):  # It is raised again if the piece is needed.
+            locate(number)
+
+    def locate_with_next(number: int) -> Location:
+        """Also finds the pieces that follow, since each takes requests to an object store."""
+        if not isinstance(locations[number], Location):
+            following = range(number, min(number + READS_AT_ONCE, len(locations)))
+            map_reads(folder, locate_if_possible, following)
+        return locate(number)
+
+    return locate_with_next if is_url(folder) else locate

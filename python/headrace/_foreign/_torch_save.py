@@ -1,21 +1,26 @@
 """Parses what `torch.save` writes: a zip archive, or the plain sequence of its older format."""
 
+import contextlib
 import math
 import mmap
 import os
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from headrace._base._errors import UsageError
+from headrace._base._paths import is_url
 from headrace._foreign._files import (
     DTYPES,
     WIDTHS,
     File,
     Location,
+    ReadAt,
     StoredTensor,
+    map_reads,
     parsing,
     read_exactly,
     row_major_strides,
@@ -27,6 +32,7 @@ from headrace._foreign._pickles import MAX_PICKLE_BYTES, StandIn, name_of, unpic
 
 # An expanded tensor comes back dense, so a small file could otherwise ask for any amount of memory.
 _MOST_REPEATED_ELEMENTS = 1 << 26
+_MOST_OLD_PICKLE_BYTES = 64 << 20  # in an object store, where the file cannot be mapped
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STORAGE_DTYPES = {
     "UntypedStorage": "U8",
@@ -72,10 +78,10 @@ class _Storage:
 
 def load(file: File, start: int = 0, size: int | None = None) -> Any:
     """Returns the saved value, with stand-ins for its objects. It may be in a range of the file."""
-    with parsing(file.path), file.path.open("rb", buffering=0) as stream:
-        window = _Window(stream.fileno(), start, file.size if size is None else start + size)
+    with parsing(file.path), file.opened() as read_at:
+        window = _Window(read_at, start, file.size if size is None else start + size)
         if size is None and window.read(len(ZIP_START)) != ZIP_START:
-            return _load_old(file, stream.fileno())
+            return _load_old(file, read_at)
         return _load_zip(file, window)
 
 
@@ -142,8 +148,8 @@ def _storage_of(file: File, extents: dict[str, _Extent], identifier: Any) -> Any
 class _Window:
     """Shows a range of a file to `zipfile` as a whole file."""
 
-    def __init__(self, descriptor: int, start: int, end: int) -> None:
-        self.descriptor, self.start, self.end = descriptor, start, end
+    def __init__(self, read_at: ReadAt, start: int, end: int) -> None:
+        self.read_at, self.start, self.end = read_at, start, end
         self._at = start
 
     def tell(self) -> int:
@@ -160,14 +166,14 @@ class _Window:
         count = left if count < 0 else min(count, left)
         if count > MAX_PICKLE_BYTES:
             raise ValueError(f"its list of members takes {count} bytes")
-        data = os.pread(self.descriptor, count, self._at)
+        data = self.read_at(self._at, count)
         self._at += len(data)
         return data
 
     def extent_of(self, member: zipfile.ZipInfo) -> _Extent:
         """Finds a member's data. Only its local header tells how much padding comes first."""
         at = self.start + member.header_offset
-        header = read_exactly(self.descriptor, at, _LOCAL_HEADER.size, self.end)
+        header = read_exactly(self.read_at, at, _LOCAL_HEADER.size, self.end)
         signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header)
         offset = at + _LOCAL_HEADER.size + name_bytes + extra_bytes
         if signature != ZIP_START or offset + member.file_size > self.end:
@@ -179,7 +185,7 @@ class _Window:
         offset, size, crc = self.extent_of(member)
         if size > MAX_PICKLE_BYTES:
             raise ValueError(f"{member.filename} has {size} bytes, of at most {MAX_PICKLE_BYTES}")
-        content = read_exactly(self.descriptor, offset, size, self.end)
+        content = read_exactly(self.read_at, offset, size, self.end)
         if crc not in {None, zlib.crc32(content)}:
             raise ValueError(f"its member {member.filename} does not match its CRC-32")
         return content
@@ -198,16 +204,13 @@ def _load_zip(file: File, window: _Window) -> Any:
         raise UsageError(f"{file.path} has been compressed; {advice}")
     if "byteorder" in members and window.content_of(members["byteorder"]) != b"little":
         raise UsageError(f"{file.path} is big-endian; {advice}")
-    extents = {
-        name.removeprefix("data/"): window.extent_of(each)
-        for name, each in members.items()
-        if name.startswith("data/")
-    }
+    data = {k.removeprefix("data/"): v for k, v in members.items() if k.startswith("data/")}
+    extents = dict(zip(data, map_reads(file.path, window.extent_of, data.values()), strict=True))
     pickled = window.content_of(members["data.pkl"])
     return unpickle(pickled, 0, lambda identifier: _storage_of(file, extents, identifier))[0]
 
 
-def _load_old(file: File, descriptor: int) -> Any:
+def _load_old(file: File, read_at: ReadAt) -> Any:
     """Reads five pickles, which the storages follow, each after its number of elements."""
     extents: dict[str, _Extent] = {}
     widths: dict[str, int] = {}
@@ -218,16 +221,26 @@ def _load_old(file: File, descriptor: int) -> Any:
             widths.setdefault(storage.key, WIDTHS[storage.dtype])
         return storage
 
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as data:
+    with _start_of(file) as data:
         at, values = 0, []
         for _ in range(5):
             value, at = unpickle(data, at, persistent_load)
             values.append(value)
     _magic, _version, _machine, saved, keys = values
     for key in keys:
-        count = int.from_bytes(read_exactly(descriptor, at, 8, file.size), "little")
+        count = int.from_bytes(read_exactly(read_at, at, 8, file.size), "little")
         extents[key] = _Extent(at + 8, count * widths[key], None)
         at += 8 + extents[key].size
     if at > file.size:
         raise ValueError(f"it is cut short, and has {file.size} bytes instead of {at}")
     return saved
+
+
+@contextlib.contextmanager
+def _start_of(file: File) -> Iterator[Any]:
+    """Yields enough of a file for its pickles, whose length nothing states."""
+    if is_url(file.path):
+        yield file.read(0, min(file.size, _MOST_OLD_PICKLE_BYTES))
+        return
+    with file.path.open("rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data

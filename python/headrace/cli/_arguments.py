@@ -5,15 +5,15 @@ from pathlib import Path
 
 from humanfriendly import InvalidSize, parse_size
 
-from headrace._base._checks import expanded_path
 from headrace._base._errors import UsageError
+from headrace._base._paths import as_path
 
 
 def path(text: str) -> Path:
     if not text:  # most likely a variable that is not set
         raise argparse.ArgumentTypeError("the path is empty")
     try:
-        return Path(expanded_path("the path", text))
+        return as_path("the path", text)
     except UsageError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -44,5 +44,5 @@ def add_rank(parser: argparse.ArgumentParser) -> None:
 
 
 def add_checkpoint(parser: argparse.ArgumentParser, default_step: str) -> None:
-    parser.add_argument("path", type=path, help="a run's folder, or one checkpoint")
+    parser.add_argument("path", type=path, help="a run's folder or URL, or one checkpoint")
     parser.add_argument("--step", type=count, help=f"which step of a run (default: {default_step})")

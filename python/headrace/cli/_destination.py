@@ -8,22 +8,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace._base._errors import StorageError, UsageError
-from headrace._native import sync
+from headrace._base._paths import is_url
+from headrace._native import CachedLookups, copy_file, sync
 from headrace.cli._command_result import message_of
 
 
 def check_unused(target: Path) -> None:
-    if not os.path.lexists(target):
+    if not (target.exists() if is_url(target) else os.path.lexists(target)):
         return
     if not target.is_dir() or any(target.iterdir()):
         raise _already_exists(target)
-    if target.samefile(".") or target.resolve().is_mount():
+    if not is_url(target) and (target.samefile(".") or target.resolve().is_mount()):
         raise UsageError(f"{target} cannot be replaced; name a new folder in it")
 
 
 @contextlib.contextmanager
 def building(target: Path) -> Iterator[Path]:
     """Yields a folder to fill, which is synced and renamed to `target` if the block succeeds."""
+    if is_url(target):
+        with tempfile.TemporaryDirectory(prefix="headrace-export-") as local:
+            yield Path(local)
+            _upload(Path(local), target)
+        return
     final = target.resolve()
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
@@ -40,6 +46,18 @@ def building(target: Path) -> Iterator[Path]:
         raise  # it names its file
     except OSError as error:
         raise StorageError(error.errno, f"cannot make {target}: {message_of(error)}") from None
+
+
+def _upload(folder: Path, target: Path) -> None:
+    """Uploads the files. The configuration goes last, so no loader takes a part for the whole."""
+    CachedLookups.renew()
+    check_unused(target)
+    files = [each for each in folder.rglob("*") if each.is_file()]
+    with contextlib.ExitStack() as undo:
+        for file in sorted(files, key=lambda each: each.name.endswith("config.json")):
+            copy_file(file, uploaded := target / file.relative_to(folder))
+            undo.callback(uploaded.unlink, missing_ok=True)
+        undo.pop_all()
 
 
 def _move(folder: Path, final: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import DamageError, Error, StorageError, UsageError
+from headrace._base._paths import is_url
 from headrace._checkpoint._open import foreign_choice
 from headrace._checkpoint._step_folder import is_checkpoint
 from headrace.cli._command_result import CommandResult, NotFoundError, message_of
@@ -51,8 +52,9 @@ class CheckpointInfo:
 
     def is_gone(self) -> bool:
         """Whether it has been deleted or replaced since it was found."""
+        _native.CachedLookups.renew()
         if self.incomplete:
-            return not os.path.lexists(self.folder)
+            return not (self.folder.is_symlink() or self.folder.exists())
         return CheckpointInfo.at(self.folder).order != self.order or not is_checkpoint(self.folder)
 
 
@@ -82,6 +84,7 @@ def find(path: Path, step: int | None, warnings: list[str]) -> list[CheckpointIn
         # If a checkpoint was deleted meanwhile, the listing may have missed its successor.
         if len(found) == len(seen) and not search.saw_deletion:
             break
+        _native.CachedLookups.renew()
     if not found and search.errors:
         raise StorageError(search.errors[0])
     warnings += search.errors
@@ -221,15 +224,26 @@ def _not_found(path: Path) -> NotFoundError:
 
 def _subfolders(folder: Path) -> list[Path]:
     """Lists the subfolders to search, without hidden ones and steps that have been replaced."""
+    names = _folder_names_in_store(folder) if is_url(folder) else _folder_names_on_disk(folder)
+    passed_over = {f"{name}.replaced" for name in names} | {"lost+found"}
+    return [folder / name for name in sorted(names - passed_over) if not name.startswith(".")]
+
+
+def _folder_names_in_store(folder: Path) -> set[str]:
+    # The Trainer's private folder has no dot, and its unfinished steps already have manifests.
+    found = [each for each in folder.iterdir() if each.name != "_headrace" and each.is_dir()]
+    _native.prefetch([f"{each}/{name}" for each in found for name in ("", "manifest.json")])
+    return {each.name for each in found}
+
+
+def _folder_names_on_disk(folder: Path) -> set[str]:
     with os.scandir(folder) as entries:
-        names = {
+        return {
             each.name
             for each in entries
             # Unlike the entry's own test, this one takes a loop of links for no folder.
             if each.is_dir(follow_symlinks=False) or (each.is_symlink() and os.path.isdir(each))  # noqa: PTH112
         }
-    passed_over = {f"{name}.replaced" for name in names} | {"lost+found"}
-    return [folder / name for name in sorted(names - passed_over) if not name.startswith(".")]
 
 
 def _merge_links(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]]:
@@ -241,7 +255,10 @@ def _merge_links(root: Path, folders: list[Path]) -> dict[Path, tuple[Path, ...]
         names = by_target.setdefault(target, [])
         is_own = target == real_root / folder.relative_to(root)
         names.insert(0 if is_own else len(names), folder)
-    return {own: tuple(filter(Path.is_symlink, others)) for own, *others in by_target.values()}
+    return {
+        own: tuple(each for each in others if each.is_symlink())
+        for own, *others in by_target.values()
+    }
 
 
 def _of_step(found: list[CheckpointInfo], step: int, path: Path) -> list[CheckpointInfo]:

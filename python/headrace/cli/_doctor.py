@@ -11,6 +11,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import Error, UsageError
+from headrace._base._paths import is_url
 from headrace._runtime import _devices
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult, Status, message_of
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> CommandResult:
         "storage": storage,
     }
     warnings = []
-    if storage.get("checkpoints_that_fit", 2) < 2:
+    if storage.get("checkpoints_that_fit") in {0, 1}:
         warnings.append("there is no room for two checkpoints, and even keep=1 needs that")
     status = Status.FAILED if "problem" in storage else Status.OK
     return CommandResult(report, table(_rows(report)), status, warnings)
@@ -53,6 +54,8 @@ def run(arguments: argparse.Namespace) -> CommandResult:
 
 def _nearest_folder(path: Path) -> Path:
     """Returns `path`, or its nearest existing parent if the run has not created it yet."""
+    if is_url(path):
+        return path
     path = path.absolute()
     nearest = next(each for each in (path, *path.parents) if os.path.lexists(each))
     if not nearest.is_dir():
@@ -102,10 +105,10 @@ def _opens(backend: str) -> bool | str:
 
 
 def _storage(directory: Path, size: int, sample: int) -> dict[str, Any]:
-    free = shutil.disk_usage(directory).free
+    free = None if is_url(directory) else shutil.disk_usage(directory).free
     report = {"path": str(directory), "free_bytes": free, "checkpoint_bytes": size}
     # Two samples are there at once, and a job that is running here needs room too.
-    sample = max(1, min(sample, size, free // 8))
+    sample = max(1, min(sample, size, size if free is None else free // 8))
     try:
         speed = sample / seconds_per_save(directory, sample)
     except OSError as error:
@@ -114,7 +117,7 @@ def _storage(directory: Path, size: int, sample: int) -> dict[str, Any]:
         "sample_bytes": sample,
         "bytes_per_second": round(speed),
         "seconds_per_checkpoint": size / speed,
-        "checkpoints_that_fit": free // size,
+        "checkpoints_that_fit": None if free is None else free // size,
     }
 
 
@@ -134,7 +137,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for library, availability in report["collectives"].items():
         yield f"  {library}", "found" if availability is True else f"no: {availability}"
     yield "Storage", storage["path"]
-    yield "  free", size_text(storage["free_bytes"])
+    if storage["free_bytes"] is not None:
+        yield "  free", size_text(storage["free_bytes"])
     if "problem" in storage:
         yield "  speed", storage["problem"]
         return
@@ -142,4 +146,5 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "  speed", f"{speed}/s, in saves of {sample}"
     seconds, fit = storage["seconds_per_checkpoint"], storage["checkpoints_that_fit"]
     every = f"{seconds:.2g}" if seconds < 10 else f"{seconds:,.0f}"
-    yield f"  {size_text(storage['checkpoint_bytes'])}", f"one every {every} s, and room for {fit}"
+    room = "" if fit is None else f", and room for {fit}"
+    yield f"  {size_text(storage['checkpoint_bytes'])}", f"one every {every} s{room}"

@@ -44,7 +44,9 @@ def foreign_report(path: Path) -> dict[str, Any]:
         native, step, _ = read_foreign(path)
     except Error as error:
         return place | {"state": state_after(error), "problem": message_of(error)}
-    saved = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
+    # A folder in an object store has no time of its own.
+    time = path.stat().st_mtime or max((each.stat().st_mtime for each in path.glob("*")), default=0)
+    saved = datetime.fromtimestamp(time).astimezone()
     return place | {
         "state": "foreign",
         "step": step,

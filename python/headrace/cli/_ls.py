@@ -8,6 +8,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import Error
+from headrace._base._paths import is_url
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult, message_of, state_after, worst_of
 from headrace.cli._discovery import (
@@ -53,6 +54,7 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
         size = _bytes_in(found.folder)
         saved = datetime.fromtimestamp((found.folder / "manifest.json").stat().st_mtime)
     except FileNotFoundError:
+        _native.CachedLookups.renew()
         return None
     return {
         **place,
@@ -67,6 +69,8 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
 
 
 def _bytes_in(folder: Path) -> int:
+    if is_url(folder):
+        return sum(each.stat().st_size for each in folder.rglob("*"))
     # Strings take half the time of `Path` objects.
     paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     return sum(map(os.path.getsize, filter(os.path.isfile, paths)))

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from headrace import _native
 from headrace._base._errors import Error, UsageError
 from headrace.cli._command_result import CommandResult, Status, message_of, status_of
 from headrace.cli._terminal import escaped
@@ -60,7 +61,8 @@ def _run(words: list[str]) -> int:
     as_json = "--json" in words  # This is needed even if parsing fails.
     try:
         arguments = _parser(words).parse_args(words)
-        result: CommandResult = arguments.run(arguments)
+        with _native.CachedLookups():
+            result: CommandResult = arguments.run(arguments)
     except (Error, OSError, MemoryError) as error:
         _print_error(message_of(error))
         if as_json:

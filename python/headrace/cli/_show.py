@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace import _native
+from headrace._base._paths import as_path
 from headrace._state._collector import collector_paused
 from headrace.cli import _arguments
 from headrace.cli._command_result import CommandResult
@@ -59,7 +60,7 @@ def _lines(
 ) -> Iterator[str]:
     files = report["files"]
     heading = {
-        "folder" if Path(report["path"]).is_dir() else "file": report["path"],
+        "folder" if as_path("path", report["path"]).is_dir() else "file": report["path"],
         "step": report["step"],
         "ranks": report["ranks"],
         "size": size_text(sum(each["bytes"] for each in files)),

@@ -51,7 +51,8 @@ def copy_sidecar_files(
         ]
         for path in loose:
             (folder / path).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / path, folder / path)
+            with (source / path).open("rb") as original, (folder / path).open("wb") as copy:
+                shutil.copyfileobj(original, copy, 8 << 20)
     except FileNotFoundError as error:
         raise DamageError(f"{error.filename} was deleted while it was being copied") from None
     if not source.is_dir():  # a listing that was cut short raises nothing

@@ -67,7 +67,7 @@ void Aliases::check_name(const Path& name) const {
 }
 
 void Aliases::mark(std::int64_t step) const {
-  std::ignore = attempt([&] { std::ignore = storage_.create(mark_of(step), 0, Io::buffered); });
+  std::ignore = attempt([&] { storage_.write_file(mark_of(step), {}); });
 }
 
 void Aliases::unmark(std::int64_t step) const {

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "checkpoint/repository/lineage.h"
+#include "storage/url.h"
 
 namespace headrace {
 namespace {
@@ -17,7 +18,7 @@ namespace {
 // ends it. It may hold NaN, which a parser would refuse.
 bool is_finished_stock_step(const Path& folder) {
   std::string state;
-  std::ignore = attempt([&] {
+  probe([&] {
     const auto file = storage_for(folder).open(folder / trainer_state_name);
     state = file->read_start(file->size().value_or(0));
   });
@@ -74,6 +75,7 @@ std::int64_t newest_sequence(const std::vector<StepInfo>& listed) {
 
 void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
   const Storage& storage = storage_for(directory);
+  const CachedLookups scope;
   Heads heads;
   // In this order, a run's head is usually the first of its steps, and the only one to be copied.
   for (const StepInfo& each : listed | std::views::reverse) {
@@ -81,7 +83,7 @@ void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
   }
   for (const DirectoryFormat format : {DirectoryFormat::steps, DirectoryFormat::hugging_face}) {
     // Without the record, the checkpoints themselves still show the rollback.
-    std::ignore = attempt([&] {
+    probe([&] {
       const Path record = directory / NameFormat(format).private_folder() / rollback_name;
       if (!storage.status(record)) return;
       heads.add(parse_summary(storage.open(record)->read_start(2 << 20)));
@@ -93,7 +95,8 @@ void mark_abandoned(const Path& directory, std::vector<StepInfo>& listed) {
 std::vector<StepInfo> Catalog::list_steps(bool checks_known) {
   std::optional<std::vector<StepInfo>> listed;
   std::set<std::string> suspects;
-  while (!listed) listed = try_to_list(checks_known, suspects);
+  const CachedLookups scope;
+  while (!(listed = try_to_list(checks_known, suspects))) CachedLookups::renew();
   place_stock_steps(*listed);
   // The keys are sorted apart from the steps, which are slow to move.
   std::vector<std::tuple<std::int64_t, std::int64_t, StepInfo*>> order;
@@ -108,6 +111,15 @@ std::vector<StepInfo> Catalog::list_steps(bool checks_known) {
   return sorted;
 }
 
+void Catalog::prefetch_manifests(const std::vector<std::string>& names, bool checks_known) const {
+  std::vector<Path> manifests;
+  for (const std::string& name : names) {
+    if (names_.step_named(name) && (checks_known || !known_.contains(name)))
+      manifests.push_back(root_ / name / manifest_name);
+  }
+  storage_for(root_).prefetch(manifests);
+}
+
 std::optional<std::vector<StepInfo>> Catalog::try_to_list(bool checks_known,
                                                           std::set<std::string>& suspects) {
   const Storage& storage = storage_for(root_);
@@ -115,24 +127,25 @@ std::optional<std::vector<StepInfo>> Catalog::try_to_list(bool checks_known,
   const std::unordered_set<std::string_view> present(names.begin(), names.end(), names.size());
   std::erase_if(known_, [&](const auto& each) { return !present.contains(each.first); });
 
+  if (is_url(root_)) prefetch_manifests(names, checks_known);
+
   std::vector<StepInfo> listed;
   listed.reserve(names.size());
   for (const std::string& name : names) {
-    const bool replaced = name.ends_with(replaced_suffix);
-    const std::string stem = name.substr(0, name.size() - (replaced ? replaced_suffix.size() : 0));
+    const std::string_view stem = name_stood_for(name);
     const auto step = names_.step_named(stem);
-    if (!step || (replaced && present.contains(stem))) continue;
+    if (!step || (stem != name && (present.contains(stem) || is_unfinished_upload(root_ / name))))
+      continue;
     std::optional<FileStatus> manifest;
     if (const auto known = known_.find(name); known != known_.end()) {
-      if (checks_known)
-        std::ignore = attempt([&] { manifest = storage.status(known->second.manifest); });
+      if (checks_known) probe([&] { manifest = storage.status(known->second.manifest); });
       if (!checks_known || known->second.status == manifest) {
         listed.push_back(known->second.info);
         continue;
       }
       known_.erase(known);
     } else {
-      std::ignore = attempt([&] { manifest = storage.status(root_ / name / manifest_name); });
+      probe([&] { manifest = storage.status(root_ / name / manifest_name); });
     }
 
     StepInfo found{*step, root_ / name};

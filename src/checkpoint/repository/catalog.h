@@ -56,6 +56,7 @@ class Catalog {
   // Returns nothing if a folder moved meanwhile, since its successor may then have been missed.
   std::optional<std::vector<StepInfo>> try_to_list(bool checks_known,
                                                    std::set<std::string>& suspects);
+  void prefetch_manifests(const std::vector<std::string>& names, bool checks_known) const;
   [[nodiscard]] StepMetadata summary_in(const Folder& folder, std::int64_t step) const;
 
   Path root_;

@@ -65,8 +65,7 @@ bool is_checkpoint_folder_name(std::string_view name) {
 
 std::string start_of(const Path& file) {
   std::string start;  // This stays empty for a folder or an unreadable file.
-  std::ignore = attempt(
-      [&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
+  probe([&] { start = storage_for(file).open(file)->read_start(SafetensorsHeader::probe_bytes); });
   return start;
 }
 
@@ -93,7 +92,7 @@ bool starts_as_another_tools(const Path& file, bool is_manifest) {
 
 std::optional<Path> search_below(const Path& folder, int depth) {
   std::vector<std::string> names;
-  std::ignore = attempt([&] { names = storage_for(folder).list(folder); });
+  probe([&] { names = storage_for(folder).list(folder); });
   std::ranges::sort(names);
   for (const std::string& name : names) {
     Path path = folder / name;

@@ -8,12 +8,19 @@
 #include <tuple>
 
 #include "headrace/directory_format.h"
+#include "storage/storage.h"
 
 namespace headrace {
 
 // Where a store cannot exchange two names, a step's old folder waits under this suffix while the
 // new one takes its place.
 inline constexpr std::string_view replaced_suffix = ".replaced";
+// Returns the name that a folder stands for while no folder has that name. It is the folder's own,
+// unless the step was being replaced, or is a copy of an object store's: see `upload_infix`.
+inline std::string_view name_stood_for(std::string_view name) {
+  if (name.ends_with(replaced_suffix)) return name.substr(0, name.size() - replaced_suffix.size());
+  return name.substr(0, name.find(upload_infix));
+}
 // A file in the private folder with the summary of the latest commit that abandoned others. It
 // keeps them abandoned if that commit is later damaged or deleted.
 inline constexpr const char* rollback_name = "rollback";

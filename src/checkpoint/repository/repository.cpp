@@ -23,6 +23,7 @@ Repository::Repository(const Path& root, NameFormat names, RetentionPolicy reten
       catalog_(root, names) {}
 
 void Repository::continue_from(const Path& folder) {
+  const CachedLookups scope;
   // A stock checkpoint has no manifest, and only its directory gives it a place in a history.
   History history;
   if (has_our_manifest(folder)) {
@@ -56,6 +57,8 @@ void Repository::lock() {
 }
 
 void Repository::check_save(std::int64_t step, const CommitOptions& options) {
+  // The caller waits for this, so in an object store it makes no request once the lock is held.
+  const auto scope = CachedLookups::of_any_age();
   const bool was_locked = folders_.has_value();
   lock();
   const auto refusal = attempt([&] {
@@ -73,6 +76,7 @@ void Repository::check_save(std::int64_t step, const CommitOptions& options) {
 StepMetadata Repository::commit(const Path& temporary, Manifest manifest,
                                 const CommitOptions& options) {
   const timeline::Span span("commit");
+  const auto scope = CachedLookups::of_any_age();
   StepMetadata& head = manifest.summary;
   folders_->check_target(head.step);
   place(head, catalog_.list());
@@ -100,7 +104,9 @@ void Repository::place(StepMetadata& head, const std::vector<StepInfo>& listed) 
 }
 
 void Repository::publish(const Path& temporary, std::int64_t step, std::string_view manifest) {
-  if (has_pin(path_of(step))) storage_.write_file(temporary / pin_name, {});
+  const auto scope = CachedLookups::of_any_age();
+  if (storage_.exists(path_of(step)) && is_pinned(step))
+    storage_.write_file(temporary / pin_name, {});
   storage_.write_file(temporary / manifest_name, manifest);
   storage_.sync_folder(temporary);
   catalog_.forget(step);
@@ -124,6 +130,7 @@ void Repository::guard_last_good(const StepMetadata& head, const std::vector<Ste
 
 void Repository::apply_aliases_and_retention(const StepMetadata& head,
                                              const CommitOptions& options) {
+  const auto scope = CachedLookups::of_any_age();
   if (!options.aliases.names.empty()) {
     Aliases(root_).update(options.aliases, path_of(head.step), *folders_);
     remove_steps_without_aliases();
@@ -142,7 +149,14 @@ void Repository::apply_aliases_and_retention(const StepMetadata& head,
 // Only now is the pin looked for: a store charges for each request, and a network mount remembers
 // that a name was missing.
 bool Repository::expire(std::int64_t step) {
-  return !has_pin(path_of(step)) && folders_->remove_if_possible(step);
+  const auto scope = CachedLookups::of_any_age();
+  return !is_pinned(step) && folders_->remove_if_possible(step);
+}
+
+// Any process may pin, so even the writer has to ask the store.
+bool Repository::is_pinned(std::int64_t step) const {
+  const auto scope = CachedLookups::from_now();
+  return has_pin(path_of(step));
 }
 
 // If the commit of `head` began a rollback, this stores that fact: see `rollback_name`.
@@ -182,6 +196,7 @@ void Repository::remove_steps_without_aliases() {
 
 template <typename Work>
 void Repository::with_lock(const Work& work) {
+  const CachedLookups scope;
   const bool was_locked = folders_.has_value();
   lock();
   const auto failure = attempt([&] {
@@ -198,6 +213,7 @@ void Repository::remove(std::int64_t step) {
 }
 
 std::optional<StepInfo> Repository::find(std::int64_t step) const {
+  const CachedLookups scope;
   for (const NameFormat names : {names_, NameFormat(DirectoryFormat::hugging_face)}) {
     for (StepInfo& each : Catalog(root_, names).list()) {
       if (each.step == step) return std::move(each);

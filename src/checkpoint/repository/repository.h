@@ -76,6 +76,7 @@ class Repository {
   void guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed);
   void record_rollback(const StepMetadata& head, const std::vector<StepInfo>& listed);
   void remove_steps_without_aliases();
+  [[nodiscard]] bool is_pinned(std::int64_t step) const;
   [[nodiscard]] std::optional<StepInfo> find(std::int64_t step) const;
 
   const Storage& storage_;

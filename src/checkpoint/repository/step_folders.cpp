@@ -64,6 +64,7 @@ StepFolders::StepFolders(const Path& root, NameFormat names)
       names_(names),
       private_(root / names.private_folder()),
       lock_(storage_.lock(private_)) {
+  const CachedLookups scope;
   finish_replacements();
 }
 
@@ -103,6 +104,7 @@ void StepFolders::refuse_without_lock() const {
 }
 
 Path StepFolders::begin(std::int64_t step) {
+  const auto scope = CachedLookups::of_any_age();
   // This frees what a killed job left. A failure must not stop the save, and the call after the
   // save will report it.
   std::ignore = attempt([this] { collect_garbage(); });
@@ -110,7 +112,7 @@ Path StepFolders::begin(std::int64_t step) {
   Path folder = private_ / text(saving_prefix, "-", names_.folder_name(step), "-", std::hex,
                                 source(), source());
   try {
-    storage_.make_folder(folder);
+    storage_.make_draft(folder, folder_of(step));
   } catch (const Error& error) {
     // The name is unique, so EEXIST means that NFS has sent the request twice.
     if (error.system_code() != EEXIST) throw;
@@ -155,11 +157,17 @@ void StepFolders::replace(const Path& temporary, std::int64_t step) {
 
 void StepFolders::finish_replacements() {
   for (const std::string& name : storage_.list(root_)) {
-    if (!name.ends_with(replaced_suffix)) continue;
-    const auto step = names_.step_named(name.substr(0, name.size() - replaced_suffix.size()));
+    const std::string_view stem = name_stood_for(name);
+    if (stem == name) continue;
+    const auto step = names_.step_named(stem);
     if (!step || storage_.type(root_ / name) != FileType::directory || !is_step(root_ / name))
       continue;
     const Path target = folder_of(*step);
+    // Of two uploads of one step, either may be the later.
+    if (!name.ends_with(replaced_suffix) &&
+        (storage_.exists(target) || is_unfinished_upload(root_ / name))) {
+      continue;
+    }
     storage_.rename(root_ / name, storage_.exists(target) ? removal_path(*step) : target);
   }
 }
@@ -194,6 +202,7 @@ void StepFolders::discard(const Path& folder) {
 void StepFolders::collect_garbage() {
   // Without the lock, the temporary folders may belong to another writer.
   if (!lock_->is_held()) return;
+  const CachedLookups scope;
   finish_replacements();
   std::exception_ptr first_failure;
   for (const std::string& name : storage_.list(private_)) {
@@ -229,6 +238,7 @@ void StepFolders::collect_garbage() {
 // folder is only a version that was replaced. Its pin then goes before any of its files do, so a
 // folder that is partly deleted never comes back.
 bool StepFolders::put_back_if_pinned(const Path& folder, std::int64_t step) {
+  const auto scope = CachedLookups::from_now();
   if (!has_pin(folder)) return false;
   if (storage_.exists(folder_of(step))) {
     remove_pin(folder);
@@ -240,11 +250,8 @@ bool StepFolders::put_back_if_pinned(const Path& folder, std::int64_t step) {
 }
 
 void StepFolders::delete_files(const Path& folder, std::int64_t step) {
-  for (const std::string& name : our_files_in(storage_, folder)) {
-    // The manifest has to stay for as long as it is needed to tell our files from the user's.
-    if (storage_.type(folder / name) != FileType::directory && !storage_.remove(folder / name))
-      return;
-  }
+  // The manifest has to stay for as long as it is needed to tell our files from the user's.
+  if (!storage_.remove_files(folder, our_files_in(storage_, folder))) return;
   for (const std::string& name : storage_.list(folder)) {
     if (is_deleted_but_open(name)) storage_.remove(folder / name);
   }

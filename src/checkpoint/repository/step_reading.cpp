@@ -33,6 +33,7 @@ Manifest manifest_in(const Folder& folder) try {
 }
 
 StepMetadata summary_of(const Path& folder) try {
+  const CachedLookups scope;
   return parse_summary(read_manifest(*storage_for(folder).open_folder(folder)));
 } catch (const Error& error) {
   rethrow_with_path(folder / manifest_name, error);
@@ -42,8 +43,7 @@ bool is_our_safetensors(const Path& path) {
   if (!path.native().ends_with(safetensors_suffix)) return false;
   // This stays empty for an unreadable file, which is then not known to be ours.
   std::string start;
-  std::ignore = attempt(
-      [&] { start = storage_for(path).open(path)->read_start(SafetensorsHeader::probe_bytes); });
+  probe([&] { start = storage_for(path).open(path)->read_start(SafetensorsHeader::probe_bytes); });
   return SafetensorsHeader::is_ours(start);
 }
 
@@ -57,13 +57,19 @@ bool was_checkpoint(const Path& folder) {
 
 bool has_our_manifest(const Path& folder) {
   std::string start;
-  std::ignore = attempt([&] {
+  probe([&] {
     start = storage_for(folder).open(folder / manifest_name)->read_start(manifest_prefix.size());
   });
   return start == manifest_prefix;
 }
 
+bool is_unfinished_upload(const Path& folder) {
+  return folder.filename().native().find(upload_infix) != std::string::npos &&
+         !storage_for(folder).exists(folder / manifest_name);
+}
+
 bool looks_like_checkpoint(const Path& folder) {
+  const CachedLookups scope;
   if (NameFormat().step_named(folder.filename().native())) return was_checkpoint(folder);
   return std::ranges::any_of(storage_for(folder).list(folder), [&](const std::string& name) {
     return is_our_safetensors(folder / name);
@@ -78,7 +84,11 @@ void rethrow_with_path(const Path& file, const Error& error) {
   const int code = error.system_code();
   const bool lost = code == ENOENT || code == EIO || code == EBADMSG || code == EUCLEAN ||
                     code == ELOOP || code == ESTALE || code == ENXIO;
-  throw Error(lost ? Kind::damaged : error.kind(), error.what(), code);
+  // On NFS and in an object store, a file does not outlive its deletion.
+  const std::string_view advice =
+      "; if retention has deleted the step, read a newer one, or pin a step before you read it";
+  const bool advises = code == ESTALE && !std::string_view(error.what()).ends_with(advice);
+  throw Error(lost ? Kind::damaged : error.kind(), text(error.what(), advises ? advice : ""), code);
 }
 
 }  // namespace headrace

@@ -24,6 +24,8 @@ bool is_our_safetensors(const Path& path);
 bool has_our_manifest(const Path& folder);
 // Returns whether a folder with a step's name is a checkpoint of ours, even a damaged one.
 bool was_checkpoint(const Path& folder);
+// Returns whether the folder is a copy of an upload to an object store that never finished.
+bool is_unfinished_upload(const Path& folder);
 // Returns whether a folder of any name has other signs of being ours than its manifest.
 bool looks_like_checkpoint(const Path& folder);
 

@@ -12,6 +12,7 @@
 #include "checkpoint/repository/foreign.h"
 #include "checkpoint/repository/name_format.h"
 #include "checkpoint/repository/step_reading.h"
+#include "storage/url.h"
 
 namespace headrace {
 namespace {
@@ -50,7 +51,7 @@ Unlisted foreign_checkpoint(const Path& path, const Path& file) {
 
 Unlisted renamed_checkpoint(const Path& folder) {
   std::optional<std::int64_t> step;
-  std::ignore = attempt([&] { step = summary_of(folder).step; });
+  probe([&] { step = summary_of(folder).step; });
   std::string remedy = "its manifest is damaged";
   if (storage_for(folder).status(folder / trainer_state_name)) {
     remedy = "resume it with hr.transformers.Trainer";
@@ -105,7 +106,7 @@ std::optional<Unlisted> examine(const Path& path) {
     const bool is_foreign = step || (name != manifest_name && is_foreign_checkpoint_file(path));
     return is_foreign ? std::optional(foreign_checkpoint(path, path)) : std::nullopt;
   }
-  const bool is_listed = (step || name.ends_with(replaced_suffix)) && was_checkpoint(path);
+  const bool is_listed = (step || name_stood_for(name) != name) && was_checkpoint(path);
   if (is_listed || name.starts_with('.')) return std::nullopt;
   if (!step && (has_our_manifest(path) || looks_like_checkpoint(path)))
     return renamed_checkpoint(path);
@@ -130,8 +131,14 @@ std::optional<Unlisted> examine(const Path& path) {
 }  // namespace
 
 std::vector<Unlisted> find_unlisted(const Path& directory) {
+  const CachedLookups scope;
   std::vector<std::string> names = storage_for(directory).list(directory);
   std::ranges::sort(names);
+  if (is_url(directory)) {
+    std::vector<Path> folders;
+    for (const std::string& name : names) folders.push_back(directory / name / "");
+    storage_for(directory).prefetch(folders);
+  }
   std::vector<Unlisted> all;
   for (const std::string& name : names) {
     try {

@@ -25,6 +25,7 @@ std::string abandonment_of(const StepInfo& listed) {
 }  // namespace
 
 Candidate CandidateSelector::next() {
+  const CachedLookups scope;
   if (!options_.folder.empty()) return named_folder();
   storage_for(root_).refuse_dangling_link(root_);
   const std::vector<StepInfo> listed = repository_.list();

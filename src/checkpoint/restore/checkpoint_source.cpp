@@ -153,7 +153,14 @@ CheckpointSource::CheckpointSource(std::unique_ptr<Folder> folder, Manifest mani
   open_files();
 }
 
+void CheckpointSource::prefetch_files() const {
+  std::vector<std::string> names;
+  for (const FileRecord& file : manifest().files) names.push_back(file.name);
+  folder_->prefetch(names);
+}
+
 void CheckpointSource::open_files() {
+  if (keeps_files_open()) prefetch_files();
   // A file that cannot be opened now fails again, and throws, if it is needed.
   for (std::size_t i = 0; keeps_files_open() && i < files_.size(); ++i)
     std::ignore = attempt([&] { open(i); });
@@ -176,6 +183,7 @@ std::unique_ptr<ChecksummedFile> CheckpointSource::checksums_of(std::size_t inde
 
 void CheckpointSource::hold_files() {
   holds_files_ = true;
+  prefetch_files();
   for (std::size_t i = 0; i < files_.size(); ++i) open(i);
   for (const auto& file : files_) file->check_size_and_header();
 }

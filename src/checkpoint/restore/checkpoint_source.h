@@ -132,6 +132,7 @@ class CheckpointSource {
   std::function<ChunkSet(const ItemsByFile&, std::span<const Stream>)> read_shared;
 
  private:
+  void prefetch_files() const;
   void open_files();
   Metadata::Fetch fetcher();
   std::string read_metadata(MetadataRange range);

@@ -85,7 +85,7 @@ class RestoreOperation {
     std::optional<StepMetadata> seen;
     const auto sees_the_same = [&] {
       if (!candidate.exists) return repository_.list().empty();
-      attempt([&] { seen = summary_of(root_ / candidate.folder); });
+      probe([&] { seen = summary_of(root_ / candidate.folder); });
       return seen && seen->sequence == candidate.sequence;
     };
     if (await_visible(sees_the_same, visibility_limit(root_ == candidate.root, options_.timeout)))

@@ -15,6 +15,7 @@ void FileSetWriter::start(const Path& folder, const Task& made,
                                                 .run = [this, &folder] { open_files(folder); },
                                                 .holds = holds,
                                                 .name = "open files"});
+  stager.on_failure = [this] { cancel_files(); };
   stager.start(
       resources_, [this, holds](StagedBlock staged) { write_when_ready(std::move(staged), holds); },
       holds);
@@ -29,12 +30,28 @@ void FileSetWriter::open_files(const Path& folder) {
                         simd::kernels().checksum(header.data(), header.size()), file.bytes,
                         stager.chunk_bytes()});
 
-    const std::uint64_t room = header.size() + round_up(file.bytes, io_alignment);
-    files_.push_back(storage_for(folder).create(folder / file.name, room, Io::direct));
+    auto made =
+        storage_for(folder).create(folder / file.name, header.size() + file.bytes, Io::direct);
     const Pages aligned(header.size());
     std::memcpy(aligned.data(), header.data(), header.size());
-    files_.back()->write(aligned.data(), header.size(), 0);
+    made->write(aligned.data(), header.size(), 0);
+    const std::scoped_lock lock(files_mutex_);
+    if (is_cancelled_) made->cancel();
+    files_.push_back(std::move(made));
   }
+}
+
+// An upload keeps the blocks that follow a missing one, and the stager would wait for them for
+// ever.
+void FileSetWriter::cancel_files() {
+  const std::scoped_lock lock(files_mutex_);
+  is_cancelled_ = true;
+  for (const auto& file : files_) file->cancel();
+}
+
+std::vector<std::unique_ptr<WritableFile>> FileSetWriter::take_files() {
+  const std::scoped_lock lock(files_mutex_);
+  return std::exchange(files_, {});
 }
 
 void FileSetWriter::write_when_ready(StagedBlock staged, const std::shared_ptr<const void>& holds) {
@@ -43,11 +60,18 @@ void FileSetWriter::write_when_ready(StagedBlock staged, const std::shared_ptr<c
         .name = "write",
         .bytes = staged.range.end - staged.range.begin};
   op.after.push_back(opened_);
-  op.run = [this, staged = std::move(staged)] {
+  // The op does not run if a copy into the block has failed.
+  const std::shared_ptr<bool> is_written(new bool(false), [this, holds](const bool* written) {
+    if (!*written) cancel_files();
+    delete written;
+  });
+  op.run = [this, is_written, staged = std::move(staged)] {
     stager.checksum_device_bytes(staged);
     const FileRange& range = staged.range;
-    files_[range.file]->write(staged.block->data(), round_up(range.end - range.begin, io_alignment),
-                              records_[range.file].header_bytes + range.begin);
+    files_[range.file]->write_shared(staged.block->data(),
+                                     round_up(range.end - range.begin, io_alignment),
+                                     records_[range.file].header_bytes + range.begin, staged.block);
+    *is_written = true;
   };
   const std::scoped_lock lock(mutex_);
   writes_.push_back(
@@ -61,7 +85,7 @@ void FileSetWriter::settle() {
 }
 
 std::vector<FileRecord> FileSetWriter::finish() {
-  const auto files = std::move(files_);
+  const auto files = take_files();
   opened_.wait();
   for (const Task& write : writes_) write.wait();
   stager.verify();

@@ -32,18 +32,22 @@ class FileSetWriter {
   // Syncs the files and returns their records, or throws the first failure. Call `settle` first.
   std::vector<FileRecord> finish();
   // Closes the files of a failed save, because a network mount cannot delete an open file.
-  void close_files() { files_.clear(); }
+  void close_files() { take_files(); }
 
   Stager stager;
 
  private:
   void open_files(const Path& folder);
+  void cancel_files();
+  std::vector<std::unique_ptr<WritableFile>> take_files();
   // Queues the write of a block. It may be called on any thread.
   void write_when_ready(StagedBlock staged, const std::shared_ptr<const void>& holds);
 
   SaveResources& resources_;
   std::vector<FileRecord> records_;
+  std::mutex files_mutex_;  // The writes need none, since they follow `opened_`.
   std::vector<std::unique_ptr<WritableFile>> files_;
+  bool is_cancelled_ = false;
   Task opened_;
 
   std::mutex mutex_;

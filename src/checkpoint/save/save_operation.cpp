@@ -71,8 +71,8 @@ SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given
   if (!save_options_.stats) save_options_.stats = std::make_shared<SaveStats>();
   prepare_to_read(plan, save_options_.devices);
   if (context.coordinator.size() == 1) {
-    const auto& [writers, needs_several_files] = context.resources.parallelism;
-    if (needs_several_files) plan.spread_over(writers, smallest_split_bytes, save_options_.files);
+    if (const auto& parallelism = context.resources.parallelism; parallelism.needs_several_files)
+      plan.spread_over(parallelism.writers, smallest_split_bytes, save_options_.files);
     unique_writer_.emplace(std::move(plan), save_options_.devices, context.options,
                            context.resources);
     return;

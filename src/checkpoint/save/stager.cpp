@@ -70,7 +70,40 @@ Stager::Stager(SavePlan plan, std::span<const DeviceUse> uses, const Checkpointe
   block_bytes_ = devices_.empty() ? resources.staging.host_block_bytes()
                                   : resources.staging.pinned_block_bytes(bytes);
   cut_ranges(options.memory_budget, other_stager_bytes);
-  if (!devices_.empty()) order_ranges();
+  if (resources.parallelism.needs_order && options.memory_budget)
+    order_for_upload(*options.memory_budget, other_stager_bytes);
+  if (!devices_.empty() && !is_in_file_order_) order_ranges();
+}
+
+// An upload keeps a block until the bytes before it, and the rest of its part, have been staged. So
+// unless the budget has room for all ranges at once, they are staged in the order of the files, and
+// the pool gets room for an unfinished part of each of the save's stagers.
+void Stager::order_for_upload(std::size_t budget, std::optional<std::size_t> other_stager_bytes) {
+  const auto room_for_part = [this](std::size_t file_bytes) {
+    // A header can take a file over the size at which its parts become larger.
+    return round_up(upload_part_bytes(file_bytes + (file_bytes / 64)), block_bytes_);
+  };
+  const std::size_t for_other = other_stager_bytes ? room_for_part(0) : 0;
+  const std::size_t all = staging_bytes_ + other_stager_bytes.value_or(0);
+  if (all + (other_stager_bytes ? for_other + block_bytes_ : 0) <= budget) return;
+
+  std::size_t largest = 0;
+  for (const FileLayout& file : plan_.files()) largest = std::max(largest, file.bytes);
+  // The first stager may hold all the budget but a usual part, and larger parts come on top of
+  // that.
+  const std::size_t least = other_stager_bytes ? std::max(budget, 2 * for_other + block_bytes_) +
+                                                     room_for_part(largest) - for_other
+                                               : room_for_part(largest) + block_bytes_;
+  pool_->set_budget(std::max(pool_->budget(), least));
+
+  is_in_file_order_ = true;
+  std::vector<FileRange> ranges = plan_.ranges(block_bytes_, block_bytes_);
+  auto first_later = ranges.end();
+  if (std::ranges::none_of(devices_, &DeviceStager::uses_buffer))
+    first_later =
+        std::find_if(ranges.rbegin(), ranges.rend(), std::mem_fn(&FileRange::at_call)).base();
+  at_call_.ranges.assign(ranges.begin(), first_later);
+  later_.ranges.assign(first_later, ranges.end());
 }
 
 void Stager::cut_ranges(std::optional<std::size_t> budget,
@@ -181,21 +214,31 @@ void Stager::check_guards() const {
   }
 }
 
-void Stager::stage_all(Queue& queue, const Sink& sink) {
-  for (std::size_t i = queue.next++; i < queue.ranges.size(); i = queue.next++) {
-    sink(stage(queue.ranges[i]));
+void Stager::stage_all(Queue& queue, const Sink& sink) try {
+  for (;;) {
+    std::unique_lock lock(queue.mutex);
+    if (queue.next == queue.ranges.size()) return;
+    const FileRange& range = queue.ranges[queue.next++];
+    if (!is_in_file_order_) lock.unlock();
+    Block block = acquire_block(range);
+    lock = {};
+    sink(stage(range, std::move(block)));
   }
+} catch (...) {
+  on_failure();
+  throw;
 }
 
-StagedBlock Stager::stage(const FileRange& range) {
-  const auto acquire = [&] {
-    const timeline::Span span("get staging memory");
-    // A range of host tensors also gets a pinned block, because the next save may reuse the block
-    // for a device.
-    return pool_->acquire(block_bytes_for(range),
-                          devices_.empty() ? Device() : devices_.front().device());
-  };
-  StagedBlock staged{range, acquire()};
+Block Stager::acquire_block(const FileRange& range) {
+  const timeline::Span span("get staging memory");
+  // A range of host tensors also gets a pinned block, because the next save may reuse the block for
+  // a device.
+  return pool_->acquire(block_bytes_for(range),
+                        devices_.empty() ? Device() : devices_.front().device());
+}
+
+StagedBlock Stager::stage(const FileRange& range, Block block) {
+  StagedBlock staged{range, std::move(block)};
   std::byte* data = staged.block->data();
   std::fill(data + (range.end - range.begin),
             data + round_up(range.end - range.begin, io_alignment), std::byte{});

@@ -8,6 +8,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -52,6 +53,9 @@ class Stager {
   // is staged.
   void start(SaveResources& resources, const Sink& sink, const std::shared_ptr<const void>& holds);
 
+  // This is called, on any thread, if some block will never go to the sink.
+  std::function<void()> on_failure = [] {};
+
   // These two do what the methods of Checkpointer do.
   void fence(std::span<const Stream> streams);
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout) const;
@@ -77,15 +81,18 @@ class Stager {
  private:
   struct Queue {
     std::vector<FileRange> ranges;
-    std::atomic<std::size_t> next = 0;
+    std::mutex mutex;  // It is held until the next range has its block, if the order matters.
+    std::size_t next = 0;
   };
 
   void cut_ranges(std::optional<std::size_t> budget, std::optional<std::size_t> other_stager_bytes);
   void order_ranges();
+  void order_for_upload(std::size_t budget, std::optional<std::size_t> other_stager_bytes);
   [[nodiscard]] std::size_t block_bytes_for(const FileRange& range) const;
   void check_guards() const;
   void stage_all(Queue& queue, const Sink& sink);
-  StagedBlock stage(const FileRange& range);
+  Block acquire_block(const FileRange& range);
+  StagedBlock stage(const FileRange& range, Block block);
   void gather_on_host(const StagedBlock& staged);
   void gather_from_devices(StagedBlock& staged);
   void note_nan(const WriteItem& item) noexcept;
@@ -101,6 +108,8 @@ class Stager {
   // Another stager holds the same tensors, and their write guards stay until both have released
   // them.
   bool shares_owners_;
+  // The ranges take their blocks in the order of the files' bytes.
+  bool is_in_file_order_ = false;
   Queue at_call_;
   // These ranges come from a device buffer that is freed when `save` returns.
   Queue queued_at_call_;
