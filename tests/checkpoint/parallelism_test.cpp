@@ -12,7 +12,8 @@ using Parallelism = WithDirectory;
 
 TEST_F(Parallelism, FollowsTheMountTheDisksAndTheCores) {
   const auto decide = [](const char* type, unsigned disks, unsigned cores) {
-    const auto [writers, needs_several_files] = write_parallelism_of(type, disks, cores);
+    const auto [writers, needs_several_files, needs_order] =
+        write_parallelism_of(type, disks, cores);
     return std::pair(writers, needs_several_files);
   };
   EXPECT_EQ(decide("ext4", 1, 64), std::pair(4U, false));
