@@ -41,7 +41,8 @@ LAYERS = {
         "checkpoint/signals",
         "transfer",
     ],
-    "checkpoint": ["checkpoint/save", "checkpoint/restore"],
+    "checkpoint/tier": ["checkpoint/save", "checkpoint/restore"],
+    "checkpoint": ["checkpoint/tier"],
 }
 
 

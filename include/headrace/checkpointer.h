@@ -51,6 +51,9 @@ struct CheckpointerOptions {
   // SIGTERM, which is caught from its first call on.
   std::vector<int> signals{};
   DirectoryFormat format = DirectoryFormat::steps;
+  // A folder on each node's own disk. If it is set, a save commits there, and is copied to the
+  // directory in the background: see docs/local-tier.md. It needs DirectoryFormat::steps.
+  std::filesystem::path local{};
 };
 
 // How the caller uses a device that holds some of the state.
@@ -171,6 +174,11 @@ class Checkpointer {
   [[nodiscard]] bool ready(std::chrono::nanoseconds timeout = {}) const;
   // Like `ready`, but for this rank alone.
   [[nodiscard]] bool ready_here(std::chrono::nanoseconds timeout = {}) const;
+  // With `local`, these two block for at most `timeout`. The first returns whether the copy to the
+  // directory is far enough along for a save, and warns if it is not. The second returns whether
+  // the copy has ended, with or without success.
+  [[nodiscard]] bool await_backlog(std::chrono::nanoseconds timeout);
+  [[nodiscard]] bool await_copy(std::chrono::nanoseconds timeout) const;
   // Returns whether any rank has received one of the options' `signals`. Each call installs the
   // handler if it is not in place. `close` removes the handler, and delivers a signal that no call
   // has reported.
@@ -186,13 +194,16 @@ class Checkpointer {
   void unpin(std::int64_t step);
   // Returns the path of a step's folder, whether or not it exists.
   [[nodiscard]] std::filesystem::path path(std::int64_t step) const;
+  // Returns the folder that a save of this job commits the step as. With `local`, it is on the
+  // node.
+  [[nodiscard]] std::filesystem::path commit_path(std::int64_t step) const;
   // Waits for the save in flight, and deletes one checkpoint. On other ranks than 0 it only waits.
   void remove(std::int64_t step);
   // Changes aliases outside a save. The new ones lead to `target`, a step's folder or any file.
   void update_aliases(const AliasUpdate& update, const std::filesystem::path& target = {});
 
   // Blocks until the save in flight has committed and old checkpoints are gone, and throws a
-  // failure that nobody has seen.
+  // failure that nobody has seen. With `local`, it also waits for the copy to the directory.
   void wait();
   // Like `wait`, but returns false if the work has not ended within `timeout`.
   [[nodiscard]] bool wait_for(std::chrono::nanoseconds timeout);

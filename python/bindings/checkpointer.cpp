@@ -223,14 +223,15 @@ void bind_checkpointer(nb::module_& module) {
           "__init__",
           [](Checkpointer* self, const std::filesystem::path& directory, std::optional<Keep> keep,
              std::optional<std::size_t> budget, std::optional<bool> distributed, bool overwrite,
-             bool fenced, double timeout, std::vector<int> signals, DirectoryFormat format) {
+             bool fenced, double timeout, std::vector<int> signals, DirectoryFormat format,
+             const std::filesystem::path& local) {
             const auto mode = fenced ? SnapshotMode::fenced : SnapshotMode::automatic;
-            new (self)
-                Checkpointer(directory, {std::move(keep), budget, distributed, overwrite, mode,
-                                         warn, duration_of(timeout), std::move(signals), format});
+            new (self) Checkpointer(directory,
+                                    {std::move(keep), budget, distributed, overwrite, mode, warn,
+                                     duration_of(timeout), std::move(signals), format, local});
           },
           "directory"_a, "keep"_a.none(), "budget"_a.none(), "distributed"_a.none(), "overwrite"_a,
-          "fenced"_a, "timeout"_a, "signals"_a, "format"_a)
+          "fenced"_a, "timeout"_a, "signals"_a, "format"_a, "local"_a)
       .def(
           "join", [](Checkpointer& self, const Group& group) { self.join(peers_in(group)); },
           WithoutGil())
@@ -269,11 +270,21 @@ void bind_checkpointer(nb::module_& module) {
       .def(
           "settle",
           [](const Checkpointer& self) {
-            while (!self.ready_here(std::chrono::hours(1))) {
+            while (!self.ready_here(std::chrono::hours(1)) ||
+                   !self.await_copy(std::chrono::hours(1))) {
             }
           },
           WithoutGil())
       .def("await_ready", &await_ready)
+      .def("await_backlog",
+           [](Checkpointer& self) {
+             stall(copy_stall, [&](auto timeout) { return self.await_backlog(timeout); });
+           })
+      .def("await_copy",
+           [](const Checkpointer& self) {
+             stall(copy_stall, [&](auto timeout) { return self.await_copy(timeout); });
+           })
+      .def("commit_path", &Checkpointer::commit_path)
       .def("stopping", &Checkpointer::stopping, WithoutGil())
       .def("steps", &Checkpointer::steps, WithoutGil())
       .def("metrics", &Checkpointer::metrics, WithoutGil())

@@ -17,6 +17,7 @@
 #include "checkpoint/save/stall.h"
 #include "checkpoint/signals/exit_check.h"
 #include "checkpoint/signals/signals.h"
+#include "checkpoint/tier/local_tier.h"
 #include "runtime/operation_scope.h"
 #include "storage/url.h"
 #include "trace/timeline.h"
@@ -48,6 +49,7 @@ struct Checkpointer::Impl {
             root, NameFormat(options.format),
             {options.keep, options.overwrite, options.format == DirectoryFormat::hugging_face}) {
     if (!options.signals.empty()) listener = std::make_unique<SignalListener>(options.signals);
+    if (!options.local.empty()) tier.emplace(repository, options);
   }
 
   struct InFlight {
@@ -88,6 +90,25 @@ struct Checkpointer::Impl {
     }
   }
 
+  // A forked child has no part in the copy.
+  LocalTier* own_tier() { return tier && !owner_process.inherited() ? &*tier : nullptr; }
+
+  // The ranks compare this text, so they also find out if only some of them have a tier.
+  [[nodiscard]] std::string save_call(std::int64_t step) const {
+    return text("save of step ", step, tier ? " with a local tier" : "");
+  }
+
+  [[nodiscard]] std::vector<StepInfo> list() const {
+    return tier ? tier->list() : repository.list();
+  }
+
+  // Reports the failures of saves, and of the copy that follows them.
+  void report_all() {
+    report();
+    if (own_tier() != nullptr) tier->report();
+    deliver_warnings();
+  }
+
   void refuse_forked_child() const {
     if (!owner_process.inherited()) return;
     fail(Kind::invalid, "the checkpointer of ", root.native(),
@@ -120,10 +141,11 @@ struct Checkpointer::Impl {
     return foreground.check_all(call, {}, yes);
   }
 
-  void release() {
+  void release(bool retries_copy = false) {
     const std::scoped_lock lock(write_mutex);
     closed = true;
     settle();
+    if (tier) tier->release(retries_copy);
     resources.reset();
     repository.unlock();
     staging.close();
@@ -141,6 +163,7 @@ struct Checkpointer::Impl {
   const Path root;
   const CheckpointerOptions options;
   Repository repository;
+  std::optional<LocalTier> tier;
 
   std::mutex write_mutex;  // This is held during a save, a removal or a close.
   std::atomic<bool> closed = false;
@@ -172,6 +195,7 @@ Checkpointer::Checkpointer(const std::filesystem::path& directory, CheckpointerO
          std::chrono::duration<double>(options.timeout).count(), " s");
   // The process may change its working directory later.
   const Path root = absolute_location(directory);
+  if (!options.local.empty()) options.local = checked_local_folder(root, options);
   impl_ =
       std::make_unique<Impl>(root.has_filename() ? root : root.parent_path(), std::move(options));
 }
@@ -206,7 +230,7 @@ void Checkpointer::decline(std::int64_t step, const std::string& reason) {
   const auto lock = impl_->lock_for_collective();
   // This rank is about to raise its own failure.
   attempt([&] {
-    impl_->foreground.check_all(text("save of step ", step),
+    impl_->foreground.check_all(impl_->save_call(step),
                                 std::make_exception_ptr(Error(Kind::invalid, reason)));
   });
 }
@@ -218,6 +242,17 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   auto collective_lock = self.lock_for_collective();
   const timeline::Span span("save");
   std::shared_ptr<SaveOperation> save;
+  if (self.tier) {
+    const auto wait_for_turn = [&] {
+      refuse_trainer_options(options.commit);
+      stall_host(self.in_flight().committed, storage_stall);
+      self.report();
+      self.tier->raise_damage();
+      while (!await_backlog(std::chrono::hours(1))) {
+      }
+    };
+    self.tier->admit(step, attempt(wait_for_turn), self.foreground, self.save_call(step));
+  }
   const auto prepare = [&] {
     if (step < 0) fail(Kind::invalid, "a step cannot be negative, and this one is ", step);
     SavePlan plan(std::move(state), !self.joined);
@@ -225,18 +260,26 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     stall_host(self.in_flight().committed, storage_stall);
     self.report();
     // The last save may still be using the lost lock.
-    if (self.repository.has_lost_lock()) self.settle();
-    if (self.background.rank() == 0) self.repository.check_save(step, options.commit);
+    if (!self.tier && self.repository.has_lost_lock()) self.settle();
+    if (self.background.rank() == 0)
+      self.tier ? self.tier->check_save(step) : self.repository.check_save(step, options.commit);
+    const Path& target = self.tier ? self.options.local : self.root;
     if (!self.resources)
-      self.resources.emplace(self.staging, storage_for(self.root).write_parallelism(self.root));
+      self.resources.emplace(self.staging, storage_for(target).write_parallelism(target));
     save = std::make_shared<SaveOperation>(
         step, std::move(plan), std::move(options),
-        SaveOperation::SaveContext{self.repository, self.options, *self.resources,
-                                   self.background});
+        SaveOperation::SaveContext{self.repository, self.options, *self.resources, self.background,
+                                   self.own_tier()});
   };
-  self.foreground.check_all(text("save of step ", step), attempt(prepare));
+  try {
+    self.foreground.check_all(self.save_call(step), attempt(prepare));
+  } catch (...) {
+    if (self.tier) self.tier->save_refused();
+    throw;
+  }
 
   const auto [committed, cleaned_up] = save->start();
+  if (self.tier) self.tier->save_started(committed);
   {
     const std::scoped_lock state_lock(self.mutex);
     self.current.save = save;
@@ -300,9 +343,21 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   // A forked child reads for itself, and may not take its parent's mutexes.
   JobHistory child_history(impl_->root, false);
   const bool is_child = impl_->owner_process.inherited();
+  std::optional<TierReader> on_nodes;
+  if (impl_->tier && options.folder.empty())
+    on_nodes.emplace(impl_->repository, impl_->options, options);
+  // One rank cannot read the other nodes' disks, so it waits until the directory has their files.
+  if (on_nodes && !is_child && options.alone && impl_->joined)
+    stall_host(impl_->tier->copy(), copy_stall);
   const auto step = restore_from(impl_->repository, planner, options, impl_->options,
                                  options.alone ? single_rank : impl_->foreground,
-                                 is_child ? child_history : impl_->repository.history());
+                                 is_child ? child_history : impl_->repository.history(),
+                                 on_nodes ? &*on_nodes : nullptr);
+  if (on_nodes && is_collective && !is_child) {
+    // A thread that holds the lock is about to save, remove or close.
+    const std::unique_lock writing(impl_->write_mutex, std::try_to_lock);
+    impl_->tier->restored(*on_nodes, writing && !impl_->closed, impl_->foreground);
+  }
   if (is_collective && !is_child && impl_->foreground.rank() == 0 && options.folder.empty()) {
     impl_->repository.warn_if_locked();
   }
@@ -317,7 +372,20 @@ void Checkpointer::continue_from(const std::filesystem::path& folder) {
 }
 
 bool Checkpointer::ready(std::chrono::nanoseconds timeout) const {
-  return !impl_->any_rank("ready", !ready_here(timeout));
+  LocalTier* const tier = impl_->own_tier();
+  const bool is_ready = ready_here(timeout) && (tier == nullptr || tier->has_room(timeout, false));
+  return !impl_->any_rank("ready", !is_ready);
+}
+
+bool Checkpointer::await_backlog(std::chrono::nanoseconds timeout) {
+  LocalTier* const tier = impl_->own_tier();
+  if (tier == nullptr || tier->has_room({}, true)) return true;
+  impl_->deliver_warnings();
+  return tier->has_room(timeout, false);
+}
+
+bool Checkpointer::await_copy(std::chrono::nanoseconds timeout) const {
+  return impl_->own_tier() == nullptr || impl_->tier->copy().settle_for(timeout);
 }
 
 bool Checkpointer::ready_here(std::chrono::nanoseconds timeout) const {
@@ -341,7 +409,7 @@ bool Checkpointer::stopping() {
 
 std::vector<std::int64_t> Checkpointer::steps() const {
   std::vector<std::int64_t> steps;
-  for (const StepInfo& listed : impl_->repository.list()) {
+  for (const StepInfo& listed : impl_->list()) {
     if (listed.summary) steps.push_back(listed.step);
   }
   return steps;
@@ -349,7 +417,7 @@ std::vector<std::int64_t> Checkpointer::steps() const {
 
 std::map<std::int64_t, Metrics> Checkpointer::metrics() const {
   std::map<std::int64_t, Metrics> by_step;
-  for (const StepInfo& listed : impl_->repository.list()) {
+  for (const StepInfo& listed : impl_->list()) {
     if (listed.summary) by_step[listed.step] = listed.summary->metrics;
   }
   return by_step;
@@ -357,52 +425,62 @@ std::map<std::int64_t, Metrics> Checkpointer::metrics() const {
 
 void Checkpointer::pin(std::int64_t step) {
   impl_->await_save_of(step);
-  impl_->repository.pin(step);
+  if (impl_->own_tier() == nullptr) return impl_->repository.pin(step);
+  // A save removes the local steps that it finds without a pin.
+  const std::scoped_lock lock(impl_->write_mutex);
+  stall_host(impl_->in_flight().committed, storage_stall);
+  impl_->tier->pin(step);
 }
 
 void Checkpointer::unpin(std::int64_t step) {
   impl_->await_save_of(step);
-  impl_->repository.unpin(step);
+  impl_->own_tier() != nullptr ? impl_->tier->unpin(step) : impl_->repository.unpin(step);
 }
 
 std::filesystem::path Checkpointer::path(std::int64_t step) const {
   return impl_->repository.path_of(step);
 }
 
+std::filesystem::path Checkpointer::commit_path(std::int64_t step) const {
+  return impl_->own_tier() != nullptr ? impl_->tier->path_of(step) : path(step);
+}
+
 void Checkpointer::remove(std::int64_t step) {
   Impl& self = *impl_;
   const auto lock = self.lock_for_writing();
   self.settle();
+  if (self.tier) return self.tier->remove(step, self.background.rank());
   if (self.background.rank() == 0) self.repository.remove(step);
 }
 
 void Checkpointer::update_aliases(const AliasUpdate& update, const std::filesystem::path& target) {
   Impl& self = *impl_;
   const auto lock = self.lock_for_writing();
+  if (self.tier) refuse_trainer_options({.aliases = update});
   self.settle();
   if (self.background.rank() == 0) self.repository.update_aliases(update, target);
 }
 
 void Checkpointer::wait() {
   impl_->settle();
-  impl_->report();
-  impl_->deliver_warnings();
+  while (impl_->own_tier() != nullptr && !impl_->tier->finish_copy(std::chrono::hours(1))) {
+  }
+  impl_->report_all();
 }
 
 bool Checkpointer::wait_for(std::chrono::nanoseconds timeout) {
   const std::vector<Task> tasks = impl_->in_flight().unreported;
   // The tasks end in order.
   if (!tasks.empty() && !tasks.back().settle_for(timeout)) return false;
-  impl_->report();
-  impl_->deliver_warnings();
+  if (impl_->own_tier() != nullptr && !impl_->tier->finish_copy(timeout)) return false;
+  impl_->report_all();
   return true;
 }
 
 void Checkpointer::close() {
   if (impl_->owner_process.inherited()) return;
-  impl_->release();
-  impl_->report();
-  impl_->deliver_warnings();
+  impl_->release(true);
+  impl_->report_all();
 }
 
 }  // namespace headrace

@@ -125,6 +125,12 @@ def stalling(tmp_path):
 
 
 @pytest.fixture
+def slow_run(stalling, run):
+    """Like `stalling`, but only the files of a step that is being built in `run` wait."""
+    return stalling | {"STALL_UNDER": str(run / ".headrace" / "saving")}
+
+
+@pytest.fixture
 def spawn(run, tmp_path):
     """Starts a script in a process of its own, with the run's folder as RUN."""
     started = []

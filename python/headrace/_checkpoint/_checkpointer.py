@@ -71,6 +71,8 @@ class Checkpointer:
             optimizer state change before that step.
         signals: What `stopping` reports, by number or name, caught from now on. By default it
             reports SIGTERM, which is caught from its first call on.
+        local: A folder on each node's own disk. A save commits there, and is copied to `directory`
+            in the background. `wait` and `close` finish that copy.
     """
 
     _FORMAT = _native.DirectoryFormat.steps
@@ -86,6 +88,8 @@ class Checkpointer:
         overwrite: bool = False,
         snapshot: Literal["auto", "fenced"] = "auto",
         signals: _preemption.Signals | None = None,
+        *,
+        local: str | os.PathLike[str] | None = None,
     ) -> None:
         one_of("snapshot", snapshot, ("auto", "fenced"))
         one_of("distributed", distributed, (None, True, False))
@@ -112,6 +116,7 @@ class Checkpointer:
             self._timeout,
             stop_signals,
             self._FORMAT,
+            "" if local is None else _local_folder(local),
         )
         self._listener = _preemption.SignalListener(stop_signals)
         if stop_signals:
@@ -233,15 +238,20 @@ class Checkpointer:
     def remove(self, step: int) -> None:
         """Deletes one checkpoint, after the save in flight. Only rank 0 acts on it."""
         self._native.await_ready()
+        self._native.await_copy()
         self._native.remove(whole_number("step", step))
 
     def wait(self) -> None:
-        """Blocks until the save in flight has ended, and raises a failure that nobody has seen."""
+        """Blocks until the save in flight has ended, and raises a failure that nobody has seen.
+
+        With `local`, it also waits until `directory` has the newest step.
+        """
         self._native.wait()
 
     def close(self) -> None:
         """Waits, and releases the directory, threads and memory. Reading still works afterwards."""
         self._native.await_ready()
+        self._native.await_copy()
         try:
             with self._listener.closing():
                 self._native.close()
@@ -282,7 +292,7 @@ class Checkpointer:
             task = self._start_save(step, state, metrics, gather_files, stats)
         self._trained = _TrainedObjects(state)
         self._last_step = whole_number("step", step)
-        return SaveTask(task, self._last_step, self.path(step), stats)
+        return SaveTask(task, self._last_step, self._native.commit_path(self._last_step), stats)
 
     def _start_save(
         self,
@@ -300,6 +310,7 @@ class Checkpointer:
                 "own and pass distributed=False"
             )
         self._native.await_ready()
+        self._native.await_backlog()
 
         with between_steps(), contextlib.ExitStack() as stack:
             stack.callback(_native.drop_released)
@@ -452,6 +463,13 @@ def _owners(
                     "can follow only one stream there; give each a checkpointer of its own"
                 )
     return owners
+
+
+def _local_folder(local: object) -> str:
+    path = os.fsdecode(local) if isinstance(local, str | os.PathLike) else ""
+    if not path or "\0" in path:
+        raise UsageError(f"local must be a folder on each node's own disk, or None, not {local!r}")
+    return os.path.expanduser(path)  # noqa: PTH111 (Path would change a URL)
 
 
 def _native_keep(keep: Keep | int) -> _native.Keep:

@@ -25,6 +25,10 @@ class Coordinator {
   [[nodiscard]] int size() const noexcept { return peers_ ? peers_->size() : 1; }
   [[nodiscard]] bool uses_network() const noexcept { return peers_ && peers_->uses_network(); }
 
+  // Returns an independent coordinator of the same ranks, for work in the background. All ranks
+  // call it together.
+  Coordinator another() { return {peers_ ? peers_->another() : nullptr, timeout_}; }
+
   // Returns whether any rank passes `yes`. Throws on all ranks if they make different calls, or if
   // any passes a failure. That rank rethrows its own failure, and the others throw an error that
   // names it. A damaged checkpoint is reported as damage on every rank, unless some rank has

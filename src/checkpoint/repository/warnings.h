@@ -21,6 +21,11 @@ inline void warn_through(const WarningSink& sink, const std::string& message) {
 // Holds the warnings of background work until the caller's next call. It is thread-safe.
 class PendingWarnings {
  public:
+  void add(std::string message) {
+    const std::scoped_lock lock(mutex_);
+    messages_.push_back(std::move(message));
+  }
+
   // Only the first warning on each topic is kept.
   void add_once(const std::string& topic, std::string message) {
     const std::scoped_lock lock(mutex_);

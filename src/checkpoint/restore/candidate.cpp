@@ -24,11 +24,11 @@ std::string abandonment_of(const StepInfo& listed) {
 
 }  // namespace
 
-Candidate CandidateSelector::next() {
+Candidate CandidateSelector::next(const RestoreTier* tier) {
   const CachedLookups scope;
   if (!options_.folder.empty()) return named_folder();
   storage_for(root_).refuse_dangling_link(root_);
-  const std::vector<StepInfo> listed = repository_.list();
+  const std::vector<StepInfo> listed = tier != nullptr ? tier->listing().steps : repository_.list();
   const StepInfo* chosen = nullptr;
   for (const StepInfo& each : listed) {
     if (options_.step ? each.step != *options_.step : skipped_.contains(each.step)) continue;
@@ -39,7 +39,7 @@ Candidate CandidateSelector::next() {
     }
   }
   reading_ = {chosen != nullptr ? history_of(*chosen->summary) : History(),
-              newest_sequence(listed)};
+              tier != nullptr ? tier->listing().newest : newest_sequence(listed)};
   if (chosen == nullptr)
     return {.root = root_, .warnings = explain_absence(listed), .damage = damage_};
   Candidate result = candidate(*chosen->summary, chosen->folder.filename(), listed);

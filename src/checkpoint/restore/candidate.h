@@ -3,6 +3,7 @@
 #include <set>
 
 #include "checkpoint/repository/repository.h"
+#include "checkpoint/restore/restore_tier.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {
@@ -35,7 +36,8 @@ class CandidateSelector {
 
   // Lists the directory again, since a writer may be changing it, and gives the best candidate.
   // Throws if there is none although the directory shows that this is not a first run.
-  Candidate next();
+  // With a `tier`, it chooses from the listing of that instead.
+  Candidate next(const RestoreTier* tier = nullptr);
   // Excludes a damaged step from later choices. Throws `damage` if the caller named the checkpoint.
   void skip(std::int64_t step, const Error& damage);
   // Returns what the job's history should record about the latest candidate.

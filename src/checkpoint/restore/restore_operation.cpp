@@ -34,7 +34,7 @@ class RestoreOperation {
  public:
   RestoreOperation(const Repository& repository, const Planner& planner,
                    const RestoreOptions& restore, const CheckpointerOptions& options,
-                   Coordinator& coordinator, JobHistory& history)
+                   Coordinator& coordinator, JobHistory& history, RestoreTier* tier)
       : repository_(repository),
         root_(repository.root()),
         planner_(planner),
@@ -42,6 +42,7 @@ class RestoreOperation {
         options_(options),
         coordinator_(coordinator),
         history_(history),
+        tier_(tier),
         selector_(repository, restore, options.overwrite),
         call_(restore.step ? text("restore of step ", *restore.step) : "restore") {}
 
@@ -68,8 +69,12 @@ class RestoreOperation {
 
  private:
   Candidate agree_on_candidate() {
+    if (tier_ != nullptr) tier_->survey(coordinator_);
     const auto decide = [this](const std::vector<std::string>& said) {
-      return std::vector(said.size(), wire::encode(selector_.next()));
+      Candidate next = selector_.next(tier_);
+      if (tier_ != nullptr)
+        std::ranges::copy(tier_->listing().warnings, back_inserter(next.warnings));
+      return std::vector(said.size(), wire::encode(next));
     };
     auto candidate =
         wire::decode<Candidate>(coordinator_.gather_scatter(call_, [] { return ""; }, decide));
@@ -102,11 +107,15 @@ class RestoreOperation {
   // Restores the candidate, and adds to its warnings. Returns false if it is damaged or has gone.
   bool try_to_use(Candidate& candidate) {
     const Path path = root_ / candidate.folder;
+    const auto open_on_nodes =
+        tier_ != nullptr ? tier_->locate(candidate.sequence, coordinator_) : nullptr;
     std::unique_ptr<Folder> folder;
-    std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
+    if (!open_on_nodes)
+      std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
     std::optional<Checkpoint> checkpoint;
     RestorePlan plan;
     const auto open = [&] {
+      if (open_on_nodes) return void(checkpoint.emplace(open_on_nodes()));
       check_visible(candidate);
       checkpoint.emplace(path);
     };
@@ -136,6 +145,10 @@ class RestoreOperation {
                    [&] { checkpoint->read(plan.targets, plan.streams, options_.memory_budget); });
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
+      if (open_on_nodes) {
+        tier_->reject(candidate.sequence, error);
+        return false;
+      }
       // A checkpoint that a writer deleted during the read is not damaged. It counts as damaged
       // only if its folder is still there, or if it has failed before.
       const bool listed_again = !failed_.emplace(candidate.step, candidate.sequence).second;
@@ -168,6 +181,7 @@ class RestoreOperation {
   const CheckpointerOptions& options_;
   Coordinator& coordinator_;
   JobHistory& history_;
+  RestoreTier* const tier_;
   CandidateSelector selector_;  // only rank 0's makes choices
   const std::string call_;      // names the operation in errors about other ranks
 
@@ -180,8 +194,9 @@ class RestoreOperation {
 std::optional<std::int64_t> restore_from(const Repository& repository, const Planner& planner,
                                          const RestoreOptions& restore,
                                          const CheckpointerOptions& options,
-                                         Coordinator& coordinator, JobHistory& history) {
-  return RestoreOperation(repository, planner, restore, options, coordinator, history).run();
+                                         Coordinator& coordinator, JobHistory& history,
+                                         RestoreTier* tier) {
+  return RestoreOperation(repository, planner, restore, options, coordinator, history, tier).run();
 }
 
 void restore_opened(Checkpoint& checkpoint, RestorePlan plan, bool strict, const Path& path,

@@ -119,8 +119,10 @@ SaveOperation::Tasks SaveOperation::start() {
   const auto clean_up = [self] {
     self->unique_writer_->close_files();
     if (self->replica_writer_) self->replica_writer_->close_files();
-    if (self->context_.coordinator.rank() != 0) return;
-    const auto failure = attempt([&] { self->context_.repository.collect_garbage(); });
+    SaveTier* const tier = self->context_.tier;
+    if (tier == nullptr && self->context_.coordinator.rank() != 0) return;
+    const auto failure = attempt(
+        [&] { tier != nullptr ? tier->clean_up() : self->context_.repository.collect_garbage(); });
     // A failed save has already reported an error. A second one would fail the process after the
     // program had handled the first.
     if (failure && self->committed_) std::rethrow_exception(failure);
@@ -171,6 +173,11 @@ void SaveOperation::start_replica_writes() {
 
 void SaveOperation::make_folder() {
   replicas_assigned_.settle();
+  if (context_.tier != nullptr) {
+    const auto ready = [this] { replicas_assigned_.wait(); };
+    folder_ = context_.tier->make_folders(step_, ready, context_.coordinator, call());
+    return;
+  }
   const auto decide = [this](const std::vector<std::string>& requests) {
     const Path folder = context_.repository.begin(step_);
     return std::vector(
@@ -265,7 +272,9 @@ void SaveOperation::finish_save() {
   }
   if (!replicas_) {
     Manifest manifest = merge(DistinctParts(finish_files()));
-    return commit_on_rank_zero(std::move(manifest));
+    commit_on_rank_zero(std::move(manifest));
+    if (context_.tier != nullptr) commit_in_tier();
+    return;
   }
   Parts own;
   DistinctParts reports;
@@ -287,7 +296,13 @@ void SaveOperation::finish_save() {
   const auto report =
       wire::decode<CommitReport>(context_.coordinator.gather_scatter(call(), request, decide));
   stats().bytes = report.bytes;
-  wait_for_visible_commit(report.sequence);
+  context_.tier != nullptr ? commit_in_tier() : wait_for_visible_commit(report.sequence);
+}
+
+void SaveOperation::commit_in_tier() {
+  const auto placed = std::exchange(committed_, std::nullopt);
+  retention_failure_ = context_.tier->commit(folder_, context_.coordinator, call());
+  committed_ = placed.value_or(0);
 }
 
 // A save ends only once every rank can read the step, or one could go on to load an older step.
@@ -313,6 +328,10 @@ void SaveOperation::commit_on_rank_zero(Manifest manifest) {
     manifest.files.push_back(write_attachment(weight_index_name, *index));
   for (const FileRecord& file : manifest.files)
     stats().bytes += file.header_bytes + file.data_bytes;
+  if (context_.tier != nullptr) {
+    committed_ = context_.tier->place(std::move(manifest));
+    return;
+  }
   const StepMetadata head =
       context_.repository.commit(folder_, std::move(manifest), save_options_.commit);
   committed_ = head.sequence;

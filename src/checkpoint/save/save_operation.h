@@ -15,6 +15,7 @@
 #include "checkpoint/save/file_set_writer.h"
 #include "checkpoint/save/replica_set.h"
 #include "checkpoint/save/save_resources.h"
+#include "checkpoint/save/save_tier.h"
 #include "checkpoint/save/write_result.h"
 #include "checkpoint/signals/signals.h"
 #include "headrace/checkpointer.h"
@@ -33,6 +34,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
     const CheckpointerOptions& options;
     SaveResources& resources;
     Coordinator& coordinator;  // Only background threads use it.
+    SaveTier* tier = nullptr;  // If this is set, the save commits there instead.
   };
 
   struct Tasks {
@@ -66,6 +68,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
                                             const std::string& content) const;
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
   void commit_on_rank_zero(Manifest manifest);
+  void commit_in_tier();
   void wait_for_visible_commit(std::int64_t sequence);
   [[nodiscard]] std::string call() const;
 

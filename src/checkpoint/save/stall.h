@@ -6,6 +6,7 @@
 
 namespace headrace {
 
+inline constexpr const char* copy_stall = "copy stall";
 inline constexpr const char* fence_stall = "fence stall";
 inline constexpr const char* save_stall = "save stall";
 inline constexpr const char* storage_stall = "storage stall";
