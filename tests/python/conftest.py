@@ -81,10 +81,7 @@ def objects(s3):
 
 @pytest.fixture
 def proxy(objects, monkeypatch):  # noqa: ARG001
-    """Clients that are made from now on reach MinIO through this proxy, but `objects` does not.
-
-    The ranks of `launch` need its endpoint in their `variables`, as AWS_ENDPOINT_URL.
-    """
+    """Clients that are made from now on reach MinIO through this proxy, but `objects` does not."""
     with Proxy() as started:
         monkeypatch.setenv("AWS_ENDPOINT_URL", started.endpoint)
         yield started

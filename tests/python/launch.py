@@ -46,6 +46,11 @@ def on_ranks(*sizes, backend="headrace", engines=("shared memory",), killed=(), 
     return decorate
 
 
+def endpoint():
+    """The present endpoint of the store. A child would get the one that its server started with."""
+    return {name: os.environ[name] for name in os.environ.keys() & {"AWS_ENDPOINT_URL"}}
+
+
 def launch(
     name,
     size,
@@ -59,7 +64,16 @@ def launch(
 ):
     """Each rank's standard error goes to "rank N.stderr" in `folder`."""
     store = folder / f"store-{time.monotonic_ns()}"
-    settings = (name, size, folder, store, backend, variables or {}, timeout, arguments)
+    settings = (
+        name,
+        size,
+        folder,
+        store,
+        backend,
+        endpoint() | (variables or {}),
+        timeout,
+        arguments,
+    )
     ranks = [CONTEXT.Process(target=_be_rank, args=(rank, *settings)) for rank in range(size)]
     try:
         for process in ranks:
