@@ -79,10 +79,14 @@ class Headrace(Saver):
     name = "headrace"
 
     def __init__(
-        self, job: Trainable, directory: Path, snapshot: Literal["auto", "fenced"] = "auto"
+        self,
+        job: Trainable,
+        directory: Path,
+        snapshot: Literal["auto", "fenced"] = "auto",
+        url: str = "",
     ) -> None:
         super().__init__(job, directory)
-        self._checkpointer = hr.Checkpointer(directory, keep=1, snapshot=snapshot)
+        self._checkpointer = hr.Checkpointer(url or directory, keep=1, snapshot=snapshot)
         self._watcher = ThreadPoolExecutor(max_workers=1)
         self._drained: Future[None] | None = None
 
@@ -134,16 +138,19 @@ class Peer(Saver, Generic[J]):
     def save(self, step: int) -> None:
         folder = self.directory / f"step-{step}"
         wait = self.write(folder, {key: part.state_dict() for key, part in self.job.state.items()})
-        self._synced = self._background.submit(self._sync, wait, folder)
+        self._synced = self._background.submit(self.sync, wait, folder)
         self._unchecked.append(self._synced)
         if self._newest is not None and self.job.leads:
-            self._unchecked.append(self._background.submit(shutil.rmtree, self._newest))
+            self._unchecked.append(self._background.submit(self.delete, self._newest))
         self._newest = folder
 
-    def _sync(self, wait: Callable[[], object], folder: Path) -> None:
+    def sync(self, wait: Callable[[], object], folder: Path) -> None:
         wait()
         for path in [*folder.rglob("*"), folder, self.directory]:
             fsync(path)
+
+    def delete(self, folder: Path) -> None:
+        shutil.rmtree(folder)
 
     def durable(self) -> bool:
         return self._synced is None or self._synced.done()

@@ -72,8 +72,12 @@ class DcpStager(Peer[Job]):
         vars(self._stager._state_dict_stager)["close"] = lambda: None
         self._staged: Future[None] | None = None
 
+    @staticmethod
+    def writer(folder: Path) -> dcp.StorageWriter:
+        return dcp.FileSystemWriter(folder, thread_count=DCP_THREADS)
+
     def write(self, folder: Path, state: dict[str, Any]) -> Callable[[], object]:
-        writer = dcp.FileSystemWriter(folder, thread_count=DCP_THREADS)
+        writer = self.writer(folder)
         saving: Any = dcp.async_save(
             state, storage_writer=writer, async_stager=self._stager, **dcp_ranks(self.job)
         )
