@@ -104,6 +104,8 @@ def restore(settings: Settings) -> Iterator[Figure]:
             "headrace": load_ours,
             **{_bare(*p): partial(object_savers.bare_get, run, *p) for p in PATTERNS},
         }
+        object_savers.bare_get(run, *PATTERNS[0])  # The server is slower at the first read.
+        object_savers.bare_get(folder, *PATTERNS[0])
         peers = {kind.name: partial(_load_with_dcp, kind, job, folder) for kind in PEERS}
         yield from _race("restore from MinIO", rivals | peers, settings.part(0.65), check_and_clear)
         with Proxy() as proxy:

@@ -59,6 +59,12 @@ class RandomAccessFile {
   [[nodiscard]] virtual bool is_cached(std::uint64_t offset, std::size_t bytes) const noexcept = 0;
   // Returns whether each read is a request to a server, so that they should be few and concurrent.
   [[nodiscard]] virtual bool is_remote() const noexcept { return false; }
+  // Passes a whole range to `use` in the store's own memory, which saves the copy that `read`
+  // makes. The address suits any type. Returns false, without that call, if the store cannot do so.
+  virtual bool lend(std::size_t /*bytes*/, std::uint64_t /*offset*/,
+                    const std::function<void(const std::byte*)>& /*use*/) const {
+    return false;
+  }
 
   // Returns the first `bytes` of the file, or all of it if it is shorter.
   [[nodiscard]] std::string read_start(std::size_t bytes) const;

@@ -114,6 +114,7 @@ void Checkpoint::read(std::span<const Target> targets, std::span<const Stream> s
 
   if (source_->is_foreign()) return read_foreign(*source_, targets, streams, memory_budget);
 
+  source_->prefetch_files(by_file);
   const ChunkSet placed =
       source_->read_shared ? source_->read_shared(by_file, streams) : ChunkSet();
   for (auto next = by_file.begin(); next != by_file.end();) {

@@ -103,6 +103,14 @@ void ChecksummedFile::read(std::uint64_t begin, std::uint64_t end, std::byte* to
   rethrow_with_path(path_, error);
 }
 
+bool ChecksummedFile::lend(std::uint64_t begin, std::uint64_t end,
+                           const std::function<void(const std::byte*)>& use) const try {
+  return buffered_ && buffered_->lend(end - begin, record_.header_bytes + begin, use);
+} catch (const Error& error) {
+  if (error.kind() != Kind::storage) throw;  // It comes from `use`, and names the file already.
+  rethrow_with_path(path_, error);
+}
+
 void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
                             std::span<const hr_box> copies) const try {
   if (is_foreign_) {
@@ -157,6 +165,14 @@ void CheckpointSource::prefetch_files() const {
   std::vector<std::string> names;
   for (const FileRecord& file : manifest().files) names.push_back(file.name);
   folder_->prefetch(names);
+}
+
+void CheckpointSource::prefetch_files(const ItemsByFile& items) const {
+  std::vector<std::string> names;
+  for (const auto& [index, of_file] : items) {
+    if (!files_.at(index) && can_read(index)) names.push_back(manifest().files[index].name);
+  }
+  if (!names.empty()) folder_->prefetch(names);
 }
 
 void CheckpointSource::open_files() {

@@ -46,6 +46,9 @@ class ChecksummedFile {
   // Reads the range, which the caller must then `check`. For Io::direct, `to` must be aligned to
   // `io_alignment`, and have room for the size rounded up to that.
   void read(std::uint64_t begin, std::uint64_t end, std::byte* to, Io io) const;
+  // Does as RandomAccessFile::lend does. `use` must `check` the range.
+  bool lend(std::uint64_t begin, std::uint64_t end,
+            const std::function<void(const std::byte*)>& use) const;
   // Compares what `read` gave with the checksums, and makes the host's `copies` from those bytes.
   // Where it can, one pass does both, which is why reading and checking are separate calls.
   void check(std::uint64_t begin, std::uint64_t end, const std::byte* data,
@@ -122,6 +125,8 @@ class CheckpointSource {
 
   // Returns a file by its index in the manifest. Nothing of the file has been checked yet.
   std::shared_ptr<ChecksummedFile> open(std::size_t index);
+  // Lets a store look up these files all at once, if they are not open already.
+  void prefetch_files(const ItemsByFile& items) const;
   // Returns a file that can only check, and is ready to.
   std::unique_ptr<ChecksummedFile> checksums_of(std::size_t index);
   // Passes all the data of a file to `take`, in order, one checked chunk at a time.

@@ -18,7 +18,8 @@ namespace {
 constexpr std::size_t host_read_bytes = 1 << 20;
 constexpr std::size_t upload_read_bytes = 4 << 20;
 // A request to a server takes tens of milliseconds to start, so these are long, and many at once.
-constexpr std::size_t remote_read_bytes = 8 << 20;
+constexpr std::size_t shortest_remote_read_bytes = 2 << 20;
+constexpr std::size_t longest_remote_read_bytes = 16 << 20;
 // Even two cores need this many reads in flight to keep a disk busy.
 constexpr unsigned fewest_threads = 8;
 constexpr unsigned most_threads = 16;
@@ -89,6 +90,9 @@ class Reader {
   bool perform(const CoalescedRead& read, std::byte* buffer, const Block& block,
                std::vector<Task>& uploads) const {
     if (read_in_place(read, buffer)) return false;
+    const auto use = [&](const std::byte* lent) { place(read, lent, nullptr, {}, uploads); };
+    if (devices_.empty() && read.file->is_remote() && read.file->lend(read.begin, read.end, use))
+      return false;
     const std::size_t earlier = uploads.size();
     place(read, buffer, block, devices_, uploads, [&] {
       const timeline::Span span("read", read.end - read.begin);
@@ -129,6 +133,14 @@ class Reader {
   std::vector<std::vector<Task>> uploads_;  // of each thread
 };
 
+// Returns a length that gives every thread several reads.
+std::size_t remote_read_bytes(std::span<const ReadRequest> requests) {
+  std::size_t spanned = 0;
+  for (const auto& [file, item] : requests) spanned += item->range.end - item->range.begin;
+  return std::clamp(spanned / most_threads / 4, shortest_remote_read_bytes,
+                    longest_remote_read_bytes);
+}
+
 }  // namespace
 
 void read_into_place(std::span<const ReadRequest> requests, std::span<const Stream> streams,
@@ -139,7 +151,7 @@ void read_into_place(std::span<const ReadRequest> requests, std::span<const Stre
   std::size_t threads =
       is_remote ? most_threads : std::clamp(usable_cores(), fewest_threads, most_threads);
   const std::size_t local_read_bytes = devices.empty() ? host_read_bytes : upload_read_bytes;
-  const std::size_t read_bytes = is_remote ? remote_read_bytes : local_read_bytes;
+  const std::size_t read_bytes = is_remote ? remote_read_bytes(requests) : local_read_bytes;
   // The pool has twice what the threads hold, so that uploads overlap with reads.
   const std::size_t budget = std::min(memory_budget.value_or(SIZE_MAX), 2 * threads * read_bytes);
   std::vector<CoalescedRead> reads =
@@ -163,8 +175,10 @@ void read_into_place(std::span<const ReadRequest> requests, std::span<const Stre
     block_bytes = huge_page_bytes;
   block_bytes = Pool::charge(block_bytes);
   threads = std::min({threads, reads.size(), std::max<std::size_t>(budget / block_bytes, 1)});
+  // A store lends its own memory for the host's tensors, so those blocks are hardly ever touched.
+  const bool needs_no_pool = only_copies || (is_remote && devices.empty());
   Reader(std::move(reads), std::move(devices), block_bytes,
-         only_copies ? std::nullopt : std::optional(std::max(budget, block_bytes)))
+         needs_no_pool ? std::nullopt : std::optional(std::max(budget, block_bytes)))
       .run(threads);
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/restore/restore_operation.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/errors.h"
 #include "checkpoint/coordinator/serialization.h"
@@ -48,7 +49,10 @@ class RestoreOperation {
 
   std::optional<std::int64_t> run() try {
     for (;;) {
+      const auto began = CachedLookups::Clock::now();
       Candidate next = agree_on_candidate();
+      // What rank 0 has just learned from a store need not be asked again to open the step.
+      lookups_since_ = coordinator_.rank() == 0 ? began : CachedLookups::Clock::now();
       if (!next.exists && !next.damage.empty()) {
         fail(Kind::damaged, "no checkpoint in ", root_.native(), " is whole:", bullets(next.damage),
              first_bullets(next.warnings));
@@ -88,7 +92,8 @@ class RestoreOperation {
   void check_visible(const Candidate& candidate) const {
     if (coordinator_.rank() == 0 || (!candidate.exists && !candidate.damage.empty())) return;
     std::optional<StepMetadata> seen;
-    const auto sees_the_same = [&] {
+    auto sees_the_same = [&, is_repeat = false]() mutable {
+      if (std::exchange(is_repeat, true)) CachedLookups::renew();
       if (!candidate.exists) return repository_.list().empty();
       probe([&] { seen = summary_of(root_ / candidate.folder); });
       return seen && seen->sequence == candidate.sequence;
@@ -110,12 +115,12 @@ class RestoreOperation {
     const auto open_on_nodes =
         tier_ != nullptr ? tier_->locate(candidate.sequence, coordinator_) : nullptr;
     std::unique_ptr<Folder> folder;
-    if (!open_on_nodes)
-      std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
     std::optional<Checkpoint> checkpoint;
     RestorePlan plan;
     const auto open = [&] {
       if (open_on_nodes) return void(checkpoint.emplace(open_on_nodes()));
+      const CachedLookups scope(lookups_since_);
+      std::ignore = attempt([&] { folder = storage_for(path).open_folder(path); });
       check_visible(candidate);
       checkpoint.emplace(path);
     };
@@ -186,6 +191,7 @@ class RestoreOperation {
   const std::string call_;      // names the operation in errors about other ranks
 
   std::set<std::pair<std::int64_t, std::int64_t>> failed_;  // the step and sequence of each failure
+  CachedLookups::Clock::time_point lookups_since_;
   bool overwritten_ = false;  // a read that did not finish has changed the caller's tensors
 };
 

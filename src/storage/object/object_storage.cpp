@@ -56,6 +56,23 @@ class ObjectFile final : public RandomAccessFile {
     return count;
   }
 
+  bool lend(std::size_t bytes, std::uint64_t offset,
+            const std::function<void(const std::byte*)>& use) const override {
+    // A short reply may lie at any address within the client's buffer.
+    if (bytes <= most_cached_read_bytes || offset + bytes > info_.bytes) return false;
+    bool is_used = false;
+    std::exception_ptr failure;
+    const auto found = bucket_.client().get(key_, offset, bytes, [&](std::string_view piece) {
+      const auto address = reinterpret_cast<std::uintptr_t>(piece.data());
+      if (piece.size() != bytes || address % alignof(std::max_align_t) != 0) return;
+      is_used = true;
+      failure = attempt([&] { use(reinterpret_cast<const std::byte*>(piece.data())); });
+    });
+    check(found ? &*found : nullptr);
+    if (failure) std::rethrow_exception(failure);
+    return is_used;
+  }
+
  private:
   void check(const ObjectInfo* found) const {
     if (found != nullptr && found->etag == info_.etag) return;
