@@ -133,6 +133,14 @@ def test_a_store_that_cannot_answer_is_no_first_run(run, trouble, monkeypatch, c
         assert words in cli("ls", run, status=4)
 
 
+@pytest.mark.usefixtures("_impatient", "s3")
+@pytest.mark.parametrize("url", ["gs://runs/a", "gcs://runs/a", "az://runs/a"])
+def test_the_other_clouds_clients_reach_their_endpoint(url):
+    # That is MinIO, which speaks neither protocol.
+    with pytest.raises(hr.StorageError, match=r"cannot \w+ (gs|az)://runs.*server answered 4"):
+        hr.Checkpointer(url).restore({})
+
+
 def test_a_profile_gives_the_keys_and_the_endpoint(run, tmp_path, monkeypatch):
     names = ["aws_access_key_id", "aws_secret_access_key", "endpoint_url"]
     values = [os.environ["AWS_" + name.removeprefix("aws_").upper()] for name in names]
@@ -154,6 +162,7 @@ def test_a_downloaded_step_or_run_opens(run, objects, tmp_path):
     save(run, [2])  # The objects of a step that replaces another need a prefix of their own.
     first, second = folders(objects)
     assert second.startswith("step-2.upload-")
+    assert hr.open(f"{run}/{second}").step == 2
     step = download(objects, tmp_path / "step", f"{first}/")
     assert_same(load_file(step / "model.safetensors"), state_of(1)["model"])
     assert hr.open(step).step == 1
@@ -234,8 +243,10 @@ def test_the_next_writer_collects_a_killed_attempt(run, objects, proxy, spawn):
     kill_before_the_manifest(spawn, proxy, 2)
     assert folders(objects) == ["step-1", "step-2"]
     assert resumed(run) == 1
-    save(run, [3])
-    assert folders(objects) == ["step-1", "step-3"]
+    objects.put("step-2/notes.txt", b"mine")
+    save(run, [2, 3], keep=1)
+    assert [key for key in keys(objects) if key.startswith("step-2")] == ["step-2/notes.txt"]
+    assert resumed(run) == 3
 
 
 def test_a_step_that_a_user_uploads_over_a_killed_attempt_stays(

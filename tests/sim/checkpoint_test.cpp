@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "sim/fresh.h"
 #include "support/checkpoints.h"
+#include "support/memory_bucket.h"
 #include "transfer/copy_chain.h"
 
 namespace headrace::test {
@@ -200,6 +201,33 @@ TEST_P(EachMode, AFailedCallFailsTheSaveOrDoesNoHarm) {
       }
     }
     EXPECT_GE(failures, 10);
+  });
+}
+
+// The large tensor does not fit in the budget, and an upload keeps the blocks after a missing one.
+TEST_P(EachMode, AnUploadUnderABudgetEndsWhetherOrNotACopyFails) {
+  on_fresh_driver([&] {
+    MemoryBucket::instance().objects.clear();
+    const auto state_of = [](const Job& job, std::uint64_t seed) {
+      State state = job.state;
+      state[0].tensors.push_back({"large", noisy(DType::u8, {12 << 20}, seed, gpu()), true});
+      return state;
+    };
+    const Job live(1);
+    const State state = state_of(live, 1);
+    Checkpointer checkpointer("s3://memory/gpu", {.memory_budget = 4 << 20, .snapshot = mode});
+    fail_call(vendor().copy, 2);
+    EXPECT_THROW(checkpointer.save(1, state, Job::uses(0)).wait(), Error);
+    drain();
+    hr_sim_disarm();
+    checkpointer.save(1, state, Job::uses(spare_bytes)).wait();
+
+    const Job restored(2);
+    State filled = state_of(restored, 2);
+    checkpointer.restore(filled, {}, {legacy_stream(), Job::stream_of(gpu(1))});
+    EXPECT_TRUE(same(restored.values(), live.values()));
+    EXPECT_TRUE(
+        same(contents(filled[0].tensors.back().tensor), contents(state[0].tensors.back().tensor)));
   });
 }
 

@@ -25,7 +25,7 @@ class DamageError(Error):
 
 
 class StorageError(Error, OSError):
-    """A file system call failed. `errno` says why."""
+    """A call of a file system or an object store failed. `errno` says why."""
 
 
 class DeviceError(Error):

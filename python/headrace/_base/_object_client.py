@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -22,9 +21,11 @@ except ImportError:
 # The members of the C++ `ObjectInfo`.
 _Info = tuple[int, int, str, str, bool]
 
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT", "HEADRACE_STORE_")
+_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT", "HEADRACE_STORE_TIMEOUT")
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS")
 _DEFAULT_TIMEOUT = 120.0
+# A file of up to this size is copied and sent in one request. An upload in parts takes three.
+_MOST_JOINED_BYTES = 2 << 20
 # Tells our objects from those that a user has uploaded under the same names.
 _OURS = {"headrace": "1"}
 
@@ -79,13 +80,13 @@ class Client:
             while (waiting := [next_piece()])[0] is not None:
                 yield waiting.pop()
 
-        content = pieces() if size > part_size else b"".join(map(bytes, pieces()))
+        in_parts = size > _MOST_JOINED_BYTES
         result = obstore.put(
             self._store,
             key,
-            content,
+            pieces() if in_parts else b"".join(map(bytes, pieces())),
             attributes=_OURS,
-            use_multipart=size > part_size,
+            use_multipart=in_parts,
             chunk_size=part_size,
         )
         return _info_of_written(result, size)
@@ -171,7 +172,7 @@ def _info_of(meta: Any, *, is_ours: bool = False) -> _Info:
 
 
 def _info_of_written(result: Any, size: int) -> _Info:
-    now = datetime.fromtimestamp(time.time(), UTC)
+    now = datetime.now(UTC)
     return _info_of({**result, "size": size, "last_modified": now}, is_ours=True)
 
 

@@ -15,6 +15,7 @@ namespace {
 
 constexpr int head_version = 1;
 constexpr std::size_t most_retired = 256;
+constexpr std::int64_t most_deleted_drafts = 256;
 
 // A writer deletes all that is under a prefix, so none may be the run itself, or lie outside it.
 bool is_below_run(const std::string& prefix) {
@@ -55,7 +56,7 @@ Head Head::parse(std::string_view content, const std::string& run) try {
   const bool is_copy = stored.at("run") != run;
   for (const auto& [name, each] : stored.at("names").items()) {
     const Entry entry{each.value("prefix", ""), each.value("link", ""), each.value("draft", false),
-                      each.value("hidden_until", std::int64_t{0})};
+                      each.value("deleted", std::int64_t{0})};
     if (entry.link.empty() && !is_below_run(entry.prefix))
       refuse_head(run, text("'", entry.prefix, "' is not below the run; delete the head"));
     if (!is_copy || !entry.link.empty()) head.names.emplace(name, entry);
@@ -86,7 +87,7 @@ std::string Head::to_text() const {
     auto& each = stored["names"][name];
     entry.link.empty() ? each["prefix"] = entry.prefix : each["link"] = entry.link;
     if (entry.is_draft) each["draft"] = true;
-    if (entry.hidden_until != 0) each["hidden_until"] = entry.hidden_until;
+    if (entry.deleted != 0) each["deleted"] = entry.deleted;
   }
   return stored.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
@@ -115,6 +116,18 @@ void Head::retire(const std::string& name) {
   if (!node || !node.mapped().link.empty()) return;
   retired.push_back(node.mapped().prefix);
   if (retired.size() > most_retired) retired.erase(retired.begin());
+}
+
+void Head::remove(const std::string& name) {
+  const auto found = names.find(name);
+  if (found == names.end() || !found->second.is_draft) return retire(name);
+  std::int64_t latest = 0;
+  for (const auto& [other, entry] : names) latest = std::max(latest, entry.deleted);
+  found->second.deleted = latest + 1;
+  const auto oldest = std::ranges::find_if(names, [&](const auto& each) {
+    return each.second.deleted != 0 && each.second.deleted <= latest + 1 - most_deleted_drafts;
+  });
+  if (oldest != names.end()) retire(std::string(oldest->first));
 }
 
 }  // namespace headrace

@@ -37,8 +37,8 @@ struct Head {
     std::string link{};
     // The folder has never left the private folder, so uploads to it may still be under way.
     bool is_draft = false;
-    // The time at which a deleted draft stops hiding such uploads, in seconds since 1970.
-    std::int64_t hidden_until = 0;
+    // A deleted draft stays, to hide such uploads. This numbers those drafts, from 1.
+    std::int64_t deleted = 0;
   };
 
   // Parses the head that was found in the run with this URL. Throws if it is malformed.
@@ -52,6 +52,8 @@ struct Head {
   void set(const std::string& name, Entry entry);
   // Removes a name, and keeps its prefix from being used again.
   void retire(const std::string& name);
+  // Like `retire`, but a draft stays until many later ones have been deleted.
+  void remove(const std::string& name);
 
   std::string run;
   std::string nonce;  // It differs in every version.

@@ -46,6 +46,12 @@ std::shared_ptr<const Head> readable_head(Bucket& bucket, const std::string& run
   return nullptr;
 }
 
+// A user may name a step by the prefix that another tool shows for it.
+bool is_committed_upload(const Head& head, const std::string& prefix) {
+  const Head::Entry* step = head.find(prefix.substr(0, prefix.find(upload_infix)));
+  return step != nullptr && step->prefix == prefix;
+}
+
 // Returns where a path below `run` leads, if the head has a say. A link is left to the caller, and
 // `rest` then has what follows it in the path.
 std::optional<Place> look_up(const std::shared_ptr<const Head>& head, const std::string& run,
@@ -59,8 +65,12 @@ std::optional<Place> look_up(const std::shared_ptr<const Head>& head, const std:
       if (!entry->link.empty()) return Place{join_key(run, name), {}, head, entry, rest.empty()};
       return Place{path, join_key(join_key(run, entry->prefix), rest), head, entry, rest.empty()};
     }
-    if (head->claims(name)) return Place{path};
+    if (head->claims(name) && !is_committed_upload(*head, name)) return Place{path};
   }
+  const auto next = head->names.lower_bound(below + "/");
+  if (next != head->names.end() && next->first.starts_with(below + "/") &&
+      !next->second.link.empty())
+    return Place{.path = path, .key = path, .holds_links = true};
   return std::nullopt;
 }
 
@@ -119,7 +129,7 @@ void apply_head(Bucket& bucket, const Head& head, const std::string& run, const 
     if (!name.starts_with(start)) continue;
     const std::string child =
         name.substr(start.size(), name.find('/', start.size()) - start.size());
-    const bool is_kept_empty = is_private_name(name) && entry.hidden_until == 0;
+    const bool is_kept_empty = is_private_name(name) && entry.deleted == 0;
     if (entry.link.empty() && !is_kept_empty && !has_objects(bucket, join_key(run, entry.prefix)))
       continue;
     names.insert(child);
@@ -158,7 +168,7 @@ FileType type_of(Bucket& bucket, const Place& place) {
   if (place.is_entry && is_private_name(parent_and_name(parent).second)) return directory;
   if (bucket.is_known_folder(key) == true) return directory;
   if (!place.is_entry && bucket.object(key)) return regular;
-  return has_objects(bucket, key) ? directory : not_found;
+  return has_objects(bucket, key) || place.holds_links ? directory : not_found;
 }
 
 std::vector<std::string> names_in(Bucket& bucket, const Place& folder) {

@@ -20,6 +20,7 @@ struct Place {
   std::shared_ptr<const Head> head{};
   const Head::Entry* entry = nullptr;
   bool is_entry = false;  // The entry is that of the path itself.
+  bool holds_links = false;
 };
 
 enum class LastLink : std::uint8_t { follow, keep };

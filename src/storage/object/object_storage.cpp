@@ -20,13 +20,6 @@ namespace {
 
 // A read of the start of a file goes through the bucket's cache up to this size.
 constexpr std::size_t most_cached_read_bytes = 1 << 20;
-// A writer that is taken for dead may still finish an upload, which stays hidden for this long.
-constexpr std::int64_t hidden_seconds = 3600;
-
-std::int64_t seconds_now() {
-  return duration_cast<std::chrono::seconds>(std::chrono::system_clock::now().time_since_epoch())
-      .count();
-}
 
 class ObjectFile final : public RandomAccessFile {
  public:
@@ -317,8 +310,7 @@ class ObjectStorage final : public Storage {
       for (const auto& [other, entry] : Head(head).names) {
         const bool is_emptied = !is_private_name(other) && entry.link.empty() &&
                                 !listing->names.folders.contains(*Path(entry.prefix).begin());
-        if (is_emptied || (entry.hidden_until != 0 && entry.hidden_until < seconds_now()))
-          head.retire(other);
+        if (is_emptied) head.retire(other);
       }
     });
   }
@@ -376,7 +368,7 @@ class ObjectStorage final : public Storage {
     const FileType found = type_of(bucket_, place);
     if (found == FileType::regular) delete_keys(place, {place.key.value_or("")});
     if (found == FileType::directory && !list(path).empty()) return false;
-    if (place.is_entry) remove_entry(path, place.entry->is_draft);
+    remove_entry(path, place);
     return true;
   }
 
@@ -400,8 +392,10 @@ class ObjectStorage final : public Storage {
     if (!place.key || type_of(bucket_, place) != FileType::directory) return remove(path);
     std::vector<std::string> keys;
     add_keys_below(*place.key, keys);
+    // A draft's prefix has a step's name, so a user may have put files there too.
+    if (place.is_entry && place.entry->is_draft) keep_only_ours(keys);
     delete_keys(place, keys);
-    if (place.is_entry) remove_entry(path, place.entry->is_draft);
+    remove_entry(path, place);
     return true;
   }
 
@@ -460,13 +454,10 @@ class ObjectStorage final : public Storage {
     return {name};
   }
 
-  void remove_entry(const Path& path, bool stays_hidden) const {
-    const auto [lease, run, name] = held_name(path);
-    lease->update([&, &name = name](Head& head) {
-      const auto found = head.names.find(name);
-      if (!stays_hidden || found == head.names.end()) return head.retire(name);
-      found->second.hidden_until = seconds_now() + hidden_seconds;
-    });
+  void remove_entry(const Path& path, const Place& place) const {
+    if (!place.is_entry || place.entry->deleted != 0) return;
+    const HeldRuns::Name held = held_name(path);
+    held.lease->update([&](Head& head) { head.remove(held.name); });
   }
 
   // A folder of the head may be emptied only by the writer, and only once no late write of the head
@@ -490,6 +481,14 @@ class ObjectStorage final : public Storage {
     for (const auto& [name, info] : listing->names.files) keys.push_back(join_key(prefix, name));
     for (const std::string& name : listing->names.folders)
       add_keys_below(join_key(prefix, name), keys);
+  }
+
+  void keep_only_ours(std::vector<std::string>& keys) const {
+    bucket_.in_parallel(keys.size(), [&](std::size_t i) {
+      const auto found = bucket_.client().get(keys[i], 0, 0, [](std::string_view) {});
+      if (found && !found->is_ours) keys[i].clear();
+    });
+    std::erase(keys, "");
   }
 
   mutable Bucket bucket_;
