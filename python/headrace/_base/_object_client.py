@@ -10,13 +10,13 @@ from typing import Any
 
 from headrace._base._errors import UsageError
 
+_INSTALL = "run `pip install 'headrace[cloud]'`"
+
 try:
     import obstore
     from obstore import exceptions
 except ImportError:
-    raise UsageError(
-        "URLs of object stores need the package obstore; run `pip install 'headrace[cloud]'`"
-    ) from None
+    raise UsageError(f"URLs of object stores need the package obstore; {_INSTALL}") from None
 
 # The members of the C++ `ObjectInfo`.
 _Info = tuple[int, int, str, str, bool]
@@ -212,9 +212,12 @@ def _s3_options(settings: dict[str, str]) -> dict[str, Any]:
         settings.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
         settings.get("AWS_CONFIG_FILE", "~/.aws/config"),
     ]
-    if "AWS_PROFILE" not in settings and not any(Path(f).expanduser().exists() for f in files):
+    if "AWS_PROFILE" not in settings and not any(Path(f).expanduser().is_file() for f in files):
         return {}
-    import botocore.session
+    try:
+        import botocore.session
+    except ImportError:
+        raise UsageError(f"AWS's profiles need the package botocore; {_INSTALL}") from None
 
     session = botocore.session.Session()
     profile = session.get_scoped_config()

@@ -136,7 +136,7 @@ class Url(PosixPath):
 
     def unlink(self, missing_ok: bool = False) -> None:
         if self.is_dir():
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(self))
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), str(self))
         if not missing_ok:
             self.stat()
         _native.remove_tree(self)
