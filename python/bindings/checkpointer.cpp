@@ -284,7 +284,8 @@ void bind_checkpointer(nb::module_& module) {
            [](const Checkpointer& self) {
              stall(copy_stall, [&](auto timeout) { return self.await_copy(timeout); });
            })
-      .def("commit_path", &Checkpointer::commit_path)
+      .def("commit_path", [](const Checkpointer& self,
+                             std::int64_t step) { return to_python(self.commit_path(step)); })
       .def("stopping", &Checkpointer::stopping, WithoutGil())
       .def("steps", &Checkpointer::steps, WithoutGil())
       .def("metrics", &Checkpointer::metrics, WithoutGil())
