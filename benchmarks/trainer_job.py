@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.constants
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainingArguments
@@ -16,12 +17,28 @@ from benchmarks.saver import Peer, Saver
 MODEL = "distilbert/distilgpt2"
 
 
+def _sft_trainer(model: Any, arguments: dict[str, Any], samples: Any, tokenizer: Any) -> Any:
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer.
+    import datasets
+    import tokenizers
+    import trl
+
+    datasets.disable_progress_bars()
+    if tokenizer is None:
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    data = datasets.Dataset.from_dict({"input_ids": [row["input_ids"] for row in samples]})
+    return trl.SFTTrainer(
+        model, trl.SFTConfig(**arguments), train_dataset=data, processing_class=tokenizer
+    )
+
+
 class TrainerJob(TrainerCallback):
     """The loop runs on a thread, and rests at the end of each step, where it would save."""
 
     leads = True
 
-    def __init__(self, directory: Path, *, tiny: bool) -> None:
+    def __init__(self, directory: Path, *, tiny: bool, of_trl: bool = False) -> None:
         transformers.logging.disable_progress_bar()
         model: Any = (
             Job.gpt2(tiny=True).model if tiny else AutoModelForCausalLM.from_pretrained(MODEL)
@@ -30,25 +47,32 @@ class TrainerJob(TrainerCallback):
             {"input_ids": tokens, "labels": tokens}
             for tokens in torch.randint(model.config.vocab_size, (1000, 128))
         ]
-        arguments = TrainingArguments(
-            str(directory),
-            max_steps=10**6,
-            per_device_train_batch_size=1,
-            logging_strategy="no",
-            save_strategy="no",
-            save_total_limit=1,
-            use_cpu=True,
-            disable_tqdm=True,
-            report_to="none",
-        )
-        self.trainer: Any = hr.transformers.Trainer(
-            model,
-            arguments,
-            transformers.default_data_collator,
-            train_dataset=samples,
-            processing_class=None if tiny else AutoTokenizer.from_pretrained(MODEL),
-            callbacks=[self],
-        )
+        arguments: dict[str, Any] = {
+            "output_dir": str(directory),
+            "max_steps": 10**6,
+            "per_device_train_batch_size": 1,
+            "logging_strategy": "no",
+            "save_strategy": "no",
+            "save_total_limit": 1,
+            "use_cpu": True,
+            "bf16": False,
+            "disable_tqdm": True,
+            "report_to": "none",
+        }
+        tokenizer: Any = None if tiny else AutoTokenizer.from_pretrained(MODEL)
+        if of_trl:
+            trainer = _sft_trainer(model, arguments, samples, tokenizer)
+        else:
+            trainer = transformers.Trainer(
+                model,
+                TrainingArguments(**arguments),
+                transformers.default_data_collator,
+                train_dataset=samples,
+                processing_class=tokenizer,
+            )
+        self.stock_class = type(trainer)
+        self.trainer: Any = hr.transformers.attach(trainer)
+        self.trainer.add_callback(self)
         self.trainer.remove_callback(transformers.PrinterCallback)
         self.state: dict[str, Any] = {}
         self._goes_on: queue.Queue[bool] = queue.Queue()
@@ -116,7 +140,7 @@ class Stock(Peer[TrainerJob]):
     def save(self, _step: int) -> None:
         trainer = self.job.trainer
         usual, trainer.args.output_dir = trainer.args.output_dir, str(self.directory)
-        transformers.Trainer._save_checkpoint(trainer, trainer.model, None)
+        self.job.stock_class._save_checkpoint(trainer, trainer.model, None)
         trainer.args.output_dir = usual
         folder = self.directory / f"checkpoint-{trainer.state.global_step}"
         self._synced = self._background.submit(self._sync, lambda: None, folder)

@@ -20,6 +20,7 @@ HOST = {
     "lost": _row("lost:one_thread", "training time lost, one compute thread", 20, 340),
     "lost-busy": _row("lost:every_core", "training time lost, every core computing", 20, 180),
     "trainer": _row("trainer:measure", "time lost by the Trainer, beside the stock one", 12, 110),
+    "trl": _row("trainer:sft", "time lost by TRL's SFT, beside its stock saves", 12, 110),
     "call": _row("call:measure", "time inside save", 15, 60),
     "durable": _row("durable:measure", "from save to durable, beside the raw disk", 7, 45),
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),

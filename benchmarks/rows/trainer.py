@@ -15,10 +15,18 @@ from benchmarks.trainer_job import Ours, Stock, TrainerJob
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
+    return _contest(settings, "Trainer", 0.25, of_trl=False)
+
+
+def sft(settings: Settings) -> Iterator[Figure]:
+    return _contest(settings, "TRL's SFT", 0.1, of_trl=True)
+
+
+def _contest(settings: Settings, name: str, target: float, *, of_trl: bool) -> Iterator[Figure]:
     keep_freed_memory()
     torch.set_num_threads(1)
-    job = TrainerJob(settings.directory / Ours.__name__, tiny=settings.tiny)
-    label = f"Trainer, 1 of {CORES} cores computing"
+    job = TrainerJob(settings.directory / Ours.__name__, tiny=settings.tiny, of_trl=of_trl)
+    label = f"{name}, 1 of {CORES} cores computing"
 
     with ExitStack() as stack:
         ours, control, stock = (
@@ -32,4 +40,4 @@ def measure(settings: Settings) -> Iterator[Figure]:
             contest.play([ours, stock, ours, control], index)
 
     yield from contest.results()
-    yield contest.ratio(stock, ("<=", 0.25))
+    yield contest.ratio(stock, ("<=", target))

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,6 +28,8 @@ struct AliasUpdate {
   std::vector<std::filesystem::path> removed{};
 };
 
+class LateFiles;
+
 struct CommitOptions {
   // Files that the manifest does not list, so that users may delete them. They may be in
   // subfolders.
@@ -34,6 +37,8 @@ struct CommitOptions {
   // A step that retention spares after this commit, such as the Trainer's best.
   std::optional<std::int64_t> protected_step{};
   AliasUpdate aliases{};
+  // Files that are supplied after the call to `save`. The commit waits for them.
+  std::shared_ptr<const LateFiles> late_files{};
 };
 
 }  // namespace headrace

@@ -10,6 +10,7 @@
 
 #include "bindings.h"
 #include "checkpoint/restore/restore_operation.h"
+#include "checkpoint/save/late_files.h"
 #include "checkpoint/save/stall.h"
 #include "rendezvous.h"
 #include "tensors/torch_storage.h"
@@ -27,8 +28,34 @@ using DeviceFields =
 
 using Paths = std::vector<std::filesystem::path>;
 using FileContents = std::map<std::string, nb::bytes>;
-// The members of headrace._checkpoint._checkpointer.SaveFiles.
-using SaveFiles = std::tuple<FileContents, FileContents, std::optional<std::int64_t>, Paths, Paths>;
+
+// Python's end of `LateFiles`.
+struct LateFilesPromise {
+  std::promise<LateFiles::ByName> promise;
+  std::shared_ptr<const LateFiles> files = std::make_shared<LateFiles>(promise.get_future());
+
+  // Each item is a file's bytes or its path, and whether it is listed.
+  void supply(const std::map<std::string, std::pair<nb::object, bool>>& given) {
+    LateFiles::ByName supplied;
+    for (const auto& [name, item] : given) {
+      LateFile& file = supplied[name] = {.content = {}, .is_listed = item.second};
+      if (nb::bytes bytes; nb::try_cast(item.first, bytes)) {
+        file.content = std::string(bytes.c_str(), bytes.size());
+      } else {
+        file.content = nb::cast<Path>(item.first);
+      }
+    }
+    promise.set_value(std::move(supplied));
+  }
+
+  void abandon(const std::string& reason) {
+    promise.set_exception(std::make_exception_ptr(Error(Kind::invalid, reason)));
+  }
+};
+
+// The members of headrace._checkpoint._save_arguments.SaveFiles.
+using SaveFiles = std::tuple<FileContents, std::optional<LateFilesPromise*>,
+                             std::optional<std::int64_t>, Paths, Paths>;
 
 // C++ shares the figures themselves, so a worker thread never releases a Python object.
 struct PySaveStats {
@@ -129,10 +156,12 @@ PyTask save(Checkpointer& self, std::int64_t step, const std::vector<EntryNames>
             const nb::list& parts, Metrics metrics, const SaveFiles& files,
             const std::vector<DeviceFields>& devices, const PySaveStats& stats) {
   State state = state_of(entries, views, fenced, parameters, parts);
-  const auto& [attached, unlisted, protected_step, aliases, removed] = files;
+  const auto& [attached, late, protected_step, aliases, removed] = files;
   SaveOptions options{.metrics = std::move(metrics),
                       .files = copy_of(attached),
-                      .commit = {copy_of(unlisted), protected_step, {aliases, removed}},
+                      .commit = {.protected_step = protected_step,
+                                 .aliases = {aliases, removed},
+                                 .late_files = late ? (*late)->files : nullptr},
                       .stats = stats.shared};
   for (const auto& [stream, buffer] : devices) {
     DeviceUse& use = options.devices.emplace_back(DeviceUse{stream});
@@ -201,6 +230,10 @@ std::optional<std::int64_t> restore(Checkpointer& self, const nb::callable& make
 }  // namespace
 
 void bind_checkpointer(nb::module_& module) {
+  nb::class_<LateFilesPromise>(module, "LateFiles")
+      .def(nb::init<>())
+      .def("supply", &LateFilesPromise::supply)
+      .def("abandon", &LateFilesPromise::abandon);
   nb::class_<Keep>(module, "Keep")
       .def(
           "__init__",

@@ -16,6 +16,7 @@ from benchmarks.s3.environment import confine_clients
 from benchmarks.s3.proxy import Proxy
 
 os.environ.setdefault("HEADRACE_CHECK", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 confine_clients()
 
 # Sums then round alike here and in children, and no idle thread spins on a busy machine.

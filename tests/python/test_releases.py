@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from private_names import private_names_outside
+from transformers_jobs import IS_TRANSFORMERS_4, trained
 
 import headrace as hr
 from headrace._base import _version_check
-from headrace.transformers import _compat
+from headrace.transformers import _compat, _overrides
 
 TRAINER = "transformers:Trainer"
 MODEL = "transformers:PreTrainedModel"
@@ -22,24 +23,6 @@ CONNECTOR = "lightning.pytorch.trainer.connectors.checkpoint_connector:_Checkpoi
 
 # The private functions that headrace calls or overrides, and their parameters.
 PRIVATE_FUNCTIONS = {
-    f"{TRAINER}._finalize_training": "trial num_train_samples start_time",
-    f"{TRAINER}._get_output_dir": "trial",
-    f"{TRAINER}._load_best_model": "",
-    f"{TRAINER}._load_from_checkpoint": "resume_from_checkpoint model",
-    f"{TRAINER}._load_optimizer_and_scheduler": "checkpoint",
-    f"{TRAINER}._load_rng_state": "checkpoint",
-    f"{TRAINER}._maybe_log_save_evaluate": (
-        "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate"
-    ),
-    f"{TRAINER}._prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
-    f"{TRAINER}._push_from_checkpoint": "checkpoint_folder",
-    f"{TRAINER}._run_epoch": (
-        "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
-        "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained "
-        "steps_trained_in_current_epoch"
-    ),
-    f"{TRAINER}._save": "output_dir state_dict",
-    f"{TRAINER}._save_checkpoint": "model trial",
     f"{MODEL}._from_config": "config kwargs",
     f"{CALLBACK}._find_last_checkpoints": "trainer",
     f"{CALLBACK}._link_checkpoint": "trainer filepath linkpath",
@@ -52,9 +35,10 @@ PRIVATE_FUNCTIONS = {
 # The private names that headrace reads or sets, by the code that has to go on using them.
 PRIVATE_NAMES = {
     f"{TRAINER}._maybe_log_save_evaluate": "_total_loss_scalar _globalstep_last_logged",
-    f"{TRAINER}._run_epoch": "_tr_loss",
     f"{MODEL}.add_adapter": "_hf_peft_config_loaded",
-    f"{MODEL}._get_dtype_plan": "_keep_in_fp32_modules _keep_in_fp32_modules_strict",
+    f"{MODEL}.{'from_pretrained' if IS_TRANSFORMERS_4 else '_get_dtype_plan'}": (
+        "_keep_in_fp32_modules _keep_in_fp32_modules_strict"
+    ),
     f"{INTEGRATIONS}:WandbCallback.on_save": "_log_model",
     f"{INTEGRATIONS}:MLflowCallback.on_save": "_log_artifacts",
     f"{CALLBACK}._save_checkpoint": "_last_global_step_saved _last_checkpoint_saved",
@@ -66,15 +50,9 @@ PRIVATE_NAMES = {
 
 
 @pytest.mark.parametrize(
-    ("package", "version"),
-    [
-        ("transformers", "4.57.3"),
-        ("transformers", "5.26.9"),
-        ("transformers", "5.28.0.dev0"),
-        ("accelerate", "1.15.0"),
-    ],
+    ("package", "version"), [("transformers", "4.56.2"), ("accelerate", "1.11.0")]
 )
-def test_another_release_is_refused(monkeypatch, package, version):
+def test_an_older_release_is_refused(monkeypatch, package, version):
     monkeypatch.setattr(sys.modules[package], "__version__", version)
     with pytest.raises(hr.UsageError, match=f"does not work with {package} {version}"):
         runpy.run_path(hr.transformers.__file__)
@@ -98,11 +76,8 @@ def test_a_private_name_is_still_in_use(user, names):
     assert set(names.split()) <= set(inspect.unwrap(pkgutil.resolve_name(user)).__code__.co_names)
 
 
-@pytest.mark.parametrize(
-    ("ours", "stock"),
-    [("headrace.transformers:Trainer", TRAINER), ("headrace.lightning:ModelCheckpoint", CALLBACK)],
-)
-def test_every_private_override_is_listed_and_still_called(ours, stock):
+def test_every_private_override_of_lightning_is_listed_and_still_called():
+    ours, stock = "headrace.lightning:ModelCheckpoint", CALLBACK
     ours_class, stock_class = pkgutil.resolve_name(ours), pkgutil.resolve_name(stock)
     private = {name for name in vars(ours_class) if name[0] == "_" and name[1] != "_"}
     overrides = {name for name in private if callable(getattr(stock_class, name, None))}
@@ -112,11 +87,49 @@ def test_every_private_override_is_listed_and_still_called(ours, stock):
     assert {name for name in overrides if f"self.{name}(" not in source} <= called_from_outside
 
 
-def test_the_stock_trainer_saves_through_the_listed_methods():
-    trainer = pkgutil.resolve_name(TRAINER)
-    called = {*trainer._save_checkpoint.__code__.co_names, *trainer.save_model.__code__.co_names}
-    saving = {name for name in called if name.startswith("_save") and hasattr(trainer, name)}
-    assert saving - {"_save_tpu"} | {"save_model", "_save_checkpoint"} == {*_compat.SAVING_METHODS}
+def test_every_override_of_the_trainer_is_checked():
+    stock = pkgutil.resolve_name(TRAINER)
+    ours = {*vars(_overrides.Outer), *vars(_overrides.Inner)}
+    overrides = {name for name in ours if inspect.isfunction(getattr(stock, name, None))}
+    assert overrides <= _compat.HOOKS.keys()
+    assert _compat.changed_hook() is None
+
+
+def test_a_newer_release_is_not_refused_for_its_number(monkeypatch, run):
+    for package in ("transformers", "accelerate"):
+        monkeypatch.setattr(sys.modules[package], "__version__", "99.0.0")
+    runpy.run_path(hr.transformers.__file__)
+    trained(run, max_steps=1)
+    assert (run / "checkpoint-1/manifest.json").exists()
+
+
+@pytest.mark.parametrize("change", ["takes", "also calls _save_averages", "no longer uses"])
+def test_a_release_with_other_hooks_is_left_to_the_stock_code(monkeypatch, run, change):
+    stock = pkgutil.resolve_name(TRAINER)
+    save, log = stock._save_checkpoint, stock._maybe_log_save_evaluate
+
+    def with_a_parameter(self, model, trial, _metrics=None):
+        save(self, model, trial)
+
+    def with_more_state(self, model, trial):
+        self._save_averages()
+        save(self, model, trial)
+
+    def bypassing(
+        self, tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, **_
+    ):
+        log(self, tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time)
+
+    name, function = {
+        "takes": ("_save_checkpoint", with_a_parameter),
+        "also calls _save_averages": ("_save_checkpoint", with_more_state),
+        "no longer uses": ("_maybe_log_save_evaluate", bypassing),
+    }[change]
+    monkeypatch.setattr(stock, "_save_averages", lambda _: None, raising=False)
+    monkeypatch.setattr(stock, name, function)
+    with pytest.warns(UserWarning, match=f"where .*{change}.* the stock code writes"):
+        trained(run, max_steps=1)
+    assert (run / "checkpoint-1/rng_state.pth").exists()
 
 
 def test_a_compiled_model_is_unwrapped():
@@ -127,7 +140,7 @@ def test_a_compiled_model_is_unwrapped():
 @pytest.mark.parametrize("package", ["transformers", "lightning"])
 def test_private_names_are_used_only_in_compat(package):
     found = private_names_outside(pkgutil.resolve_name(f"headrace.{package}._compat"))
-    # These are headrace's own, except for a state dict's `_metadata` and a named tuple's `_fields`.
+    # These are ours, but for a state dict's `_metadata`, a tuple's `_fields` and an audit event.
     assert set().union(*found.values()) <= {
         "_native",
         "_save",
@@ -135,4 +148,5 @@ def test_private_names_are_used_only_in_compat(package):
         "_save_checkpoint",
         "_metadata",
         "_fields",
+        "_thread",
     }

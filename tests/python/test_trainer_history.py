@@ -127,7 +127,7 @@ def test_a_diverged_lightning_job_keeps_its_last_good_step_until_it_recovers(run
 
 
 def test_a_pin_holds_against_the_trainers_limit_and_its_last_clearing(run):
-    trained(run, max_steps=1)
+    trained(run, max_steps=1, eval_steps=1)
     hr.Checkpointer(run).pin(1)
     best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     trainer = trained(run, True, max_steps=4, save_total_limit=1, **best)

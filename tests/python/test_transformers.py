@@ -16,14 +16,17 @@ from support import flip
 from trainers import launch_forks
 from transformers import GPT2LMHeadModel
 from transformers_jobs import (
+    IS_TRANSFORMERS_4,
     STEPS,
     At,
     Samples,
     _cheap_collections,  # noqa: F401 (a fixture)
     assert_same_weights,
+    become_rank,
     lora_model,
     losses,
     make,
+    needs_transformers_5,
     obstruct,
     steps_in,
     tiny_model,
@@ -70,7 +73,9 @@ def test_resume_has_the_samples_and_losses_of_an_unbroken_run(unbroken, run, ste
     "arguments",
     [
         {"gradient_accumulation_steps": 2, "logging_steps": 3},
-        {"train_sampling_strategy": "group_by_length"},
+        {"group_by_length": True}
+        if IS_TRANSFORMERS_4
+        else {"train_sampling_strategy": "group_by_length"},
     ],
     ids=["accumulation", "random sampler"],
 )
@@ -140,7 +145,12 @@ def test_damage_is_named_and_an_older_checkpoint_is_taken(unbroken, run):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "limit", "left"), [("steps", 1, [2]), ("steps", 2, [2, 5]), ("best", 2, [1, 2])]
+    ("strategy", "limit", "left"),
+    [
+        ("steps", 1, [2]),
+        ("steps", 2, [2, 5]),
+        pytest.param("best", 2, [1, 2], marks=needs_transformers_5),
+    ],
 )
 def test_the_best_survives_and_is_loaded(run, strategy, limit, left):
     scores = iter([3, 1, 2, 4, 5])
@@ -172,7 +182,7 @@ def test_a_run_finds_its_best_in_a_new_place(tmp_path, run, relocate):
             options={"compute_metrics": lambda _: {"error": scores.pop(0)}},
             max_steps=2 if resume else 1,
             eval_strategy="steps",
-            save_strategy="best",
+            save_strategy="steps" if IS_TRANSFORMERS_4 else "best",
             save_total_limit=1,
             load_best_model_at_end=True,
             metric_for_best_model="error",
@@ -237,13 +247,13 @@ def test_a_checkpoint_that_was_being_replaced_comes_back(unbroken, run):
 
 def test_what_is_not_supported_is_left_to_the_stock_code_or_refused(run):
     class Custom(hr.transformers.Trainer):
-        def _save(self, output_dir=None, state_dict=None):
-            super()._save(output_dir, state_dict)
+        def _save_scaler(self, output_dir):
+            pass
 
-    with pytest.warns(UserWarning, match="Custom's own _save, the stock code writes"):
+    with pytest.warns(UserWarning, match="Custom's own _save_scaler, the stock code writes"):
         trained(run, kind=Custom, max_steps=1)
     assert (run / "checkpoint-1/rng_state.pth").exists()
-    with pytest.raises(hr.UsageError, match="does not work with Custom's own _save"):
+    with pytest.raises(hr.UsageError, match="does not work with Custom's own _save_scaler"):
         trained(run, kind=Custom, options={"save_when_ready": True}, save_total_limit=1)
     with pytest.raises(hr.UsageError, match="save_total_limit"):
         make(run, options={"save_when_ready": True})
@@ -261,14 +271,7 @@ def test_another_engine_does_not_resume_from_ours(unbroken, run, monkeypatch):
 
 
 def ddp_job(rank, size, folder):
-    os.environ.update(
-        RANK=str(rank),
-        LOCAL_RANK=str(rank),
-        WORLD_SIZE=str(size),
-        LOCAL_WORLD_SIZE=str(size),
-        MASTER_ADDR="127.0.0.1",
-        OMP_NUM_THREADS="1",
-    )
+    become_rank(rank, size)
     arguments = {"max_steps": 5, "ddp_backend": "gloo", "ddp_find_unused_parameters": False}
     whole = trained(folder / "whole", **arguments)
     assert isinstance(whole.model_wrapped, torch.nn.parallel.DistributedDataParallel)

@@ -10,6 +10,7 @@ from transformers_jobs import (
     assert_same_weights,
     interrupt,
     make,
+    needs_transformers_5,
     obstruct,
     steps_in,
     trained,
@@ -71,6 +72,7 @@ def test_a_failed_save_is_raised_and_costs_no_older_one(run, max_steps):
     assert steps_in(run) == [1]
 
 
+@needs_transformers_5
 def test_a_just_in_time_checkpoint_is_whole_on_return(run):
     def request():
         callbacks = trainer.callback_handler.callbacks

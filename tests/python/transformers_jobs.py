@@ -1,17 +1,21 @@
 """Tiny jobs for the Hugging Face Trainer."""
 
 import gc
+import os
 import random
 
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
 
 import headrace as hr
 
 STEPS = 9  # an epoch has 6
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(IS_TRANSFORMERS_4, reason="new in Transformers 5")
 
 
 class Samples(torch.utils.data.Dataset):
@@ -63,7 +67,16 @@ def lora_model(seed=0):
     return peft.get_peft_model(base, peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
 
 
-def make(run, kind=None, model=None, data=None, callbacks=(), options=None, **arguments):
+def make(
+    run,
+    kind=None,
+    model=None,
+    data=None,
+    callbacks=(),
+    options=None,
+    settings=TrainingArguments,
+    **arguments,
+):
     defaults = {
         "max_steps": STEPS,
         "per_device_train_batch_size": 2,
@@ -76,7 +89,7 @@ def make(run, kind=None, model=None, data=None, callbacks=(), options=None, **ar
     }
     return (kind or hr.transformers.Trainer)(
         model or tiny_model(),
-        TrainingArguments(str(run), **defaults | arguments),
+        settings(str(run), **defaults | arguments),
         train_dataset=data or Samples(),
         eval_dataset=Samples(noisy=False, size=2),
         callbacks=list(callbacks),
@@ -88,6 +101,18 @@ def trained(run, resume=None, **arguments):
     trainer = make(run, **arguments)
     trainer.train(resume_from_checkpoint=resume)
     return trainer
+
+
+def become_rank(rank, size, device="cpu"):
+    """Sets what torchrun would. On a GPU, all ranks share the first."""
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank if device == "cpu" else 0),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        OMP_NUM_THREADS="1",
+    )
 
 
 def losses(trainer):

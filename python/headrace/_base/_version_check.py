@@ -1,14 +1,15 @@
-"""Refuses untested releases of the trainers, which we extend through their private methods.
+"""Refuses releases of the trainers that are older than any we have tested.
 
-Another release could bypass one of those methods, and then save or resume wrongly with no error.
-The extras in pyproject.toml require the same releases, but users need not install the extras.
+We extend the trainers through their private methods. An older release could bypass one of those,
+and then save or resume wrongly with no error. The extras in pyproject.toml require the same
+releases, but users need not install the extras.
 """
 
 from types import ModuleType
 
 from headrace._base._errors import UsageError
 
-SUPPORTED = {"transformers": ">=5.27,<5.28", "accelerate": ">=1.16,<2", "lightning": ">=2.6"}
+SUPPORTED = {"transformers": ">=4.57", "accelerate": ">=1.12", "lightning": ">=2.6"}
 
 
 def check_release(module: ModuleType, listed_as: str | None = None) -> None:

@@ -18,7 +18,7 @@ class SaveFiles(NamedTuple):
     """
 
     attached: Mapping[str, str | bytes] = {}
-    unlisted: Mapping[str, bytes] = {}
+    late: _native.LateFiles | None = None
     protected_step: int | None = None
     aliases: Sequence[Path] = ()
     removed_aliases: Sequence[Path] = ()

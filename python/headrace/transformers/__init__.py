@@ -5,10 +5,10 @@ import transformers
 
 from headrace._base._version_check import check_release
 
-# The checks come first, since another release may lack what the other modules import.
+# The checks come first, since an older release may lack what the other modules import.
 check_release(transformers)
 check_release(accelerate)
 
-from headrace.transformers._trainer import Trainer  # noqa: E402
+from headrace.transformers._attach import Trainer, attach  # noqa: E402
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "attach"]

@@ -1,16 +1,20 @@
 """Saves to the Trainer's output folder."""
 
-import tempfile
+import contextlib
+import secrets
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from headrace import _native
+from headrace._base._errors import Error
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._save_arguments import SaveFiles
 from headrace.transformers._folders import FORMAT
 from headrace.transformers._ranks import from_each_rank
-from headrace.transformers._resume_blockers import resume_blockers
+
+_SCRATCH = "_headrace/scratch-"
 
 
 class TrainerCheckpointer(Checkpointer):
@@ -27,6 +31,7 @@ class TrainerCheckpointer(Checkpointer):
         self.run = run
         self._is_main = args.process_index == 0
         self._world_size = args.world_size
+        self._scratch: Path | None = None
 
     def continue_from(self, folder: Path) -> None:
         """Makes the next checkpoint continue this one, and waits until this rank can see it."""
@@ -44,23 +49,41 @@ class TrainerCheckpointer(Checkpointer):
         step: int,
         state: Mapping[str, Any],
         metrics: Mapping[str, float],
-        describe: Callable[[Path], dict[str, bytes]],
+        gather: Callable[[], _native.LateFiles],
         best: Path | None,
     ) -> None:
-        """Saves a step. Rank 0 calls `describe` with an empty folder to get the sidecar files."""
+        """Saves a step. Once the previous save has ended, it calls `gather` for the other files."""
+        protected = self._step_of(best)
+        self._save(step, state, metrics, lambda: SaveFiles(late=gather(), protected_step=protected))
 
-        def gather() -> SaveFiles:
-            if not self._is_main:
-                return SaveFiles()
-            with tempfile.TemporaryDirectory() as scratch:
-                files = describe(Path(scratch))
-            # A manifest has no names for files in subfolders.
-            unlisted = {name: files.pop(name) for name in list(files) if "/" in name}
-            if "optimizer" in state:
-                unlisted |= resume_blockers()  # These are unlisted so that users may delete them.
-            return SaveFiles(files, unlisted, self._step_of(best))
+    def new_scratch(self, when_idle: Callable[[], None]) -> Path:
+        """Returns a path for the next save's local files, which stay until that save has ended.
 
-        self._save(step, state, metrics, gather)
+        It waits for the save in flight, and then calls `when_idle` before any rank goes on.
+        """
+
+        def choose() -> str:
+            Checkpointer.wait(self)
+            if self._is_main and self._last_step >= 0:
+                # This job holds the directory, so no other is using a scratch folder.
+                for folder in self.run.glob(f"{_SCRATCH}*"):
+                    shutil.rmtree(folder, ignore_errors=True)
+            when_idle()
+            return secrets.token_hex(8)
+
+        self._scratch = self.run / f"{_SCRATCH}{from_each_rank(self._world_size, choose)[0]}"
+        return self._scratch
+
+    def forget_failure(self) -> None:
+        """Waits on this rank alone for a save that the caller has made fail."""
+        with contextlib.suppress(Error):
+            super().wait()
+
+    def close(self) -> None:
+        self._native.await_ready()
+        if self._is_main and self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        super().close()
 
     def wait(self) -> None:
         """Waits for the save in flight. Even a failure to delete is raised on every rank."""

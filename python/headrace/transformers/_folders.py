@@ -56,11 +56,19 @@ class SavedCheckpoint:
         self.ranks = source.summary.ranks
         self.entries = set(source.entry_names())
 
+    @property
+    def has_adapters(self) -> bool:
+        return any(self.folder.rglob("adapter_config.json"))
+
+    @staticmethod
+    def is_ours(folder: str | None) -> bool:
+        return folder is not None and is_checkpoint(Path(folder))
+
     @classmethod
     def found_in(cls, folder: str | None) -> Self | None:
         """Opens the checkpoint in `folder`. Returns None if the stock Trainer wrote it."""
-        return cls(Path(folder)) if folder is not None and is_checkpoint(Path(folder)) else None
+        return cls(Path(folder)) if folder is not None and cls.is_ours(folder) else None
 
     def restore(self, state: dict[str, Any], *, together: bool) -> None:
         with reader_of(self.folder, distributed=together) as reader:
-            reader.restore(state)
+            reader.restore(state, per_rank={"buffers": "first"})

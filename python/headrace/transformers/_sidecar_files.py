@@ -1,15 +1,17 @@
 """Produces the files that go beside the tensors, by running the stock code that writes them."""
 
 import dataclasses
+import tempfile
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.utils import SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from headrace.transformers._compat import bare_model, save_model
+from headrace.transformers._draft import files_in
 from headrace.transformers._support import has_adapters
 
 
@@ -25,18 +27,25 @@ class SidecarFiles:
         self._cached_files: dict[str, bytes] = {}
         self._cached_for: list[Any] | None = None
 
-    def gather(self, scratch: Path) -> dict[str, bytes]:
-        """Returns the contents of the files by name. `scratch` is an empty folder."""
+    def gather(self, adapters: dict[str, Any] | None, *, of_model: bool) -> dict[str, bytes]:
+        """Returns the contents of the files by name.
+
+        `adapters` has the adapters' tensors, if the model has only their shards. Without
+        `of_model`, the only file is the Trainer's state.
+        """
         trainer = self._trainer
-        if has_adapters(bare_model(trainer)):
-            save_model(trainer, scratch)
-        elif self._cache_key() != self._cached_for:
-            save_model(trainer, scratch, state_dict={})
-            (scratch / SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
-            self._cached_files, self._cached_for = _contents(scratch), self._cache_key()
-        self._note_callbacks()
-        trainer.state.save_to_json(str(scratch / TRAINER_STATE_NAME))
-        return self._cached_files | _contents(scratch)
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            if of_model and has_adapters(bare_model(trainer)):
+                save_model(trainer, scratch, adapters)
+            elif of_model and self._cache_key() != self._cached_for:
+                save_model(trainer, scratch, state_dict={})
+                for weights in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
+                    (scratch / weights).unlink(missing_ok=True)
+                self._cached_files, self._cached_for = _contents(scratch), self._cache_key()
+            self._note_callbacks()
+            trainer.state.save_to_json(str(scratch / TRAINER_STATE_NAME))
+            return self._cached_files | _contents(scratch)
 
     def _cache_key(self) -> list[Any]:
         """Returns a value that changes when the cached files have to be written again."""
@@ -62,5 +71,4 @@ class SidecarFiles:
 
 
 def _contents(folder: Path) -> dict[str, bytes]:
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {name: path.read_bytes() for name, path in files_in(folder).items()}

@@ -1,4 +1,5 @@
 #include "checkpoint/restore/checkpoint_source.h"
+#include "checkpoint/restore/edited_files.h"
 
 #include <algorithm>
 
@@ -137,7 +138,7 @@ void ChecksummedFile::check(std::uint64_t begin, std::uint64_t end, const std::b
 
 CheckpointSource::CheckpointSource(const Path& folder)
     : folder_(open_step(folder)),
-      metadata_(manifest_in(*folder_), fetcher()),
+      metadata_(accept_edits(*folder_, manifest_in(*folder_)), fetcher()),
       files_(manifest().files.size()) {
   open_files();
 }

@@ -10,6 +10,7 @@
 #include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/format/metadata_file.h"
 #include "checkpoint/format/weight_index.h"
+#include "checkpoint/save/late_files.h"
 #include "checkpoint/save/stall.h"
 #include "storage/mount.h"
 #include "trace/timeline.h"
@@ -319,8 +320,24 @@ void SaveOperation::wait_for_visible_commit(std::int64_t sequence) {
   std::ignore = attempt([&] { context_.coordinator.check_all(call()); });
 }
 
+void SaveOperation::add_late_files(Manifest& manifest) {
+  for (const auto& [name, file] : save_options_.commit.late_files->get()) {
+    if (name == manifest_name || name == metadata_file_name ||
+        std::ranges::count(manifest.files, name, &FileRecord::name) > 0) {
+      fail(Kind::invalid, "the trainer wrote '", name, "' for step ", step_,
+           ", but the checkpoint itself needs that name; choose another");
+    }
+    if (file.is_listed && is_plain_file_name(name)) {
+      manifest.files.push_back(write_attachment(name, bytes_of(file)));
+    } else {
+      save_options_.commit.unlisted_files[name] = bytes_of(file);
+    }
+  }
+}
+
 void SaveOperation::commit_on_rank_zero(Manifest manifest) {
   manifest.summary.step = step_;
+  if (save_options_.commit.late_files) add_late_files(manifest);
   const bool is_for_hugging_face =
       context_.options.format == DirectoryFormat::hugging_face ||
       std::ranges::count(manifest.files, "config.json", &FileRecord::name) > 0;

@@ -67,6 +67,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   [[nodiscard]] FileRecord write_attachment(const std::string& name,
                                             const std::string& content) const;
   [[nodiscard]] std::vector<FileRecord> write_attachments() const;
+  void add_late_files(Manifest& manifest);
   void commit_on_rank_zero(Manifest manifest);
   void commit_in_tier();
   void wait_for_visible_commit(std::int64_t sequence);

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_hugging_face_trainer_resumes_exactly(run, precision):
-    transformers = pytest.importorskip("transformers", "5.27")
+    transformers = pytest.importorskip("transformers")
 
     def trained(folder, resume=None):
         torch.manual_seed(0)
@@ -63,3 +63,13 @@ def test_lightning_resumes_exactly(run, snapshot):
 
     trained(run / "resumed", 2)
     assert_same(trained(run / "resumed", 4), trained(run / "unbroken", 4))
+
+
+def test_the_hugging_face_trainer_under_fsdp2(tmp_path):
+    """NCCL takes one rank for each device, so the two ranks that share it use Gloo."""
+    pytest.importorskip("peft")
+    from trainers import launch_forks
+    from transformers_fsdp_jobs import resized_job, sharded_job
+
+    launch_forks(sharded_job, 1, tmp_path, backend="nccl", device="cuda")
+    launch_forks(resized_job, 2, tmp_path, backend="gloo", device="cuda")
