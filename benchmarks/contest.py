@@ -12,7 +12,15 @@ SAVES_IN_A_BURST = 2
 
 
 class Contest:
-    def __init__(self, label: str, job: Trainable, ours: Saver, others: Iterable[Saver]) -> None:
+    def __init__(
+        self,
+        label: str,
+        job: Trainable,
+        ours: Saver,
+        others: Iterable[Saver],
+        saves_in_a_burst: int = SAVES_IN_A_BURST,
+    ) -> None:
+        self._saves_in_a_burst = saves_in_a_burst
         self._label = label
         self._ours = ours
         self._bursts = Bursts(job)
@@ -26,7 +34,7 @@ class Contest:
 
     def play(self, turns: Sequence[Saver], round_index: int) -> None:
         for saver in rotated(turns, round_index):
-            self._taken[saver].append(self._bursts.run(saver, SAVES_IN_A_BURST))
+            self._taken[saver].append(self._bursts.run(saver, self._saves_in_a_burst))
 
     def lost(self, saver: Saver) -> Estimate:
         return Estimate.mean([burst.lost_per_save for burst in self._taken[saver]])

@@ -35,14 +35,14 @@ def lost(settings: Settings) -> Iterator[Figure]:
     keep_freed_memory()
     torch.set_num_threads(1)
     job = Job.gpt2(tiny=settings.tiny)
-    with minio(settings.directory), ExitStack() as stack:
+    with minio(settings.directory, yields=True), ExitStack() as stack:
         folder = settings.directory / "headrace"
         ours = stack.enter_context(closing(Headrace(job, folder, url=url_of(folder))))
         peers = [
             stack.enter_context(closing(kind(job, settings.directory / kind.__name__)))
             for kind in PEERS
         ]
-        contest = Contest("MinIO", job, ours, peers)
+        contest = Contest("MinIO", job, ours, peers, saves_in_a_burst=1)
         yield from contest.first_saves([ours, *peers])
         for index in settings.each_round():
             contest.play([ours, peers[0], ours, peers[1]], index)
@@ -74,6 +74,8 @@ def durable(settings: Settings) -> Iterator[Figure]:
             object_savers.delete(folder)
 
         yield Figure("first save to MinIO", Estimate(timed(rivals["headrace"])), "s")
+        rivals["headrace"]()  # The second save still adds staging memory.
+        delete_old()
         yield from _race("save to MinIO", rivals, settings, lambda _: delete_old())
 
 

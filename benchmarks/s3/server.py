@@ -39,17 +39,19 @@ def program() -> Path:
 
 
 @contextlib.contextmanager
-def minio(parent: Path | None = None) -> Iterator[subprocess.Popen[bytes]]:
+def minio(parent: Path | None = None, *, yields: bool = False) -> Iterator[subprocess.Popen[bytes]]:
     """Serves the empty bucket `BUCKET` at the endpoint of `confine_clients`, and with its keys.
 
-    The data lie in a temporary folder under `parent`. The server dies with this thread.
+    The data lie in a temporary folder under `parent`. The server dies with this thread. If it
+    `yields`, it runs only on idle cores, and so takes as little from a client as it can.
     """
     port = confine_clients().getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="minio-", dir=parent) as folder:
         data, log = Path(folder, "data"), Path(folder, "log")
         (data / BUCKET).mkdir(parents=True)  # MinIO takes each folder of its drive for a bucket.
         tied = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
-        command = [*tied, str(program()), "server", str(data), f"--address=127.0.0.1:{port}"]
+        idle = ["chrt", "--idle", "0"] if yields else []
+        command = [*tied, *idle, str(program()), "server", str(data), f"--address=127.0.0.1:{port}"]
         variables = {
             "PATH": os.environ["PATH"],
             "HOME": folder,
