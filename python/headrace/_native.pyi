@@ -601,7 +601,7 @@ class SaveStats:
 class Checkpointer:
     def __init__(
         self,
-        directory: str,
+        directory: Path,
         keep: Keep | None,
         budget: int | None,
         distributed: bool | None,

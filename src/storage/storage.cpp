@@ -13,7 +13,7 @@ namespace headrace {
 namespace {
 
 thread_local std::optional<CachedLookups::Clock::time_point> lookups_since;
-thread_local CachedLookups::Clock::time_point lookups_renewed;
+thread_local std::optional<CachedLookups::Clock::time_point> lookups_renewed;
 
 }  // namespace
 
@@ -21,13 +21,14 @@ CachedLookups::CachedLookups() noexcept : CachedLookups(oldest()) {}
 
 CachedLookups::CachedLookups(Clock::time_point since) noexcept
     : enclosing_(std::exchange(lookups_since, since)) {
-  if (!enclosing_) lookups_renewed = {};
+  if (!enclosing_) lookups_renewed.reset();
 }
 
 CachedLookups::~CachedLookups() { lookups_since = enclosing_; }
 
 CachedLookups::Clock::time_point CachedLookups::oldest() noexcept {
-  return lookups_since ? std::max(*lookups_since, lookups_renewed) : Clock::now();
+  return lookups_since ? std::max(*lookups_since, lookups_renewed.value_or(*lookups_since))
+                       : Clock::now();
 }
 
 void CachedLookups::renew() noexcept { lookups_renewed = Clock::now(); }
