@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from headrace import _loops
 from headrace._base import _loader_workers
 from headrace._base._errors import (
     DamageError,
@@ -79,6 +80,7 @@ __all__ = [
 ]
 
 _loader_workers.protect_future_workers()
+_loops.watch_libraries()
 
 
 def __getattr__(name: str) -> ModuleType:

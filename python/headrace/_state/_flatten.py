@@ -33,6 +33,7 @@ class FlatState:
     entries: list["FlatEntry"] = field(default_factory=list)
     # The full path of each parameter, by its id. Optimizers name their state by these paths.
     parameter_names: dict[int, str] = field(default_factory=dict)
+    models: list[Any] = field(default_factory=list)  # PyTorch's modules, without their layers.
     # The ids of the tensors that only an optimizer's step is expected to write.
     optimized: set[int] = field(default_factory=set)
     # By a tensor's id, how many references to it and views of its memory the framework itself has.

@@ -90,11 +90,21 @@ class TypeRegistry(dict[type, TypeHandler]):
         self._fallbacks: list[tuple[Callable[[type], bool], TypeHandler]] = []
 
     def register(
-        self, kind: type | Callable[[type], bool], handler: TypeHandler, *, fallback: bool = False
+        self,
+        kind: type | Callable[[type], bool],
+        handler: TypeHandler,
+        *,
+        first: bool = False,
+        fallback: bool = False,
     ) -> None:
-        """Uses `handler` for exactly the type `kind`, or for each type that passes that test."""
+        """Uses `handler` for exactly the type `kind`, or for each type that passes that test.
+
+        With `first`, the test goes ahead of the others, as that of a subclass has to.
+        """
         if isinstance(kind, type):
             self._exact[kind] = handler
+        elif first:
+            self._tested.insert(0, (kind, handler))
         else:
             (self._fallbacks if fallback else self._tested).append((kind, handler))
         self.builders.update(handler.builders)

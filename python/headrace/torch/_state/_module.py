@@ -30,6 +30,7 @@ def _state_of(module: Module) -> dict[str, Any]:
 
 def flatten_module(entry: FlatEntry, module: Module, path: str) -> Node:
     state = _state_of(module)
+    entry.state.models.append(module)
     _wrapper_aliases.note_users(module, entry.state)
     members = zip(plain_names(module, list(state)), state.values(), strict=True)
     node = _models.flatten_model(entry, members, path, Parameter, flatten_elements)

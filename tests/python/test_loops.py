@@ -1,0 +1,257 @@
+"""Loops of Accelerate and Fabric, whose prepared objects are in the state as they are."""
+
+import importlib
+import re
+import types
+from pathlib import Path
+
+import loop_jobs
+import pytest
+import torch
+from accelerate import DistributedType, skip_first_batches
+from lightning.fabric import strategies
+from lightning.fabric.plugins import MixedPrecision
+from loop_jobs import Loop, ResumableStream, Setting, Stream, check_resumes
+from private_names import private_names_outside
+from support import assert_same
+from torch.utils.data import DataLoader
+from trainers import launch_forks
+
+import headrace as hr
+from headrace._base._after_import import after_import
+from headrace._loops import _compat
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+ALONE = [
+    Setting(accumulation=3),
+    Setting(stateful=True),
+    Setting(order="own", dispatch=True),
+    Setting(order="seedable", stateful=True, torchdata=True),
+    Setting(order="eager", stateful=True, torchdata=True),
+    Setting(dataset=Stream),
+    Setting(dataset=ResumableStream, stateful=True),
+    Setting("fabric", accumulation=3),
+    Setting("fabric", order="own", stateful=True),
+    Setting("fabric", dataset=ResumableStream, stateful=True),
+]
+WITH_WORKERS = [
+    Setting(workers=2, persistent=True),
+    Setting(workers=2, stateful=True, order="seedable"),
+    Setting("fabric", ResumableStream, stateful=True, workers=2, persistent=True),
+]
+WITH_WORKERS += loop_jobs.SOAK * [
+    Setting(workers=2, stateful=True, persistent=True, order="eager"),
+    Setting(workers=2, dataset=Stream),
+    Setting(workers=2, dataset=ResumableStream, stateful=True),
+    Setting("fabric", workers=2),
+]
+ON_TWO_RANKS = [
+    Setting(accumulation=3),
+    Setting(stateful=True, split=True),
+    Setting(dispatch=True, order="seedable"),
+    Setting(dispatch=True, split=True, stateful=True),
+    Setting(dataset=Stream, dispatch=False),
+    Setting("fabric", accumulation=3),
+]
+ON_TWO_RANKS += loop_jobs.SOAK * [
+    Setting(workers=2, stateful=True),
+    Setting(workers=2, dispatch=True, persistent=True),
+    Setting(dataset=ResumableStream, stateful=True, split=True),
+    Setting("fabric", stateful=True, workers=2),
+]
+
+
+@pytest.fixture(autouse=True)
+def _accelerate_is_reset():
+    yield
+    loop_jobs.forget_accelerators()
+
+
+@pytest.mark.parametrize("setting", ALONE + WITH_WORKERS, ids=str)
+def test_a_resume_is_exact_wherever_the_save_came(run, setting):
+    check_resumes(setting, run, few=bool(setting.workers))
+
+
+def resume_on_ranks(rank, size, folder):
+    loop_jobs.as_launched(rank, size)
+    for number, setting in enumerate(ON_TWO_RANKS):
+        check_resumes(setting, folder / str(number), few=True)
+    for library in ("accelerate", "fabric"):
+        with hr.Checkpointer(folder / library) as ckpt:
+            ckpt.save(0, Loop(Setting(library)).state).wait()
+            assert list(ckpt.load()["model"]) == list(loop_jobs.network().state_dict())
+        loop_jobs.save_sharded(rank, size, made(folder / f"sharded {library}"), library)
+    refuse_unreduced_gradients(folder)
+
+
+def refuse_unreduced_gradients(folder):
+    state, fabric = loop_jobs.sharded_state("fabric")
+    with hr.Checkpointer(folder / "unreduced") as ckpt:
+        fabric.backward(state["model"](torch.ones(4)).sum())
+        ckpt.save(0, state)
+        resumed, _ = loop_jobs.sharded_state("fabric")
+        ckpt.restore(resumed)
+        gradients = ([p.grad.to_local() for p in s["model"].parameters()] for s in (state, resumed))
+        assert_same(*gradients)
+        with fabric.no_backward_sync(state["model"]):
+            fabric.backward(state["model"](torch.ones(4)).sum())
+        with pytest.raises(hr.UsageError, match="cannot save optim: FSDP2 holds gradients"):
+            ckpt.save(1, state)
+
+
+def resume_on_other_ranks(rank, size, folder):
+    for library in ("accelerate", "fabric"):
+        loop_jobs.resume_resized(rank, size, folder / f"sharded {library}", library)
+
+
+def made(folder):
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def test_two_ranks_resume_exactly_and_fsdp2_resumes_on_other_ranks(tmp_path):
+    launch_forks(resume_on_ranks, 2, tmp_path, backend="gloo")
+    launch_forks(resume_on_other_ranks, 3 if loop_jobs.SOAK else 1, tmp_path, backend="gloo")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [Setting(stateful=True, workers=1), Setting(dataset=Stream), Setting("fabric")],
+    ids=str,
+)
+def test_watching_a_loader_changes_no_batch(monkeypatch, setting):
+    watched = Loop(setting).run(2)
+    for kind in type(watched.state["data"]).__mro__:
+        for name in ("__init__", "__iter__"):
+            if stock := getattr(vars(kind).get(name), "__wrapped__", None):
+                monkeypatch.setattr(kind, name, stock)
+    assert_same(Loop(setting).run(2).seen, watched.seen)
+
+
+def test_a_library_is_watched_whenever_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "later_library.py").write_text("VALUE = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    after_import("later_library", lambda module: seen.append(module.VALUE))
+    assert seen == []
+    importlib.import_module("later_library")
+    after_import("later_library", lambda module: seen.append(module.VALUE + 1))
+    assert seen == [1, 2]
+
+
+class Counting(torch.utils.data.Dataset):
+    def __init__(self, offset=0):
+        self.values, self.loaded = torch.arange(100) + offset, []
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return self.values[index]
+
+
+def prepared(dataset, **options):
+    return loop_jobs.new_accelerator().prepare(DataLoader(dataset, **options))
+
+
+def saved_after(ckpt, count):
+    loader = prepared(Counting())
+    for number, _ in enumerate(loader, 1):
+        if number == 2:
+            next(iter(loader))  # A look at the first batch is no new position.
+        if number in {2, count}:
+            ckpt.save(number, {"data": loader})
+        if number == count:
+            break
+    return loader
+
+
+def test_a_resume_loads_no_skipped_sample_and_can_be_saved_again(ckpt):
+    saved_after(ckpt, 90)
+    for _ in range(2):
+        loader = prepared(dataset := Counting())
+        step = ckpt.restore({"data": loader})
+        ckpt.save(step + 1, {"data": loader})
+    assert list(map(int, loader)) == dataset.loaded == [*range(90, 100)]
+    ckpt.restore({"data": loader}, step=2)
+    assert int(next(iter(loader))) == 2
+
+
+def test_another_epoch_starts_from_its_beginning(ckpt):
+    loader = saved_after(ckpt, 5)
+    ckpt.restore({"data": loader})
+    loader.set_epoch(1)
+    assert len(list(loader)) == 100
+
+
+def test_other_batches_than_before_the_save_are_refused(ckpt):
+    saved_after(ckpt, 5)
+    state = {"data": prepared(Counting(offset=1))}
+    ckpt.restore(state)
+    with pytest.raises(hr.MismatchError, match=r"data gives another batch 5 .*strict=False"):
+        next(iter(state["data"]))
+    ckpt.restore(state, strict=False)
+    with pytest.warns(UserWarning, match="data gives another batch"):
+        assert int(next(iter(state["data"]))) == 6
+
+
+def test_gradients_that_a_step_has_used_are_not_saved(ckpt):
+    loop = Loop(Setting("fabric")).run(1)
+    assert all(each.grad is not None for each in loop.state["model"].parameters())
+    ckpt.save(0, loop.state).wait()
+    assert "accumulation" not in ckpt.load()["optim"]
+
+
+def test_what_cannot_be_resumed_is_refused_by_name(ckpt):
+    loader = prepared(Counting())
+    for _ in skip_first_batches(loader, 99):
+        with pytest.raises(hr.UsageError, match=r"save data: the loop uses skip_first_batches"):
+            ckpt.save(0, {"data": loader})
+    for _ in type(loader).__iter__.__wrapped__(loader := prepared(range(1))):
+        with pytest.raises(hr.UsageError, match="save data: it began before headrace was imported"):
+            ckpt.save(0, {"data": loader})
+
+    loop = Loop(Setting())
+    ckpt.save(0, loop.state)
+    loop.accelerator.state.distributed_type = DistributedType.FSDP
+    loop.accelerator.state.fsdp_plugin = types.SimpleNamespace(fsdp_version=1)
+    with pytest.raises(hr.UsageError, match="save optim: it is prepared for FSDP1"):
+        ckpt.save(1, loop.state)
+    with pytest.raises(hr.MismatchError, match="optim is prepared for FSDP1"):
+        ckpt.restore(loop.state)
+
+    model = Loop(Setting("fabric")).state["model"]
+    model._strategy = strategies.FSDPStrategy()
+    with pytest.raises(hr.UsageError, match="save model: it is set up for FSDPStrategy"):
+        ckpt.save(1, {"model": model})
+
+
+ACCELERATE, FABRIC = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/loops.md").read_text(), re.DOTALL
+)
+
+
+@pytest.mark.parametrize("example", [ACCELERATE, FABRIC], ids=["Accelerate", "Fabric"])
+def test_the_examples_resume_exactly(tmp_path, monkeypatch, example):
+    def run_example(folder, epochs):
+        monkeypatch.chdir(made(tmp_path / folder))
+        loop_jobs.seed(0)
+        model, scaler = loop_jobs.network(), torch.amp.GradScaler("cpu", growth_interval=2)
+        optim = torch.optim.AdamW(model.parameters())
+        names = {"hr": hr, "model": model, "optim": optim, "loader": Setting().loader()}
+        names |= {"sched": torch.optim.lr_scheduler.StepLR(optim, 2), "epochs": epochs}
+        names["fabric"] = loop_jobs.new_fabric(plugins=MixedPrecision("16-mixed", "cpu", scaler))
+        names["accelerator"] = loop_jobs.new_accelerator(gradient_accumulation_steps=2)
+        names["accelerator"].scaler = scaler
+        exec(example, names | {"steps": 7 * epochs})
+        return dict(model.state_dict()), scaler.get_scale()
+
+    run_example("resumed", 2)
+    assert_same(run_example("resumed", 3), run_example("unbroken", 3))
+
+
+def test_private_names_are_used_only_in_compat():
+    found = set().union(*private_names_outside(_compat).values())
+    assert found <= {"_accelerate", "_fabric", "_flatten", "_fill", "_iterate", "_load", "_state"}
