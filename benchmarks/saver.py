@@ -136,8 +136,11 @@ class Peer(Saver, Generic[J]):
         raise NotImplementedError
 
     def save(self, step: int) -> None:
+        self.start(step, {key: part.state_dict() for key, part in self.job.state.items()})
+
+    def start(self, step: int, state: dict[str, Any]) -> None:
         folder = self.directory / f"step-{step}"
-        wait = self.write(folder, {key: part.state_dict() for key, part in self.job.state.items()})
+        wait = self.write(folder, state)
         self._synced = self._background.submit(self.sync, wait, folder)
         self._unchecked.append(self._synced)
         if self._newest is not None and self.job.leads:

@@ -47,7 +47,7 @@ def _build(pair: Pair, settings: Settings) -> Job:
     return job
 
 
-class _InStep(Saver):
+class InStep(Saver):
     """Gives both ranks the same answers, so that they take the same steps."""
 
     def __init__(self, saver: Saver) -> None:
@@ -81,7 +81,7 @@ def _lost(pair: Pair, settings: Settings) -> Iterator[Figure]:
     job = _build(pair, settings)
     with ExitStack() as stack:
         ours, *peers = (
-            _InStep(stack.enter_context(closing(kind(job, settings.directory / kind.__name__))))
+            InStep(stack.enter_context(closing(kind(job, settings.directory / kind.__name__))))
             for kind in (Headrace, Dcp, DcpStager)
         )
         contest = Contest("FSDP2", job, ours, peers)
