@@ -70,6 +70,7 @@ soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/ranks/test_local_tiers.py -k kills
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest -s tests/python/test_store_campaign.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_transformers_libraries.py
+	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_loops.py tests/python/test_lightning_sharded.py
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools

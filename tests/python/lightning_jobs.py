@@ -4,6 +4,8 @@ import copy
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import headrace as hr
 
@@ -77,3 +79,36 @@ def names(run):
 
 def steps(run):
     return hr.Checkpointer(run, distributed=False).steps()
+
+
+class ShardedModel(Model):
+    def configure_model(self):
+        if not isinstance(self.net, FSDPModule):
+            for each in (self.net[0], self.net):
+                fully_shard(each, mesh=self.device_mesh["data_parallel"])
+
+
+def fit_sharded(*callbacks, resume=None, device="cpu", **options):
+    """Runs on the ranks of the default process group."""
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    trainer = trainer_with(
+        *callbacks,
+        strategy=pl.strategies.ModelParallelStrategy(size, 1),
+        plugins=LightningEnvironment(),
+        accelerator=SharedGpus() if device == "cuda" else device,
+        devices=size,
+        use_distributed_sampler=False,
+        **options,
+    )
+    trainer.fit(ShardedModel(), batches(rank), ckpt_path=resume)
+    return trainer
+
+
+class SharedGpus(pl.accelerators.CUDAAccelerator):
+    """Lets ranks share a GPU, if the machine has too few."""
+
+    parse_devices = staticmethod(lambda count: count)
+
+    @staticmethod
+    def get_parallel_devices(count):
+        return [torch.device("cuda", each % torch.cuda.device_count()) for each in range(count)]

@@ -1,11 +1,13 @@
 """Links and steps, through kills, failures and copies."""
 
 import shutil
+import subprocess
 
+import lightning.pytorch as pl
 import pytest
 import safetensors.torch
 import torch
-from lightning_jobs import Stock, contents, fit, names, snapshot, steps
+from lightning_jobs import BATCHES, Stock, contents, fit, names, snapshot, steps
 from support import assert_same, flip
 
 import headrace as hr
@@ -135,3 +137,24 @@ def test_moved_runs_and_copied_checkpoints_open_and_damage_is_found(tmp_path, ru
     flip(moved / "last.ckpt/model.safetensors", -1)
     with pytest.raises(hr.DamageError, match=r"model\.safetensors"):
         fit(ModelCheckpoint(moved), resume="last")
+
+
+def test_a_stock_save_replaces_one_of_our_names(run):
+    fit(ModelCheckpoint(run, save_last=True))
+    stock = fit(epochs=3, enable_checkpointing=False)
+    stock.save_checkpoint(run / "last.ckpt")
+    assert torch.load(run / "last.ckpt", weights_only=False)["global_step"] == 3 * BATCHES
+    assert fit(ModelCheckpoint(run), epochs=3, resume="last").ckpt_path == str(run / "last.ckpt")
+    with pytest.raises(hr.UsageError, match="this stock save cannot replace"):
+        stock.save_checkpoint(run / f"step-{BATCHES}")
+
+
+def test_a_stock_save_of_a_process_without_headrace_is_found(run):
+    fit(ModelCheckpoint(run, save_last=True))
+    plugin = pl.plugins.TorchCheckpointIO()
+    plugin.save_checkpoint.__wrapped__(plugin, {"global_step": 9}, run / "last.ckpt")
+    with pytest.raises(hr.UsageError, match="stock Lightning has saved to a name") as raised:
+        fit(ModelCheckpoint(run), resume="last")
+    command = str(raised.value).split("`")[1].replace("NAME", str(run / "last.ckpt"))
+    subprocess.run(command.split(), check=True)
+    assert hr.lightning.load(run / "last.ckpt") == {"global_step": 9}

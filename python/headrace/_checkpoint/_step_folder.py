@@ -14,7 +14,7 @@ def is_checkpoint(folder: Path) -> bool:
     )
 
 
-def reader_of(folder: Path, *, distributed: bool) -> Checkpointer:
+def reader_of(folder: Path, *, distributed: bool | None) -> Checkpointer:
     """Returns a checkpointer whose `restore` and `load` read the checkpoint in `folder`."""
     folder = folder.resolve()
     reader = Checkpointer(folder.parent, distributed=distributed)

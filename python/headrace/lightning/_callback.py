@@ -68,7 +68,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
             for each in trainer.checkpoint_callbacks
             if isinstance(each, pl.callbacks.ModelCheckpoint)
         )
-        if trainer.is_global_zero and (self.save_top_k != 0 or self.save_last):
+        if _takes_part(trainer) and (self.save_top_k != 0 or self.save_last):
             state = {"model": pl_module, "optimizers": trainer.optimizers}
             install(trainer).pool.reserve_staging(self._run, state)
 
@@ -120,7 +120,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         existing, name = _links.absolute(filepath), _links.absolute(linkpath)
         if self._request and existing in self._request.names:
             self._request.names.append(name)
-        elif trainer.is_global_zero:
+        elif _takes_part(trainer):
             install(trainer).pool.link(name, existing)
 
     def _remove_checkpoint(self, trainer: pl.Trainer, filepath: str) -> None:
@@ -162,8 +162,13 @@ def wait(trainer: pl.Trainer) -> None:
         trainer.strategy.barrier()
 
 
+def _takes_part(trainer: pl.Trainer) -> bool:
+    """Whether this rank saves."""
+    return trainer.is_global_zero or install(trainer).is_sharded
+
+
 def _notify_loggers(trainer: pl.Trainer, callback: ModelCheckpoint) -> None:
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if trainer.is_global_zero else ():
         logger.after_save_checkpoint(callback)
 
 

@@ -25,14 +25,20 @@ class SaveRequest:
     run: Path
     names: list[Path] = field(default_factory=list)
     obsolete: list[Path] = field(default_factory=list)
+    # The stock sharded checkpoints that it replaces. They are folders, and go after the commit.
+    stock: list[Path] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     on_commit: Callable[[], None] = lambda: None  # This runs on the training thread.
 
 
 class CheckpointerPool:
-    """Keeps a checkpointer for each run folder, with one save in flight at a time."""
+    """Keeps a checkpointer for each run folder, with one save in flight at a time.
 
-    def __init__(self, remove_other: Callable[[Path], None]) -> None:
+    `sharded` is the strategy of a job whose ranks save together. Each of them makes every call.
+    """
+
+    def __init__(self, remove_other: Callable[[Path], None], sharded: Any = None) -> None:
+        self._sharded = sharded
         # The checkpointer's options, for each run that is worth keeping staging memory for.
         self.options: dict[Path, dict[str, Any]] = {}
         self._remove_other = remove_other  # Removes a name that is not one of our links.
@@ -49,19 +55,19 @@ class CheckpointerPool:
             self._checkpointer(run)  # Open it now, so that it notices other jobs' commits.
 
     def reserve_staging(self, run: Path, state: dict[str, Any]) -> None:
-        _staging.reserve_for(state, self._checkpointer(run)._native, ranks=1)
+        ranks = self._sharded.world_size if self._sharded else 1
+        _staging.reserve_for(state, self._checkpointer(run)._native, ranks)
 
     def save(self, request: SaveRequest, step: int, state: dict[str, Any]) -> None:
         self.wait()
-        for run in self._open.keys() - self.options.keys() - {request.run}:
+        for run in sorted(self._open.keys() - self.options.keys() - {request.run}):
             self._open.pop(run).close()
         checkpointer = self._checkpointer(request.run)
-        # Other names may lead to an earlier save of this step, so that is never replaced.
-        free = next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))
+        free = self._decide(lambda: _make_room(checkpointer, step, request))
         files = SaveFiles(
             _links.names_file(request.run, request.names),
             aliases=request.names,
-            removed_aliases=request.obsolete,
+            removed_aliases=[each for each in request.obsolete if each not in request.stock],
         )
         checkpointer._save(free, state, request.metrics, lambda: files)
         thread = ThreadPoolExecutor(1, "headrace-links")
@@ -71,13 +77,13 @@ class CheckpointerPool:
     def link(self, name: Path, existing: Path) -> None:
         self.wait()
         target = existing.resolve(strict=True)
-        if name.resolve() != target:
-            self._checkpointer(self._run_of(name))._native.update_aliases([name], [], target)
+        if run := self._decide(lambda: name.resolve() != target and self._run_of(name)):
+            self._checkpointer(run)._native.update_aliases([name], [], target)
 
     def remove(self, name: Path) -> None:
         self.wait()
-        if name.is_symlink() or _native.Aliases(name.parent).is_copy(name):
-            self._checkpointer(self._run_of(name))._native.update_aliases([], [name], name)
+        if run := self._decide(lambda: _is_ours(name) and self._run_of(name)):
+            self._checkpointer(run)._native.update_aliases([], [name], name)
         else:
             self._remove_other(name)
 
@@ -91,6 +97,8 @@ class CheckpointerPool:
             future.exception()  # after Ctrl-C here, the request is still in flight
             self._in_flight = None
             future.result()
+            for folder in request.stock:
+                self._remove_other(folder)
             request.on_commit()
 
     def close(self) -> None:
@@ -107,10 +115,19 @@ class CheckpointerPool:
         finally:
             self._latest = {}
 
+    def _decide(self, decision: Callable[[], Any]) -> Any:
+        """Returns rank 0's decision, since the ranks may see the folder at different moments."""
+        if self._sharded is None:
+            return decision()
+        return self._sharded.broadcast(decision() if self._sharded.is_global_zero else None)
+
     def _checkpointer(self, run: Path) -> Checkpointer:
         if run not in self._open:
             options = self.options.get(run, {})
-            self._open[run] = Checkpointer(run, distributed=False, overwrite=True, **options)
+            distributed = None if self._sharded else False
+            self._open[run] = Checkpointer(run, distributed=distributed, overwrite=True, **options)
+            if self._sharded:
+                self._open[run].ready()  # This joins the ranks, after which only rank 0 links.
             if (latest := self._latest.get(run)) and latest.exists():
                 self._open[run]._native.continue_from(latest)
         return self._open[run]
@@ -130,3 +147,18 @@ class CheckpointerPool:
             raise
         if request.run in self._latest:
             self._latest[request.run] = checkpointer.path(step)
+
+
+def _is_ours(name: Path) -> bool:
+    return name.is_symlink() or _native.Aliases(name.parent).is_copy(name)
+
+
+def _make_room(checkpointer: Checkpointer, step: int, request: SaveRequest) -> int:
+    """Moves stock folders out of the way of the new links, and returns the step to save as."""
+    for name in {*request.names, *request.obsolete}:
+        if _links.is_stock_folder(name) and not name.is_symlink():
+            # A link cannot replace a folder atomically, but this name counts as "last" too.
+            aside = name.with_suffix(f".replaced{name.suffix}")
+            request.stock.append(name.rename(aside) if name in request.names else name)
+    # Other names may lead to an earlier save of this step, so that is never replaced.
+    return next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))

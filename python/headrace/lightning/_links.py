@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace import _native
 from headrace._base._errors import UsageError
+from headrace._checkpoint._step_folder import is_checkpoint
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -17,6 +18,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
+
+
+def is_stock_folder(path: Path) -> bool:
+    """Whether a stock strategy has written a sharded checkpoint there."""
+    return (path / "meta.pt").is_file() and not is_checkpoint(path)
 
 
 def names_file(run: Path, names: Iterable[Path]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,7 @@ from headrace._base._errors import UsageError
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
 from headrace._state._user_types._class_names import classes_required
-from headrace.lightning import _links
+from headrace.lightning import _links, _stock_saves
 from headrace.lightning._package import pl
 from headrace.lightning._state import as_checkpoint
 
@@ -32,14 +32,18 @@ def load_with_folder(
     path: str | os.PathLike[str], weights_only: bool | None
 ) -> tuple[dict[str, Any], Path | None]:
     """Returns what `load` does, and the step's folder, which is None for a stock file."""
-    if not _is_folder(path):
+    if (folder := folder_at(path)) is None:
         options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
         return pl.plugins.TorchCheckpointIO().load_checkpoint(os.fspath(path), **options), None
     with classes_required():
-        folder, state = _read(Path(path).expanduser().resolve())
-    if "trainer" not in state:
-        raise UsageError(f"{path} was not saved through Lightning; open it with hr.Checkpointer")
+        folder, state = _read(folder)
+    check_is_lightnings(path, state)
     return as_checkpoint(state), folder
+
+
+def check_is_lightnings(path: str | os.PathLike[str], entries: Container[str]) -> None:
+    if "trainer" not in entries:
+        raise UsageError(f"{path} was not saved through Lightning; open it with hr.Checkpointer")
 
 
 def load_from_checkpoint(
@@ -53,7 +57,7 @@ def load_file_or_folder(
     load_file: Callable[..., Any], path: Any, *args: Any, **options: Any
 ) -> Any:
     """Reads for Lightning's `load_from_checkpoint`, whose own `load_file` fails on a folder."""
-    if isinstance(path, str | os.PathLike) and _is_folder(path):
+    if isinstance(path, str | os.PathLike) and folder_at(path):
         # Going through `load_file` applies `map_location`. We made this pickle, so it is safe.
         content = io.BytesIO()
         torch.save(load(path), content)
@@ -62,12 +66,14 @@ def load_file_or_folder(
     return load_file(path, *args, **options)
 
 
-def _is_folder(path: str | os.PathLike[str]) -> bool:
+def folder_at(path: str | os.PathLike[str]) -> Path | None:
+    """Returns the folder that a path leads to, or None for what may be a stock file."""
     if _links.is_remote(path):
-        return False
+        return None
     local = Path(path).expanduser()
     _links.refuse_dangling(local)
-    return local.is_dir()
+    _stock_saves.refuse_lost_save(local)
+    return local.resolve() if local.is_dir() else None
 
 
 def _read(folder: Path) -> tuple[Path, dict[str, Any]]:
