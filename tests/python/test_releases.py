@@ -43,6 +43,7 @@ PRIVATE_NAMES = {
     f"{INTEGRATIONS}:MLflowCallback.on_save": "_log_artifacts",
     f"{CALLBACK}._save_checkpoint": "_last_global_step_saved _last_checkpoint_saved",
     f"{CONNECTOR}._parse_ckpt_path": "_find_last_checkpoints",
+    f"{CALLBACK}.setup": "get_filesystem",
     "lightning.pytorch.core.saving:_load_from_checkpoint": "pl_load",
     "lightning.pytorch.loggers:MLFlowLogger.after_save_checkpoint": "_log_model",
     "lightning.pytorch.loggers:WandbLogger.after_save_checkpoint": "_log_model",

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from headrace._base._errors import UsageError
+from headrace._base._paths import as_path, is_url
 from headrace._checkpoint._checkpointer import Checkpointer
-from headrace.lightning import _compat, _links
+from headrace.lightning import _compat, _links, _stock_saves, _store
 from headrace.lightning._checkpoint_io import HeadraceCheckpointIO, install
 from headrace.lightning._checkpointer_pool import SaveRequest
 from headrace.lightning._package import VARIABLE, pl
@@ -32,7 +33,8 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         snapshot: Literal["auto", "fenced"] = "auto",
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        with _compat.callback_files_from(_store.files_of_run):
+            super().__init__(*args, **kwargs)
         self._options: dict[str, Any] = {"memory_budget": memory_budget, "snapshot": snapshot}
         self._request: SaveRequest | None = None
         self._last_saved_with: object = None  # the metrics of the latest top-k save
@@ -45,10 +47,14 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
                 f"import {package} first, or set {VARIABLE}={package}"
             )
         plugin = install(trainer)
-        super().setup(trainer, pl_module, stage)
-        if _links.is_remote(str(self.dirpath)):
+        with _compat.callback_files_from(_store.files_of_run):
+            super().setup(trainer, pl_module, stage)
+        if is_url(self.dirpath):
+            _stock_saves.runs_in_stores.add(self._run)
+        elif _links.is_remote(str(self.dirpath)):
             raise UsageError(
-                f"{self.dirpath} is not on a mounted file system; use Lightning's ModelCheckpoint"
+                f"{self.dirpath} is neither on a mounted file system nor in S3, GCS or Azure; use "
+                "Lightning's ModelCheckpoint"
             )
         Checkpointer(self._run, **self._options)  # This only checks the options.
         plugin.pool.options[self._run] = self._options
@@ -89,7 +95,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
 
     def _find_last_checkpoints(self, trainer: pl.Trainer) -> set[str]:
         found = super()._find_last_checkpoints(trainer)
-        if self.dirpath is None or _links.is_remote(self.dirpath):
+        if self.dirpath is None or not _links.is_reachable(self.dirpath):
             return found
         return _links.choose_last(self._run, found, self.CHECKPOINT_NAME_LAST)
 
@@ -131,7 +137,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
 
     @property
     def _run(self) -> Path:
-        return Path(str(self.dirpath)).expanduser().resolve()
+        return as_path("dirpath", str(self.dirpath)).resolve()
 
     @contextlib.contextmanager
     def _one_save(self, trainer: pl.Trainer) -> Iterator[SaveRequest]:

@@ -1,10 +1,12 @@
 """The `CheckpointIO` that every save, load and removal of a Trainer goes through."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from headrace._base import _signals
 from headrace._base._errors import UsageError
+from headrace._base._paths import Url, as_path, is_url
 from headrace.lightning import _links, _sharded
 from headrace.lightning._checkpointer_pool import CheckpointerPool, SaveRequest
 from headrace.lightning._loading import load_with_folder
@@ -30,9 +32,9 @@ class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
             self._save(checkpoint, storage_options)
         elif storage_options is not None:
             raise UsageError(f"headrace takes no storage_options, and got {storage_options!r}")
-        elif _is_left_to_stock(path) and self.is_sharded:
+        elif self._is_left_to_stock(path) and self.is_sharded:
             _sharded.save_as_stock(self._trainer, checkpoint, path)
-        elif _is_left_to_stock(path):
+        elif self._is_left_to_stock(path):
             self._stock.save_checkpoint(checkpoint, path)
         else:
             name = _links.absolute(path)
@@ -58,7 +60,7 @@ class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
 
     def remove_checkpoint(self, path: str | Path) -> None:
         self.pool.wait()
-        if _links.is_remote(path):
+        if self._is_elsewhere(path):
             self._remove_other(path)
             return
         self.pool.remove(_links.absolute(path))
@@ -69,8 +71,24 @@ class HeadraceCheckpointIO(pl.plugins.CheckpointIO):
         self.in_background = False
         self.pool.end_run()
 
+    def _is_elsewhere(self, path: str | Path) -> bool:
+        """Whether it is a URL that is left to fsspec. The stock code cannot put shards there."""
+        if is_url(path):
+            in_runs = (os.fspath(path).startswith(f"{run}/") for run in self.pool.options)
+            return not (self.is_sharded or any(in_runs))
+        return _links.is_remote(path)
+
+    def _is_left_to_stock(self, path: str | Path) -> bool:
+        # SLURM's requeue saves in a signal handler, which a checkpointer refuses.
+        is_special = Path(path).name.startswith(_SCRATCH) or _signals.in_handler()
+        return self._is_elsewhere(path) or (is_special and not as_path("path", path).is_dir())
+
     def _remove_other(self, path: str | Path) -> None:
-        if self._trainer.is_global_zero:
+        if not self._trainer.is_global_zero:
+            return
+        if isinstance(path, Url):
+            path.unlink(missing_ok=True)
+        else:
             self._stock.remove_checkpoint(path)
 
     def _save(self, checkpoint: dict[str, Any], request: SaveRequest) -> None:
@@ -103,11 +121,3 @@ def install(trainer: pl.Trainer) -> HeadraceCheckpointIO:
             "give the Trainer only one of the two"
         )
     return strategy.checkpoint_io
-
-
-def _is_left_to_stock(path: str | Path) -> bool:
-    if _links.is_remote(path):
-        return True
-    # SLURM's requeue saves in a signal handler, which a checkpointer refuses.
-    is_special = Path(path).name.startswith(_SCRATCH) or _signals.in_handler()
-    return is_special and not Path(path).is_dir()

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -161,4 +160,6 @@ def _make_room(checkpointer: Checkpointer, step: int, request: SaveRequest) -> i
             aside = name.with_suffix(f".replaced{name.suffix}")
             request.stock.append(name.rename(aside) if name in request.names else name)
     # Other names may lead to an earlier save of this step, so that is never replaced.
-    return next(n for n in itertools.count(step) if not os.path.lexists(checkpointer.path(n)))
+    folders = ((number, checkpointer.path(number)) for number in itertools.count(step))
+    with _native.CachedLookups():
+        return next(number for number, each in folders if not (each.is_symlink() or each.exists()))

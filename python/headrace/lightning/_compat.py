@@ -4,8 +4,10 @@ The private methods that our `ModelCheckpoint` overrides are in _callback.py.
 tests/python/test_releases.py lists both kinds, and fails when a release drops or changes one.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace.lightning._package import pl
@@ -18,6 +20,24 @@ def wrap_pl_load(wrapper: Callable[..., Any]) -> None:
     """
     saving: Any = pl.core.saving
     saving.pl_load = functools.partial(wrapper, saving.pl_load)
+
+
+def wrap_choice_of_last(wrapper: Callable[..., Any]) -> None:
+    """Makes `ckpt_path="last"` find file systems through `wrapper`, as `wrap_pl_load` does."""
+    module = sys.modules[f"{pl.__name__}.trainer.connectors.checkpoint_connector"]
+    vars(module)["get_filesystem"] = functools.partial(wrapper, module.get_filesystem)
+
+
+@contextlib.contextmanager
+def callback_files_from(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Does the same for the stock `ModelCheckpoint`, during the block."""
+    names = vars(sys.modules[pl.callbacks.ModelCheckpoint.__module__])
+    stock = names["get_filesystem"]
+    names["get_filesystem"] = functools.partial(wrapper, stock)
+    try:
+        yield
+    finally:
+        names["get_filesystem"] = stock
 
 
 def record_save(callback: pl.callbacks.ModelCheckpoint, step: int, filepath: str) -> None:

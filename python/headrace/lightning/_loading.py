@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from headrace._base._errors import UsageError
+from headrace._base._paths import as_path
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
 from headrace._state._user_types._class_names import classes_required
@@ -68,12 +69,12 @@ def load_file_or_folder(
 
 def folder_at(path: str | os.PathLike[str]) -> Path | None:
     """Returns the folder that a path leads to, or None for what may be a stock file."""
-    if _links.is_remote(path):
+    if not _links.is_reachable(path):
         return None
-    local = Path(path).expanduser()
-    _links.refuse_dangling(local)
-    _stock_saves.refuse_lost_save(local)
-    return local.resolve() if local.is_dir() else None
+    name = as_path("path", path)
+    _links.refuse_dangling(name)
+    _stock_saves.refuse_lost_save(name)
+    return name.resolve() if name.is_dir() else None
 
 
 def _read(folder: Path) -> tuple[Path, dict[str, Any]]:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from headrace._base._errors import UsageError
 from headrace._checkpoint import _open
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
 from headrace._state._user_types._class_names import classes_required
-from headrace.lightning._links import is_stock_folder
+from headrace.lightning._links import is_remote, is_stock_folder
 from headrace.lightning._loading import check_is_lightnings, folder_at
 from headrace.lightning._package import pl
 from headrace.lightning._stand_ins import rebuild
@@ -57,6 +58,8 @@ def take_over(trainer: pl.Trainer, plugin: Any) -> None:
 
 def save_as_stock(trainer: pl.Trainer, checkpoint: dict[str, Any], path: str | Path) -> None:
     """Saves in the stock format, which needs the stock strategy's forms of the state dicts."""
+    if is_remote(path):
+        raise UsageError(f"the stock strategy would take {path} for a local path; save to a disk")
     strategy: Any = trainer.strategy
     stock = {"state_dict": STRATEGY.lightning_module_state_dict(strategy)}
     if "optimizer_states" in checkpoint:

@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from headrace._base._errors import UsageError
+from headrace._base._paths import as_path, is_url
 from headrace._checkpoint._step_folder import is_checkpoint
+from headrace.lightning import _links
 from headrace.lightning._package import pl
 
 # Lightning writes its file under such a name, and then moves it to the name that it was given.
 _TEMPORARY_NAME = re.compile(r"tmp\w{8}")
+# The runs in object stores that this process's callbacks have had.
+runs_in_stores: set[Path] = set()
 
 
 def guard() -> None:
@@ -54,7 +58,11 @@ def _guard_strategy(strategy: Any) -> None:
 
 
 def _refuse_ours(path: Any) -> None:
-    if is_checkpoint(Path(path)):
+    # Other URLs are left alone, since only fsspec may have their credentials.
+    is_known = not _links.is_remote(path) or any(
+        f"{path}".startswith(f"{run}/") for run in runs_in_stores
+    )
+    if is_known and is_checkpoint(as_path("path", path)):
         raise UsageError(
             f"{path} is a checkpoint of headrace, which this stock save cannot replace; save under "
             "another name, or give the Trainer hr.lightning.ModelCheckpoint"
@@ -63,7 +71,7 @@ def _refuse_ours(path: Any) -> None:
 
 def refuse_lost_save(name: Path) -> None:
     """Raises if a process without `guard` has saved into the step behind a name."""
-    if not (name.is_symlink() and is_checkpoint(name)):
+    if is_url(name) or not (name.is_symlink() and is_checkpoint(name)):
         return
     for file in name.resolve().iterdir():
         is_file = _TEMPORARY_NAME.fullmatch(file.name) and zipfile.is_zipfile(file)
