@@ -58,7 +58,7 @@ def continued_by(action, **members):
 class Writer(transformers.Trainer):
     def _save_checkpoint(self, model, trial):
         folder, rank = folder_of(self), self.args.process_index
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / f"before-{rank}.txt").write_text(str(self.state.global_step))
         super()._save_checkpoint(model, trial)
         torch.save(self.state.global_step, folder / f"after-{rank}.pt")
@@ -267,6 +267,22 @@ def writers_job(rank, size, folder):
 
     with pytest.raises(BreakError if rank else hr.RankError):
         attached(folder / "c", continued_by(fail, reads_checkpoints=False), **arguments)
+
+    class Early(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            fail(None)
+            super()._save_checkpoint(model, trial)
+
+    with pytest.raises(BreakError if rank else hr.RankError):
+        attached(folder / "c", Early, **arguments)
+
+    class OnlyOne(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            if rank == 0:
+                super()._save_checkpoint(model, trial)
+
+    with pytest.raises(hr.UsageError, match="on only some ranks"):
+        attached(folder / "c", OnlyOne, **arguments)
 
 
 def test_subclasses_on_two_ranks(tmp_path):

@@ -9,6 +9,7 @@ import transformers
 from headrace._base._errors import UsageError, warn_caller
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace.transformers import _compat
+from headrace.transformers._object_store import refuse_in_store
 from headrace.transformers._overrides import Inner, Outer
 from headrace.transformers._saver import Saver
 
@@ -44,6 +45,7 @@ def attach(
 
     if change := _compat.changed_hook():
         reason = f"transformers {transformers.__version__}, where {change}"
+        refuse_in_store(trainer.args, reason)
         if save_when_ready:
             raise UsageError(f"save_when_ready does not work with {reason}; upgrade headrace")
         warn_caller(

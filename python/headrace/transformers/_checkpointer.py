@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace import _native
 from headrace._base._errors import Error
+from headrace._base._paths import is_url
 from headrace._checkpoint._checkpointer import Checkpointer
 from headrace._checkpoint._save_arguments import SaveFiles
 from headrace.transformers._folders import FORMAT
@@ -29,8 +30,11 @@ class TrainerCheckpointer(Checkpointer):
         limit = max(args.save_total_limit or 0, 0) or None
         super().__init__(run, limit, distributed=args.world_size > 1, overwrite=True, **options)
         self.run = run
+        self.local_run = Path(run).absolute()  # For a URL, this is where the stock code writes.
         self._is_main = args.process_index == 0
         self._world_size = args.world_size
+        # With a URL, each machine has scratch folders of its own.
+        self._owns_scratch = self._is_main or (is_url(run) and args.local_process_index == 0)
         self._scratch: Path | None = None
 
     def continue_from(self, folder: Path) -> None:
@@ -64,14 +68,14 @@ class TrainerCheckpointer(Checkpointer):
 
         def choose() -> str:
             Checkpointer.wait(self)
-            if self._is_main and self._last_step >= 0:
+            if self._owns_scratch and self._last_step >= 0:
                 # This job holds the directory, so no other is using a scratch folder.
-                for folder in self.run.glob(f"{_SCRATCH}*"):
+                for folder in self.local_run.glob(f"{_SCRATCH}*"):
                     shutil.rmtree(folder, ignore_errors=True)
             when_idle()
             return secrets.token_hex(8)
 
-        self._scratch = self.run / f"{_SCRATCH}{from_each_rank(self._world_size, choose)[0]}"
+        self._scratch = self.local_run / f"{_SCRATCH}{from_each_rank(self._world_size, choose)[0]}"
         return self._scratch
 
     def forget_failure(self) -> None:
@@ -81,7 +85,7 @@ class TrainerCheckpointer(Checkpointer):
 
     def close(self) -> None:
         self._native.await_ready()
-        if self._is_main and self._scratch:
+        if self._owns_scratch and self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
         super().close()
 
@@ -100,7 +104,7 @@ class TrainerCheckpointer(Checkpointer):
                 if _native.has_pin(each.folder):
                     has_spared = True
                 # A link leads to another run's checkpoint.
-                elif not each.folder.is_symlink() and not each.folder.samefile(folder):
+                elif not each.folder.is_symlink() and each.folder.resolve() != folder.resolve():
                     self.remove(each.step)
             return has_spared
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 from headrace import _native
 from headrace._base._errors import warn_caller
 from headrace._checkpoint._step_folder import is_checkpoint, reader_of
+from headrace.transformers._object_store import location_of
 
 FORMAT = _native.DirectoryFormat.hugging_face
 
@@ -62,12 +63,12 @@ class SavedCheckpoint:
 
     @staticmethod
     def is_ours(folder: str | None) -> bool:
-        return folder is not None and is_checkpoint(Path(folder))
+        return folder is not None and is_checkpoint(location_of(str(folder)))
 
     @classmethod
     def found_in(cls, folder: str | None) -> Self | None:
         """Opens the checkpoint in `folder`. Returns None if the stock Trainer wrote it."""
-        return cls(Path(folder)) if folder is not None and cls.is_ours(folder) else None
+        return cls(location_of(str(folder))) if folder is not None and cls.is_ours(folder) else None
 
     def restore(self, state: dict[str, Any], *, together: bool) -> None:
         with reader_of(self.folder, distributed=together) as reader:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 
+from headrace._base._errors import UsageError
+from headrace._base._paths import is_url
 from headrace.transformers import _run
 from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._saver import Saver
@@ -62,7 +64,7 @@ class Outer(_Stock):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         self._headrace.wait()
-        with self._headrace.weights.loading(self.state.best_model_checkpoint, is_best=True):
+        with self._headrace.weights.loading_best():
             super()._load_best_model()
         self._headrace.drop_all_but_best()
 
@@ -83,6 +85,15 @@ class Inner(_Stock):  # type: ignore[misc]
             pending.start()
         else:
             super()._save_checkpoint(model, trial)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        folder = self.args.output_dir if output_dir is None else output_dir
+        if is_url(folder):
+            raise UsageError(
+                f"save_model cannot write to {folder}; give it a local folder, or run "
+                f"`headrace export {self.args.output_dir} FOLDER` for the last checkpoint's weights"
+            )
+        super().save_model(output_dir, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._headrace.is_gathering:

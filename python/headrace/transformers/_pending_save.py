@@ -1,16 +1,21 @@
 """One save, from the call of the trainer's `_save_checkpoint` until it has all of its files."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from headrace import _native
+from headrace._base._errors import UsageError
+from headrace._base._paths import is_url
 from headrace.transformers import _compat, _subclasses, _support
 from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._draft import Draft, files_in
 from headrace.transformers._folders import folder_of
+from headrace.transformers._object_store import location_of, refuse_in_store
 from headrace.transformers._progress import Progress
 from headrace.transformers._ranks import from_each_rank
 from headrace.transformers._read_watch import watch_for_reads
@@ -37,10 +42,11 @@ class PendingSave:
         self._trainer, self._checkpointer = trainer, checkpointer
         self._progress, self._sidecars, self._trial = progress, sidecars, trial
         self._is_main = trainer.args.process_index == 0
-        self._folder = folder_of(checkpointer.run, trainer.state.global_step)
+        self._folder = folder_of(checkpointer.local_run, trainer.state.global_step)
         self._has_own_weights = _support.writes_own_weights(trainer)
         self._continuation = _subclasses.continuation(trainer)
         self._has_started = False
+        self._all_have_failed = False
         self._files: dict[str, bytes | Path] = {}
         self._blockers: dict[str, bytes] = {}
         self._late: _native.LateFiles | None = None  # It is set while the commit waits for it.
@@ -56,29 +62,34 @@ class PendingSave:
 
     def run(self, subclass: Callable[[], None]) -> bool:
         """Calls `subclass`, which normally calls `start`, and returns whether it did."""
-
-        def call() -> None:
-            with self._watch:
-                subclass()
-
         try:
-            self._on_all_ranks(call)
+            try:
+                with self._watch:
+                    subclass()
+            except Exception as error:
+                if not self._all_have_failed:
+                    self._on_all_ranks(functools.partial(_raise, error))
+                raise
+            self._meet("has returned")
             self._supply()
         except BaseException as error:
             self._abandon(error)
             raise
         if not self._has_started and self._folder.is_dir():
-            name = type(self._trainer).__name__
-            message = f"with {name}'s own _save_checkpoint, the stock code writes the checkpoints"
-            warnings.warn(message, stacklevel=1)
+            reason = f"{type(self._trainer).__name__}'s own _save_checkpoint"
+            refuse_in_store(self._trainer.args, reason)
+            warnings.warn(f"with {reason}, the stock code writes the checkpoints", stacklevel=1)
         return self._has_started
 
     def start(self) -> None:
         """Does the work of the stock `_save_checkpoint`, but writes in the background."""
         trainer, checkpointer = self._trainer, self._checkpointer
         self._watch.close()  # A subclass may call `super()` twice.
+        self._meet("calls super()")
         self._supply()
         self._has_started = True
+        if self._continuation == "reads":
+            self._warn_of_wait()
         if trainer.hp_search_backend is None and self._trial is None:
             trainer.store_flos()
         self._record_best()
@@ -90,11 +101,10 @@ class PendingSave:
         elif self._has_own_weights and not _support.has_adapters(_compat.bare_model(trainer)):
             state = {}
         best = trainer.state.best_model_checkpoint
-        protected = Path(best).absolute() if best else None
+        protected = location_of(best).absolute() if best else None
         step = trainer.state.global_step
         checkpointer.save_step(step, state, metrics_of(trainer), self._gather, protected)
         if self._continuation == "reads":
-            self._warn_of_wait()
             checkpointer.wait()
         elif self._continuation:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -143,6 +153,8 @@ class PendingSave:
         if self._draft and self._is_main:
             taken = self._draft.take(self._taken)
             files = taken | files
+        if self._draft and is_url(self._checkpointer.run):
+            files = self._from_other_machines(self._draft, files.keys()) | files
         # Users may delete the blockers, and a subclass that is still running may change its files.
         unlisted = self._blockers.keys() | (
             () if is_complete else taken.keys() - self._files.keys()
@@ -151,6 +163,19 @@ class PendingSave:
         self._late.supply({name: (each, name not in unlisted) for name, each in files.items()})
         self._late = None
         return taken
+
+    def _from_other_machines(self, draft: Draft, known: Collection[str]) -> dict[str, bytes]:
+        """Returns the subclass's files from machines that share no folder with rank 0."""
+        args = self._trainer.args
+        seen = from_each_rank(args.world_size, lambda: set(known))[0]
+
+        def read() -> dict[str, bytes]:
+            if self._is_main or args.local_process_index != 0:
+                return {}
+            files = draft.take(self._taken) | files_in(self._given)
+            return {name: path.read_bytes() for name, path in files.items() if name not in seen}
+
+        return dict(ChainMap(*from_each_rank(args.world_size, read)))
 
     def _commit_now(self) -> None:
         """Completes `checkpoint-N`, because the subclass is about to look into it."""
@@ -177,10 +202,29 @@ class PendingSave:
                 "super(), set reads_checkpoints = True on the trainer."
             )
 
-    def _on_all_ranks(self, work: Callable[[], Any]) -> None:
-        """Calls `work`, and waits for the other ranks if a subclass may write files there."""
-        from_each_rank(self._trainer.args.world_size if self._draft else 1, work)
+    def _meet(self, stage: str) -> None:
+        """Waits for the other ranks' subclasses, and raises if one has failed or is elsewhere."""
+        stages = self._on_all_ranks(lambda: stage)
+        if len(set(stages)) > 1:
+            self._all_have_failed = True
+            raise UsageError(
+                f"{type(self._trainer).__name__}._save_checkpoint calls super() on only some "
+                "ranks; call it on all of them, since each writes a part of the checkpoint"
+            )
+
+    def _on_all_ranks(self, work: Callable[[], Any]) -> list[Any]:
+        """Calls `work`, and shares its result or failure if a subclass takes part."""
+        try:
+            return from_each_rank(self._trainer.args.world_size if self._draft else 1, work)
+        except Exception:
+            self._all_have_failed = True
+            raise
 
     def _warn_of_wait(self) -> None:
         reader = f"{type(self._trainer).__name__}._save_checkpoint"
+        refuse_in_store(self._trainer.args, f"{reader} (unless reads_checkpoints is False)")
         warnings.warn(f"training waits for each checkpoint, for {reader}", stacklevel=1)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from headrace.torch._state._rng import Rng
 from headrace.transformers import _compat, _subclasses
 from headrace.transformers._folders import SavedCheckpoint, folder_of, is_finished
 from headrace.transformers._loader_replay_state import LoaderReplayState
+from headrace.transformers._object_store import location_of
 from headrace.transformers._state import trained_state_of, training_state_of
 
 
@@ -99,7 +99,7 @@ class Progress:
         """Corrects the path of the best checkpoint, for a run that was moved or copied."""
         state = self._trainer.state
         if self._checkpoint and state.best_global_step:
-            best = folder_of(Path(self._checkpoint).parent, state.best_global_step)
+            best = folder_of(location_of(self._checkpoint).parent, state.best_global_step)
             if is_finished(best):
                 state.best_model_checkpoint = str(best)
 

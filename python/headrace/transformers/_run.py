@@ -3,12 +3,12 @@
 import os
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from headrace._base._errors import DamageError, UsageError
 from headrace.transformers import _support
 from headrace.transformers._folders import SavedCheckpoint, recover_set_aside, resumable_in
+from headrace.transformers._object_store import local_copy, location_of, refuse_in_store
 from headrace.transformers._progress import Progress
 from headrace.transformers._ranks import from_each_rank
 from headrace.transformers._saver import Saver
@@ -24,8 +24,12 @@ def train(
 ) -> Any:
     """Calls `stock`, the stock `train`. `wanted` is its `resume_from_checkpoint`."""
     trainer = saver.trainer
-    if saver.when_ready and (reason := _support.unsupported_reason(trainer)):
-        raise UsageError(f"save_when_ready does not work with {reason}")
+    if reason := _support.unsupported_reason(trainer):
+        refuse_in_store(trainer.args, reason)
+        if saver.when_ready:
+            raise UsageError(f"save_when_ready does not work with {reason}")
+    if _support.pushes_checkpoints(trainer.args):
+        refuse_in_store(trainer.args, "push_to_hub")
     *older, newest = _candidates(trainer.args, wanted)
     if SavedCheckpoint.is_ours(newest) and (engine := _support.foreign_engine(trainer)):
         raise UsageError(
@@ -36,8 +40,11 @@ def train(
             saver.reset(Progress(trainer, newest, trial, ignore_keys_for_eval))
             try:
                 if newest:
-                    saver.checkpointer_for(trainer.args.output_dir).continue_from(Path(newest))
-                return stock(newest, trial, ignore_keys_for_eval, **others)
+                    saver.checkpointer_for(trainer.args.output_dir).continue_from(
+                        location_of(newest)
+                    )
+                with local_copy(newest) as folder:
+                    return stock(folder, trial, ignore_keys_for_eval, **others)
             except DamageError as error:
                 if saver.progress.has_begun or not older:
                     raise
@@ -49,7 +56,7 @@ def train(
 
 def _candidates(args: Any, wanted: Any) -> list[str | None]:
     """Returns the checkpoints that a run may start from, with the first choice last."""
-    run = Path(args.output_dir or "")
+    run = location_of(str(args.output_dir or ""))
 
     def look() -> list[str | None]:
         if args.process_index != 0:

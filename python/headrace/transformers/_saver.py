@@ -3,13 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from headrace._checkpoint import _staging
 from headrace.transformers import _compat, _support
 from headrace.transformers._checkpointer import TrainerCheckpointer
 from headrace.transformers._folders import folder_of
+from headrace.transformers._object_store import location_of, refuse_in_store
 from headrace.transformers._pending_save import PendingSave
 from headrace.transformers._progress import Progress
 from headrace.transformers._sidecar_files import SidecarFiles
@@ -56,7 +56,7 @@ class Saver:
             self._close()
 
     def checkpointer_for(self, run: str | None) -> TrainerCheckpointer:
-        folder = Path(run or "").absolute()
+        folder = location_of(str(run or "")).absolute()
         if self.checkpointer is None or self.checkpointer.run != folder:
             self._close()
             self.checkpointer = TrainerCheckpointer(folder, self.trainer.args, self._options)
@@ -76,6 +76,7 @@ class Saver:
         """Saves a checkpoint. `subclass` calls the trainer's own `_save_checkpoint`."""
         trainer = self.trainer
         if reason := _support.unsupported_reason(trainer):
+            refuse_in_store(trainer.args, reason)
             self._close()
             warnings.warn(f"with {reason}, the stock code writes the checkpoints", stacklevel=1)
             return subclass()
@@ -98,7 +99,7 @@ class Saver:
         """Deletes the other checkpoints atomically, before the stock code does so file by file."""
         args, best = self.trainer.args, self.trainer.state.best_model_checkpoint
         applies = self.is_training and best and args.save_total_limit == 1
-        if applies and self.checkpointer and self.checkpointer.keep_only(Path(best)):
+        if applies and self.checkpointer and self.checkpointer.keep_only(location_of(best)):
             # The stock code would delete the pinned ones.
             args.save_total_limit, self._lifted_limit = None, True
 

@@ -53,7 +53,7 @@ def unsupported_reason(trainer: Any) -> str | None:
         # Both need the weights gathered, and the stock loader needs its own files.
         if writes_own_weights(trainer):
             return "FSDP and weights in a layout of their own"
-        if _pushes_checkpoints(args):
+        if pushes_checkpoints(args):
             return "FSDP and push_to_hub"
     for name in (*_compat.STATE_SAVERS, *_compat.STATE_LOADERS):
         if kind := _subclasses.replaced_by(trainer, name):
@@ -76,13 +76,13 @@ def writes_own_weights(trainer: Any) -> bool:
 
 def checkpoint_reader(trainer: Any) -> str | None:
     """Names the callback or option, if any, that reads each checkpoint right after its save."""
-    if _pushes_checkpoints(trainer.args):
+    if pushes_checkpoints(trainer.args):
         return "push_to_hub"
     callbacks = filter(_reads_checkpoints, trainer.callback_handler.callbacks)
     return next((f"{type(each).__name__}.on_save" for each in callbacks), None)
 
 
-def _pushes_checkpoints(args: Any) -> bool:
+def pushes_checkpoints(args: Any) -> bool:
     return bool(args.push_to_hub and args.hub_strategy != HubStrategy.END)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from headrace._base._errors import MismatchError
 from headrace.transformers import _compat, _support
 from headrace.transformers._folders import SavedCheckpoint
+from headrace.transformers._object_store import local_copy
 from headrace.transformers._state import trained_state_of
 
 
@@ -42,6 +43,18 @@ class WeightLoader:
             state = trained_state_of(self._trainer)
             if state := {name: state[name] for name in state if name in saved.entries}:
                 self._restore(saved, state)
+
+    @contextlib.contextmanager
+    def loading_best(self) -> Iterator[None]:
+        """Covers a call of the trainer's `_load_best_model`, and gives that a local folder."""
+        state = self._trainer.state
+        best = state.best_model_checkpoint
+        with local_copy(best) as folder, self.loading(str(folder), is_best=True):
+            state.best_model_checkpoint = folder
+            try:
+                yield
+            finally:
+                state.best_model_checkpoint = best
 
     def restore(self, folder: str, model: Any = None) -> bool:
         """Takes the place of the stock loader, and returns False if that has to run after all."""
