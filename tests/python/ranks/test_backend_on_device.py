@@ -87,6 +87,22 @@ def is_freed_after(call, size):
     return freed.pop()
 
 
+@on_ranks(1)
+def test_an_offload_releases_only_the_devices_end_in_stream_order(rank, size, folder):
+    toy = Toy(rank, folder)
+    for to_host in (True, False):
+        on_host = torch.frombuffer(_native.HostBuffer(16, toy.device), dtype=torch.float, count=4)
+        ends = [filled(size)], [on_host]
+        storages = [StorageWeakRef(each.untyped_storage()) for (each,) in ends]
+        with toy.busy():
+            task = _native.copy_in_stream_order(*ends, to_host)
+            del ends, on_host
+            task.wait_on(_memory.borrow(8))
+            assert [each.expired() for each in storages] == [False, False]
+            task.wait_on(_memory.borrow(toy.current))
+            assert [each.expired() for each in storages] == [True, False]
+
+
 @on_ranks(2)
 def test_tensors_are_released_in_stream_order_while_the_device_is_behind(rank, size, folder):
     toy, group = Toy(rank, folder), dist.group.WORLD.group
