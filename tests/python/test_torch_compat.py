@@ -262,6 +262,11 @@ def test_loaded_state_takes_its_parameters_dtype():
     assert _compat.loaded_dtype(torch.ones(1).half(), torch.ones(1)) == torch.half
 
 
+def test_the_active_dispatch_modes_are_listed():
+    with _compat.TorchDispatchMode() as mode:
+        assert _compat.dispatch_modes() == [mode]
+
+
 def test_each_call_has_its_own_place():
     def place():
         return _compat.calling_place()

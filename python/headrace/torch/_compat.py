@@ -62,6 +62,7 @@ gradient_hooks = attrgetter("_backward_hooks")
 next_sequence_number = _find("_C._autograd._get_sequence_nr")
 is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
 generator_address = attrgetter("_cdata")
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 COMPILER = "torch._dynamo"
 
 # Modules, optimizers and schedulers

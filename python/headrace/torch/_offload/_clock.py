@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import torch
 
-# A shorter gap around the work at an event is the cost of its launches, and no stall.
-_LEAST_STALL = 200e-6
+# A shorter gap around the work at an event is the device's own cost of the events. In a longer one
+# it has waited for a copy, or for the host to launch one.
+_LEAST_STALL = 30e-6
 
 
 class _HostEvent:

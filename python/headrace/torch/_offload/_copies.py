@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from headrace import _native
-from headrace.torch import _memory
+from headrace.torch import _compat, _memory
 
 
 def moves_host_tensors() -> bool:
@@ -29,6 +29,9 @@ def first_bytes(buffer: _native.HostBuffer, count: int) -> Tensor:
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Whether the work is being recorded for a replay, which would lack the copies."""
+    if any(type(mode).__module__.startswith("headrace.") for mode in _compat.dispatch_modes()):
+        return True
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
