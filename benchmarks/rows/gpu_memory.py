@@ -4,6 +4,7 @@ A peak of reserved memory starts from an empty cache, and includes the first ste
 """
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -53,6 +54,7 @@ class Llama:
     def run(self, step: Callable[[], object], count: int) -> tuple[list[float], int]:
         """Gives the seconds of each step, and the peak of reserved memory."""
         if self.gpu.real:
+            gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         seconds = [timed(step) for _ in range(count)]

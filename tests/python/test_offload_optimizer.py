@@ -391,8 +391,8 @@ def test_an_exhausted_budget_names_the_remedy(device):
 
 
 def test_dropping_the_optimizer_frees_it(device):
+    Run(device, plain)  # PyTorch's imports may keep the first optimizer of a process in a cycle.
     run = Run(device, offloaded).train(1)
-    run = Run(device, offloaded).train(1)  # The first optimizer of a process stays in a traceback.
     optimizer = weakref.ref(run.optimizer)
     del run
     assert optimizer() is None
