@@ -143,5 +143,5 @@ class Stock(Peer[TrainerJob]):
         self.job.stock_class._save_checkpoint(trainer, trainer.model, None)
         trainer.args.output_dir = usual
         folder = self.directory / f"checkpoint-{trainer.state.global_step}"
-        self._synced = self._background.submit(self._sync, lambda: None, folder)
+        self._synced = self._background.submit(self.sync, lambda: None, folder)
         self._unchecked.append(self._synced)
