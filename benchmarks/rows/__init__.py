@@ -29,6 +29,7 @@ HOST = {
     "s3-lost": _row("object_store:lost", "time lost on MinIO, beside DCP's connectors", 10, 130),
     "s3-durable": _row("object_store:durable", "a save to MinIO, beside obstore and DCP", 5, 120),
     "s3-restore": _row("object_store:restore", "a restore from MinIO, beside the same", 5, 90),
+    "local-tier": _row("local_tier:measure", "MinIO, with and without a local tier", 5, 80),
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
     "device-calls": _row("device_calls:measure", "host time of GPU calls, with no GPU", 9, 20),
     "offload": _row("gpu_memory:on_host", "a step on the host under both offloads", 21, 20),
