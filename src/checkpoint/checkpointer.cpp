@@ -278,8 +278,10 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     throw;
   }
 
+  // A SIGTERM that comes while the save takes its snapshot has to wait for the copy too.
+  auto delay = self.tier ? std::make_shared<TerminationDelay>() : nullptr;
   const auto [committed, cleaned_up] = save->start();
-  if (self.tier) self.tier->save_started(committed);
+  if (self.tier) self.tier->save_started(committed, std::move(delay));
   {
     const std::scoped_lock state_lock(self.mutex);
     self.current.save = save;

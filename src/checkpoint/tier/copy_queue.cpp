@@ -5,7 +5,6 @@
 
 #include "base/errors.h"
 #include "checkpoint/signals/exit_check.h"
-#include "checkpoint/signals/signals.h"
 #include "headrace/op.h"
 
 namespace headrace {
@@ -26,12 +25,12 @@ void CopyQueue::close() noexcept {
   copier_.reset();
 }
 
-void CopyQueue::push(std::uint64_t save, const Task& after) {
+void CopyQueue::push(std::uint64_t save, const Task& after,
+                     std::shared_ptr<TerminationDelay> delay) {
   const std::scoped_lock lock(mutex_);
   if (!stream_) return;
   save_ = save;
   turn_into_warning(last_);
-  const auto delay = std::make_shared<TerminationDelay>();
   last_ = submit(*stream_, {.run = [this, save, after, previous = last_] {
     turn_into_warning(previous);
     after.settle();
@@ -40,7 +39,7 @@ void CopyQueue::push(std::uint64_t save, const Task& after) {
   delay->report_failure_of(last_);
   check_at_exit(last_);
   // The delay outlasts the round, so that it can print the failure before it delivers a signal.
-  released_ = submit(*stream_, {.run = [] {}, .holds = delay});
+  released_ = submit(*stream_, {.run = [] {}, .holds = std::move(delay)});
 }
 
 void CopyQueue::push_again() {

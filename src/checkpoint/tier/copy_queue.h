@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "checkpoint/signals/signals.h"
 #include "checkpoint/tier/step_copier.h"
 #include "runtime/unobserved.h"
 
@@ -28,7 +29,8 @@ class CopyQueue {
 
   // Queues a round that starts when `after` has ended. `save` is the number of the job's latest
   // save. Every rank must queue the same rounds. A SIGTERM and the exit wait for them.
-  void push(std::uint64_t save, const Task& after = {});
+  void push(std::uint64_t save, const Task& after = {},
+            std::shared_ptr<TerminationDelay> delay = std::make_shared<TerminationDelay>());
   // Queues a round for the same save as the last. Where there are several ranks, all must.
   void push_again();
 

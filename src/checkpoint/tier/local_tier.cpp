@@ -197,7 +197,9 @@ void LocalTier::check_save(std::int64_t step) {
   state_.backlog.begin_save(step, saves_ + 1);
 }
 
-void LocalTier::save_started(const Task& committed) { queue_.push(++saves_, committed); }
+void LocalTier::save_started(const Task& committed, std::shared_ptr<TerminationDelay> delay) {
+  queue_.push(++saves_, committed, std::move(delay));
+}
 
 void LocalTier::save_refused() noexcept {
   if (saves_ == 0 && !copy().state()) release(false);
@@ -290,12 +292,12 @@ void LocalTier::restored(const TierReader& reader, bool may_write, Coordinator& 
 
 bool LocalTier::finish_copy(std::chrono::nanoseconds timeout) {
   if (!copy().settle_for(timeout)) return false;
-  if (!is_alone_ || !is_writer_ || !queue_.has_failed() || is_retrying_.exchange(true)) {
-    is_retrying_ = false;
-    return true;
+  if (is_alone_ && is_writer_ && queue_.has_failed() && !is_retrying_.exchange(true)) {
+    queue_.push_again();
+    if (!copy().settle_for(timeout)) return false;
   }
-  queue_.push_again();
-  return false;
+  is_retrying_ = false;
+  return true;
 }
 
 void LocalTier::report() {

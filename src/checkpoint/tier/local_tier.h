@@ -37,7 +37,7 @@ class LocalTier final : public SaveTier {
   // On rank 0, throws if the history refuses the save.
   void check_save(std::int64_t step);
   // One of these two follows `admit`. A first save that is refused leaves both places unlocked.
-  void save_started(const Task& committed);
+  void save_started(const Task& committed, std::shared_ptr<TerminationDelay> delay);
   void save_refused() noexcept;
 
   Path make_folders(std::int64_t step, const std::function<void()>& ready, Coordinator& coordinator,
