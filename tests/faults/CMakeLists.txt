@@ -1,5 +1,5 @@
 add_executable(faults_test faults_test.cpp interpose.cpp journal.cpp mounts_test.cpp pins_test.cpp
-  power_test.cpp trainers_test.cpp)
+  power_test.cpp tier_test.cpp trainers_test.cpp)
 target_link_libraries(faults_test PRIVATE test_support comm_on_threads)
 foreach(call close fallocate flock fsync ftruncate mkdir openat pread pwrite remove rename renameat2
     setmntent symlink)
