@@ -64,7 +64,7 @@ bench-rehearsal: build-dev package $(STAMPS)/extra-bench paddle-package $(PADDLE
 soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='*Kills*'
 	HEADRACE_SOAK=1 build/dev/tests/soak/soak_test --gtest_filter='Endurance.*'
-	HEADRACE_SOAK=1 build/dev/tests/faults/faults_test --gtest_filter='*PowerCut*'
+	HEADRACE_SOAK=1 build/dev/tests/faults/faults_test --gtest_filter='*PowerCut*:LocalTier*'
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest -s tests/python/test_preempted_job.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_history_model.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/ranks/test_local_tiers.py -k kills

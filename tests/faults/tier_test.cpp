@@ -1,4 +1,5 @@
-// A job with a local tier, after a kill, a power cut or a failure at each file-system call.
+// A job with a local tier, after a kill, a power cut or a failure at one file-system call after
+// another. With HEADRACE_SOAK, no call is left out.
 #include <atomic>
 #include <cerrno>
 
@@ -74,7 +75,7 @@ TEST_F(LocalTierFaults, AKillOrAPowerCutLosesNoCommittedStep) {
     }
   }
   for (std::size_t calls = 0; calls <= journal.size() && !HasFailure();
-       calls += sanitized ? 11 : 1) {
+       calls += static_cast<std::size_t>(amount(sanitized ? 41 : 7, 1))) {
     const auto has_passed = [&](std::size_t at) { return at <= calls; };
     for (int variant = 0; variant < amount(2, 20); ++variant) {
       SCOPED_TRACE(text("after ", calls, " calls, variant ", variant));
@@ -89,7 +90,7 @@ TEST_F(LocalTierFaults, AKillOrAPowerCutLosesNoCommittedStep) {
 }
 
 TEST_F(LocalTierFaults, AFailedCallLosesNoCommittedStepAndTheJobGoesOn) {
-  for (int failing = 0; !HasFailure(); failing += amount(3, 1) * (sanitized ? 5 : 1)) {
+  for (int failing = 0; !HasFailure(); failing += amount(sanitized ? 61 : 17, 1)) {
     SCOPED_TRACE(text("call ", failing, " fails"));
     fs::remove_all(top);
     std::atomic<int> calls = 0;
