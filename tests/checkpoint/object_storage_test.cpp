@@ -236,6 +236,17 @@ TEST_F(ObjectStore, TheRequestsOfASaveDoNotGrowWithTheSteps) {
   EXPECT_LE(*std::ranges::min_element(requests.end() - 3, requests.end()), 13);
 }
 
+TEST_F(ObjectStore, ARestoreAsksForNothingTwice) {
+  ASSERT_TRUE(try_to_save(1, 1));
+  Names requests;
+  bucket.set_faults([&](const std::string& request) {
+    EXPECT_TRUE(requests.insert(request).second || request.ends_with(".safetensors")) << request;
+    return Fault::none;
+  });
+  EXPECT_EQ(resumed_seed(), 1);
+  bucket.set_faults();
+}
+
 TEST_F(ObjectStore, AFailedUploadFreesTheBlocksThatTheStagerWaitsFor) {
   const auto large = [] {
     return State{{"model",

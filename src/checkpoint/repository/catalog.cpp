@@ -112,7 +112,8 @@ std::vector<StepInfo> Catalog::list_steps(bool checks_known) {
 }
 
 void Catalog::prefetch_manifests(const std::vector<std::string>& names, bool checks_known) const {
-  std::vector<Path> manifests;
+  // The private folder's listing tells whether there is a record of a rollback.
+  std::vector<Path> manifests{root_ / names_.private_folder() / ""};
   for (const std::string& name : names) {
     if (names_.step_named(name) && (checks_known || !known_.contains(name)))
       manifests.push_back(root_ / name / manifest_name);

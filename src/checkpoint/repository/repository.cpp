@@ -40,6 +40,7 @@ void Repository::continue_from(const Path& folder) {
 }
 
 void Repository::warn_if_locked() {
+  const auto scope = CachedLookups::of_any_age();  // The restore has just listed the directory.
   if (!storage_.is_locked(root_ / names_.private_folder())) return;
   warnings_.add_once("lock", text("another writer holds ", root_.native(),
                                   ". If that is an earlier job that has not ended, end it, since "

@@ -130,15 +130,21 @@ std::optional<Unlisted> examine(const Path& path) {
 
 }  // namespace
 
+void prefetch_directory(const Path& directory) {
+  if (!is_url(directory)) return;
+  std::vector<Path> paths;
+  for (const std::string& name : storage_for(directory).list(directory)) {
+    paths.push_back(directory / name / "");
+    if (last_number_in(name)) paths.push_back(directory / name / manifest_name);
+  }
+  storage_for(directory).prefetch(paths);
+}
+
 std::vector<Unlisted> find_unlisted(const Path& directory) {
   const CachedLookups scope;
   std::vector<std::string> names = storage_for(directory).list(directory);
   std::ranges::sort(names);
-  if (is_url(directory)) {
-    std::vector<Path> folders;
-    for (const std::string& name : names) folders.push_back(directory / name / "");
-    storage_for(directory).prefetch(folders);
-  }
+  prefetch_directory(directory);
   std::vector<Unlisted> all;
   for (const std::string& name : names) {
     try {

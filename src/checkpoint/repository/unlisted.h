@@ -30,6 +30,9 @@ struct Unlisted {
   }
 };
 
+// Asks an object store at once for most of what a Catalog and `find_unlisted` will read.
+void prefetch_directory(const Path& directory);
+
 // Looks at each name in the directory, in order. Logs, configurations and hidden folders are not
 // among the results.
 std::vector<Unlisted> find_unlisted(const Path& directory);

@@ -28,6 +28,7 @@ Candidate CandidateSelector::next(const RestoreTier* tier) {
   const CachedLookups scope;
   if (!options_.folder.empty()) return named_folder();
   storage_for(root_).refuse_dangling_link(root_);
+  if (!options_.step && tier == nullptr) prefetch_directory(root_);
   const std::vector<StepInfo> listed = tier != nullptr ? tier->listing().steps : repository_.list();
   const StepInfo* chosen = nullptr;
   for (const StepInfo& each : listed) {

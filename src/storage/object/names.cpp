@@ -35,6 +35,11 @@ std::vector<std::string> possible_runs(Bucket& bucket, std::string path) {
   return runs;
 }
 
+std::vector<std::string> with_unknown_heads(Bucket& bucket, std::vector<std::string> runs) {
+  std::erase_if(runs, [&](const std::string& run) { return bucket.known_head(run).has_value(); });
+  return runs;
+}
+
 // Credentials may be good for one prefix only. If they are bad for the run too, the next request
 // reports that.
 std::shared_ptr<const Head> readable_head(Bucket& bucket, const std::string& run) try {
@@ -141,9 +146,7 @@ void apply_head(Bucket& bucket, const Head& head, const std::string& run, const 
 Place locate(Bucket& bucket, std::string path, LastLink last) {
   for (int links = 0; links < most_links; ++links) {
     const std::vector<std::string> runs = possible_runs(bucket, path);
-    std::vector<std::string> unknown;
-    std::ranges::copy_if(runs, std::back_inserter(unknown),
-                         [&](const std::string& run) { return !bucket.known_head(run); });
+    const std::vector<std::string> unknown = with_unknown_heads(bucket, runs);
     bucket.in_parallel(unknown.size(), [&](std::size_t i) { readable_head(bucket, unknown[i]); });
 
     std::optional<Place> place;
@@ -157,6 +160,16 @@ Place locate(Bucket& bucket, std::string path, LastLink last) {
     path = Url(Path(bucket.url_of(place->path)).parent_path() / place->entry->link / rest).key;
   }
   fail_on(bucket.url_of(path), "follow the links to", ELOOP);
+}
+
+void prefetch_folder(Bucket& bucket, const std::string& path) {
+  // A step's listing has to be later than the head that shows it as committed.
+  if (is_like_step(parent_and_name(path).second)) return;
+  const std::vector<std::string> runs = with_unknown_heads(bucket, possible_runs(bucket, path));
+  if (runs.empty()) return;
+  bucket.in_parallel(runs.size() + 1, [&](std::size_t i) {
+    i < runs.size() ? void(readable_head(bucket, runs[i])) : void(bucket.list(path));
+  });
 }
 
 FileType type_of(Bucket& bucket, const Place& place) {

@@ -27,6 +27,8 @@ enum class LastLink : std::uint8_t { follow, keep };
 
 // A path here is a URL's key. The caller of these has a CachedLookups.
 Place locate(Bucket& bucket, std::string path, LastLink last = LastLink::follow);
+// Makes the requests of `locate`, and meanwhile lists the folder as if no head had renamed it.
+void prefetch_folder(Bucket& bucket, const std::string& path);
 FileType type_of(Bucket& bucket, const Place& place);
 std::vector<std::string> names_in(Bucket& bucket, const Place& folder);
 

@@ -211,6 +211,7 @@ class ObjectStorage final : public Storage {
 
   std::vector<std::string> list(const Path& folder) const override {
     const CachedLookups scope;
+    prefetch_folder(bucket_, Url(folder).key);
     return names_in(bucket_, place_of(folder));
   }
 
