@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 
 import headrace as hr
 from benchmarks.contest import Contest
@@ -58,7 +58,7 @@ def _sharding_accelerator(rank: int) -> Any:
         fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
     )
     accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
-    accelerator.state.distributed_type = DistributedType.FSDP
+    accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
     accelerator.state.fsdp_plugin = plugin
     return accelerator
 

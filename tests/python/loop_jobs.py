@@ -13,6 +13,7 @@ from accelerate import (
     DataLoaderConfiguration,
     DistributedType,
     FullyShardedDataParallelPlugin,
+    PartialState,
 )
 from accelerate.state import AcceleratorState, GradientState
 from launch import gathered
@@ -284,7 +285,7 @@ def sharding_accelerator(device="cpu", **options):
     plugin.min_num_params = 1000
     accelerator = new_accelerator(cpu=device == "cpu", fsdp_plugin=plugin, **options)
     if device == "cpu" or accelerator.num_processes == 1:
-        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         accelerator.state.fsdp_plugin = plugin
     return accelerator
 

@@ -20,6 +20,7 @@ from trainers import launch_forks
 import headrace as hr
 from headrace._base._after_import import after_import
 from headrace._loops import _compat
+from headrace._state._type_registry import TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -195,6 +196,44 @@ def test_other_batches_than_before_the_save_are_refused(ckpt):
     ckpt.restore(state, strict=False)
     with pytest.warns(UserWarning, match="data gives another batch"):
         assert int(next(iter(state["data"]))) == 6
+
+
+def test_a_cache_of_the_dataset_is_left_alone(ckpt):
+    class Cached(Counting):
+        shard = None
+
+        def __init__(self):
+            self.number = -1
+
+        def __getitem__(self, index):
+            if self.number != index // 10:
+                self.number, self.shard = index // 10, torch.arange(10) + index // 10 * 10
+            return self.shard[index % 10]
+
+    old, new = prepared(Cached()), prepared(Cached())
+    next(iter(old)).resize_(1000)
+    ckpt.save(0, {"data": old})
+    ckpt.restore({"data": new})
+    assert list(map(int, new)) == [*range(1, 100)]
+
+
+def test_a_loader_with_its_own_iterator_keeps_its_own_state(ckpt):
+    class Own(DataLoader):
+        position = 0
+
+        def __iter__(self):
+            yield from range(self.position, 3)
+
+    loader = loop_jobs.new_fabric().setup_dataloaders(Own(range(3), num_workers=1))
+    assert list(loader) == [0, 1, 2]
+    with pytest.raises(hr.UsageError, match=r"save data: a .*Own iterates in a way of its own"):
+        ckpt.save(0, {"data": loader})
+    Own.state_dict = lambda _: {"position": 2}
+    Own.load_state_dict = lambda self, state: vars(self).update(state)
+    TYPES.clear()
+    ckpt.save(0, {"data": loader})
+    ckpt.restore({"data": loader})
+    assert list(loader) == [2]
 
 
 def test_gradients_that_a_step_has_used_are_not_saved(ckpt):

@@ -25,6 +25,13 @@ ITERATOR = "_iterator"
 MAKE_ITERATOR = "_get_iterator"
 
 
+def iterates_as_stock(loader: Any) -> bool:
+    """Whether the loader makes its iterators as that of PyTorch or torchdata does."""
+    methods = (getattr(type(loader), name, None) for name in ("__iter__", MAKE_ITERATOR))
+    modules = (str(getattr(each, "__module__", "")) for each in methods)
+    return all(each.startswith(("torch.", "torchdata.stateful_dataloader.")) for each in modules)
+
+
 def has_unused_iterator(loader: Any) -> bool:
     """Whether a stateful loader has made its next iterator already, to give a state dict."""
     return bool(getattr(loader, "_initial_iter_for_state_dict", False))

@@ -45,12 +45,16 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _of_array(array: Any) -> float:
+    size = math.prod(array.shape)
+    positions = np.arange(0, size, size // _MOST_ELEMENTS | 1)
     if type(array) is torch.Tensor:
-        try:
-            array = array.detach().numpy()
-        except (TypeError, RuntimeError):  # NumPy lacks its dtype, such as bfloat16.
-            return int(array.numel())
-    sample = array.flat[:: array.size // _MOST_ELEMENTS | 1]
-    if array.dtype.kind != "f":
+        try:  # The batch's own `numpy` would forbid resizing it.
+            taken = array.detach().take(torch.from_numpy(positions))
+            sample = (taken.double() if taken.is_floating_point() else taken).numpy()
+        except (TypeError, RuntimeError):  # Some dtypes lack these operations.
+            return int(size)
+    else:
+        sample = array.flat[positions]
+    if sample.dtype.kind != "f":
         return zlib.crc32(sample.tobytes())
     return float(np.abs(sample[np.isfinite(sample)], dtype=np.float64).sum())

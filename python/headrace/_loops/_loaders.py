@@ -66,7 +66,9 @@ class LoaderTracker(abc.ABC):
 
         @functools.wraps(stock)
         def iterate(wrapper: Any) -> Iterator[Any]:
-            yield from cls.of(wrapper)._iterate(wrapper, stock(wrapper))
+            batches = stock(wrapper)
+            is_known = _compat.iterates_as_stock(getattr(wrapper, cls.INNER, None))
+            yield from cls.of(wrapper)._iterate(wrapper, batches) if is_known else batches
 
         kind.__iter__ = iterate
         register_type(subclass_of(kind), TypeHandler(cls._flatten, cls._fill), first=True)
@@ -237,15 +239,23 @@ class LoaderTracker(abc.ABC):
 
     @classmethod
     def _flatten(cls, entry: FlatEntry, wrapper: Any, path: str) -> Node:
+        if not _compat.iterates_as_stock(loader := getattr(wrapper, cls.INNER)):
+            if is_stateful(type(loader)):
+                return entry.flatten(loader, path)
+            raise entry.refusal(
+                path,
+                f"a {type(loader).__qualname__} iterates in a way of its own; give it state_dict "
+                "and load_state_dict, or leave it out",
+            )
         if reason := cls.obstacle(wrapper, is_tracked=wrapper in _trackers):
             raise entry.refusal(path, reason)
         return entry.flatten(cls.of(wrapper)._state(wrapper), path)
 
     @classmethod
     def _fill(cls, entry: SavedEntry, node: Node, wrapper: Any, path: str) -> Any:
-        plan, tracker = entry.plan, cls.of(wrapper)
-        items = entry.items(node) or {}
-        if _VARIABLES in items:
+        plan, loader, items = entry.plan, getattr(wrapper, cls.INNER), entry.items(node) or {}
+        if _VARIABLES in items and _compat.iterates_as_stock(loader):
+            tracker = cls.of(wrapper)
             entry.depends_on_ranks |= items["pass"] is not None
             state = entry.unflatten(state_dict_node(node), ABSENT, path)
 
@@ -254,10 +264,10 @@ class LoaderTracker(abc.ABC):
                 tracker._load(wrapper, fitted, path, plan.strict)
 
             plan.then(path, load)
-        elif items and is_stateful(type(loader := getattr(wrapper, cls.INNER))):
-            entry.unflatten(node, loader, path)  # This is torchdata's own state dict.
+        elif _VARIABLES not in items and is_stateful(type(loader)):
+            entry.unflatten(node, loader, path)  # This is the loader's own state dict.
         else:
-            plan.mismatch(path, "is a prepared loader, but was not saved as one")
+            plan.mismatch(path, "is a prepared loader, but was not saved as one of its kind")
         return wrapper
 
 

@@ -1,7 +1,7 @@
 """Reads and sets a loader's variables: the generators and counters that decide its batches.
 
-They are the global generators, the generators in the attributes of the loader's parts, and the
-integers of its samplers and dataset. Each is named by its dotted path from the loader.
+They are the global generators, the generators in the attributes of the loader's parts, its
+seeds and epochs, and its samplers' counters. Each is named by its dotted path from the loader.
 """
 
 import collections
@@ -19,8 +19,9 @@ Values = dict[str, tuple[str, Any]]
 
 PARTS = ("generator", "sampler", "batch_sampler", "dataset", "collate_fn")
 _GLOBAL = "#"  # This starts the paths of the global generators.
-_COUNTER_HOLDERS = {"sampler", "batch_sampler", "dataset"}
-# Other integers are taken for settings, which a resume leaves alone, until they have changed.
+_SAMPLERS = {"sampler", "batch_sampler"}
+# A sampler's other integers are taken for settings, which a resume leaves alone, until they have
+# changed. A dataset's are always left alone, since they may describe a cache or an open file.
 _SEED_NAMES = {"epoch", "seed", "initial_seed"}
 # The search for generators is bounded, since a dataset may hold all of its samples.
 _MOST_OBJECTS, _LONGEST_CONTAINER = 1000, 64
@@ -88,10 +89,10 @@ class Variables:
             path, value = pending.popleft()
             if type(value) is int:
                 *holders, name = path.split(".")
-                if path not in self._paths and _COUNTER_HOLDERS.issuperset(holders):
+                if name.lstrip("_") in _SEED_NAMES and set(holders) <= _SAMPLERS | {"dataset"}:
                     self._paths[path] = None
-                    if name.lstrip("_") not in _SEED_NAMES:
-                        self._settings[path] = value
+                elif path not in self._paths and set(holders) <= _SAMPLERS:
+                    self._paths[path], self._settings[path] = None, value
             elif id(value) not in seen and not issubclass(type(value), _LEAVES):
                 seen.add(id(value))
                 if type(value) in _KIND_OF_TYPE:
