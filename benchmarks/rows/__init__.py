@@ -41,7 +41,7 @@ HOST = {
     "sync": _row("synchronisation:measure", "time added to a BERT step, beside DDP", 30, 100),
     "fsdp-lost": _row("sharded:lost", "training time lost by FSDP2 on two ranks", 20, 130),
     "fsdp-restore": _row("sharded:restore", "restore of FSDP2, beside dcp.load", 7, 90),
-    "accelerate": _row("accelerate_loop:measure", "time lost by FSDP2 under Accelerate", 12, 90),
+    "accelerate": _row("accelerate_loop:measure", "time lost by FSDP2 under Accelerate", 12, 130),
     "commit": _row("commit:measure", "a commit of up to 4,096 ranks, simulated", 3, 90),
     "replay": _row("replay:measure", "a graph of 1,000 nodes, beside Taskflow and oneTBB", 15, 70),
 }
