@@ -17,6 +17,8 @@ FIGURES = {
     "offload beside a bare copy": r"\d+ MiB, offload: speed / bare copy",
     "offload of activations": r"activations: (step / plain|reserved memory saved / offloaded)",
     "offload of an optimizer": r"optimizer: (step / plain|reserved memory saved / offloaded)",
+    "capture beside a one-stream graph": r".*, capture: .* / one-stream graph",
+    "the back end beside reduce-overhead": r".*, back end: .* / reduce-overhead",
     "small calls beside PyTorch's": r"GPU: .*",
 }
 JOB_TESTS = 22  # those of test_gpu_jobs.py that need a GPU

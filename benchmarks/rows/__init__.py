@@ -44,10 +44,13 @@ HOST = {
     "accelerate": _row("accelerate_loop:measure", "time lost by FSDP2 under Accelerate", 12, 130),
     "commit": _row("commit:measure", "a commit of up to 4,096 ranks, simulated", 3, 90),
     "replay": _row("replay:measure", "a graph of 1,000 nodes, beside Taskflow and oneTBB", 15, 70),
+    "capture": _row("capture:on_host", "capture and the back end, beside plain PyTorch", 15, 90),
 }
 
 GPU = {
     "gpu-graph": _row("gpu_graph:measure", "GoogLeNet at batch 1, beside a CUDA graph", 15, 30),
+    "gpu-capture": _row("capture:with_capture", "five models, beside a one-stream graph", 7, 75),
+    "gpu-compile": _row("capture:with_back_end", "five models, beside reduce-overhead", 7, 150),
     "gpu-offload": _row("gpu_offload:large", "large copies, beside bare pinned ones", 15, 15),
     "gpu-urgent": _row("gpu_offload:urgent", ".item() during a long offload", 15, 10),
     "gpu-small": _row("gpu_offload:small", "1,000 small tensors, beside a loop of .to", 30, 10),

@@ -1,7 +1,7 @@
-"""Makes "headrace" a `torch.distributed` back end, with no import in the user's program.
+"""Makes "headrace" a back end of `torch.distributed` and `torch.compile`, with no import.
 
-PyTorch calls this in every `import torch`, so it is a module of its own, and loads the package only
-when the back end is asked for.
+PyTorch calls `register` in every `import torch`, so this is a module of its own, and loads the
+package only when a back end is asked for.
 """
 
 from typing import Any
@@ -14,6 +14,12 @@ def register() -> None:
         dist.Backend.register_backend(
             "headrace", _create, extended_api=True, devices=["cpu", "cuda"]
         )
+
+
+def compile_graph(module: Any, inputs: Any, **settings: Any) -> Any:
+    from headrace.torch._capture import _inductor
+
+    return _inductor.compile_graph(module, inputs, **settings)
 
 
 def _create(options: Any, _backend_options: Any) -> Any:

@@ -18,11 +18,6 @@ constexpr std::size_t device_streams = 8;
 // clock with an entry for every stream.
 constexpr std::size_t max_streams = 256;
 
-std::size_t default_streams(Device device) {
-  return device.is_host() ? std::clamp<std::size_t>(usable_cores(), 2, max_streams)
-                          : device_streams;
-}
-
 void check_tensors(const Declaration& declared, Device device) {
   for (const auto* tensors : {&declared.reads, &declared.writes}) {
     for (const Tensor& tensor : *tensors) {
@@ -36,6 +31,11 @@ void check_tensors(const Declaration& declared, Device device) {
 }
 
 }  // namespace
+
+std::size_t graph::default_streams(Device device) {
+  return device.is_host() ? std::clamp<std::size_t>(usable_cores(), 2, max_streams)
+                          : device_streams;
+}
 
 struct Program::State {
   Device device;
@@ -99,7 +99,7 @@ struct Program::State {
 };
 
 Program::Program(Device device, std::size_t streams)
-    : state_(new State{device, streams == 0 ? default_streams(device) : streams}) {
+    : state_(new State{device, streams == 0 ? graph::default_streams(device) : streams}) {
   if (streams > max_streams) {
     fail(Kind::invalid, "a program has at most ", max_streams, " streams, not ", streams);
   }

@@ -69,9 +69,22 @@ Schedule::Schedule(Device on, std::vector<Operation> list, std::size_t limit)
     NodeSpec& node = nodes.emplace_back(std::move(follows), declared.priority);
     if (declared.stream) node.named_stream = number_of(*declared.stream, named_streams);
   }
-  const bool has_spares = device.is_host() && limit > 1;
-  assignment = StreamAssignment::of(nodes, has_spares ? limit * host_streams_per_thread : limit);
+  assignment = StreamAssignment::of(nodes, logical_streams(device, limit));
+  name_streams();
+}
 
+Schedule::Schedule(Device on, std::vector<Operation> list, std::vector<Footprint> touched,
+                   Dependencies needed, std::vector<Stream> named, StreamAssignment assigned)
+    : device(on),
+      operations(std::move(list)),
+      footprints(std::move(touched)),
+      needs(std::move(needed)),
+      named_streams(std::move(named)),
+      assignment(std::move(assigned)) {
+  name_streams();
+}
+
+void Schedule::name_streams() {
   static std::atomic<std::uint64_t> made = 0;
   const std::string program = text(device.name(), " program ", ++made);
   for (const StreamAssignment::LogicalStream& stream : assignment.streams) {
@@ -82,6 +95,10 @@ Schedule::Schedule(Device on, std::vector<Operation> list, std::size_t limit)
 
 std::string Schedule::describe(OpIndex step) const {
   return text("'", name_of(step), "' on ", stream_names[assignment.steps[step].stream]);
+}
+
+std::size_t logical_streams(Device device, std::size_t limit) noexcept {
+  return device.is_host() && limit > 1 ? limit * host_streams_per_thread : limit;
 }
 
 Range range_of(Resource resource) noexcept {

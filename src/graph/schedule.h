@@ -22,6 +22,9 @@ struct Operation {
 struct Schedule {
   // Assigns streams so that at most `limit` operations of one priority run at once.
   Schedule(Device on, std::vector<Operation> list, std::size_t limit);
+  // Takes a finished plan. Its footprints serve only the race check, so they need not be addresses.
+  Schedule(Device on, std::vector<Operation> list, std::vector<Footprint> touched,
+           Dependencies needed, std::vector<Stream> named, StreamAssignment assigned);
 
   [[nodiscard]] const std::string& name_of(OpIndex step) const {
     return operations[step].declaration.name;
@@ -40,7 +43,16 @@ struct Schedule {
   std::vector<Stream> named_streams;
   StreamAssignment assignment;
   std::vector<std::string> stream_names;
+
+ private:
+  void name_streams();
 };
+
+// Returns how many logical streams a plan may have if `limit` operations are to run at once.
+std::size_t logical_streams(Device device, std::size_t limit) noexcept;
+
+// Returns the `limit` of a program that is given none.
+std::size_t default_streams(Device device);
 
 // Returns the one-byte address range that represents a resource in dependency tracking.
 Range range_of(Resource resource) noexcept;

@@ -1,7 +1,8 @@
 include(../support/devices.cmake)
 
 add_executable(graph_test
-  host_test.cpp program_test.cpp race_test.cpp stream_assignment_test.cpp thread_choice_test.cpp)
+  host_test.cpp kernel_plan_test.cpp program_test.cpp race_test.cpp stream_assignment_test.cpp
+  thread_choice_test.cpp)
 target_link_libraries(graph_test PRIVATE comm_on_threads)
 headrace_test_on_each_device(graph)
 add_test(NAME graph.checked COMMAND graph_test)

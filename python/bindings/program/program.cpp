@@ -91,6 +91,10 @@ void bind_building(nb::class_<Program>& program) {
 
 }  // namespace
 
+std::shared_ptr<Recorder> recorder_of(nb::object recorder) {
+  return std::make_shared<FrameworkRecorder>(std::move(recorder));
+}
+
 void bind_program(nb::module_& module) {
   using namespace nb::literals;
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -104,6 +108,8 @@ void bind_program(nb::module_& module) {
 
   bind_python_work(module);
   bind_declared_tensors(module);
+  bind_kernel_program(module);
+  bind_value_guard(module);
 
   using Addresses = std::vector<std::uintptr_t>;
   nb::class_<Declaration>(module, "Declaration")
@@ -137,9 +143,7 @@ void bind_program(nb::module_& module) {
           "capture",
           [](Program& self, std::vector<Stream> follows, nb::object recorder) {
             PyObjectRef::drop_released();
-            const auto wrapped = recorder.is_none()
-                                     ? nullptr
-                                     : std::make_shared<FrameworkRecorder>(std::move(recorder));
+            const auto wrapped = recorder.is_none() ? nullptr : recorder_of(std::move(recorder));
             const nb::gil_scoped_release released;
             return self.capture({.follows = std::move(follows)}, wrapped);
           },

@@ -20,6 +20,11 @@ struct PyError : ForeignError {
 // Binds `Work`, which holds a `Program::Work` that calls a Python function, and what it is made of.
 void bind_python_work(nb::module_& module);
 void bind_declared_tensors(nb::module_& module);
+void bind_kernel_program(nb::module_& module);
+void bind_value_guard(nb::module_& module);
+
+// Returns a recorder that calls the methods of a Python object.
+std::shared_ptr<Recorder> recorder_of(nb::object recorder);
 
 struct PythonWork {
   Program::Work work;

@@ -50,7 +50,7 @@ class Recorder:
             before = {leaf: leaf.grad for leaf in warmup.gradients}
             torch.cuda.synchronize(_memory.torch_name(self._device))
             with torch.cuda.stream(_memory.stream_at(self._device, stream)):
-                self._capture(issue)
+                capture_into(self._graph, self._generators, issue)
                 # This waits for the set-up of the generators.
                 torch.cuda.current_stream().synchronize()
             self._note_gradients(before)
@@ -95,33 +95,6 @@ class Recorder:
             if leaf.grad is not left:
                 leaf.grad = left
 
-    def _capture(self, issue: Callable[[], None]) -> None:
-        for generator in self._generators:
-            self._graph.register_generator_state(generator)
-        pool = torch.cuda.graph_pool_handle()
-        with _capture_conditions():
-            self._graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                issue()
-            except BaseException:
-                self._abort_capture(pool)
-                raise
-            self._graph.capture_end()
-
-    def _abort_capture(self, pool: Any) -> None:
-        try:
-            self._graph.capture_end()
-        except RuntimeError:
-            # PyTorch stopped half-way. Only a successful capture releases its generators.
-            _failed_graphs.append(self._graph)
-            with contextlib.suppress(RuntimeError):  # Some releases have already done this.
-                _compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
-            empty_graph = torch.cuda.CUDAGraph()
-            for generator in self._generators:
-                empty_graph.register_generator_state(generator)
-            empty_graph.capture_begin(capture_error_mode="thread_local")
-            empty_graph.capture_end()
-
     def _note_gradients(self, before: dict[Tensor, Tensor | None]) -> None:
         accumulating = set(self._warmup.accumulating)
         for leaf, gradient in before.items():
@@ -138,6 +111,38 @@ class Recorder:
             for state in optimizer.state.values()
             for value in state.values()
         ]
+
+
+def capture_into(
+    graph: torch.cuda.CUDAGraph, generators: list[Any], issue: Callable[[], None]
+) -> None:
+    """Captures what `issue` queues on the current stream, with a memory pool of its own."""
+    for generator in generators:
+        graph.register_generator_state(generator)
+    pool = torch.cuda.graph_pool_handle()
+    with _capture_conditions():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            issue()
+        except BaseException:
+            _abort_capture(graph, generators, pool)
+            raise
+        graph.capture_end()
+
+
+def _abort_capture(graph: torch.cuda.CUDAGraph, generators: list[Any], pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # PyTorch stopped half-way. Only a successful capture releases its generators.
+        _failed_graphs.append(graph)
+        with contextlib.suppress(RuntimeError):  # Some releases have already done this.
+            _compat.end_allocating_to_pool(torch.cuda.current_device(), pool)
+        empty_graph = torch.cuda.CUDAGraph()
+        for generator in generators:
+            empty_graph.register_generator_state(generator)
+        empty_graph.capture_begin(capture_error_mode="thread_local")
+        empty_graph.capture_end()
 
 
 @contextlib.contextmanager

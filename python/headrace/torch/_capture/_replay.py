@@ -1,0 +1,268 @@
+"""Replays a tape in the fastest way that has been found, without overwriting earlier results."""
+
+import os
+import statistics
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace._base._errors import Error
+from headrace.torch import _compat as _shared
+from headrace.torch._capture import _compat, _cuda_graph, _program, _tape
+from headrace.torch._capture._program import TapeProgram
+from headrace.torch._capture._tape import Tape, Values
+
+# Several streams are kept only if they take less than this share of the time of one.
+_HOST_GAIN, _DEVICE_GAIN = 0.9, 0.99
+_TIMED_RUNS = 3
+_GREATEST_PEAK_RATIO = 1.5
+# PyTorch's allocator takes at least this much for each stream that needs a large block.
+_SEGMENTS = 22 << 20
+# Code that several layers share needs a graph for the parameters of each.
+_MOST_GRAPHS = 128
+_ALIGNMENT = 16  # Inductor's kernels assume this of their inputs.
+
+# These are the storages of all graphs' outputs, whose addresses never change.
+_graph_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def is_intercepted() -> bool:
+    """Whether something else has to see each operator, so that a replay would be wrong."""
+    return bool(
+        _compat.dispatch_mode_count() or _compat.is_transforming() or _cuda_graph.is_capturing()
+    )
+
+
+class Replayer:
+    """Runs a tape. `streams` is None until the first run has chosen a number."""
+
+    def __init__(self, tape: Tape, streams: int | None) -> None:
+        self.tape, self.streams = tape, streams
+        self.failure: Exception | None = None  # This says why the tape could not be captured.
+        self._lock = threading.Lock()
+        self._in_order: TapeProgram | None = None
+
+    def replay(self, values: Values) -> bool:
+        """Adds the tape's outputs to `values`. If it returns False instead, it has run nothing."""
+        with self._lock:
+            return not self.tape.kernels or self._replay(values)
+
+    def run(self, values: Values) -> None:
+        if not self.replay(values):
+            with self._lock:
+                self._in_order = self._in_order or TapeProgram(self.tape, 1)
+                self._in_order.run_in_order(values)
+
+    def _replay(self, values: Values) -> bool:
+        raise NotImplementedError
+
+
+class HostReplayer(Replayer):
+    """Gives each run new memory. `rival` does the tape's work, and is left to do it if faster."""
+
+    def __init__(self, tape: Tape, streams: int | None) -> None:
+        super().__init__(tape, streams)
+        self.rival: Callable[[Values], object] | None = None
+        self._program = None if streams is None else TapeProgram(tape, streams)
+        self._process = os.getpid()
+
+    def _replay(self, values: Values) -> bool:
+        if self._process != os.getpid():  # A forked child lacks the program's threads.
+            return False
+        if self.streams is None:
+            self._choose(values)
+        if self._program is not None:
+            self._program.run(values)
+        return self._program is not None
+
+    def _choose(self, values: Values) -> None:
+        spread = TapeProgram(self.tape, _program.default_streams(self.tape))
+        rival, self.rival = self.rival, None
+        serial = None if rival else TapeProgram(self.tape, 1)
+        self._program, self.streams = serial, 1
+        if spread.streams == 1:
+            return
+        ways = [spread.run, serial.run if serial else rival]
+        times: list[list[float]] = [[], []]
+        with self.tape.undone(values) as restore:
+            for _ in range(1 + _TIMED_RUNS):
+                for run, seconds in zip(ways, times, strict=True):
+                    start = time.perf_counter()
+                    run(values.copy())  # type: ignore[misc]
+                    seconds.append(time.perf_counter() - start)
+                    restore()
+        several, one = (statistics.median(seconds[1:]) for seconds in times)
+        if several < _HOST_GAIN * one:
+            self._program, self.streams = spread, spread.streams
+
+
+class DeviceReplayer(Replayer):
+    """Replays graphs, which use fixed addresses.
+
+    A graph reads an input where it is if that stays in place, and otherwise from a copy. It gives
+    out the memory of an output itself until that is found in use at a later run, and then copies.
+    """
+
+    def __init__(self, tape: Tape, streams: int | None) -> None:
+        super().__init__(tape, streams)
+        self.copied: set[int] = set()  # The outputs to copy.
+        self.overwritten: set[int] = set()  # The outputs to overwrite even while they are in use.
+        self._seen: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._graphs: list[_FixedGraph] = []
+        self._captures = 0
+        crossing = {i for i in tape.inputs + tape.outputs if tape.buffers[i].device != tape.device}
+        # Attention keeps the seed of its dropout on the host, unless it is being captured.
+        if any(kernel.draws and crossing.intersection(kernel.buffers) for kernel in tape.kernels):
+            self._captures = _MOST_GRAPHS
+
+    def expect(self, storages: dict[int, Any]) -> None:
+        """Takes weak references to the storages that some inputs have had, and may have again."""
+        self._seen = storages
+
+    def _replay(self, values: Values) -> bool:
+        with _cuda_graph.in_turn(self.tape.device):
+            graph = next((each for each in self._graphs if each.takes(values)), None)
+            if graph is not None and (in_use := graph.outputs_in_use() - self.overwritten):
+                self.copied |= in_use
+                # What is in use now is usually free at the next call.
+                graph.refusals += 1
+                if graph.refusals == 1:
+                    return False
+                self._graphs.remove(graph)
+                graph = None
+            graph = graph or self._capture(values)
+            if graph is not None:
+                graph.replay(values, self.copied)
+            return graph is not None
+
+    def _capture(self, values: Values) -> "_FixedGraph | None":
+        self._graphs = [each for each in self._graphs if each.is_usable()]
+        if self._captures >= _MOST_GRAPHS or self.failure:
+            return None
+        self._captures += 1
+        tape, own = self.tape, values.copy()
+        on_device = [index for index in tape.inputs if values[index].device == tape.device]
+        in_place = [index for index in on_device if self._stays(index, values[index])]
+        staged = sorted(set(on_device) - set(in_place))
+        try:
+            with torch.no_grad():
+                for index in staged:
+                    own[index] = _tape.stand_in(values[index])
+                with tape.undone(own) as restore:
+                    graph, own = self._fastest(own, restore)
+        except (Error, RuntimeError) as error:
+            self.failure = error.with_traceback(None)
+            return None
+        self._graphs.append(_FixedGraph(tape, graph, own, in_place, staged))
+        return self._graphs[-1]
+
+    def _stays(self, index: int, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        if index in self._seen and self._seen[index]() is not storage:
+            del self._seen[index]
+        is_fixed = isinstance(tensor, torch.nn.Parameter) or storage in _graph_storages
+        return (is_fixed or index in self._seen) and tensor.data_ptr() % _ALIGNMENT == 0
+
+    def _fastest(self, given: Values, restore: Callable[[], None]) -> tuple[Any, Values]:
+        """Captures on one stream and on several, and never holds two graphs at once."""
+
+        def captured(streams: int) -> tuple[Any, Values]:
+            values = given.copy()
+            return _cuda_graph.CudaGraph(self.tape, values, streams, restore), values
+
+        if self.streams is not None:
+            return captured(self.streams)
+        graph, values = captured(1)
+        streams = _program.plan_of(self.tape, _program.default_streams(self.tape)).streams
+        self.streams = 1
+        if streams == 1:
+            return graph, values
+        seconds, pool = graph.seconds(restore), graph.pool_bytes
+        peak = pool + sum(self.tape.buffers[index].size for index in self.tape.given)
+        while streams > 1:
+            graph = values = None  # type: ignore[assignment]
+            try:
+                graph, values = captured(streams)
+            except torch.OutOfMemoryError:
+                break
+            allowed = max((_GREATEST_PEAK_RATIO - 1) * peak, graph.streams * _SEGMENTS)
+            if graph.pool_bytes - pool > allowed:
+                streams = graph.streams // 2
+            elif graph.seconds(restore) < _DEVICE_GAIN * seconds:
+                self.streams = graph.streams
+                return graph, values
+            else:
+                break
+        graph = values = None  # type: ignore[assignment]
+        return captured(1)
+
+
+class _FixedGraph:
+    """A graph, with the memory of its inputs and outputs. It does not keep other memory alive."""
+
+    def __init__(
+        self, tape: Tape, graph: Any, values: Values, in_place: list[int], staged: list[int]
+    ) -> None:
+        self.refusals = 0  # This counts the runs in a row that found an output in use.
+        self._graph, self._in_place, self._staged = graph, in_place, staged
+        self._addresses = [values[index].data_ptr() for index in in_place]
+        self._read = [weakref.ref(values[index].untyped_storage()) for index in in_place]
+        self._stages = [_tape.without_repeats(values[index]) for index in staged]
+        self._written = [(i, values[i]) for i in staged if i in tape.written]
+        self._outputs = [(i, values[i], _is_dense(values[i])) for i in tape.outputs]
+        self._storages = [values[index].untyped_storage() for index in tape.outputs]
+        _graph_storages.update(self._storages)
+        self._ids = list(map(_shared.storage_id, self._storages))
+        # The caller's list of values still holds the tensors, but no further ones.
+        self._idle_counts = list(map(_shared.storage_use_count, self._ids))
+
+    def takes(self, values: Values) -> bool:
+        tensors = map(values.__getitem__, self._in_place)
+        return list(map(Tensor.data_ptr, tensors)) == self._addresses
+
+    def is_usable(self) -> bool:
+        return all(storage() is not None for storage in self._read)
+
+    def outputs_in_use(self) -> set[int]:
+        counts = list(map(_shared.storage_use_count, self._ids))
+        if counts == self._idle_counts:
+            return set()
+        rows = zip(self._outputs, counts, self._idle_counts, strict=True)
+        return {output[0] for output, now, idle in rows if now > idle}
+
+    def replay(self, values: Values, copied: Iterable[int]) -> None:
+        self.refusals = 0
+        if self._staged:
+            sources = [_tape.without_repeats(values[index].detach()) for index in self._staged]
+            _copy_each(self._stages, sources)
+        self._graph.replay()
+        for index, stage in self._written:
+            _tape.without_repeats(values[index].data).copy_(_tape.without_repeats(stage))
+        for index, output, is_dense in self._outputs:
+            if index not in copied:
+                values[index] = output.detach()
+            else:
+                values[index] = output.clone() if is_dense else _tape.copy_of_buffer(output)
+
+
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    else:
+        _compat.copy_each(targets, sources)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether a clone of the tensor has its layout, and all of its storage."""
+    same_strides = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+    return same_strides and is_whole and not (tensor.is_conj() or tensor.is_neg())
+
+
+def replayer_of(tape: Tape, streams: int | None) -> Replayer:
+    return (HostReplayer if tape.device.type == "cpu" else DeviceReplayer)(tape, streams)

@@ -1,0 +1,366 @@
+"""Calls a function once to record it, and then leaves everything as it was."""
+
+import contextlib
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from headrace.torch import _compat as _shared
+from headrace.torch._capture import _compat, _guard, _tape
+from headrace.torch._capture._arguments import Arguments
+from headrace.torch._capture._recording import USE_THE_BACK_END, Recording
+from headrace.torch._capture._results import Result
+from headrace.torch._capture._tape import View
+
+# A replay calls these methods itself, between its graphs, and a trial skips them. They keep counts
+# on the host and read options that change at every step.
+_LIVE_METHODS = {
+    torch.optim.Optimizer: ("step",),
+    torch.optim.lr_scheduler.LRScheduler: ("step",),
+    torch.amp.GradScaler: ("step", "unscale_", "update"),
+}
+_READS_VALUES = {"tolist", "numpy", "__dlpack__"}
+_SEEDS_GENERATOR = {"manual_seed", "seed", "set_offset", "graphsafe_set_state"}
+_PARALLEL_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
+
+
+@dataclass
+class Stage:
+    """The kernels up to `end`, the gradients that they leave, and the live call after them."""
+
+    end: int
+    gradients: list[tuple[int, View | None]]  # By position in the leaves.
+    call: Callable[[], object] | None = None
+    name: str = ""
+
+
+@dataclass
+class Backward:
+    """The backward pass of the results, whose gradients are the inputs ("result", position)."""
+
+    # For each result that has a gradient, the positions of the leaves that it depends on.
+    reaches: dict[int, set[int]]
+    gradients: dict[int, View] = field(default_factory=dict)  # By position in the leaves.
+
+
+class Trial:
+    """One recorded call. An input is ("argument", position) or ("gradient", position of a leaf)."""
+
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:
+        self.recording = Recording(self._note_given)
+        self.walk = _guard.Walk(self._note_object)
+        self.stages: list[Stage] = []
+        self.backward: Backward | None = None
+        # These are the tensors that gradients may flow into, arguments first, and the gradients
+        # that they had before the call.
+        self.leaves: list[Tensor] = []
+        self.first_gradients: list[Tensor | None] = []
+        self.change: str | None = None  # This names a Python value that the call has changed.
+        self._gradients: list[Tensor | None] = []
+        self._patches = contextlib.ExitStack()
+        self._generators: list[Any] = []
+        # For each generator that `get_state` has read, this has None or, while `set_state` has
+        # taken it elsewhere, the state that it left and the number of kernels at that time.
+        self._left_states: dict[int, tuple[Tensor, int] | None] = {}
+        self._fn, self._arguments = fn, arguments
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        with self.recording.undone(), _guard.host_draws_undone(self._generators) as has_drawn:
+            self._has_drawn = has_drawn
+            try:
+                yield
+            finally:
+                self.walk.undo()
+                self.restore_gradients()
+
+    def restore_gradients(self) -> None:
+        for leaf, gradient in zip(self.leaves, self.first_gradients, strict=True):
+            leaf.grad = gradient
+
+    def run(self) -> None:
+        """Makes the call. Do so within `undone`."""
+        recording, given = self.recording, self._arguments.tensors
+        tensors = [_tape.stand_in(each).requires_grad_(each.requires_grad) for each in given]
+        for position, (tensor, real) in enumerate(zip(tensors, given, strict=True)):
+            recording.add_input(tensor, ("argument", position))
+            self.walk.seen[id(tensor)] = tensor
+            if tensor.requires_grad:
+                tensor.grad = real.grad if real.is_leaf else None
+                self._add_leaf(tensor)
+        layouts = list(map(_tape.Layout.of, tensors))
+        args, kwargs = self._arguments.with_tensors(tensors)
+        passed = Arguments(args, kwargs).key
+
+        with self._patches, _without_compiling(), recording.running():
+            self.walk.add(self._fn, getattr(self._fn, "__name__", type(self._fn).__name__))
+            for each in self._arguments.objects:
+                self.walk.add(each, type(each).__name__)
+            with self._watching():
+                result = self._fn(*args, **kwargs)
+        self._end_stage()
+        if layouts != list(map(_tape.Layout.of, tensors)) or Arguments(args, kwargs).key != passed:
+            recording.refuse(
+                "changes a list, a dict or the shape of a tensor that it is given",
+                "have it change a copy, and return what the caller needs",
+            )
+        self.change = self.walk.guard.first_change()
+        if self._has_drawn():
+            self.change = "a generator of Python or NumPy"
+        try:
+            self.result = Result(result, self.walk.seen)
+        except (TypeError, RecursionError) as error:
+            recording.refuse(f"returns an object that cannot be copied ({error})", "return tensors")
+        self.results = list(map(recording.result_view_of, self.result.tensors))
+        self._refuse_what_a_replay_would_miss()
+        if len(self.stages) == 1 and not any(view for _, view in self.stages[0].gradients):
+            self._record_backward(self.result.tensors)
+        self.result.tensors = []
+
+    def signature(self) -> list[str]:
+        stages = [f"{each.end} {each.gradients} {each.name}" for each in self.stages]
+        result = f"its result {self.results} {self.result.constants} {self.backward}"
+        return [*self.recording.signature(), result, *(f"its gradients {each}" for each in stages)]
+
+    def _refuse_what_a_replay_would_miss(self) -> None:
+        recording, walk = self.recording, self.walk
+        if any(self._left_states.values()):
+            self._refuse_seeding()
+        reads_rate = "lr" in walk.strings or walk.attributes & _compat.SCHEDULED_VALUES
+        if reads_rate and any(each.name.startswith("LRScheduler") for each in self.stages):
+            recording.refuse(
+                "steps a scheduler and reads the learning rate", "read the rate after the call"
+            )
+        for each in (*self._arguments.tensors, *self.result.tensors):
+            if type(each) is not Tensor and not isinstance(each, torch.nn.Parameter):
+                recording.refuse(
+                    f"takes or returns a {type(each).__name__}",
+                    "convert it with `as_subclass(torch.Tensor)`",
+                )
+        tracked = [each for each in self._arguments.tensors if each.requires_grad]
+        for position, _ in (each for stage in self.stages for each in stage.gradients):
+            if position < len(tracked) and not tracked[position].is_leaf:
+                recording.refuse(
+                    "runs a backward pass into an argument that an earlier forward pass made",
+                    "detach that argument, or call backward on the result",
+                )
+
+    def _record_backward(self, results: list[Tensor]) -> None:
+        positions = {id(leaf): position for position, leaf in enumerate(self.leaves)}
+        reaches = {
+            index: found
+            for index, each in enumerate(results)
+            if each.requires_grad and (found := _leaves_of(each, positions))
+        }
+        if not reaches:
+            return
+        recording, wanted = self.recording, sorted(set().union(*reaches.values()))
+        seeds = [torch.zeros_like(results[index]) for index in reaches]
+        for index, seed in zip(reaches, seeds, strict=True):
+            recording.add_input(seed, ("result", index))
+        leaves = [self.leaves[position] for position in wanted]
+        outputs = [results[index] for index in reaches]
+        count = len(recording.kernels)
+        try:
+            with _without_hooks(leaves), _without_autocast(), recording.running(), self._watching():
+                found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+        except RuntimeError as error:
+            # The function has taken the gradient itself, which leaves none to take.
+            if "a second time" not in str(error):
+                raise
+            del recording.kernels[count:]
+            return
+        self._refuse_what_a_replay_would_miss()
+        pairs = zip(wanted, found, strict=True)
+        views = {i: recording.result_view_of(each) for i, each in pairs if each is not None}
+        self.backward = Backward(reaches, views)
+
+    def _end_stage(self, call: Callable[[], object] | None = None, name: str = "") -> None:
+        changed = []
+        for position, leaf in enumerate(self.leaves):
+            if (gradient := leaf.grad) is not self._gradients[position]:
+                self._gradients[position] = gradient
+                view = None if gradient is None else self.recording.result_view_of(gradient)
+                changed.append((position, view))
+        self.stages.append(Stage(len(self.recording.kernels), changed, call, name))
+
+    def _add_leaf(self, leaf: Tensor) -> None:
+        if (gradient := leaf.grad) is not None:
+            is_whole = gradient.is_sparse or gradient.nbytes == gradient.untyped_storage().nbytes()
+            source = "gradient", len(self.leaves)
+            if not (is_whole and self.recording.add_input(gradient, source)):
+                # Its storage holds more than this gradient, so it has to stay where it is.
+                self.walk.add_attribute(leaf, "grad", "a gradient")
+        self.leaves.append(leaf)
+        self.first_gradients.append(gradient)
+        self._gradients.append(gradient)
+
+    def _note_given(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.walk.seen and (
+            self.recording.stands_for_resident(tensor) or (tensor.requires_grad and tensor.is_leaf)
+        ):
+            self.walk.add(tensor, f"a tensor of shape {list(tensor.shape)}")
+
+    def _note_object(self, value: Any, label: str) -> None:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            if value.requires_grad and value.is_leaf and torch.is_grad_enabled():
+                self._add_leaf(value)
+        elif (state := _guard.host_generator_state(value)) is not None:
+            self._generators.append(state)
+        for base, names in _LIVE_METHODS.items():
+            for name in names if issubclass(kind, base) else ():
+                self._patch(value, name, label, f"{base.__name__}.{name} of {id(value)}")
+
+    def _patch(self, owner: Any, name: str, label: str, call_name: str) -> None:
+        names, thread = vars(owner), threading.get_ident()
+        self.walk.add_entry(names, name, f"{label}.{name}")
+        method = getattr(owner, name)
+
+        def skipped(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return method(*args, **kwargs)
+            given = [*args, *kwargs.values()]
+            if any(isinstance(each, Tensor) or callable(each) for each in given):
+                self.recording.refuse(
+                    f"passes a tensor or a closure to {type(owner).__name__}.{name}",
+                    "make that call outside the function",
+                )
+            shown = [each if isinstance(each, _guard.ATOMS) else id(each) for each in given]
+            self._end_stage(functools.partial(method, *args, **kwargs), f"{call_name} {shown}")
+            return None
+
+        if name in names:
+            self._patches.callback(names.__setitem__, name, names[name])
+        else:
+            self._patches.callback(names.pop, name, None)
+        names[name] = skipped
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Shows the guard the code that runs, and refuses what would bypass the dispatcher."""
+        seen: set[types.CodeType] = set()
+        importing: list[types.FrameType] = []
+        thread = threading.get_ident()
+
+        def watch(frame: types.FrameType, event: str, function: Any) -> None:
+            if importing:
+                if event == "return" and frame is importing[0]:
+                    importing.clear()
+            elif event == "c_call":
+                self._note_builtin(function)
+            elif event == "c_return" and function.__name__ == "set_state":
+                self._note_new_state(function.__self__)
+            elif event == "call" and frame.f_code not in seen:
+                module = str(frame.f_globals.get("__name__"))
+                if "importlib" in module:
+                    importing.append(frame)
+                else:
+                    seen.add(frame.f_code)
+                    self._note_code(frame, module)
+
+        def refuse_step(optimizer: Any, *_: Any) -> None:
+            if threading.get_ident() == thread:
+                self.recording.refuse(
+                    f"steps a {type(optimizer).__name__} that it reaches in an unusual way",
+                    "call it as `optimizer.step()`, on a variable or an attribute",
+                )
+
+        profiler: Any = sys.getprofile()
+        with register_optimizer_step_pre_hook(refuse_step):
+            sys.setprofile(watch)
+            try:
+                yield
+            finally:
+                sys.setprofile(profiler if callable(profiler) else None)
+                if hasattr(profiler, "enable"):  # This is how cProfile is put back.
+                    profiler.enable()
+
+    def _note_code(self, frame: types.FrameType, module: str) -> None:
+        name = frame.f_code.co_qualname
+        caller = str(frame.f_back.f_globals.get("__name__")) if frame.f_back else ""
+        is_public = not name.rpartition(".")[2].startswith("_") and not module.startswith(
+            __package__
+        )
+        enters_headrace = module.startswith("headrace.") and not caller.startswith("headrace.")
+        is_wrapper = name.removesuffix(".forward") in _PARALLEL_WRAPPERS
+        if is_wrapper or (enters_headrace and is_public) or name == "JITFunction.run":
+            self.recording.refuse(f"calls {name} of {module}, whose work a replay would leave out")
+        self.walk.add_code(frame.f_code, frame.f_globals)
+
+    def _note_builtin(self, function: Any) -> None:
+        name, owner = function.__name__, function.__self__
+        if name in _READS_VALUES and isinstance(owner, Tensor):
+            if not self.recording.is_constant(owner):
+                self.recording.refuse(f"reads a tensor's values with {name}()")
+        elif isinstance(owner, torch.Generator):
+            key = _shared.generator_address(owner)
+            if name in _SEEDS_GENERATOR or (name == "set_state" and key not in self._left_states):
+                self._refuse_seeding()
+            if name == "get_state":
+                self._left_states.setdefault(key, None)
+            elif name == "set_state" and self._left_states[key] is None:
+                self._left_states[key] = (
+                    self.recording.restore_at_end(owner),
+                    len(self.recording.kernels),
+                )
+        elif name == _compat.SYNCHRONIZE or (name == "synchronize" and "torch" in str(type(owner))):
+            self.recording.refuse("waits for the GPU with synchronize()")
+
+    def _note_new_state(self, generator: Any) -> None:
+        """Allows a generator to be set and put back, if nothing draws meanwhile."""
+        key = isinstance(generator, torch.Generator) and _shared.generator_address(generator)
+        if left := self._left_states.get(key):
+            state, count = left
+            if any(kernel.draws for kernel in self.recording.kernels[count:]):
+                self._refuse_seeding()
+            with _compat.without_dispatch_modes():
+                if torch.equal(generator.get_state(), state):
+                    self._left_states[key] = None
+
+    def _refuse_seeding(self) -> None:
+        self.recording.refuse(
+            "sets the state of a generator, as activation checkpointing around dropout does",
+            f"seed before the call, {USE_THE_BACK_END}",
+        )
+
+
+def _leaves_of(result: Tensor, positions: dict[int, int]) -> set[int]:
+    todo, seen, found = [result.grad_fn], set(), {id(result)}
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            found.add(id(getattr(node, "variable", None)))
+            todo += [each for each, _ in node.next_functions]
+    return {positions[each] for each in found if each in positions}
+
+
+@contextlib.contextmanager
+def _without_hooks(leaves: list[Tensor]) -> Iterator[None]:
+    """The hooks of a leaf run when autograd gives it the gradient that a replay has computed."""
+    with contextlib.ExitStack() as stack:
+        for leaf in leaves:
+            if hooks := getattr(leaf, _compat.GRADIENT_HOOKS):
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        yield
+
+
+def _without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """A compiled function's own kernels would bypass the dispatcher."""
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
+
+def _without_autocast() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
