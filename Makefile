@@ -71,6 +71,7 @@ soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest -s tests/python/test_store_campaign.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_transformers_libraries.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_loops.py tests/python/test_lightning_sharded.py
+	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_capture_host.py -k many
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools

@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 API = (ROOT / "docs/api.md").read_text()
 NOT_MADE_BY_USERS = {"Checkpoint", "Task", "SaveTask", "SaveStats", "Graph", "Operation"}
+NOT_MADE_BY_USERS |= {"Captured"}
 
 
 def statements_of(module):
