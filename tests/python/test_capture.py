@@ -408,6 +408,15 @@ def test_a_transformers_output_has_its_own_cache(device):
             assert_same(got.past_key_values.layers[1].keys, wanted.past_key_values.layers[1].keys)
 
 
+def test_a_transformer_follows_its_mask(real_device):
+    model = MODELS["bert"]().to(real_device).eval()
+    x = input_for(model, 0, real_device)
+    with torch.no_grad():
+        fn = captured(model, x, attention_mask=(mask := torch.ones_like(x)))
+        mask[0, 5:] = 0
+        assert_same(fn(x, attention_mask=mask).logits, model(x, attention_mask=mask).logits)
+
+
 def test_arguments_that_share_memory(device):
     def scenario(wrap):
         state = batch(0, device)
@@ -531,7 +540,7 @@ def test_the_choice_of_streams_changes_no_result(device):
     plain = copy.deepcopy(model)
     with torch.no_grad():
         fn = hr.torch.capture(model, x)
-        assert fn.streams[0] >= 1
+        assert None not in fn.streams
         torch.manual_seed(1)
         got = fn(x), dict(model.state_dict())
         torch.manual_seed(1)

@@ -124,6 +124,14 @@ class CapturedCall:
                 if replayer.failure:
                     raise replayer.failure
 
+    def is_repeatable_on_host(self) -> bool:
+        """Whether the call runs on the host, and `undone` covers all of its effects."""
+        positions, _, call = self._stages[0]
+        return self.replayers[0].tape.device.type == "cpu" and not positions and call is None
+
+    def undone(self, tensors: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        return self.replayers[0].tape.undone(self._values(tensors, self._leaves_with(tensors)))
+
     def _forward(self, values: Values, leaves: list[Tensor]) -> list[Tensor]:
         if self._writes_residents:
             _steps.fence()

@@ -1,6 +1,7 @@
 """`capture`, and the function that it returns, which chooses a recording for each call."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -14,8 +15,8 @@ from headrace.torch import _steps
 from headrace.torch._capture import _compat, _replay
 from headrace.torch._capture._arguments import Arguments
 from headrace.torch._capture._captured_call import CapturedCall
-from headrace.torch._capture._recording import USE_THE_BACK_END, RefusalError
-from headrace.torch._capture._trial import Trial
+from headrace.torch._capture._recording import USE_THE_BACK_END, RefusalError, ValueReadError
+from headrace.torch._capture._trial import Trial, capture_announced
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,18 +64,20 @@ class Captured(Generic[P, T]):
         self._calls: list[tuple[Any, CapturedCall]] = []  # The last one used comes first.
         self._credit = _FREE_RECORDINGS * _CALLS_PER_RECORDING
         self._lock = threading.RLock()
-        self._has_warned = False
+        self._has_warned = self._is_plain = False
         if not _needs_plain_call() and (call := self._record(example)):
             call.prepare(example.tensors)
+            if streams is None and call.is_repeatable_on_host():
+                self._is_plain = self._is_slower(call, example)
 
     @property
     def streams(self) -> list[int | None]:
         """How many streams each graph of the last recording uses, or None before its first run."""
-        replayers = self._calls[0][1].replayers if self._calls else []
+        replayers = self._calls[0][1].replayers if self._calls and not self._is_plain else []
         return [each.streams for each in replayers if each.tape.kernels]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling() or _needs_plain_call():
+        if self._is_plain or torch.compiler.is_compiling() or _needs_plain_call():
             return self._fn(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         with self._lock:
@@ -85,6 +88,14 @@ class Captured(Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<headrace.torch.Captured {self._name}>"
+
+    def _is_slower(self, call: CapturedCall, example: Arguments) -> bool:
+        """On the host, a replay of very short kernels can cost more than the function does."""
+        args, kwargs = example.with_tensors(example.tensors)
+        ways = [functools.partial(each, *args, **kwargs) for each in (self, self._fn)]
+        with call.undone(example.tensors) as restore:
+            replay, plain = _replay.median_seconds(ways, restore)
+        return plain < replay
 
     def _call_for(self, arguments: Arguments) -> CapturedCall | None:
         self._credit = min(self._credit + 1, _FREE_RECORDINGS * _CALLS_PER_RECORDING)
@@ -112,7 +123,7 @@ class Captured(Generic[P, T]):
         """Returns None if the function first has to run once, to make something that it keeps."""
         _steps.fence()
         try:
-            trial, like = self._steady_trial(arguments)
+            trial, like = self._any_trial(arguments)
             if trial is None:
                 return None
             tracked = sum(each.requires_grad for each in arguments.tensors)
@@ -124,6 +135,18 @@ class Captured(Generic[P, T]):
         kept = [each for each in self._calls if not each[1].guard.has_moved()]
         self._calls = [(arguments.key, call), *kept[: _MOST_KEPT - 1]]
         return call
+
+    def _any_trial(self, arguments: Arguments) -> tuple[Trial | None, CapturedCall | None]:
+        """Tells a function that reads values that it is being captured, and tries again.
+
+        Transformers then leaves out its shortcut for a mask that is all ones. A function is not
+        told at first, since it may then take other kernels than in a plain call.
+        """
+        try:
+            return self._steady_trial(arguments)
+        except ValueReadError:
+            with capture_announced():
+                return self._steady_trial(arguments)
 
     def _steady_trial(self, arguments: Arguments) -> tuple[Trial | None, CapturedCall | None]:
         """Records until two calls in a row do the same, and change no Python value.

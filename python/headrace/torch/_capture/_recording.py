@@ -26,6 +26,10 @@ class RefusalError(UsageError):
     """The function does something that a replay could not repeat."""
 
 
+class ValueReadError(RefusalError):
+    """The function reads a tensor's value in Python."""
+
+
 class _Active(threading.local):
     recording: "Recording | None" = None
 
@@ -82,8 +86,10 @@ class Recording(_shared.TorchDispatchMode):
         if self._refusal is not None:  # The function may have caught it.
             raise self._refusal
 
-    def refuse(self, what: str, remedy: str = _MOVE_IT) -> NoReturn:
-        self._refusal = self._refusal or RefusalError(f"{what}; {remedy}")
+    def refuse(
+        self, what: str, remedy: str = _MOVE_IT, kind: type[RefusalError] = RefusalError
+    ) -> NoReturn:
+        self._refusal = self._refusal or kind(f"{what}; {remedy}")
         raise self._refusal
 
     def add_input(self, tensor: Tensor, source: Any) -> bool:
@@ -232,7 +238,9 @@ class Recording(_shared.TorchDispatchMode):
                 return self._add_constants(operator.name, func(*args, **kwargs))
             if has_shape_from_data:
                 self.refuse(f"calls {func}, whose result has a shape that depends on data")
-            self.refuse(f"reads a tensor's value with {func}, as `if` and `item()` do")
+            self.refuse(
+                f"reads a tensor's value with {func}, as `if` and `item()` do", kind=ValueReadError
+            )
 
         declared = _tensors([named.get(name) for name in operator.written])
         hidden = _tensors([named.get(name) for name in operator.undeclared_writes(named)])

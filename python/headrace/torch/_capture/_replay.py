@@ -1,11 +1,12 @@
 """Replays a tape in the fastest way that has been found, without overwriting earlier results."""
 
+import functools
 import os
 import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from headrace.torch._capture._tape import Tape, Values
 
 # Several streams are kept only if they take less than this share of the time of one.
 _HOST_GAIN, _DEVICE_GAIN = 0.9, 0.99
-_TIMED_RUNS = 3
+_TIMED_RUNS, _LEAST_TIMED_SECONDS = 3, 0.01
 _GREATEST_PEAK_RATIO = 1.5
 # PyTorch's allocator takes at least this much for each stream that needs a large block.
 _SEGMENTS = 22 << 20
@@ -36,6 +37,25 @@ def is_intercepted() -> bool:
     return bool(
         _compat.dispatch_mode_count() or _compat.is_transforming() or _cuda_graph.is_capturing()
     )
+
+
+def median_seconds(
+    calls: Sequence[Callable[[], object]], restore: Callable[[], None]
+) -> list[float]:
+    """Times the calls in turn, after one round to warm up. `restore` follows each."""
+    times: list[list[float]] = [[] for _ in calls]
+    until = time.perf_counter() + _LEAST_TIMED_SECONDS
+    while len(times[0]) <= _TIMED_RUNS or time.perf_counter() < until:
+        for call, seconds in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+            restore()
+    return [statistics.median(seconds[1:]) for seconds in times]
+
+
+def _on_copy(run: Callable[[Values], object], values: Values) -> None:
+    run(values.copy())
 
 
 class Replayer:
@@ -87,16 +107,10 @@ class HostReplayer(Replayer):
         self._program, self.streams = serial, 1
         if spread.streams == 1:
             return
-        ways = [spread.run, serial.run if serial else rival]
-        times: list[list[float]] = [[], []]
+        ways = [spread.run, rival or serial.run]  # type: ignore[union-attr]
         with self.tape.undone(values) as restore:
-            for _ in range(1 + _TIMED_RUNS):
-                for run, seconds in zip(ways, times, strict=True):
-                    start = time.perf_counter()
-                    run(values.copy())  # type: ignore[misc]
-                    seconds.append(time.perf_counter() - start)
-                    restore()
-        several, one = (statistics.median(seconds[1:]) for seconds in times)
+            calls = [functools.partial(_on_copy, each, values) for each in ways]
+            several, one = median_seconds(calls, restore)
         if several < _HOST_GAIN * one:
             self._program, self.streams = spread, spread.streams
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from headrace.torch import _compat as _shared
 from headrace.torch._capture import _compat, _guard, _tape
 from headrace.torch._capture._arguments import Arguments
-from headrace.torch._capture._recording import USE_THE_BACK_END, Recording
+from headrace.torch._capture._recording import ACTIVE, USE_THE_BACK_END, Recording
 from headrace.torch._capture._results import Result
 from headrace.torch._capture._tape import View
 
@@ -30,6 +30,8 @@ _LIVE_METHODS = {
 _READS_VALUES = {"tolist", "numpy", "__dlpack__"}
 _SEEDS_GENERATOR = {"manual_seed", "seed", "set_offset", "graphsafe_set_state"}
 _PARALLEL_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
+
+_announcing = threading.Lock()
 
 
 @dataclass
@@ -331,6 +333,18 @@ class Trial:
             "sets the state of a generator, as activation checkpointing around dropout does",
             f"seed before the call, {USE_THE_BACK_END}",
         )
+
+
+@contextlib.contextmanager
+def capture_announced() -> Iterator[None]:
+    """Makes PyTorch say that a recorded function's stream is capturing, as in a CUDA graph."""
+    with _announcing:
+        original = torch.cuda.is_current_stream_capturing
+        torch.cuda.is_current_stream_capturing = lambda: ACTIVE.recording is not None or original()
+        try:
+            yield
+        finally:
+            torch.cuda.is_current_stream_capturing = original
 
 
 def _leaves_of(result: Tensor, positions: dict[int, int]) -> set[int]:
