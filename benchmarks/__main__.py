@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--gpu", default="cuda", help='the device of the GPU rows; "cpu" rehearses them')
     add("--paddle", type=Path, default=BUILD / "paddle/bin/python", help="a Python with Paddle")
     add("--tiny", action="store_true", help="rehearse at sizes whose figures mean nothing")
-    add("--only", default="", metavar="REGEX", help="only the wide cases whose names have a match")
+    add("--only", default="", metavar="REGEX", help="only the wide or capture cases that match")
     add("--seed", type=int, default=0, help="draws the shapes and values of the wide cases")
     arguments = parser.parse_args()
 

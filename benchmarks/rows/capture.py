@@ -7,11 +7,13 @@ peak of memory. They are timed in turn, once all are ready.
 import contextlib
 import multiprocessing
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +52,7 @@ def on_host(settings: Settings) -> Iterator[Figure]:
     cases += [("small", mode, "capture", ["eager"]) for mode in (FORWARD, TRAINING)]
     cases += [("small", mode, "back end", ["eager", "inductor"]) for mode in (FORWARD, TRAINING)]
     for done, (name, mode, ours, peers) in enumerate(cases):
-        if settings.only and settings.only not in f"{name}, {mode}, {ours}":
+        if not re.search(settings.only, f"{name}, {mode}, {ours}"):
             continue
         model, x = models.build("small" if settings.tiny else name, "cpu")
         calls = 50 if name == "small" else 1
@@ -67,28 +69,28 @@ def on_host(settings: Settings) -> Iterator[Figure]:
 def _race(
     settings: Settings, ours: str, peer: str, least: float, modes: list[str]
 ) -> Iterator[Figure]:
-    names = ["small"] if settings.tiny else [n for n in models.MODELS if settings.only in n]
+    names = (
+        ["small"] if settings.tiny else [n for n in models.MODELS if re.search(settings.only, n)]
+    )
     with contextlib.ExitStack() as stack:
-        pipes = {
+        pairs = {
             name: {way: stack.enter_context(_server(settings, name, way)) for way in (ours, peer)}
             for name in names
         }
         late = []
         for mode in modes:
-            for pipe in (each for pair in pipes.values() for each in pair.values()):
-                pipe.send(mode)
-            peaks = {}
-            for name, pair in pipes.items():
-                left = settings.deadline - TIMING_SECONDS
-                if all(each.poll(max(0, left - time.monotonic())) for each in pair.values()):
-                    peaks[name] = {way: pipe.recv() for way, pipe in pair.items()}
-                else:
-                    late.append(name)
-            for name in pipes.keys() - peaks.keys():
-                for pipe in pipes.pop(name).values():
-                    _PROCESSES[pipe].kill()
-            for name, pair in pipes.items():
-                rivals = {way: partial(_ask, pipe) for way, pipe in pair.items()}
+            for rival in (each for pair in pairs.values() for each in pair.values()):
+                rival.pipe.send(mode)
+            peaks, until = {}, settings.deadline - TIMING_SECONDS
+            for name, pair in list(pairs.items()):
+                if all(each.pipe.poll(max(0, until - time.monotonic())) for each in pair.values()):
+                    peaks[name] = {way: rival.pipe.recv() for way, rival in pair.items()}
+                    continue
+                late.append(name)
+                for rival in pairs.pop(name).values():
+                    rival.process.kill()
+            for name, pair in pairs.items():
+                rivals = {way: rival.seconds for way, rival in pair.items()}
                 times = interleaved(rivals, range(settings.rounds), warm_up=1)
                 speed = Estimate.paired_ratio(times[peer], times[ours])
                 bound = least if name in models.BRANCHING and mode == FORWARD else 1
@@ -101,7 +103,7 @@ def _race(
                 note = _note(sizes, 2**-20, "MiB")
                 yield Figure(f"{case}: reserved memory / {peer}", peak, "x", ("<=", 1.5), note)
     if late:
-        raise TimeoutError(f"{', '.join(late)} did not compile in time; run the row again")
+        raise TimeoutError(f"{', '.join(late)} was not ready in time; give the row more --seconds")
 
 
 def _note(samples: dict[str, list[float]], scale: float, unit: str = "us") -> str:
@@ -109,23 +111,24 @@ def _note(samples: dict[str, list[float]], scale: float, unit: str = "us") -> st
     return ", ".join(f"{way} {value:,.0f} {unit}" for way, value in medians.items())
 
 
-def _ask(pipe: Connection) -> float:
-    pipe.send(None)
-    return float(pipe.recv())
+class _Rival(NamedTuple):
+    pipe: Connection
+    process: BaseProcess
 
-
-_PROCESSES: dict[Connection, Any] = {}
+    def seconds(self) -> float:
+        self.pipe.send(None)
+        return float(self.pipe.recv())
 
 
 @contextlib.contextmanager
-def _server(settings: Settings, name: str, way: str) -> Iterator[Connection]:
+def _server(settings: Settings, name: str, way: str) -> Iterator[_Rival]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    _PROCESSES[ours] = process = context.Process(target=_serve, args=(theirs, settings, name, way))
+    process = context.Process(target=_serve, args=(theirs, settings, name, way))
     process.start()
     theirs.close()
     try:
-        yield ours
+        yield _Rival(ours, process)
     finally:
         process.kill()
         process.join()

@@ -49,7 +49,10 @@ class CapturedCall:
         self._versioned = [i for i in recording.versioned if buffers[i].is_given]
 
         ends = [stage.end for stage in stages]
-        needed = [trial.results, *([view for _, view in stage.gradients] for stage in stages)]
+        needed: list[Any] = [
+            trial.results,
+            *([view for _, view in stage.gradients] for stage in stages),
+        ]
         if backward:
             ends.append(len(recording.kernels))
             needed.append(list(backward.gradients.values()))
@@ -152,7 +155,7 @@ class CapturedCall:
         tape = self.replayers[-1].tape
         passed = {view.index for view in self.backward.gradients.values()} if self.backward else ()
         seeds = {index for index, _ in self._sources["result"]}
-        return sorted({*tape.given, *passed} - {*tape.outputs, *seeds, None})  # type: ignore[type-var, arg-type]
+        return sorted({*tape.given, *passed} - {*tape.outputs, *seeds, None})
 
     def run_backward(
         self, saved: Any, seeds: tuple[Tensor | None, ...], hooked: set[int]

@@ -94,7 +94,7 @@ class Captured(Generic[P, T]):
         args, kwargs = example.with_tensors(example.tensors)
         ways = [functools.partial(each, *args, **kwargs) for each in (self, self._fn)]
         with call.undone(example.tensors) as restore:
-            replay, plain = _replay.median_seconds(ways, restore)
+            replay, plain = _replay.best_seconds(ways, restore)
         return plain < replay
 
     def _call_for(self, arguments: Arguments) -> CapturedCall | None:

@@ -207,7 +207,7 @@ class Walk:
 
     def _add_class_entry(self, kind: type, name: str) -> None:
         value = self._note(self.guard.values.add_item(vars(kind), name), f"{kind.__name__}.{name}")
-        self._undo.append(lambda: vars(kind).get(name) is value or setattr(kind, name, value))
+        self._undo.append(functools.partial(_restore_class_entry, kind, name, value))
 
     def _add_tensor(self, tensor: Tensor, label: str) -> None:
         if _memory.unsupported_reason(tensor):
@@ -244,7 +244,7 @@ class Walk:
         elif kind is np.ndarray:
             kept = value.copy()
             self.guard.checks.append((label, lambda: value.tobytes() == kept.tobytes()))
-            self._undo.append(lambda: value.tobytes() == kept.tobytes() or np.copyto(value, kept))
+            self._undo.append(functools.partial(_restore_array, value, kept))
 
     def _add_groups(self, optimizer: Any, label: str) -> None:
         """Guards only the options that the code names, since each call runs the step itself."""
@@ -290,6 +290,16 @@ def _restore_entry(namespace: Any, key: Any, value: Any) -> None:
         namespace.pop(key, None)
     elif namespace.get(key, _ABSENT) is not value:
         namespace[key] = value
+
+
+def _restore_class_entry(kind: type, name: str, value: Any) -> None:
+    if vars(kind).get(name) is not value:
+        setattr(kind, name, value)
+
+
+def _restore_array(array: Any, kept: Any) -> None:
+    if array.tobytes() != kept.tobytes():
+        np.copyto(array, kept)
 
 
 def _restore_attribute(owner: Any, name: str, value: Any) -> None:

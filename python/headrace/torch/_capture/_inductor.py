@@ -60,18 +60,23 @@ class CompiledGraph:
         self._numbers: list[int] | None = None  # The positions of the inputs that are no tensors.
         self._first_calls: dict[Any, dict[int, Any]] = {}
         self.replays: dict[Any, _Replay] = {}
-        self._is_refused = False
+        self._is_plain = False
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if self._is_plain:
+            return self._plain(inputs)
         if self._numbers is None:
             self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
-            self._is_refused = any(type(inputs[i]) not in {int, bool} for i in self._numbers)
-        if self._is_refused or _replay.is_intercepted():
+            self._is_plain = any(type(inputs[i]) not in {int, bool} for i in self._numbers)
+        if self._is_plain or _replay.is_intercepted():
             return self._plain(inputs)
         sizes = [inputs[position] for position in self._numbers]
         key = (*sizes, torch.is_inference_mode_enabled(), *_recording.kernel_settings())
         replay = self.replays.get(key) or self._record(key, inputs)
-        if replay is None or (outputs := replay(inputs)) is None:
+        if replay is None:
+            return self._plain(inputs)
+        if (outputs := replay(inputs)) is None:
+            self._is_plain = replay.replayer.prefers_rival()
             return self._plain(inputs)
         inputs.clear()
         return outputs
@@ -102,7 +107,7 @@ class CompiledGraph:
             (tape,) = recording.tapes([len(recording.kernels)], [views])
         except (RefusalError, torch.OutOfMemoryError) as error:
             _log.info("a graph runs as Inductor would run it, for this reason: %s", error)
-            self._is_refused = True
+            self._is_plain = True
             return None
         replay = self.replays[key] = _Replay(tape, views, self._streams, storages, self._plain)
         if self._is_inference and isinstance(replay.replayer, _replay.DeviceReplayer):

@@ -261,7 +261,7 @@ class Recording(_shared.TorchDispatchMode):
         result = func(*args, **kwargs)
 
         results = flattened(result)
-        new = {}
+        new: dict[int, tuple[int, Tensor]] = {}
         for position, each in enumerate(results):
             if isinstance(each, Tensor):
                 self._refuse_unsupported(each)

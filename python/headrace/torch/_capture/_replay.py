@@ -2,7 +2,6 @@
 
 import functools
 import os
-import statistics
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from headrace.torch._capture._tape import Tape, Values
 
 # Several streams are kept only if they take less than this share of the time of one.
 _HOST_GAIN, _DEVICE_GAIN = 0.9, 0.99
+_WAKING_SECONDS = 1e-4  # Threads that have slept between runs may take this much longer.
 _TIMED_RUNS, _LEAST_TIMED_SECONDS = 3, 0.01
 _GREATEST_PEAK_RATIO = 1.5
 # PyTorch's allocator takes at least this much for each stream that needs a large block.
@@ -39,9 +39,7 @@ def is_intercepted() -> bool:
     )
 
 
-def median_seconds(
-    calls: Sequence[Callable[[], object]], restore: Callable[[], None]
-) -> list[float]:
+def best_seconds(calls: Sequence[Callable[[], object]], restore: Callable[[], None]) -> list[float]:
     """Times the calls in turn, after one round to warm up. `restore` follows each."""
     times: list[list[float]] = [[] for _ in calls]
     until = time.perf_counter() + _LEAST_TIMED_SECONDS
@@ -51,7 +49,7 @@ def median_seconds(
             call()
             seconds.append(time.perf_counter() - start)
             restore()
-    return [statistics.median(seconds[1:]) for seconds in times]
+    return [min(seconds[1:]) for seconds in times]
 
 
 def _on_copy(run: Callable[[Values], object], values: Values) -> None:
@@ -78,6 +76,9 @@ class Replayer:
                 self._in_order = self._in_order or TapeProgram(self.tape, 1)
                 self._in_order.run_in_order(values)
 
+    def prefers_rival(self) -> bool:
+        return False
+
     def _replay(self, values: Values) -> bool:
         raise NotImplementedError
 
@@ -100,6 +101,9 @@ class HostReplayer(Replayer):
             self._program.run(values)
         return self._program is not None
 
+    def prefers_rival(self) -> bool:
+        return self.streams is not None and self._program is None
+
     def _choose(self, values: Values) -> None:
         spread = TapeProgram(self.tape, _program.default_streams(self.tape))
         rival, self.rival = self.rival, None
@@ -110,8 +114,8 @@ class HostReplayer(Replayer):
         ways = [spread.run, rival or serial.run]  # type: ignore[union-attr]
         with self.tape.undone(values) as restore:
             calls = [functools.partial(_on_copy, each, values) for each in ways]
-            several, one = median_seconds(calls, restore)
-        if several < _HOST_GAIN * one:
+            several, one = best_seconds(calls, restore)
+        if several < _HOST_GAIN * one - _WAKING_SECONDS:
             self._program, self.streams = spread, spread.streams
 
 

@@ -35,11 +35,11 @@ class Result:
             self.constants.append(repr(item) if isinstance(item, ATOMS) else kind.__name__)
             return lambda _: item
         if kind is list or kind is tuple:
-            items = list(map(self._builder, item))
-            return lambda tensors: kind([each(tensors) for each in items])
+            members = list(map(self._builder, item))
+            return lambda tensors: kind([each(tensors) for each in members])
         if kind is dict:
-            pairs = self._builder(list(item.items()))
-            return lambda tensors: dict(pairs(tensors))
+            entries = self._builder(list(item.items()))
+            return lambda tensors: dict(entries(tensors))
         # Any other object is built as `copy.deepcopy` would build it.
         reduce = copyreg.dispatch_table.get(kind)
         make, args, state, items, pairs = (

@@ -173,7 +173,7 @@ class Trial:
         count = len(recording.kernels)
         try:
             with _without_hooks(leaves), _without_autocast(), recording.running(), self._watching():
-                found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+                gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         except RuntimeError as error:
             # The function has taken the gradient itself, which leaves none to take.
             if "a second time" not in str(error):
@@ -181,7 +181,7 @@ class Trial:
             del recording.kernels[count:]
             return
         self._refuse_what_a_replay_would_miss()
-        pairs = zip(wanted, found, strict=True)
+        pairs = zip(wanted, gradients, strict=True)
         views = {i: recording.result_view_of(each) for i, each in pairs if each is not None}
         self.backward = Backward(reaches, views)
 
