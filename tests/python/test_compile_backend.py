@@ -77,5 +77,6 @@ def test_graph_breaks_dynamic_shapes_and_what_cannot_be_captured(device, replays
     caplog.set_level("INFO", "headrace.compile")
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_like_inductor(scenario, dynamic=True)
-    assert (len(replays), len(set(replays))) == (4, 2)
+    assert len(set(replays)) == 2
+    assert len(replays) >= 3  # Some releases watch a graph's first call with a dispatch mode.
     assert "aten.nonzero" in caplog.text
