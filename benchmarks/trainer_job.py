@@ -21,16 +21,15 @@ def _sft_trainer(model: Any, arguments: dict[str, Any], samples: Any, tokenizer:
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer.
     import datasets
     import tokenizers
-    import trl
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
 
     datasets.disable_progress_bars()
     if tokenizer is None:
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, unk_token="end"))
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
     data = datasets.Dataset.from_dict({"input_ids": [row["input_ids"] for row in samples]})
-    return trl.SFTTrainer(
-        model, trl.SFTConfig(**arguments), train_dataset=data, processing_class=tokenizer
-    )
+    return SFTTrainer(model, SFTConfig(**arguments), train_dataset=data, processing_class=tokenizer)
 
 
 class TrainerJob(TrainerCallback):

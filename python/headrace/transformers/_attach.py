@@ -54,7 +54,8 @@ def attach(
         )
         return trainer
     if not isinstance(trainer, Outer):
-        trainer.__class__ = _with_overrides(type(trainer))
+        kind: type = type(trainer)
+        trainer.__class__ = _with_overrides(kind)
     vars(trainer)["_headrace"] = Saver(trainer, options, when_ready=save_when_ready)
     return trainer
 

@@ -47,16 +47,16 @@ def gathered_adapters(trainer: Any) -> dict[str, Tensor] | None:
         if each.requires_grad or not model.peft_config.keys().isdisjoint(name.split("."))
     }
     device = trainer.args.device  # FSDP may keep its shards on the host.
+    on_device = ((name, each.to(device)) for name, each in wanted.items())
     return {
-        name: each.to(device).full_tensor() if isinstance(each, DTensor) else each
-        for name, each in wanted.items()
+        name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in on_device
     }
 
 
 def _buffers_of(model: Module) -> dict[str, Tensor]:
     """Returns the persistent buffers, but for those of layers that hold quantized weights so."""
     is_quantized = getattr(model, "hf_quantizer", None) is not None
-    buffers = {}
+    buffers: dict[str, Tensor] = {}
     for prefix, layer in model.named_modules():
         own = persistent_buffers(layer)
         if not (is_quantized and any("weight" in name for name in own)):
