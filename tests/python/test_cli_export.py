@@ -85,12 +85,15 @@ def test_from_pretrained_opens_an_export(cli, run, out):
 
     config = GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, dtype="float32")
     model = GPT2LMHeadModel(config)
-    files = {"config.json": config.to_json_string(), "model.safetensors.index.json": "stale"}
+    files = {
+        "config.json": config.to_json_string(use_diff=False),
+        "model.safetensors.index.json": "stale",
+    }
     (save(run, 1, state={"model": model}, files=files) / "vocab.json").write_text("{}")
     facts = cli("export", run, out, "--dtype", "bfloat16", "--max-shard-size", "2KB", "--json")
     assert facts["tied"] == {"lm_head.weight": "transformer.wte.weight"}
     assert "vocab.json" in facts["files"]
-    loaded = GPT2LMHeadModel.from_pretrained(out)
+    loaded = GPT2LMHeadModel.from_pretrained(out, dtype="auto")
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_same(dict(loaded.state_dict()), dict(model.bfloat16().state_dict()))
 

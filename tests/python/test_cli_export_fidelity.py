@@ -21,11 +21,17 @@ def gpt2():
 
 
 def save_model(run, model):
-    save(run, 1, state={"model": model}, files={"config.json": model.config.to_json_string()})
+    save(
+        run,
+        1,
+        state={"model": model},
+        files={"config.json": model.config.to_json_string(use_diff=False)},
+    )
 
 
 def assert_loads_as(folder, model):
-    assert_same(dict(type(model).from_pretrained(folder).state_dict()), dict(model.state_dict()))
+    loaded = type(model).from_pretrained(folder, dtype="auto")
+    assert_same(dict(loaded.state_dict()), dict(model.state_dict()))
 
 
 def test_weights_that_the_loader_does_not_tie_go_under_every_name(cli, run, out):

@@ -6,6 +6,7 @@ of storages and checks its own result, and the `torch.distributed` back end over
 """
 
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from operator import attrgetter
@@ -108,7 +109,17 @@ def calling_place() -> tuple[Any, int]:
 
 def obsolete_key_patterns(module: torch.nn.Module) -> list[str]:
     """Returns the patterns of the keys that a model of Transformers ignores in older files."""
-    return list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+    if not hasattr(module, "_keys_to_ignore_on_load_unexpected"):
+        return []
+    model: Any = module
+    # Transformers 4 does not list the buffers that are no longer persistent.
+    buffers = (
+        f"{prefix}.{name}".removeprefix(".").removeprefix(f"{model.base_model_prefix}.")
+        for prefix, layer in module.named_modules()
+        for name in layer._non_persistent_buffers_set
+    )
+    listed = model._keys_to_ignore_on_load_unexpected or ()
+    return [*listed, *(rf"(^|\.){re.escape(name)}$" for name in buffers)]
 
 
 # torchdata's StatefulDataLoader
