@@ -19,8 +19,7 @@ from headrace.transformers._object_store import location_of, refuse_in_store
 from headrace.transformers._progress import Progress
 from headrace.transformers._ranks import from_each_rank
 from headrace.transformers._read_watch import watch_for_reads
-from headrace.transformers._resume_blockers import resume_blockers
-from headrace.transformers._sidecar_files import SidecarFiles
+from headrace.transformers._sidecar_files import SidecarFiles, resume_blockers
 from headrace.transformers._state import gathered_adapters, metrics_of, weights_of
 
 

@@ -1,18 +1,26 @@
 """Produces the files that go beside the tensors, by running the stock code that writes them."""
 
 import dataclasses
+import functools
+import io
 import tempfile
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
+import torch
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
 from headrace.transformers._compat import bare_model, save_model
 from headrace.transformers._draft import files_in
 from headrace.transformers._support import has_adapters
+
+_ADVICE = (
+    "headrace wrote this checkpoint, so resume it with hr.transformers.Trainer. To go on with the "
+    f"stock Trainer and a new optimizer and schedule, delete its {OPTIMIZER_NAME}"
+)
 
 
 class SidecarFiles:
@@ -72,3 +80,22 @@ class SidecarFiles:
 
 def _contents(folder: Path) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in files_in(folder).items()}
+
+
+class _ResumeBlocker:
+    """Makes `torch.load` fail with an error that contains the advice."""
+
+    def __reduce__(self) -> Any:
+        # The weights-only loader allows this call, and its error quotes the argument.
+        return torch.device, (_ADVICE,)
+
+
+@functools.cache
+def resume_blockers() -> dict[str, bytes]:
+    """Returns files that stop the stock Trainer from silently resuming with a new optimizer.
+
+    They have the names of the optimizer's and the scheduler's, which it reads only as a pair.
+    """
+    content = io.BytesIO()
+    torch.save(_ResumeBlocker(), content)
+    return dict.fromkeys((OPTIMIZER_NAME, SCHEDULER_NAME), content.getvalue())
