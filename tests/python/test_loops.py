@@ -50,14 +50,13 @@ WITH_WORKERS += loop_jobs.SOAK * [
 ON_TWO_RANKS = [
     Setting(accumulation=3),
     Setting(stateful=True, split=True),
-    Setting(dispatch=True, order="seedable"),
+    Setting(dispatch=True, order="seedable", workers=1, persistent=True),
     Setting(dispatch=True, split=True, stateful=True),
     Setting(dataset=Stream, dispatch=False),
     Setting("fabric", accumulation=3),
 ]
 ON_TWO_RANKS += loop_jobs.SOAK * [
     Setting(workers=2, stateful=True),
-    Setting(workers=2, dispatch=True, persistent=True),
     Setting(dataset=ResumableStream, stateful=True, split=True),
     Setting("fabric", stateful=True, workers=2),
 ]

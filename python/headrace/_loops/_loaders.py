@@ -169,8 +169,8 @@ class LoaderTracker(abc.ABC):
         def open_loader() -> Iterator[Any]:
             setattr(wrapper, self.INNER, loader)
             if not saved:
-                workers = restored and self.source.is_persistent and restored["workers"]
-                return progress.inner.begin(loader, _workers.from_state(workers or {}))
+                workers = restored["workers"] if restored and self.source.is_persistent else None
+                return progress.inner.begin(loader, workers and _workers.from_state(workers))
             afterwards = present or variables.get()
             try:
                 creating = self.while_creating(progress)
@@ -206,7 +206,8 @@ class LoaderTracker(abc.ABC):
             return self._restored | state | {_VARIABLES: self._restored[_VARIABLES] | own}
         record = self._pass_state(wrapper)
         is_between = record is None or record["inner"] is None
-        workers = _workers.to_state(source.reports) if source.is_persistent else {}
+        has_workers = source.is_persistent and vars(loader)[_compat.ITERATOR] is not None
+        workers = _workers.to_state(source.reports) if has_workers else None
         # A dataset with snapshots may go on from where the last pass left it.
         if is_between and source.has_snapshots and not source.workers:
             own["dataset"] = "object", loader.dataset.state_dict()
@@ -289,13 +290,13 @@ class _Intercepted:
 
 def _rescaled(tracker: LoaderTracker, wrapper: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Moves a position to the same fraction of the epoch, on another number of ranks."""
-    saved, state = state["pass"], state | {"workers": {}}
+    saved, state = state["pass"], state | {"workers": None}
     if saved is None or saved["inner"] is None:
         return state
     has_lengths = saved["length"] and _has_length(wrapper)
     batches = saved["batches"] * len(wrapper) // saved["length"] if has_lengths else 0
     position = batches * tracker.fetches_per_batch(wrapper)
-    start = {"fetch": max(0, position - 1), "workers": {}, "loader": None}
+    start: dict[str, Any] = {"fetch": max(0, position - 1), "workers": {}, "loader": None}
     inner = saved["inner"] | {"position": position, "start": start, "latest": []}
     return state | {"pass": saved | {"batches": batches, "inner": inner, "extra": {}}}
 

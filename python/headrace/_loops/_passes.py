@@ -66,14 +66,14 @@ class Pass:
 
     def begin(self, loader: Any, resumed_workers: _workers.Reports | None = None) -> Iterator[Any]:
         """Begins the pass, with persistent workers as an earlier process left them, if given."""
-        source = self._source
+        source, is_resumed = self._source, resumed_workers is not None
         if self._at_creation is None or not _compat.has_unused_iterator(loader):
             self.note_creation()
             has_workers = source.is_persistent and vars(loader).get(_compat.ITERATOR) is not None
-            self._reuses_workers = has_workers or bool(resumed_workers)
+            self._reuses_workers = has_workers or is_resumed
             if not has_workers:
                 source.reports = dict(resumed_workers or {})
-        return self._batches(loader, self._iterator(loader, 0 if resumed_workers else None))
+        return self._batches(loader, self._iterator(loader, 0 if is_resumed else None))
 
     def state(self, position: int) -> dict[str, Any]:
         """Returns the record for a resume whose first batch is the fetch number `position`."""
