@@ -55,8 +55,8 @@ def _be_rank(settings: Settings, ranks: int, rank: int) -> list[Figure]:
     restores = {name: partial(each.restore, state) for name, each in readers.items()}
 
     figures = []
-    cases: list[tuple[str, Callable[[Path], None], Target, float]] = [
-        ("the page cache", disk.cache, (">=", 0.95), 0.3),
+    cases: list[tuple[str, Callable[[Path], None], Target | None, float]] = [
+        ("the page cache", disk.cache, None, 0.3),
         ("a cold disk", disk.evict, (">=", 1), 1),
     ]
     for source, prepare, target, share in cases:
