@@ -1,5 +1,6 @@
 """The jobs of test_store_campaign.py. They save NumPy arrays, and report in shared memory."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -46,18 +47,26 @@ def train(url, variables, elements, progress, saves_per_job):
     """Resumes and saves until it is told to stop. It goes on after any error of the store."""
     begin(variables)
     while not progress.should_stop:
-        try:
-            with hr.Checkpointer(url, keep=1) as checkpointer:
-                last, _ = resume(checkpointer, elements, progress.acknowledged)
-                progress.restores += 1
-                for step in range(last + 1, last + 1 + saves_per_job):
-                    try:
-                        checkpointer.save(step, state_at(step, elements)).wait()
-                        progress.acknowledged = step
-                    except hr.StorageError:
-                        progress.errors += 1
-        except hr.StorageError:
-            progress.errors += 1
+        checkpointer = hr.Checkpointer(url, keep=1)
+        with _counting_errors(progress):
+            last, _ = resume(checkpointer, elements, progress.acknowledged)
+            progress.restores += 1
+            for step in range(last + 1, last + 1 + saves_per_job):
+                with _counting_errors(progress):
+                    checkpointer.save(step, state_at(step, elements)).wait()
+                    progress.acknowledged = step
+        while True:  # Each call raises one of the failures that are left.
+            with _counting_errors(progress):
+                checkpointer.close()
+                break
+
+
+@contextlib.contextmanager
+def _counting_errors(progress):
+    try:
+        yield
+    except hr.StorageError:
+        progress.errors += 1
 
 
 def train_as_rank(rank, ranks, meeting, *arguments):

@@ -10,6 +10,7 @@ import pytest
 import store_campaign as jobs
 from launch import CONTEXT, endpoint
 
+import headrace as hr
 from benchmarks.s3.proxy import at_random
 
 SOAK = bool(os.environ.get("HEADRACE_SOAK"))
@@ -111,6 +112,16 @@ def test_faults_lose_no_acknowledged_save(s3, proxy, objects, start, progress, e
         f"{proxy.faults} faults, {progress.errors} errors, {progress.restores} restores, "
         f"{progress.acknowledged + 1} steps"
     )
+
+
+@pytest.mark.parametrize("fault", ["lost reply", "cut body"])
+def test_one_fault_in_a_deletion_is_no_error(s3, proxy, fault):
+    faults = iter([fault])
+    proxy.choose = lambda request: next(faults, None) if "?delete" in request.path else None
+    with hr.Checkpointer(s3, keep=1) as checkpointer:
+        for step in range(2):
+            checkpointer.save(step, jobs.state_at(step, 1))
+    assert (proxy.faults, checkpointer.steps()) == (1, [1])
 
 
 @pytest.mark.parametrize("rate", [0, 0.05], ids=["no faults", "faults"])

@@ -98,9 +98,14 @@ class Client:
             return False
         return True
 
-    def remove(self, keys: Any) -> None:
+    def remove(self, keys: Any, tries: int = 3) -> None:
         try:
             obstore.delete(self._store, keys)
+        except exceptions.GenericError as error:
+            # obstore does not repeat a POST whose reply is lost, but this one is safe to repeat.
+            if tries == 1 or "status code" in str(error):
+                raise
+            self.remove(keys, tries - 1)
         except FileNotFoundError:  # GCS and Azure report a missing key, and stop there.
             for key in keys if len(keys) > 1 else ():
                 self.remove([key])
