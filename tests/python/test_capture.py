@@ -379,6 +379,13 @@ def test_what_the_first_call_makes_comes_from_the_first_real_call(device, trials
     assert len(trials) == 8
 
 
+def test_a_lazy_module_has_to_run_first(real_device):
+    model, x = nn.Sequential(nn.LazyLinear(3, device=real_device)), batch(0, real_device)
+    with pytest.raises(hr.UsageError, match="a lazy module; call that module once first"):
+        captured(model, x)
+    assert_same(model(x), captured(model, x)(x))
+
+
 def test_nested_inputs_and_outputs(device):
     @dataclasses.dataclass
     class Output:

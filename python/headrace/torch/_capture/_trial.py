@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from headrace.torch import _compat as _shared
@@ -216,6 +217,9 @@ class Trial:
         if issubclass(kind, Tensor):
             if value.requires_grad and value.is_leaf and torch.is_grad_enabled():
                 self._add_leaf(value)
+        elif issubclass(kind, LazyModuleMixin) and value.has_uninitialized_params():
+            # Its first call changes its class and its parameters, which cannot be undone.
+            self.recording.refuse(f"reaches {label}, a lazy module", "call that module once first")
         elif (state := _guard.host_generator_state(value)) is not None:
             self._generators.append(state)
         for base, names in _LIVE_METHODS.items():
