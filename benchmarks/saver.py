@@ -84,9 +84,13 @@ class Headrace(Saver):
         directory: Path,
         snapshot: Literal["auto", "fenced"] = "auto",
         url: str = "",
+        *,
+        incremental: bool = False,
     ) -> None:
         super().__init__(job, directory)
-        self._checkpointer = hr.Checkpointer(url or directory, keep=1, snapshot=snapshot)
+        self._checkpointer = hr.Checkpointer(
+            url or directory, keep=1, snapshot=snapshot, incremental=incremental
+        )
         self._watcher = ThreadPoolExecutor(max_workers=1)
         self._drained: Future[None] | None = None
 
@@ -97,7 +101,7 @@ class Headrace(Saver):
         self._checkpointer.restore(self.job.state)
 
     def save(self, step: int) -> None:
-        self._checkpointer.save(step, self.state())
+        self.latest = self._checkpointer.save(step, self.state())
         self._drained = None
 
     def durable(self) -> bool:

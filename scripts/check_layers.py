@@ -35,13 +35,8 @@ LAYERS = {
     "checkpoint/coordinator": ["runtime", "simd"],
     "checkpoint/signals": ["runtime"],
     "checkpoint/restore": ["checkpoint/repository", "checkpoint/coordinator", "transfer"],
-    "checkpoint/save": [
-        "checkpoint/repository",
-        "checkpoint/coordinator",
-        "checkpoint/signals",
-        "transfer",
-    ],
-    "checkpoint/tier": ["checkpoint/save", "checkpoint/restore"],
+    "checkpoint/save": ["checkpoint/restore", "checkpoint/signals"],
+    "checkpoint/tier": ["checkpoint/save"],
     "checkpoint": ["checkpoint/tier"],
 }
 

@@ -55,5 +55,6 @@ static_assert(value_tiers == 3);
 HR_TIERS(hr_stretch, ContiguousCopy, 48)
 HR_TIERS(hr_lattice, StridedCopy, 64)
 HR_TIERS(hr_digest, FingerprintSpan, 40)
+HR_TIERS(hr_hashes, HashSpan, 64)
 
 }  // namespace headrace::gpu

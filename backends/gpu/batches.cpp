@@ -68,6 +68,30 @@ hr_box as_kernels_see(Context& context, hr_box box, hr_direction direction) {
   return box;
 }
 
+template <typename Sum>
+void sum_in_batches(Context& context, Handle stream, std::span<const hr_span> spans, Sum* sums,
+                    decltype(&Launcher::hash) launch) {
+  Launcher& launcher = context.require_launcher();
+  while (!spans.empty()) {
+    const auto batch = spans.first(std::min(spans.size(), Scratch::arena_bytes / sizeof *sums));
+    // Atomics do not work on host memory, so the sums are computed on the device and then copied. A
+    // kernel copies them if it can, since the copy engine may be busy with the very tensors that
+    // they describe.
+    const std::size_t bytes = batch.size() * sizeof *sums;
+    Scratch::Lease lease = launcher.scratch().take(bytes, stream);
+    (launcher.*launch)(stream, batch, lease);
+    if (context.maps_host()) {
+      ContiguousCopy send{0, context.mapped(address_of(sums)), lease.device(), bytes};
+      launcher.copy(stream, {&send, 1}, HR_TO_HOST);
+    } else {
+      context.copy(stream, address_of(sums), lease.device(), bytes);
+    }
+    lease.finish();
+    spans = spans.subspan(batch.size());
+    sums += batch.size();
+  }
+}
+
 }  // namespace
 
 void copy_boxes(Context& context, Handle stream, hr_direction direction,
@@ -107,26 +131,12 @@ void copy_boxes(Context& context, Handle stream, hr_direction direction,
 }
 
 void fingerprint(Context& context, Handle stream, std::span<const hr_span> spans,
-                 std::uint64_t* sums) {  // NOLINT(readability-non-const-parameter): the GPU writes
-  Launcher& launcher = context.require_launcher();
-  while (!spans.empty()) {
-    const auto batch = spans.first(std::min(spans.size(), Scratch::arena_bytes / sizeof *sums));
-    // Atomics do not work on host memory, so the sums are computed on the device and then copied. A
-    // kernel copies them if it can, since the copy engine may be busy with the very tensors that
-    // they describe.
-    const std::size_t bytes = batch.size() * sizeof *sums;
-    Scratch::Lease lease = launcher.scratch().take(bytes, stream);
-    launcher.fingerprint(stream, batch, lease);
-    if (context.maps_host()) {
-      ContiguousCopy send{0, context.mapped(address_of(sums)), lease.device(), bytes};
-      launcher.copy(stream, {&send, 1}, HR_TO_HOST);
-    } else {
-      context.copy(stream, address_of(sums), lease.device(), bytes);
-    }
-    lease.finish();
-    spans = spans.subspan(batch.size());
-    sums += batch.size();
-  }
+                 std::uint64_t* sums) {
+  sum_in_batches(context, stream, spans, sums, &Launcher::fingerprint);
+}
+
+void hash(Context& context, Handle stream, std::span<const hr_span> spans, hr_hash* hashes) {
+  sum_in_batches(context, stream, spans, hashes, &Launcher::hash);
 }
 
 }  // namespace headrace::gpu

@@ -15,5 +15,6 @@ void copy_boxes(Context& context, Handle stream, hr_direction direction,
 
 void fingerprint(Context& context, Handle stream, std::span<const hr_span> spans,
                  std::uint64_t* sums);
+void hash(Context& context, Handle stream, std::span<const hr_span> spans, hr_hash* hashes);
 
 }  // namespace headrace::gpu

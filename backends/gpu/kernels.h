@@ -36,21 +36,34 @@ __device__ __forceinline__ void take(const StridedCopy& piece, const Grid& grid,
   copy_strided(piece, grid, round_index(), place, square, ThreadBlock());
 }
 
-__device__ __forceinline__ void take(const FingerprintSpan& digest, const Grid&,
-                                     std::uint32_t tile) {
+// Adds the `sum` of each thread of the block to the word at `address`.
+__device__ __forceinline__ void add_from_all_threads(std::uint64_t address, std::uint64_t sum) {
   // AMD's wavefront of 64 lanes counts as two warps, since lanes 0 and 32 each sum only their own
   // half.
   constexpr std::uint32_t warp = 32;
   __shared__ std::uint64_t warp_sums[block_threads / warp];
-  std::uint64_t sum = fingerprint_share(digest, tile, thread_index());
   for (std::uint32_t gap = warp / 2; gap > 0; gap /= 2) sum += from_lane_ahead(sum, gap);
   if (plain_thread_index() % warp == 0) warp_sums[plain_thread_index() / warp] = sum;
   synchronize_block();
   if (plain_thread_index() == 0) {
     for (std::uint32_t i = 1; i < block_threads / warp; ++i) sum += warp_sums[i];
-    add_atomically(digest.sum, sum);
+    add_atomically(address, sum);
   }
   synchronize_block();
+}
+
+__device__ __forceinline__ void take(const FingerprintSpan& piece, const Grid&,
+                                     std::uint32_t tile) {
+  add_from_all_threads(piece.sum, fingerprint_share(piece, tile, thread_index()));
+}
+
+__device__ __forceinline__ void take(const HashSpan& piece, const Grid&, std::uint32_t tile) {
+  __shared__ HashKeys keys;
+  keys.fill(thread_index());
+  synchronize_block();
+  const hr_hash share = hash_share(piece, tile, thread_index(), keys);
+  add_from_all_threads(piece.sum, share.low);
+  add_from_all_threads(piece.sum + sizeof share.low, share.high);
 }
 
 template <typename Piece>

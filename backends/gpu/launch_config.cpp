@@ -162,6 +162,11 @@ Grid arrange(std::span<FingerprintSpan> pieces) {
   });
 }
 
+Grid arrange(std::span<HashSpan> pieces) {
+  return number(pieces,
+                [](const HashSpan& piece) { return pieces_of(piece.bytes, HashSpan::tile_bytes); });
+}
+
 Grid arrange(std::span<StridedCopy> pieces, bool in_rounds) {
   std::uint64_t rounds = 1;
   if (in_rounds && pieces.size() > 1) {

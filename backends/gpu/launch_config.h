@@ -21,6 +21,7 @@ void add_strided_copies(const hr_box& box, std::vector<StridedCopy>& out);
 // These set each piece's first tile, and return the grid that covers all of the pieces.
 Grid arrange(std::span<ContiguousCopy> pieces);
 Grid arrange(std::span<FingerprintSpan> pieces);
+Grid arrange(std::span<HashSpan> pieces);
 Grid arrange(std::span<StridedCopy> pieces, bool in_rounds);
 
 }  // namespace headrace::gpu

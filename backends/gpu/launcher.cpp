@@ -34,6 +34,7 @@ Launcher::Launcher(Context& context, const void* image)
   load(contiguous_, ContiguousCopy::kernel);
   load(strided_, StridedCopy::kernel);
   load(fingerprint_, FingerprintSpan::kernel);
+  load(hash_, HashSpan::kernel);
 }
 
 void Launcher::copy(Handle stream, std::span<ContiguousCopy> pieces, hr_direction direction) {
@@ -46,16 +47,26 @@ void Launcher::copy(Handle stream, std::span<StridedCopy> pieces, hr_direction d
 
 void Launcher::fingerprint(Handle stream, std::span<const hr_span> spans,
                            const Scratch::Lease& lease) {
-  std::vector<FingerprintSpan> pieces;
+  sum_spans<FingerprintSpan>(fingerprint_, stream, spans, sizeof(std::uint64_t), lease);
+}
+
+void Launcher::hash(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease) {
+  sum_spans<HashSpan>(hash_, stream, spans, sizeof(hr_hash), lease);
+}
+
+template <typename Piece>
+void Launcher::sum_spans(const Tiers& tiers, Handle stream, std::span<const hr_span> spans,
+                         std::size_t sum_bytes, const Scratch::Lease& lease) {
+  std::vector<Piece> pieces;
   pieces.reserve(spans.size());
   Address sum = lease.device();
   for (const hr_span& span : spans) {
     if (span.bytes > 0) pieces.push_back({0, sum, address_of(span.data), span.bytes});
-    sum += sizeof(std::uint64_t);
+    sum += sum_bytes;
   }
   std::memset(lease.host(), 0, sum - lease.device());
   upload(stream, lease, sum - lease.device());
-  launch(fingerprint_, stream, std::span(pieces), HR_WITHIN_DEVICE);
+  launch(tiers, stream, std::span(pieces), HR_WITHIN_DEVICE);
 }
 
 template <typename Piece>

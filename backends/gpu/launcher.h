@@ -1,4 +1,4 @@
-// Loads the copy and fingerprint kernels, and launches them.
+// Loads the copy, fingerprint and hash kernels, and launches them.
 #pragma once
 
 #include <array>
@@ -35,14 +35,18 @@ class Launcher {
   // is capturing.
   void copy(Handle stream, std::span<ContiguousCopy> pieces, hr_direction direction);
   void copy(Handle stream, std::span<StridedCopy> pieces, hr_direction direction);
-  // Writes the spans' fingerprints to the device memory of `lease`.
+  // These write the spans' fingerprints, or their hashes, to the device memory of `lease`.
   void fingerprint(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease);
+  void hash(Handle stream, std::span<const hr_span> spans, const Scratch::Lease& lease);
 
   Scratch& scratch() noexcept { return scratch_; }
 
  private:
   using Tiers = std::array<Handle, value_tiers + 1>;
 
+  template <typename Piece>
+  void sum_spans(const Tiers& tiers, Handle stream, std::span<const hr_span> spans,
+                 std::size_t sum_bytes, const Scratch::Lease& lease);
   template <typename Piece>
   void launch(const Tiers& tiers, Handle stream, std::span<Piece> pieces, hr_direction direction);
   template <typename Piece>
@@ -55,6 +59,7 @@ class Launcher {
   Tiers contiguous_{};
   Tiers strided_{};
   Tiers fingerprint_{};
+  Tiers hash_{};
   Scratch scratch_;
 };
 

@@ -1,6 +1,6 @@
 // The arguments of the kernels. A launch has a table of pieces, and each piece is one copy or one
-// span to fingerprint. A piece is cut into tiles of equal size, and a block of threads takes one
-// tile at a time, so blocks have even work whatever the mix of sizes.
+// span to fingerprint or to hash. A piece is cut into tiles of equal size, and a block of threads
+// takes one tile at a time, so blocks have even work whatever the mix of sizes.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +36,18 @@ struct ContiguousCopy {
 // A span whose fingerprint is added to the word at `sum`.
 struct FingerprintSpan {
   static constexpr const char* kernel = "hr_digest";
+
+  std::uint32_t first_tile;
+  std::uint64_t sum;
+  std::uint64_t src;
+  std::uint64_t bytes;
+};
+
+// A span of any address and size, whose hash is added to the two words at `sum`. Each thread takes
+// one column of one block.
+struct HashSpan {
+  static constexpr const char* kernel = "hr_hashes";
+  static constexpr std::uint32_t tile_bytes = block_threads / HR_HASH_COLUMNS * HR_HASH_BLOCK_BYTES;
 
   std::uint32_t first_tile;
   std::uint64_t sum;

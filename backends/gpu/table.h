@@ -170,6 +170,13 @@ class Table {
                   on_device(device, [&](Context& context) { node = context.numa_node(); });
               return node;
             },
+        .hash =
+            [](int32_t device, hr_stream stream, const hr_span* spans, size_t count,
+               hr_hash* hashes) {
+              return outside_capture(device, stream, [&](Context& context) {
+                hash(context, stream, {spans, count}, hashes);
+              });
+            },
     };
   }
 

@@ -387,4 +387,75 @@ HR_SHARED std::uint64_t fingerprint_share(const FingerprintSpan& piece, std::uin
   return sum;
 }
 
+// Returns the vector at this offset of a span, with zeros in place of the bytes past its end.
+HR_SHARED Vector load_padded(const HashSpan& piece, std::uint64_t at) {
+  if (at + vector_bytes <= piece.bytes && piece.src % vector_bytes == 0)
+    return load<Vector>(piece.src + at);
+  Vector vector{};
+  HR_ROLLED
+  for (std::uint32_t i = 0; i < sizeof vector.low; ++i) {
+    const std::uint64_t high = at + sizeof vector.low + i;
+    if (at + i < piece.bytes)
+      vector.low |= std::uint64_t{load<std::uint8_t>(piece.src + at + i)} << (8 * i);
+    if (high < piece.bytes)
+      vector.high |= std::uint64_t{load<std::uint8_t>(piece.src + high)} << (8 * i);
+  }
+  return vector;
+}
+
+// The values of hr_hash_key, which a block computes once for each tile.
+struct HashKeys {
+  static constexpr std::uint32_t sums = 4;
+
+  HR_SHARED void fill(std::uint32_t thread) {
+    if (thread < HR_HASH_ROWS + sums - 1)
+      rows[thread] = {hr_hash_key(2ULL * thread), hr_hash_key((2ULL * thread) + 1)};
+  }
+
+  Vector rows[HR_HASH_ROWS + sums - 1];
+};
+
+// Returns this thread's share of the tile's hash. nvcc 13.0 never finishes a kernel that inlines
+// it.
+#ifdef __CUDACC__
+inline __host__ __device__ __noinline__
+#else
+HR_SHARED
+#endif
+    hr_hash hash_share(HashSpan piece, std::uint32_t tile, std::uint32_t thread,
+                       const HashKeys& keys) {
+  constexpr std::uint64_t row_bytes = HR_HASH_BLOCK_BYTES / HR_HASH_ROWS;
+  constexpr std::uint32_t batch = 4;
+  const std::uint64_t column = (std::uint64_t{tile} * block_threads) + thread;
+  const std::uint64_t block = column / HR_HASH_COLUMNS * HR_HASH_BLOCK_BYTES;
+  if (block >= piece.bytes) return {};
+  const std::uint64_t start = block + (column % HR_HASH_COLUMNS * vector_bytes);
+  std::uint64_t sums[HashKeys::sums] = {};
+  const auto add = [&](const Vector& vector, std::uint32_t row) {
+    HR_UNROLLED
+    for (std::uint32_t j = 0; j < HashKeys::sums; ++j) {
+      sums[j] += hr_hash_product(vector.low, keys.rows[row + j].low);
+      sums[j] += hr_hash_product(vector.high, keys.rows[row + j].high);
+    }
+  };
+  if (piece.bytes - block >= HR_HASH_BLOCK_BYTES && piece.src % vector_bytes == 0) {
+    HR_ROLLED
+    for (std::uint32_t row = 0; row < HR_HASH_ROWS; row += batch) {
+      Vector vectors[batch];
+      HR_UNROLLED
+      for (std::uint32_t i = 0; i < batch; ++i)
+        vectors[i] = load<Vector>(piece.src + start + ((row + i) * row_bytes));
+      HR_UNROLLED
+      for (std::uint32_t i = 0; i < batch; ++i) add(vectors[i], row + i);
+    }
+  } else {
+    HR_ROLLED
+    for (std::uint32_t row = 0; row < HR_HASH_ROWS; ++row)
+      add(load_padded(piece, start + (row * row_bytes)), row);
+  }
+  const hr_hash first = hr_hash_term(sums[0], sums[1], 2 * column);
+  const hr_hash second = hr_hash_term(sums[2], sums[3], (2 * column) + 1);
+  return {first.low + second.low, first.high + second.high};
+}
+
 }  // namespace headrace::gpu

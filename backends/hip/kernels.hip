@@ -77,5 +77,6 @@ static_assert(hip::fitting_tiers == 2 && value_tiers == 3);
 HR_TIERS(hr_stretch, ContiguousCopy)
 HR_TIERS(hr_lattice, StridedCopy)
 HR_TIERS(hr_digest, FingerprintSpan)
+HR_TIERS(hr_hashes, HashSpan)
 
 }  // namespace headrace::gpu

@@ -128,6 +128,15 @@ constinit const hr_backend host_backend{
         [](int32_t, hr_stream stream, void (*function)(void*), void* argument) {
           return guarded([&] { post(stream, [=] { function(argument); }); });
         },
+    .hash =
+        [](int32_t, hr_stream stream, const hr_span* spans, size_t count, hr_hash* hashes) {
+          return on_stream(stream, std::span(spans, count),
+                           [hashes](std::span<const hr_span> batch) {
+                             for (size_t i = 0; i < batch.size(); ++i) {
+                               hashes[i] = simd::kernels().hash(batch[i].data, batch[i].bytes, 0);
+                             }
+                           });
+        },
 };
 
 }  // namespace headrace

@@ -23,6 +23,8 @@ HOST = {
     "trl": _row("trainer:sft", "time lost by TRL's SFT, beside its stock saves", 12, 110),
     "call": _row("call:measure", "time inside save", 15, 60),
     "durable": _row("durable:measure", "from save to durable, beside the raw disk", 7, 45),
+    "incremental": _row("incremental:on_disk", "LoRA saves, beside full ones", 25, 40),
+    "incremental-s3": _row("incremental:on_store", "the same on MinIO", 5, 45),
     "restore": _row("restore:on_host", "restore in a new process, beside dcp.load", 5, 110),
     "read-once": _row("read_once:measure", "ranks restoring together, beside each alone", 9, 40),
     "open": _row("opening:measure", "hr.open, beside torch.load, dcp.load and safetensors", 7, 45),
@@ -56,6 +58,7 @@ GPU = {
     "gpu-small": _row("gpu_offload:small", "1,000 small tensors, beside a loop of .to", 30, 10),
     "gpu-concat": _row("gpu_concat:measure", "concat and split, beside copy_ and cat", 7, 25),
     "gpu-memory": _row("gpu_memory:measure", "offload of activations and optimizer state", 3, 38),
+    "gpu-incremental": _row("incremental:on_gpu", "LoRA saves, beside full ones", 5, 30),
     "gpu-restore": _row("restore:on_gpu", "restore to the GPU, beside dcp.load", 3, 45),
     # Last, since it takes fewer saves when time is short.
     "gpu-train": _row("gpu_train:measure", "training time lost by a 1B model", 4, 220),

@@ -66,7 +66,7 @@ typedef struct hr_box {
 /* Which ends of a copy are device memory. On a device, a host end is always pinned. */
 typedef enum hr_direction { HR_WITHIN_DEVICE, HR_TO_HOST, HR_FROM_HOST } hr_direction;
 
-/* Device memory whose address and size are multiples of 16. */
+/* Device memory. For `fingerprint`, its address and size are multiples of 16. */
 typedef struct hr_span {
   const void* data;
   uint64_t bytes;
@@ -81,6 +81,49 @@ HR_INLINE uint64_t hr_fingerprint_term(uint64_t word, uint64_t index) {
   mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9ULL;
   mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EBULL;
   return mixed ^ (mixed >> 31);
+}
+
+/* A span's hash has 128 bits. It decides whether a tensor has changed, so it is stronger than a
+ * fingerprint, and it is stored, so it must never change. It is not a cryptographic hash.
+ *
+ * The span is padded with zeros to whole blocks of HR_HASH_ROWS rows. A row has HR_HASH_COLUMNS
+ * columns of two 8-byte words. Each column of a block is reduced to four sums, as in UMAC's NH with
+ * a Toeplitz key: sum j adds hr_hash_product(word, hr_hash_key(2 * (row + j) + w)) for the word w
+ * of each row. Two different columns have the same sums for one random key in 2^128, whatever the
+ * difference is. With the columns of all blocks numbered from 0, column c then gives the terms
+ * hr_hash_term(sum 0, sum 1, 2 * c) and hr_hash_term(sum 2, sum 3, 2 * c + 1). Each half of the
+ * hash is the wrapping sum of that half of all terms. */
+typedef struct hr_hash {
+  uint64_t low;
+  uint64_t high;
+} hr_hash;
+
+#define HR_HASH_ROWS 64
+#define HR_HASH_COLUMNS 4
+#define HR_HASH_BLOCK_BYTES 4096
+
+HR_INLINE uint64_t hr_hash_key(uint64_t index) { return hr_fingerprint_term(0, index); }
+
+HR_INLINE uint64_t hr_hash_product(uint64_t word, uint64_t key) {
+  const uint32_t low = (uint32_t)word + (uint32_t)key;
+  const uint32_t high = (uint32_t)(word >> 32) + (uint32_t)(key >> 32);
+  return (uint64_t)low * high;
+}
+
+/* This is Philox4x32-10, a different permutation of 128 bits for each index. */
+HR_INLINE hr_hash hr_hash_term(uint64_t low, uint64_t high, uint64_t index) {
+  uint32_t key0 = (uint32_t)index;
+  uint32_t key1 = (uint32_t)(index >> 32);
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t product0 = (uint64_t)(uint32_t)low * 0xD2511F53U;
+    const uint64_t product1 = (uint64_t)(uint32_t)high * 0xCD9E8D57U;
+    low = ((product1 << 32) | (product1 >> 32)) ^ (low >> 32) ^ key0;
+    high = ((product0 << 32) | (product0 >> 32)) ^ (high >> 32) ^ key1;
+    key0 += 0x9E3779B9U;
+    key1 += 0xBB67AE85U;
+  }
+  const hr_hash term = {low, high};
+  return term;
 }
 
 typedef struct hr_backend {
@@ -168,6 +211,10 @@ typedef struct hr_backend {
   /* The NUMA node that the device is attached to, or -1 if that is not known. The runtime puts its
    * pinned memory there. */
   int32_t (*numa_node)(int32_t device) HR_ABSENT;
+  /* Writes each span's hash to `hashes`, which is pinned. Without it, or if an empty batch gives
+   * HR_UNAVAILABLE, an incremental save writes the device's tensors every time. */
+  hr_status (*hash)(int32_t device, hr_stream stream, const hr_span* spans, size_t count,
+                    hr_hash* hashes) HR_ABSENT;
 } hr_backend;
 
 /* A plug-in exports this function. The runtime calls it once, and copies the table. */

@@ -54,6 +54,9 @@ struct CheckpointerOptions {
   // A folder on each node's own disk. If it is set, a save commits there, and is copied to the
   // directory in the background: see docs/local-tier.md. It needs DirectoryFormat::steps.
   std::filesystem::path local{};
+  // Takes the files of tensors whose bytes have not changed from earlier steps. If such tensors are
+  // on a device, `save` waits for the caller's stream there.
+  bool incremental = false;
 };
 
 // How the caller uses a device that holds some of the state.
@@ -76,6 +79,10 @@ struct DeviceUse {
   // The stream that runs the offload. The default is one of the checkpointer's own. It is required
   // with `buffer`, and the pointer is read only during the call.
   const Stream* offload = nullptr;
+  // If this is set, the save calls it whenever it is about to copy so many bytes, and takes the
+  // spare memory from the result. So an incremental save gets none for unchanged tensors. It is
+  // called only during `save`, on the caller's thread.
+  std::function<DeviceUse(std::size_t bytes)> with_buffer{};
 };
 
 struct SaveOptions {

@@ -19,6 +19,8 @@ struct SaveStats {
   const Clock::time_point start = Clock::now();
   // The size of the files that the manifest lists, from all ranks.
   std::atomic<std::uint64_t> bytes = 0;
+  // How much of that an incremental save took from earlier steps, and so did not write.
+  std::atomic<std::uint64_t> reused_bytes = 0;
   // The time for which this rank's threads waited in `save` and for its fence.
   std::atomic<double> blocked_seconds = 0;
   // The time from `start` until this rank saw the commit.

@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <deque>
 #include <utility>
 
 #include "bindings.h"
@@ -22,9 +23,10 @@ namespace {
 using namespace nb::literals;
 // An entry's name, its tree, and the names of its tensors.
 using EntryNames = std::tuple<std::string, nb::str, nb::list>;
-// A device's current stream, and the address, size and offload stream of its snapshot's buffer.
-using DeviceFields =
-    std::pair<Stream, std::optional<std::tuple<std::uintptr_t, std::size_t, Stream>>>;
+// The address, size and offload stream of a snapshot's buffer.
+using BufferFields = std::optional<std::tuple<std::uintptr_t, std::size_t, Stream>>;
+// A device's current stream, and either its BufferFields or a function of a size that returns them.
+using DeviceFields = std::pair<Stream, nb::object>;
 
 using Paths = std::vector<std::filesystem::path>;
 using FileContents = std::map<std::string, nb::bytes>;
@@ -151,6 +153,24 @@ State state_of(const std::vector<EntryNames>& entries, Views& views,
   return state;
 }
 
+template <typename Call>
+auto call_python(const Call& call) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (nb::python_error& error) {
+    rethrow_as_native(error);
+  }
+}
+
+// The result points into `offloads`.
+DeviceUse use_of(const Stream& stream, nb::handle fields, std::deque<Stream>& offloads) {
+  const auto buffer = nb::cast<BufferFields>(fields);
+  if (!buffer) return {stream};
+  const auto& [address, bytes, offload] = *buffer;
+  return {stream, bytes, reinterpret_cast<void*>(address), &offloads.emplace_back(offload)};
+}
+
 PyTask save(Checkpointer& self, std::int64_t step, const std::vector<EntryNames>& entries,
             Views& views, const std::vector<bool>& fenced, const std::vector<bool>& parameters,
             const nb::list& parts, Metrics metrics, const SaveFiles& files,
@@ -163,25 +183,19 @@ PyTask save(Checkpointer& self, std::int64_t step, const std::vector<EntryNames>
                                  .aliases = {aliases, removed},
                                  .late_files = late ? (*late)->files : nullptr},
                       .stats = stats.shared};
-  for (const auto& [stream, buffer] : devices) {
-    DeviceUse& use = options.devices.emplace_back(DeviceUse{stream});
-    if (!buffer) continue;
-    const auto& [address, bytes, offload] = *buffer;
-    use = {stream, bytes, reinterpret_cast<void*>(address), &offload};
+  std::deque<Stream> offloads;
+  for (const DeviceFields& device : devices) {
+    if (!nb::isinstance<nb::callable>(device.second)) {
+      options.devices.push_back(use_of(device.first, device.second, offloads));
+      continue;
+    }
+    options.devices.emplace_back(DeviceUse{device.first}).with_buffer = [&](std::size_t bytes) {
+      return call_python([&] { return use_of(device.first, device.second(bytes), offloads); });
+    };
   }
 
   const nb::gil_scoped_release released;
   return {.task = self.save(step, std::move(state), std::move(options)), .read = views.storages};
-}
-
-template <typename Call>
-auto call_python(const Call& call) {
-  const nb::gil_scoped_acquire gil;
-  try {
-    return call();
-  } catch (nb::python_error& error) {
-    rethrow_as_native(error);
-  }
 }
 
 // `plan` is headrace._state._restore_plan.Plan. It stays in the caller's frame, so the result holds
@@ -248,7 +262,8 @@ void bind_checkpointer(nb::module_& module) {
       .def(nb::init<>())
       .def("figures", [](const PySaveStats& self) {
         const SaveStats& stats = *self.shared;
-        return std::tuple(stats.bytes.load(), stats.blocked_seconds.load(), stats.seconds.load());
+        return std::tuple(stats.bytes.load(), stats.blocked_seconds.load(), stats.seconds.load(),
+                          stats.reused_bytes.load());
       });
 
   nb::class_<Checkpointer>(module, "Checkpointer", nb::is_weak_referenceable())
@@ -257,14 +272,14 @@ void bind_checkpointer(nb::module_& module) {
           [](Checkpointer* self, const std::filesystem::path& directory, std::optional<Keep> keep,
              std::optional<std::size_t> budget, std::optional<bool> distributed, bool overwrite,
              bool fenced, double timeout, std::vector<int> signals, DirectoryFormat format,
-             const std::filesystem::path& local) {
+             const std::filesystem::path& local, bool incremental) {
             const auto mode = fenced ? SnapshotMode::fenced : SnapshotMode::automatic;
-            new (self) Checkpointer(directory,
-                                    {std::move(keep), budget, distributed, overwrite, mode, warn,
-                                     duration_of(timeout), std::move(signals), format, local});
+            new (self) Checkpointer(
+                directory, {std::move(keep), budget, distributed, overwrite, mode, warn,
+                            duration_of(timeout), std::move(signals), format, local, incremental});
           },
           "directory"_a, "keep"_a.none(), "budget"_a.none(), "distributed"_a.none(), "overwrite"_a,
-          "fenced"_a, "timeout"_a, "signals"_a, "format"_a, "local"_a)
+          "fenced"_a, "timeout"_a, "signals"_a, "format"_a, "local"_a, "incremental"_a)
       .def(
           "join", [](Checkpointer& self, const Group& group) { self.join(peers_in(group)); },
           WithoutGil())

@@ -629,8 +629,8 @@ class Keep:
     def __init__(self, last: int, every: int | None, best: str | None, highest: bool) -> None: ...
 
 class SaveStats:
-    # Gives the bytes, the seconds blocked and the seconds until the commit.
-    def figures(self) -> tuple[int, float, float]: ...
+    # Gives the bytes, the seconds blocked, the seconds until the commit and the bytes reused.
+    def figures(self) -> tuple[int, float, float, int]: ...
 
 class Checkpointer:
     def __init__(
@@ -645,6 +645,7 @@ class Checkpointer:
         signals: Sequence[int],
         directory_format: DirectoryFormat,
         local: str,
+        incremental: bool,
     ) -> None: ...
     def await_backlog(self) -> None: ...
     def await_copy(self) -> None: ...
@@ -662,7 +663,7 @@ class Checkpointer:
         parts: list[Any],
         metrics: Mapping[str, float],
         files: tuple[Any, ...],  # SaveFiles
-        devices: Sequence[tuple[Stream, tuple[int, int, Stream] | None]],
+        devices: Sequence[tuple[Stream, Any]],  # _DeviceUse
         stats: SaveStats,
         /,
     ) -> Task: ...

@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "base/launcher_env.h"
 #include "base/rank_owner.h"
+#include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/repository/retention.h"
 #include "checkpoint/restore/restore_operation.h"
 #include "checkpoint/restore/restore_plan.h"
@@ -50,6 +51,7 @@ struct Checkpointer::Impl {
             {options.keep, options.overwrite, options.format == DirectoryFormat::hugging_face}) {
     if (!options.signals.empty()) listener = std::make_unique<SignalListener>(options.signals);
     if (!options.local.empty()) tier.emplace(repository, options);
+    if (options.incremental) reuse.emplace(repository.warnings());
   }
 
   struct InFlight {
@@ -141,10 +143,35 @@ struct Checkpointer::Impl {
     return foreground.check_all(call, {}, yes);
   }
 
+  // Lets an incremental job reuse the files of the steps that are where it commits.
+  void adopt_files(std::optional<std::int64_t> step) {
+    if (!reuse || owner_process.inherited()) return;
+    const auto list_steps = [this] {
+      return tier ? Catalog(tier->path_of(0).parent_path(), repository.names()).list()
+                  : repository.list();
+    };
+    reuse->adopt(list_steps, step, foreground.rank(), foreground.size());
+  }
+
+  // Returns rank 0's answer on every rank.
+  StepNeighbours neighbours(std::int64_t step, const SaveOptions& given) {
+    const auto decide = [&](const std::vector<std::string>& ranks) {
+      const History parent = repository.history().parent();
+      StepNeighbours found{parent.empty() ? -1 : parent.back().step};
+      if (!tier) found.expiring = repository.expiring_with(step, given.metrics, given.commit);
+      // A tier keeps two steps. If the directory keeps one, it would never have the copy in turn.
+      found.ignores_others = tier && options.keep && options.keep->last == 1;
+      return std::vector(ranks.size(), wire::encode(found));
+    };
+    return wire::decode<StepNeighbours>(
+        foreground.gather_scatter(save_call(step), [] { return std::string(); }, decide));
+  }
+
   void release(bool retries_copy = false) {
     const std::scoped_lock lock(write_mutex);
     closed = true;
     settle();
+    if (reuse) reuse->close();
     if (tier) tier->release(retries_copy);
     resources.reset();
     repository.unlock();
@@ -170,6 +197,7 @@ struct Checkpointer::Impl {
   StagingMemory staging{options.memory_budget};
   std::optional<SaveResources> resources;  // These exist from the first save until the close.
   Coordinator background;
+  std::optional<ReuseHistory> reuse;  // Only an incremental checkpointer has one.
 
   std::atomic<bool> joined = false;
   std::mutex collective_mutex;
@@ -256,7 +284,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
   const auto prepare = [&] {
     if (step < 0) fail(Kind::invalid, "a step cannot be negative, and this one is ", step);
     SavePlan plan(std::move(state), !self.joined);
-    validate_attachments(options.files, plan, !self.joined);
+    validate_attachments(options.files, plan, !self.joined, self.options.incremental);
     stall_host(self.in_flight().committed, storage_stall);
     self.report();
     // The last save may still be using the lost lock.
@@ -269,10 +297,12 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
     save = std::make_shared<SaveOperation>(
         step, std::move(plan), std::move(options),
         SaveOperation::SaveContext{self.repository, self.options, *self.resources, self.background,
-                                   self.own_tier()});
+                                   self.own_tier(), self.reuse ? &*self.reuse : nullptr});
   };
   try {
     self.foreground.check_all(self.save_call(step), attempt(prepare));
+    if (self.reuse)
+      self.reuse->begin_save(step, commit_path(step), self.neighbours(step, save->options()));
   } catch (...) {
     if (self.tier) self.tier->save_refused();
     throw;
@@ -363,6 +393,7 @@ std::optional<std::int64_t> Checkpointer::restore(const Planner& planner,
   if (is_collective && !is_child && impl_->foreground.rank() == 0 && options.folder.empty()) {
     impl_->repository.warn_if_locked();
   }
+  if (step) impl_->adopt_files(step);
   impl_->deliver_warnings();
   return step;
 }
@@ -371,6 +402,7 @@ void Checkpointer::continue_from(const std::filesystem::path& folder) {
   impl_->refuse_forked_child();
   impl_->in_flight().committed.settle();
   impl_->repository.continue_from(absolute_location(folder));
+  impl_->adopt_files(impl_->repository.names().step_named(folder.filename().native()));
 }
 
 bool Checkpointer::ready(std::chrono::nanoseconds timeout) const {

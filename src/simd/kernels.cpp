@@ -134,6 +134,112 @@ std::uint64_t fingerprint(const void* data, std::size_t bytes, std::uint64_t fir
   return sum;
 }
 
+constexpr std::size_t hash_sums = 4;
+constexpr std::size_t row_words = 2 * HR_HASH_COLUMNS;
+constexpr std::size_t lanes = sizeof(Vector) / sizeof(std::uint64_t);
+constexpr std::uint64_t low_half = 0xffff'ffffU;
+using Words = std::uint64_t __attribute__((vector_size(sizeof(Vector))));
+using Halves = std::uint32_t __attribute__((vector_size(sizeof(Vector))));
+
+// Multiplies the low halves of the words. Compilers do not find the narrow instruction themselves.
+Words multiply_low(Words a, Words b) {
+  [[maybe_unused]] const auto x = reinterpret_cast<Vector>(a);
+  [[maybe_unused]] const auto y = reinterpret_cast<Vector>(b);
+#if defined(__AVX512F__)
+  return reinterpret_cast<Words>(_mm512_mul_epu32(x, y));
+#elif defined(__AVX2__)
+  return reinterpret_cast<Words>(_mm256_mul_epu32(x, y));
+#elif defined(__x86_64__)
+  return reinterpret_cast<Words>(_mm_mul_epu32(x, y));
+#else
+  return (a & low_half) * (b & low_half);
+#endif
+}
+
+Words add_halves(Words a, Words b) {
+  return reinterpret_cast<Words>(reinterpret_cast<Halves>(a) + reinterpret_cast<Halves>(b));
+}
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): see the top
+struct HashKeys {
+  HashKeys() {
+    for (std::size_t row = 0; row < HR_HASH_ROWS + hash_sums - 1; ++row) {
+      for (std::size_t i = 0; i < lanes; ++i) rows[row][i] = hr_hash_key((2 * row) + (i % 2));
+    }
+  }
+
+  Words rows[HR_HASH_ROWS + hash_sums - 1] = {};
+};
+
+// The arguments of hr_hash_term, or its results, for one term in each lane.
+struct HashTerms {
+  Words low{};
+  Words high{};
+};
+
+// Returns the sums of the columns of a block that the vector at `strip` begins.
+HashTerms sum_columns(const std::byte* strip, const HashKeys& keys) {
+  Words sums[hash_sums] = {};
+#pragma GCC unroll 4
+  for (std::size_t row = 0; row < HR_HASH_ROWS; ++row, strip += line_bytes) {
+    __builtin_prefetch(strip + prefetch_bytes);
+    Words data;
+    std::memcpy(&data, strip, sizeof data);
+    for (std::size_t j = 0; j < hash_sums; ++j) {
+      const Words keyed = add_halves(data, keys.rows[row + j]);
+      sums[j] += multiply_low(keyed, keyed >> 32);
+    }
+  }
+  HashTerms terms;
+  for (std::size_t lane = 0; lane < lanes; ++lane) {
+    const std::size_t j = lane % 2 * 2;
+    terms.low[lane] = sums[j][lane] + sums[j][lane ^ 1];
+    terms.high[lane] = sums[j + 1][lane] + sums[j + 1][lane ^ 1];
+  }
+  return terms;
+}
+// NOLINTEND(modernize-avoid-c-arrays)
+
+// Computes hr_hash_term in each lane.
+HashTerms permute(HashTerms terms, Words key) {
+  auto& [low, high] = terms;
+  for (int round = 0; round < 10; ++round) {
+    const Words product0 = multiply_low(low, Words{} + 0xD2511F53U);
+    const Words product1 = multiply_low(high, Words{} + 0xCD9E8D57U);
+    low = ((product1 << 32) | (product1 >> 32)) ^ (low >> 32) ^ (key & low_half);
+    high = ((product0 << 32) | (product0 >> 32)) ^ (high >> 32) ^ (key >> 32);
+    key = add_halves(key, Words{} + 0xBB67AE85'9E3779B9U);
+  }
+  return terms;
+}
+
+hr_hash hash(const void* data, std::size_t bytes, std::uint64_t first_block) {
+  static_assert(HR_HASH_BLOCK_BYTES == HR_HASH_ROWS * line_bytes);
+  static const HashKeys keys;
+  HashTerms total;
+  Words index{};
+  for (std::size_t lane = 0; lane < lanes; ++lane) index[lane] = (first_block * row_words) + lane;
+  const auto add_block = [&](const std::byte* block) {
+    for (std::size_t at = 0; at < line_bytes; at += sizeof(Words), index += lanes) {
+      const HashTerms terms = permute(sum_columns(block + at, keys), index);
+      total.low += terms.low;
+      total.high += terms.high;
+    }
+  };
+  const auto* next = static_cast<const std::byte*>(data);
+  for (; bytes >= HR_HASH_BLOCK_BYTES; bytes -= HR_HASH_BLOCK_BYTES, next += HR_HASH_BLOCK_BYTES)
+    add_block(next);
+  if (bytes > 0) {
+    std::byte padded[HR_HASH_BLOCK_BYTES] = {};  // NOLINT(modernize-avoid-c-arrays): see the top
+    std::memcpy(padded, next, bytes);
+    add_block(padded);
+  }
+  hr_hash sum{};
+  for (std::size_t lane = 0; lane < lanes; ++lane)
+    sum = {sum.low + total.low[lane], sum.high + total.high[lane]};
+  return sum;
+}
+
 void relay(std::byte* dst, std::byte* middle, const std::byte* src, std::size_t bytes) {
   std::size_t at = 0;
   for (; at + sizeof(Vector) <= bytes; at += sizeof(Vector)) {
@@ -151,8 +257,16 @@ void HEADRACE_ISA_REDUCE(const Reduce& job);
 void HEADRACE_ISA_CAST(std::byte* dst, DType to, const std::byte* src, DType from,
                        std::size_t count);
 
-extern const Kernels HEADRACE_ISA{
-    HEADRACE_ISA_NAME, HEADRACE_ISA_COPY,   checksum, gather,           scatter, has_nan,
-    fingerprint,       HEADRACE_ISA_REDUCE, relay,    HEADRACE_ISA_CAST};
+extern const Kernels HEADRACE_ISA{HEADRACE_ISA_NAME,
+                                  HEADRACE_ISA_COPY,
+                                  checksum,
+                                  gather,
+                                  scatter,
+                                  has_nan,
+                                  fingerprint,
+                                  hash,
+                                  HEADRACE_ISA_REDUCE,
+                                  relay,
+                                  HEADRACE_ISA_CAST};
 
 }  // namespace headrace::simd

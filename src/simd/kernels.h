@@ -69,6 +69,9 @@ struct Kernels {
   // Returns the sum of hr_fingerprint_term over whole words, the first of which has index
   // `first_word`.
   std::uint64_t (*fingerprint)(const void* data, std::size_t bytes, std::uint64_t first_word);
+  // Returns the share of hr_hash of some blocks, the first of which has index `first_block`. A last
+  // block that is incomplete is padded.
+  hr_hash (*hash)(const void* data, std::size_t bytes, std::uint64_t first_block);
   void (*reduce)(const Reduce& job);
   // Copies `middle` to `dst`, and `src` to `middle`, in one pass. The three must not overlap.
   void (*relay)(std::byte* dst, std::byte* middle, const std::byte* src, std::size_t bytes);

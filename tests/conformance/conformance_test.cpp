@@ -298,6 +298,26 @@ TEST_F(Conformance, FingerprintsMatchTheReferenceInStreamOrderAndAreReadAtTheCal
   }
 }
 
+TEST_F(Conformance, HashesOfAnyAddressAndSizeMatchTheReferenceInStreamOrder) {
+  if (table.hash == nullptr || table.hash(device, stream, nullptr, 0, nullptr) == HR_UNAVAILABLE)
+    GTEST_SKIP() << "no hash";
+  const Bytes content = noise(600'000, 3);
+  std::byte* memory = on_device(Bytes(content.size()));
+  std::vector<hr_span> spans{{memory, content.size()}, {memory + 3, 300'001}, {memory, 0}};
+  Random random(2);
+  while (spans.size() < 150) spans.push_back({memory + (4 * random.below(99)), random.below(9000)});
+  auto* hashes = reinterpret_cast<hr_hash*>(pinned(noise(spans.size() * sizeof(hr_hash), 4)));
+  ok(table.copy(device, stream, HR_FROM_HOST, memory, pinned(content), content.size()));
+  ok(table.hash(device, stream, spans.data(), spans.size(), hashes));
+  ok(table.stream_synchronize(device, stream));
+  for (const auto& [data, bytes] : spans) {
+    const auto offset = static_cast<std::size_t>(static_cast<const std::byte*>(data) - memory);
+    EXPECT_EQ(std::pair(hashes->low, hashes->high),
+              hash_naively(std::span(content).subspan(offset, bytes)));
+    ++hashes;
+  }
+}
+
 TEST_F(Conformance, CallsRunInStreamOrderAndMayUseTheTable) {
   if (table.call == nullptr) GTEST_SKIP() << "no call";
   const std::byte* source = on_device(pattern);

@@ -2,6 +2,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <set>
+
 #include "simd/kernels.h"
 #include "support/boxes.h"
 #include "support/layouts.h"
@@ -169,9 +171,50 @@ TEST_P(EachBuild, FingerprintsOfPartsAddUpToThatOfTheWhole) {
   }
 }
 
+TEST_P(EachBuild, HashesOfBlocksAddUpToThatOfTheWhole) {
+  const Bytes data = noise(5 * HR_HASH_BLOCK_BYTES, 1);
+  for (std::size_t bytes = 0; bytes < data.size(); bytes += 1001) {
+    const std::size_t blocks = bytes / 2 / HR_HASH_BLOCK_BYTES;
+    const std::size_t cut = blocks * HR_HASH_BLOCK_BYTES;
+    const hr_hash head = kernels.hash(&data[1], cut, 0);
+    const hr_hash tail = kernels.hash(&data[1 + cut], bytes - cut, blocks);
+    ASSERT_EQ(std::pair(head.low + tail.low, head.high + tail.high),
+              hash_naively(std::span(data).subspan(1, bytes)));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Kernels, EachBuild,
                          testing::ValuesIn(simd::supported().begin(), simd::supported().end()),
                          [](const auto& build) { return std::string(build.param->name); });
+
+// Each half alone must tell these apart, or the hash would have fewer bits than it seems to.
+TEST(Hash, ChangesWithAnyBitAnyTwoSignsAndTheOrderOfRows) {
+  for (Bytes data : {noise(2 * HR_HASH_BLOCK_BYTES, 1), Bytes(2 * HR_HASH_BLOCK_BYTES)}) {
+    std::set<std::uint64_t> halves;
+    const auto is_new = [&] {
+      const hr_hash hash = simd::kernels().hash(data.data(), data.size(), 0);
+      return halves.insert(hash.low).second && halves.insert(hash.high).second;
+    };
+    const auto flip = [&](std::size_t bit) { data[bit / 8] ^= std::byte{1} << (bit % 8); };
+    ASSERT_TRUE(is_new());
+    for (std::size_t bit = 0; bit < 8 * data.size(); bit += bit < 1024 ? 1 : 61) {
+      flip(bit);
+      ASSERT_TRUE(is_new()) << bit;
+      for (std::size_t sign = bit + 32; bit % 32 == 31 && sign < 8 * data.size(); sign += 96) {
+        flip(sign);
+        ASSERT_TRUE(is_new()) << bit << " " << sign;
+        flip(sign);
+      }
+      flip(bit);
+    }
+    data = noise(data.size(), 2);
+    for (const std::ptrdiff_t run : {4, 8, 16, 64, HR_HASH_BLOCK_BYTES}) {
+      ASSERT_TRUE(is_new());
+      std::swap_ranges(data.begin(), data.begin() + run, data.begin() + run);
+    }
+    ASSERT_TRUE(is_new());
+  }
+}
 
 TEST(Fingerprint, ChangesWithAnyBitAndWithTheOrderOfWords) {
   for (Bytes data : {noise(64, 1), Bytes(64)}) {

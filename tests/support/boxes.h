@@ -111,4 +111,29 @@ inline std::uint64_t fingerprint_naively(std::span<const std::byte> bytes,
   return sum;
 }
 
+// Follows the definition of hr_hash word for word.
+inline std::pair<std::uint64_t, std::uint64_t> hash_naively(std::span<const std::byte> bytes) {
+  const std::size_t blocks = (bytes.size() + HR_HASH_BLOCK_BYTES - 1) / HR_HASH_BLOCK_BYTES;
+  std::vector<std::uint64_t> words(blocks * HR_HASH_BLOCK_BYTES / sizeof(std::uint64_t));
+  std::ranges::copy(bytes, reinterpret_cast<std::byte*>(words.data()));
+  std::pair<std::uint64_t, std::uint64_t> hash;
+  for (std::size_t term = 0; term < 2 * blocks * HR_HASH_COLUMNS; ++term) {
+    const std::size_t block = term / 2 / HR_HASH_COLUMNS;
+    const auto sum = [&](std::size_t j) {
+      std::uint64_t total = 0;
+      for (std::size_t row = 0; row < HR_HASH_ROWS; ++row) {
+        const std::size_t column =
+            (((block * HR_HASH_ROWS) + row) * HR_HASH_COLUMNS) + (term / 2 % HR_HASH_COLUMNS);
+        for (std::size_t w = 0; w < 2; ++w)
+          total += hr_hash_product(words[(2 * column) + w], hr_hash_key((2 * (row + j)) + w));
+      }
+      return total;
+    };
+    const hr_hash mixed = hr_hash_term(sum(term % 2 * 2), sum((term % 2 * 2) + 1), term);
+    hash.first += mixed.low;
+    hash.second += mixed.high;
+  }
+  return hash;
+}
+
 }  // namespace headrace::test

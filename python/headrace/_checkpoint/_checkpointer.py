@@ -1,6 +1,7 @@
 """`Checkpointer`, which flattens a job's state and hands it to the C++ checkpointer."""
 
 import contextlib
+import functools
 import math
 import os
 import weakref
@@ -33,8 +34,10 @@ _ALL_RANKS_ADVICE = (
     "Every rank has to make this call, unless the checkpointer is made with distributed=False."
 )
 
-# A device's current stream, and the address, size and stream of its `SnapshotBuffer`.
-_DeviceUse = tuple[_native.Stream, tuple[int, int, _native.Stream] | None]
+# The address, size and stream of a `SnapshotBuffer`.
+_BufferFields = tuple[int, int, _native.Stream] | None
+# A device's current stream, and its buffer or a function that takes one of a given size.
+_DeviceUse = tuple[_native.Stream, _BufferFields | Callable[[int], _BufferFields]]
 
 
 class _TrainedObjects:
@@ -73,6 +76,8 @@ class Checkpointer:
             reports SIGTERM, which is caught from its first call on.
         local: A folder on each node's own disk. A save commits there, and is copied to `directory`
             in the background. `wait` and `close` finish that copy.
+        incremental: Takes the files of tensors whose bytes have not changed from earlier steps, as
+            hard links or as copies on the server, instead of writing them again.
     """
 
     _FORMAT = _native.DirectoryFormat.steps
@@ -90,9 +95,11 @@ class Checkpointer:
         signals: _preemption.Signals | None = None,
         *,
         local: str | os.PathLike[str] | None = None,
+        incremental: bool = False,
     ) -> None:
         one_of("snapshot", snapshot, ("auto", "fenced"))
         one_of("distributed", distributed, (None, True, False))
+        one_of("incremental", incremental, (True, False))
         self._timeout = seconds("timeout", timeout)
         if memory_budget is not None:
             memory_budget = whole_number("memory_budget", memory_budget)
@@ -102,6 +109,7 @@ class Checkpointer:
         self._budget = memory_budget
         self._never_joins = distributed is not None and not distributed
         self._fenced = snapshot == "fenced"
+        self._incremental = bool(incremental)
         self._rank, self._ranks = 0, 1
         self._trained = _TrainedObjects({})
         self._last_step = -1  # That of the latest save.
@@ -117,6 +125,7 @@ class Checkpointer:
             stop_signals,
             self._FORMAT,
             "" if local is None else _local_folder(local),
+            self._incremental,
         )
         self._listener = _preemption.SignalListener(stop_signals)
         if stop_signals:
@@ -323,7 +332,7 @@ class Checkpointer:
                 flat = FlatState.of(state, self._ranks)
                 stack.callback(flat.release)
                 # Once the offload is queued, the framework's allocator keeps the buffers for it.
-                buffers: dict[str, SnapshotBuffer] = {}
+                buffers: list[SnapshotBuffer] = []
                 stack.callback(buffers.clear)
                 views, fenced, uses = self._prepare(flat, adapters, buffers)
             except Exception as error:
@@ -349,7 +358,7 @@ class Checkpointer:
         self,
         flat: FlatState,
         adapters: tuple[TrainingFramework, ...],
-        buffers: dict[str, SnapshotBuffer],
+        buffers: list[SnapshotBuffer],
     ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
         """Returns the tensors' views, which of them are fenced, and how to use each device.
 
@@ -364,13 +373,13 @@ class Checkpointer:
         uses: list[_DeviceUse] = []
         for device, adapter in owners.items():
             stream = adapter.streams.current_stream(device)
-            wanted = views.snapshot_bytes(stream.device)
+            take = functools.partial(_take_buffer, adapter, device, buffers)
+            if self._incremental:  # Only the save knows how much it will copy.
+                uses.append((stream, take))
+                continue
             # A rank's part of the state has to fit in the budget, or the buffer would go unused.
             fits = self._budget is None or views.nbytes <= self._budget * self._ranks
-            if fits and (buffer := adapter.snapshot_buffer(device, wanted)):
-                buffers[device] = buffer
-                del buffer  # a traceback would keep it
-            uses.append((stream, buffers[device][:3] if device in buffers else None))
+            uses.append((stream, take(views.snapshot_bytes(stream.device)) if fits else None))
         is_fenced = [id(tensor) in fenced or id(tensor) in flat.constant for tensor in tensors]
         for index in merge_overlapping(flat, views):
             is_fenced[index] = False
@@ -436,6 +445,17 @@ class _TrainerFolder(Checkpointer):
     """Lets `load` read the directory of a Hugging Face Trainer."""
 
     _FORMAT = _native.DirectoryFormat.hugging_face
+
+
+def _take_buffer(
+    adapter: TrainingFramework, device: str, buffers: list[SnapshotBuffer], wanted: int
+) -> _BufferFields:
+    """Takes device memory for a snapshot, if some is spare, and adds it to `buffers`."""
+    buffer = adapter.snapshot_buffer(device, wanted)
+    if buffer is None:
+        return None
+    buffers.append(buffer)
+    return buffer[:3]
 
 
 def _watch_steps() -> tuple[TrainingFramework, ...]:

@@ -17,12 +17,19 @@ class SaveStats:
         blocked_seconds: How long this rank's host waited, in `save` and before the next optimizer
             step. That includes a wait for the previous save.
         seconds: The time from the call to `save` until the commit.
+        reused_bytes: How much of `bytes` an incremental save took from earlier steps.
     """
 
     step: int
     bytes: int
     blocked_seconds: float
     seconds: float
+    reused_bytes: int = 0
+
+    @property
+    def written_bytes(self) -> int:
+        """The rest of `bytes`, which the save wrote."""
+        return self.bytes - self.reused_bytes
 
 
 class SaveTask(Task[Path]):
@@ -40,6 +47,6 @@ class SaveTask(Task[Path]):
     def stats(self) -> SaveStats:
         """Blocks until the commit, and returns the save's size and times, or raises its failure."""
         self.wait()
-        size, blocked, seconds = self._stats.figures()
+        size, blocked, seconds, reused = self._stats.figures()
         # A small save can commit before the call has returned.
-        return SaveStats(self._step, size, blocked, max(seconds, blocked))
+        return SaveStats(self._step, size, blocked, max(seconds, blocked), reused)

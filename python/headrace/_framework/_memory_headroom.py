@@ -50,4 +50,4 @@ def plan_request(
         return Request(wanted, False)
     if largest > cached * _WORTHWHILE_GROWTH:
         return Request(largest, True)
-    return Request(cached, False)
+    return Request(min(cached, wanted), False)

@@ -33,16 +33,21 @@ def run(arguments: argparse.Namespace) -> CommandResult:
     for _ in range(ATTEMPTS):
         warnings: list[str] = []
         found, foreign = find_with_foreign(arguments.path, None, warnings)
-        listed = [*map(foreign_report, foreign), *filter(None, map(_describe, found))]
+        ours = list(filter(None, map(_describe, found)))
+        listed = [*map(foreign_report, foreign), *ours]
         if listed:
             break
     else:
         raise deleted_too_fast(arguments.path)
     warnings += [each["problem"] for each in listed if "problem" in each]
     warnings += notes_beside(found, arguments.path)
-    lines = table(map(_row, listed), ["step", "size", "ranks", "saved", "folder", "metrics"])
+    lines = list(table(map(_row, listed), ["step", "size", "ranks", "saved", "folder", "metrics"]))
+    total = sum(each.get("bytes", 0) for each in listed)
+    stored = total - _count_shared(ours)
+    if stored < total:
+        lines.append(f"The steps share files, so together they take {size_text(stored)}.")
     status = worst_of(each["state"] for each in listed)
-    return CommandResult({"checkpoints": listed}, lines, status, warnings)
+    return CommandResult({"checkpoints": listed, "stored_bytes": stored}, lines, status, warnings)
 
 
 def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
@@ -51,7 +56,7 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
     if isinstance(found.summary, Error):
         return place | {"state": state_after(found.summary), "problem": message_of(found.summary)}
     try:
-        size = _bytes_in(found.folder)
+        size, linked = _sizes_in(found.folder)
         saved = datetime.fromtimestamp((found.folder / "manifest.json").stat().st_mtime)
     except FileNotFoundError:
         _native.CachedLookups.renew()
@@ -64,16 +69,32 @@ def _describe(found: CheckpointInfo) -> dict[str, Any] | None:
         "pinned": _native.has_pin(found.folder),
         "nan": found.summary.nan or None,
         "bytes": size,
+        "shared_bytes": linked,  # `_count_shared` makes a number of it.
         "saved": saved.astimezone().isoformat(timespec="seconds"),
     }
 
 
-def _bytes_in(folder: Path) -> int:
+def _sizes_in(folder: Path) -> tuple[int, dict[tuple[int, int], int]]:
+    """Returns the size of all files, and that of each file with several names, by its inode."""
     if is_url(folder):
-        return sum(each.stat().st_size for each in folder.rglob("*"))
+        return sum(each.stat().st_size for each in folder.rglob("*")), {}
     # Strings take half the time of `Path` objects.
     paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
-    return sum(map(os.path.getsize, filter(os.path.isfile, paths)))
+    files = list(map(os.stat, filter(os.path.isfile, paths)))
+    linked = {(each.st_dev, each.st_ino): each.st_size for each in files if each.st_nlink > 1}
+    return sum(each.st_size for each in files), linked
+
+
+def _count_shared(reports: list[dict[str, Any]]) -> int:
+    """Sums each step's shared files, and returns the bytes that the steps' sizes count again."""
+    seen: dict[tuple[int, int], int] = {}
+    total = 0
+    for report in reports:
+        if (linked := report.get("shared_bytes")) is not None:
+            seen |= linked
+            report["shared_bytes"] = sum(linked.values())
+            total += report["shared_bytes"]
+    return total - sum(seen.values())
 
 
 def _row(report: dict[str, Any]) -> list[object]:

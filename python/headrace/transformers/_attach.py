@@ -22,6 +22,7 @@ def attach(
     save_when_ready: bool = False,
     memory_budget: int | None = None,
     snapshot: Literal["auto", "fenced"] = "auto",
+    incremental: bool = False,
 ) -> T:
     """Makes a trainer write its checkpoints while training goes on, and returns it.
 
@@ -33,10 +34,15 @@ def attach(
             often as the disk allows.
         memory_budget: As for `Checkpointer`.
         snapshot: As for `Checkpointer`.
+        incremental: As for `Checkpointer`.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise UsageError(f"attach takes an instance of transformers.Trainer, not {trainer!r}")
-    options: dict[str, Any] = {"memory_budget": memory_budget, "snapshot": snapshot}
+    options: dict[str, Any] = {
+        "memory_budget": memory_budget,
+        "snapshot": snapshot,
+        "incremental": incremental,
+    }
     Checkpointer(".", **options)  # This checks the options before any save.
     if save_when_ready and (trainer.args.save_total_limit or 0) < 1:
         raise UsageError("save_when_ready would fill the disk without a save_total_limit")
@@ -78,9 +84,14 @@ class Trainer(transformers.Trainer):
         save_when_ready: bool = False,
         memory_budget: int | None = None,
         snapshot: Literal["auto", "fenced"] = "auto",
+        incremental: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         attach(
-            self, save_when_ready=save_when_ready, memory_budget=memory_budget, snapshot=snapshot
+            self,
+            save_when_ready=save_when_ready,
+            memory_budget=memory_budget,
+            snapshot=snapshot,
+            incremental=incremental,
         )

@@ -60,6 +60,8 @@ struct FileRecord {
   std::vector<std::uint64_t> checksums{};  // One for each chunk of the data.
   // If this is set, the checksums are at this offset in the data of the metadata file instead.
   std::optional<std::uint64_t> checksums_at{};
+  // An incremental save took the file from an earlier step. The manifest does not store this.
+  bool is_reused = false;
 
   [[nodiscard]] std::uint64_t chunks() const noexcept {
     return (data_bytes + chunk_bytes - 1) / chunk_bytes;
@@ -67,7 +69,7 @@ struct FileRecord {
 
   static auto fields(auto& self) {
     return std::tie(self.name, self.header_bytes, self.header_checksum, self.data_bytes,
-                    self.chunk_bytes, self.checksums);
+                    self.chunk_bytes, self.checksums, self.is_reused);
   }
 };
 

@@ -17,8 +17,8 @@ static_assert(std::endian::native == std::endian::little, "safetensors is little
 
 constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 // Some loaders refuse a file without `format`.
-constexpr std::string_view opening = R"({"__metadata__":{"format":"pt","writer":"headrace"})";
-constexpr std::string_view exported_opening = R"({"__metadata__":{"format":"pt"})";
+constexpr std::string_view opening = R"({"__metadata__":{"format":"pt","writer":"headrace")";
+constexpr std::string_view exported_opening = R"({"__metadata__":{"format":"pt")";
 
 // The format lacks these dtypes, so the header describes them by their components.
 std::pair<std::string_view, Dims> as_stored(DType dtype, Dims shape) {
@@ -40,8 +40,10 @@ bool SafetensorsHeader::is_ours(std::string_view start) {
   return start.size() > length_bytes && start.substr(length_bytes).starts_with(opening);
 }
 
-SafetensorsHeader::SafetensorsHeader(Use use) : bytes_(length_bytes, '\0') {
+SafetensorsHeader::SafetensorsHeader(Use use, std::string_view metadata)
+    : bytes_(length_bytes, '\0') {
   bytes_ += use == Use::exported ? exported_opening : opening;
+  bytes_.append(metadata) += '}';
 }
 
 void SafetensorsHeader::add(const std::string& key, const Tensor& tensor) {

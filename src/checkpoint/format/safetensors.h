@@ -29,7 +29,8 @@ class SafetensorsHeader {
   // An exported file does not name headrace as its writer, so that its folder is not taken for a
   // checkpoint.
   enum class Use : std::uint8_t { checkpoint, exported };
-  explicit SafetensorsHeader(Use use = Use::checkpoint);
+  // `metadata` is JSON text for more members of `__metadata__`, each after a comma.
+  explicit SafetensorsHeader(Use use = Use::checkpoint, std::string_view metadata = {});
 
   // Tensors lie end to end, in the order in which they are added.
   void add(const std::string& key, const Tensor& tensor);

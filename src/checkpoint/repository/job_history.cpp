@@ -96,6 +96,11 @@ void JobHistory::adopt_load(std::int64_t step) {
   loads_.clear();
 }
 
+History JobHistory::parent() const {
+  const std::scoped_lock lock(mutex_);
+  return parent_;
+}
+
 bool JobHistory::needs_parent_check() const {
   const std::scoped_lock lock(mutex_);
   return !parent_is_own_ || !loads_.empty();

@@ -30,6 +30,8 @@ class JobHistory {
   void loaded(ReadCheckpoint reading);
   void found_damaged(const CheckpointId& id);
 
+  // Returns the history that the next commit continues, as of the latest `check_save`.
+  [[nodiscard]] History parent() const;
   // Returns whether the job has yet to commit, or has read a checkpoint since it did. Only
   // `check_save` can then tell what its next save continues.
   [[nodiscard]] bool needs_parent_check() const;

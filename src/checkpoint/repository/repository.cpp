@@ -114,6 +114,27 @@ void Repository::publish(const Path& temporary, std::int64_t step, std::string_v
   folders_->commit(temporary, step);
 }
 
+std::vector<std::int64_t> Repository::expiring_with(std::int64_t step, const Metrics& metrics,
+                                                    const CommitOptions& options) {
+  const History parent = history_.parent();
+  const auto& keep = retention_.keep;
+  if (parent.empty() || !keep || keep->last > (retention_.limits_all_folders ? 2 : 1)) return {};
+
+  std::vector<StepInfo> listed = catalog_.list();
+  const auto head =
+      std::make_shared<const StepMetadata>(StepMetadata{.step = step,
+                                                        .sequence = newest_sequence(listed) + 1,
+                                                        .metrics = metrics,
+                                                        .branch = parent.back().branch,
+                                                        .continues = parent});
+  std::erase_if(listed, [&](const StepInfo& each) { return each.step == step; });
+  listed.push_back({step, path_of(step), head});
+  PendingWarnings ignored;  // The commit gives them.
+  auto expiring = retention_.expired(listed, *head, options.protected_step, ignored);
+  std::erase_if(expiring, [&](std::int64_t each) { return has_pin(path_of(each)); });
+  return expiring;
+}
+
 // Warns that the parameters of `head` have NaN, and throws if it would replace the last step
 // without any.
 void Repository::guard_last_good(const StepMetadata& head, const std::vector<StepInfo>& listed) {

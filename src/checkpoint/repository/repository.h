@@ -42,6 +42,10 @@ class Repository {
   // Takes the lock, and refuses a save for any reason that is cheap to check. The commit checks
   // again. A first save that is refused leaves the directory unlocked.
   void check_save(std::int64_t step, const CommitOptions& options);
+  // Straight after `check_save`, returns the steps that the commit will delete if no parameter has
+  // NaN. It saves itself the listing, and returns none, if the newest step is sure to stay.
+  std::vector<std::int64_t> expiring_with(std::int64_t step, const Metrics& metrics,
+                                          const CommitOptions& options);
   // Returns a new temporary folder for the step's files.
   Path begin(std::int64_t step) { return folders_->begin(step); }
   // Adds the manifest to the synced files in `temporary`, and commits the folder as that step.

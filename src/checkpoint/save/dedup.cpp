@@ -20,6 +20,7 @@ constexpr std::uint64_t bytes_for_a_writer = 256 << 20;
 struct UniqueValue {
   std::uint64_t bytes;
   bool has_several_holders = false;
+  bool is_claimed = false;
   // The holders that may write it. Each is a rank and an index into that rank's replicas.
   std::vector<std::pair<std::size_t, std::size_t>> holders{};
 };
@@ -57,20 +58,25 @@ std::vector<std::string> assign_writers(std::vector<std::string> messages) {
                                        : numbers.try_emplace({name, content}, next).first->second;
       UniqueValue& value = number == next ? values.emplace_back(bytes) : values[number];
       value.has_several_holders = number != next;
-      if (number == next || bytes >= smallest_spread_bytes) value.holders.emplace_back(rank, i);
+      if (std::ranges::binary_search(own.claimed, i)) {
+        if (!std::exchange(value.is_claimed, true)) value.holders.clear();
+        value.holders.emplace_back(rank, i);
+      } else if (!value.is_claimed && (number == next || bytes >= smallest_spread_bytes)) {
+        value.holders.emplace_back(rank, i);
+      }
       assignments[rank][i].value_id = number;
       held += bytes;
     }
     most_held = std::max(most_held, held);
   }
 
-  // Values with one holder are assigned first. The others follow from the largest down, and each
-  // goes to the holder that has the least to write.
+  // Values with one holder, or a claim, are assigned first. The others follow from the largest
+  // down, and each goes to the holder that has the least to write.
   std::ranges::stable_sort(values, std::greater(), [](const UniqueValue& each) {
-    return std::pair(!each.has_several_holders, each.bytes);
+    return std::pair(!each.has_several_holders || each.is_claimed, each.bytes);
   });
   const std::size_t writers = std::max<std::size_t>(fewest_writers, most_held / bytes_for_a_writer);
-  for (const auto& [bytes, has_several_holders, holders] : values) {
+  for (const auto& [bytes, has_several_holders, is_claimed, holders] : values) {
     const auto candidates = std::span(holders).first(std::min(writers, holders.size()));
     const auto [rank, index] =
         std::ranges::min(candidates, {}, [&](const auto& holder) { return loads[holder.first]; });

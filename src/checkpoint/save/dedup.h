@@ -22,8 +22,11 @@ struct ReplicaId {
 struct RankReplicas {
   std::uint64_t other_bytes = 0;  // The bytes that only this rank can write.
   std::vector<ReplicaId> shared;
+  // The indices, in rising order, of those that this rank wrote or reused in the last incremental
+  // save. They stay with it, since only it can reuse them.
+  std::vector<std::uint32_t> claimed{};
 
-  static auto fields(auto& self) { return std::tie(self.other_bytes, self.shared); }
+  static auto fields(auto& self) { return std::tie(self.other_bytes, self.shared, self.claimed); }
 };
 
 struct WriteAssignment {

@@ -23,7 +23,8 @@ void FileSetWriter::start(const Path& folder, const Task& made,
 
 void FileSetWriter::open_files(const Path& folder) {
   for (const FileLayout& file : stager.plan().files()) {
-    SafetensorsHeader builder;
+    SafetensorsHeader builder(SafetensorsHeader::Use::checkpoint,
+                              header_metadata.empty() ? "" : header_metadata[records_.size()]);
     for (const WriteItem* item : file.tensors) builder.add(item->key, item->tensor);
     const std::string header = std::move(builder).finish();
     records_.push_back({file.name, header.size(),

@@ -35,6 +35,8 @@ class FileSetWriter {
   void close_files() { take_files(); }
 
   Stager stager;
+  // What each file adds to the `__metadata__` of its header, if any does. Set it before `start`.
+  std::vector<std::string> header_metadata;
 
  private:
   void open_files(const Path& folder);

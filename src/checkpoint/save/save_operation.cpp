@@ -18,9 +18,6 @@
 namespace headrace {
 namespace {
 
-// A smaller file is written too soon to be worth one more to create and to sync.
-constexpr std::size_t smallest_split_bytes = 256 << 20;
-
 struct TemporaryPath {
   std::string root;
   std::string folder;  // Relative to `root`.
@@ -32,8 +29,9 @@ struct TemporaryPath {
 struct CommitReport {
   std::int64_t sequence = 0;
   std::uint64_t bytes = 0;
+  std::uint64_t reused_bytes = 0;
 
-  static auto fields(auto& self) { return std::tie(self.sequence, self.bytes); }
+  static auto fields(auto& self) { return std::tie(self.sequence, self.bytes, self.reused_bytes); }
 };
 
 void wait_until_visible(const Path& root, const TemporaryPath& made,
@@ -52,14 +50,14 @@ void wait_until_visible(const Path& root, const TemporaryPath& made,
 }  // namespace
 
 void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan,
-                          bool alone) {
+                          bool alone, bool is_incremental) {
   for (const auto& [name, content] : files) {
     if (!is_plain_file_name(name)) {
       fail(Kind::invalid, "'", name,
            "' in `files` is not a plain file name; give a name without a folder");
     }
     if (name == manifest_name || (!alone && name == metadata_file_name) ||
-        plan.may_name_a_file(name)) {
+        plan.may_name_a_file(name) || (is_incremental && PartName::of(name))) {
       fail(Kind::invalid, "'", name,
            "' in `files` is a name that the checkpoint itself needs; choose another");
     }
@@ -72,10 +70,7 @@ SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given
   if (!save_options_.stats) save_options_.stats = std::make_shared<SaveStats>();
   prepare_to_read(plan, save_options_.devices);
   if (context.coordinator.size() == 1) {
-    if (const auto& parallelism = context.resources.parallelism; parallelism.needs_several_files)
-      plan.spread_over(parallelism.writers, smallest_split_bytes, save_options_.files);
-    unique_writer_.emplace(std::move(plan), save_options_.devices, context.options,
-                           context.resources);
+    unique_writer_.emplace(std::move(plan), FileSet::unique, writer_context(), std::nullopt);
     return;
   }
   replicas_.emplace(full_plan_.emplace(std::move(plan)), save_options_.devices,
@@ -84,12 +79,17 @@ SaveOperation::SaveOperation(std::int64_t step, SavePlan plan, SaveOptions given
   for (const WriteItem& item : full_plan_->items()) {
     if (item.sole && item.tensor.bytes() > 0) sole.push_back(item.index);
   }
-  unique_writer_.emplace(
-      full_plan_->subset(sole, context.coordinator.rank(), "", full_plan_->owners()),
-      save_options_.devices, context.options, context.resources, 0);
+  const std::string suffix = SavePlan::rank_suffix(context.coordinator.rank(), false);
+  unique_writer_.emplace(full_plan_->subset(sole, suffix, full_plan_->owners()), FileSet::unique,
+                         writer_context(), 0);
   // No replicated tensor will be read from the caller's memory, so the full plan drops its
   // references. They would otherwise keep the write guards in place after the fence.
   if (replicas_->deadline() == CopyDeadline::any_time) full_plan_->take_owners();
+}
+
+StateWriter::Context SaveOperation::writer_context() const {
+  return {context_.options, context_.resources, save_options_, context_.reuse,
+          context_.coordinator.size()};
 }
 
 std::string SaveOperation::call() const { return text("the save of step ", step_); }
@@ -130,7 +130,9 @@ SaveOperation::Tasks SaveOperation::start() {
     if (self->retention_failure_) std::rethrow_exception(self->retention_failure_);
   };
   const auto finish = [self] {
-    self->finish_save();
+    const auto failure = attempt([&] { self->finish_save(); });
+    self->record_for_reuse(!failure);
+    if (failure) std::rethrow_exception(failure);
     self->stats().seconds = SaveStats::since(self->stats().start);
   };
   const Task committed = submit(resources.committer, {.run = finish, .name = "finish save"});
@@ -138,9 +140,32 @@ SaveOperation::Tasks SaveOperation::start() {
   return {committed, submit(resources.committer, {.run = clean_up, .name = "delete old files"})};
 }
 
+void SaveOperation::record_for_reuse(bool is_committed) {
+  if (context_.reuse == nullptr) return;
+  unique_writer_->record(is_committed);
+  if (replica_writer_) replica_writer_->record(is_committed);
+  if (is_committed) context_.reuse->end_save();
+}
+
+std::vector<std::uint32_t> SaveOperation::claimed_replicas() const {
+  std::vector<std::uint32_t> claimed;
+  if (context_.reuse == nullptr) return claimed;
+  const auto& known = context_.reuse->of(FileSet::shared).tensors;
+  const std::string suffix = SavePlan::rank_suffix(context_.coordinator.rank(), true);
+  for (std::uint32_t i = 0; const std::size_t index : replicas_->indices()) {
+    const WriteItem& item = full_plan_->items()[index];
+    const std::string stem = std::string(full_plan_->files()[item.file].stem()) + suffix;
+    if (known.contains(identity_of(stem, item))) claimed.push_back(i);
+    ++i;
+  }
+  return claimed;
+}
+
 void SaveOperation::assign_replicas() {
   const auto request = [this] {
-    return wire::encode(replicas_->replica_ids(*full_plan_, save_options_.files));
+    RankReplicas own = replicas_->replica_ids(*full_plan_, save_options_.files);
+    own.claimed = claimed_replicas();
+    return wire::encode(own);
   };
   assignments_ = wire::decode<std::vector<WriteAssignment>>(
       context_.coordinator.gather_scatter(call(), request, assign_writers));
@@ -165,10 +190,9 @@ void SaveOperation::start_replica_writes() {
       if (item.sole && item.tensor.device == use.stream.device()) deduct(item.tensor, use);
     }
   }
-  replica_writer_.emplace(
-      full_plan_->subset(share, context_.coordinator.rank(), "-shared", std::move(owners)),
-      save_options_.devices, context_.options, context_.resources,
-      unique_writer_->stager.staging_bytes());
+  const std::string suffix = SavePlan::rank_suffix(context_.coordinator.rank(), true);
+  replica_writer_.emplace(full_plan_->subset(share, suffix, std::move(owners)), FileSet::shared,
+                          writer_context(), unique_writer_->staging_bytes());
   replica_writer_->start(folder_, folder_made_, shared_from_this());
 }
 
@@ -198,24 +222,25 @@ void SaveOperation::make_folder() {
 }
 
 bool SaveOperation::fence_ready(std::chrono::nanoseconds timeout) const {
-  if (!unique_writer_->stager.fence_ready(timeout)) return false;
+  if (!unique_writer_->fence_ready(timeout)) return false;
   if (!replicas_ || replicas_->deadline() == CopyDeadline::any_time) return true;
   return replica_writes_started_.settle_for(timeout) &&
-         (!replica_writer_ || replica_writer_->stager.fence_ready(timeout));
+         (!replica_writer_ || replica_writer_->fence_ready(timeout));
 }
 
 void SaveOperation::fence(std::span<const Stream> streams) {
-  unique_writer_->stager.fence(streams);
+  unique_writer_->fence(streams);
   if (!replicas_ || replicas_->deadline() == CopyDeadline::any_time) return;
   stall_host(replica_writes_started_, fence_stall);
-  if (replica_writer_) replica_writer_->stager.fence(streams);
+  if (replica_writer_) replica_writer_->fence(streams);
 }
 
 FileRecord SaveOperation::write_attachment(const std::string& name,
                                            const std::string& content) const {
   const timeline::Span span("write attachment", content.size());
   storage_for(folder_).write_file(folder_ / name, content);
-  return record_of(name, content, 0, unique_writer_->stager.chunk_bytes());
+  return record_of(name, content, 0,
+                   std::min(context_.resources.staging.host_block_bytes(), usual_chunk_bytes));
 }
 
 std::vector<FileRecord> SaveOperation::write_attachments() const {
@@ -242,21 +267,21 @@ Parts SaveOperation::finish_files() {
 
   WriteResult result;
   for (const auto& [name, value] : save_options_.metrics) result.metrics.push_back({name, value});
-  const SavePlan& whole = full_plan_ ? *full_plan_ : unique_writer_->stager.plan();
+  const SavePlan& whole = full_plan_ ? *full_plan_ : unique_writer_->plan();
   std::vector<PiecePlace> places(whole.items().size());
   for (std::size_t i = 0; replicas_ && i < replicas_->indices().size(); ++i) {
     places[replicas_->indices()[i]].value_id = assignments_[i].value_id;
   }
-  for (std::optional<FileSetWriter>* batch : {&unique_writer_, &replica_writer_}) {
-    if (!*batch) continue;
-    for (const WriteItem& item : (*batch)->stager.plan().items()) {
-      PiecePlace& place = places[item.index];
-      place.file = result.files.size() + item.file;
-      place.offset = item.begin;
+  for (std::optional<StateWriter>* writer : {&unique_writer_, &replica_writer_}) {
+    if (!*writer) continue;
+    auto [files, written, nan] = (*writer)->finish();
+    for (const auto& [index, file, offset] : written) {
+      PiecePlace& place = places[index];
+      place.file = result.files.size() + file;
+      place.offset = offset;
       if (place.value_id >= 0) result.values.push_back(place);
     }
-    std::ranges::move((*batch)->finish(), std::back_inserter(result.files));
-    const auto nan = (*batch)->stager.first_with_nan();
+    std::ranges::move(files, std::back_inserter(result.files));
     if (nan && result.nan.empty()) result.nan = whole.path_of(*nan);
   }
   std::ranges::move(write_attachments(), std::back_inserter(result.files));
@@ -291,12 +316,14 @@ void SaveOperation::finish_save() {
   const auto decide = [&](std::vector<std::string> requests) {
     reports.receive(std::move(requests));
     commit_on_rank_zero(merge(reports));
-    return std::vector(static_cast<std::size_t>(reports.ranks()),
-                       wire::encode(CommitReport{*committed_, stats().bytes}));
+    return std::vector(
+        static_cast<std::size_t>(reports.ranks()),
+        wire::encode(CommitReport{*committed_, stats().bytes, stats().reused_bytes}));
   };
   const auto report =
       wire::decode<CommitReport>(context_.coordinator.gather_scatter(call(), request, decide));
   stats().bytes = report.bytes;
+  stats().reused_bytes = report.reused_bytes;
   context_.tier != nullptr ? commit_in_tier() : wait_for_visible_commit(report.sequence);
 }
 
@@ -340,11 +367,17 @@ void SaveOperation::commit_on_rank_zero(Manifest manifest) {
   if (save_options_.commit.late_files) add_late_files(manifest);
   const bool is_for_hugging_face =
       context_.options.format == DirectoryFormat::hugging_face ||
-      std::ranges::count(manifest.files, "config.json", &FileRecord::name) > 0;
+      std::ranges::count(manifest.files, "config.json", &FileRecord::name) > 0 ||
+      // Without the index, a loader that is given a config would not find a model that is in parts.
+      std::ranges::any_of(manifest.files, [](const FileRecord& each) {
+        return each.name.starts_with("model.part");
+      });
   if (const auto index = is_for_hugging_face ? weight_index(manifest) : std::nullopt)
     manifest.files.push_back(write_attachment(weight_index_name, *index));
-  for (const FileRecord& file : manifest.files)
+  for (const FileRecord& file : manifest.files) {
     stats().bytes += file.header_bytes + file.data_bytes;
+    if (file.is_reused) stats().reused_bytes += file.header_bytes + file.data_bytes;
+  }
   if (context_.tier != nullptr) {
     committed_ = context_.tier->place(std::move(manifest));
     return;

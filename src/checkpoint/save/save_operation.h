@@ -12,10 +12,10 @@
 
 #include "checkpoint/coordinator/coordinator.h"
 #include "checkpoint/repository/repository.h"
-#include "checkpoint/save/file_set_writer.h"
 #include "checkpoint/save/replica_set.h"
 #include "checkpoint/save/save_resources.h"
 #include "checkpoint/save/save_tier.h"
+#include "checkpoint/save/state_writer.h"
 #include "checkpoint/save/write_result.h"
 #include "checkpoint/signals/signals.h"
 #include "headrace/checkpointer.h"
@@ -33,8 +33,9 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
     Repository& repository;  // Only rank 0 changes it.
     const CheckpointerOptions& options;
     SaveResources& resources;
-    Coordinator& coordinator;  // Only background threads use it.
-    SaveTier* tier = nullptr;  // If this is set, the save commits there instead.
+    Coordinator& coordinator;       // Only background threads use it.
+    SaveTier* tier = nullptr;       // If this is set, the save commits there instead.
+    ReuseHistory* reuse = nullptr;  // This is null unless the save is incremental.
   };
 
   struct Tasks {
@@ -53,6 +54,7 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   void fence(std::span<const Stream> streams);
   [[nodiscard]] bool fence_ready(std::chrono::nanoseconds timeout) const;
 
+  [[nodiscard]] const SaveOptions& options() const noexcept { return save_options_; }
   [[nodiscard]] SaveStats& stats() const noexcept { return *save_options_.stats; }
 
  private:
@@ -62,7 +64,10 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   void make_folder();
   void finish_save();
 
+  [[nodiscard]] StateWriter::Context writer_context() const;
+  [[nodiscard]] std::vector<std::uint32_t> claimed_replicas() const;
   void start_replica_writes();
+  void record_for_reuse(bool is_committed);
   [[nodiscard]] Parts finish_files();
   [[nodiscard]] FileRecord write_attachment(const std::string& name,
                                             const std::string& content) const;
@@ -79,13 +84,13 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
   // SIGTERM is delayed from `start` until the last op has ended.
   std::optional<TerminationDelay> termination_delay_;
 
-  std::optional<FileSetWriter> unique_writer_;
+  std::optional<StateWriter> unique_writer_;
   // A save on several ranks also has the plan of the whole state, and the tensors that other ranks
   // may hold too.
   std::optional<SavePlan> full_plan_;
   std::optional<ReplicaSet> replicas_;
   std::vector<WriteAssignment> assignments_;
-  std::optional<FileSetWriter> replica_writer_;
+  std::optional<StateWriter> replica_writer_;
   Task replicas_assigned_;
   Task replica_writes_started_;
   // A failure on the caller's thread.
@@ -100,6 +105,6 @@ class SaveOperation : public std::enable_shared_from_this<SaveOperation> {
 
 // Throws if an attached file's name is not plain, or is one that the checkpoint needs.
 void validate_attachments(const std::map<std::string, std::string>& files, const SavePlan& plan,
-                          bool alone);
+                          bool alone, bool is_incremental);
 
 }  // namespace headrace

@@ -261,21 +261,37 @@ std::vector<FileRange> SavePlan::ranges(std::size_t chunk_bytes, std::size_t blo
   return ranges;
 }
 
-SavePlan SavePlan::subset(std::span<const std::size_t> indices, int rank, std::string_view suffix,
+std::string_view FileLayout::stem() const {
+  return std::string_view(name).substr(0, name.size() - safetensors_suffix.size());
+}
+
+std::string SavePlan::rank_suffix(int rank, bool is_shared) {
+  return text(rank_infix, rank, is_shared ? "-shared" : "");
+}
+
+SavePlan SavePlan::select(std::span<const Selection> files, Owners owners) const {
+  SavePlan chosen;
+  chosen.owners_ = std::move(owners);
+  for (const auto& [name, positions] : files) {
+    for (const std::size_t position : positions)
+      chosen.items_.emplace_back(items_[position]).file = chosen.files_.size();
+    chosen.files_.push_back({name});
+  }
+  return chosen;
+}
+
+SavePlan SavePlan::subset(std::span<const std::size_t> indices, std::string_view suffix,
                           Owners owners) const {
   SavePlan part;
   part.owners_ = std::move(owners);
   std::vector<std::string> stems;
   stems.reserve(files_.size());
-  for (const FileLayout& file : files_) {
-    stems.push_back(text(file.name.substr(0, file.name.size() - safetensors_suffix.size()),
-                         rank_infix, rank, suffix));
-  }
+  for (const FileLayout& file : files_) stems.push_back(text(file.stem(), suffix));
   for (const std::size_t index : indices) {
     WriteItem& item = part.items_.emplace_back(items_[index]);
     item.file = part.file_named(stems[item.file]);
   }
-  if (rank == 0 && suffix.empty() && items_.empty()) part.file_named(stems.front());
+  if (items_.empty() && suffix == rank_suffix(0, false)) part.file_named(stems.front());
   return part;
 }
 

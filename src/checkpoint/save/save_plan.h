@@ -49,6 +49,9 @@ struct FileLayout {
   std::string name;
   std::vector<const WriteItem*> tensors{};  // In order of offset.
   std::size_t bytes = 0;
+
+  // Returns the name without its suffix.
+  [[nodiscard]] std::string_view stem() const;
 };
 
 // A run of whole chunks of one file's data. One staging block holds one range.
@@ -78,10 +81,20 @@ class SavePlan {
   // no other rank takes part. Otherwise each rank writes only subsets of its plan.
   SavePlan(State state, bool alone);
 
-  // Returns a plan for some of the tensors, in files whose names have the rank and the suffix. That
-  // plan has no entries.
-  [[nodiscard]] SavePlan subset(std::span<const std::size_t> indices, int rank,
-                                std::string_view suffix, Owners owners) const;
+  // Returns a plan for some of the tensors, in files whose stems end with `suffix`. That plan has
+  // no entries.
+  [[nodiscard]] SavePlan subset(std::span<const std::size_t> indices, std::string_view suffix,
+                                Owners owners) const;
+  // Returns that suffix for a rank's own tensors, or for its share of those that others hold too.
+  static std::string rank_suffix(int rank, bool is_shared);
+
+  struct Selection {
+    std::string name;
+    std::vector<std::size_t> positions{};  // In `items`.
+  };
+  // Returns a plan with just these files, and no entries.
+  [[nodiscard]] SavePlan select(std::span<const Selection> files, Owners owners) const;
+
   [[nodiscard]] bool may_name_a_file(std::string_view name) const;
 
   // Returns the name that messages use for a tensor, such as "model.0.weight".
@@ -100,6 +113,8 @@ class SavePlan {
   // name of an attached file. model.safetensors stays whole, since other tools open it by name.
   void spread_over(std::size_t writers, std::size_t smallest_bytes,
                    const std::map<std::string, std::string>& attached);
+  // Makes `ranges` alternate between the files as they are.
+  void alternate_between_files() noexcept { is_spread_ = true; }
 
   // Sets the offsets. Tensors that are copied at the call are placed together, so that few chunks
   // also hold other tensors.

@@ -14,7 +14,6 @@
 namespace headrace {
 namespace {
 
-constexpr std::size_t usual_chunk_bytes = 1 << 20;
 // Below this size, waking other threads takes longer than the copy.
 constexpr std::size_t parallel_bytes = 16 << 20;
 
@@ -43,6 +42,12 @@ void prepare_to_read(const SavePlan& plan, std::span<const DeviceUse> uses) {
     }
   }
   for (const Task& writer : conflicts(std::move(all), {})) writer.wait();
+}
+
+void check_guard(const WriteItem& item) {
+  if (item.guard == nullptr || item.guard->is_intact()) return;
+  fail(Kind::torn, "'", item.key, "' lost its write guard while it was being saved, as it does ",
+       "to torch._lazy_clone; wait for the save before such a call");
 }
 
 Stager::Stager(SavePlan plan, std::span<const DeviceUse> uses, const CheckpointerOptions& options,
@@ -192,7 +197,7 @@ void Stager::start(SaveResources& resources, const Sink& sink,
                               [this] {
                                 for (DeviceStager& device : devices_) device.settle();
                                 const Owners dropped = std::exchange(owners_, {});
-                                check_guards();
+                                std::ranges::for_each(plan_.items(), check_guard);
                               },
                           .holds = holds});
 
@@ -203,14 +208,6 @@ void Stager::start(SaveResources& resources, const Sink& sink,
     fence_ = taken_;
   } else if (std::ranges::any_of(devices_, &DeviceStager::needs_fence)) {
     fence_ = queued_;
-  }
-}
-
-void Stager::check_guards() const {
-  for (const WriteItem& item : plan_.items()) {
-    if (item.guard == nullptr || item.guard->is_intact()) continue;
-    fail(Kind::torn, "'", item.key, "' lost its write guard while it was being saved, as it does ",
-         "to torch._lazy_clone; wait for the save before such a call");
   }
 }
 

@@ -20,6 +20,8 @@
 
 namespace headrace {
 
+inline constexpr std::size_t usual_chunk_bytes = 1 << 20;
+
 // A range of a file, and the staging block that holds its bytes.
 struct StagedBlock {
   FileRange range;
@@ -31,6 +33,9 @@ struct StagedBlock {
 // Waits for the library's pending writes to the plan's host tensors. Throws unless `uses` has a
 // stream for each of the plan's devices.
 void prepare_to_read(const SavePlan& plan, std::span<const DeviceUse> uses);
+
+// Throws if a write may have got past the tensor's guard. Call it after the last read.
+void check_guard(const WriteItem& item);
 
 // Copies a state's bytes, as they were when `save` was called, into staging blocks, and checksums
 // them.
@@ -64,7 +69,8 @@ class Stager {
   // block have ended.
   void checksum_device_bytes(const StagedBlock& staged);
 
-  // Blocks until every block has gone to the sink, and frees device memory.
+  // These block until every block has gone to the sink. The second also frees device memory.
+  void await_staged() const { taken_.settle(); }
   void settle();
   // Throws if a copy failed or a tensor changed too early. Call it after every block has been
   // checksummed.
@@ -89,7 +95,6 @@ class Stager {
   void order_ranges();
   void order_for_upload(std::size_t budget, std::optional<std::size_t> other_stager_bytes);
   [[nodiscard]] std::size_t block_bytes_for(const FileRange& range) const;
-  void check_guards() const;
   void stage_all(Queue& queue, const Sink& sink);
   Block acquire_block(const FileRange& range);
   StagedBlock stage(const FileRange& range, Block block);

@@ -38,4 +38,17 @@ void run_block(const gpu::Grid& grid, const gpu::FingerprintSpan* table, std::ui
   gpu::store(piece.sum, sum);
 }
 
+void run_block(const gpu::Grid& grid, const gpu::HashSpan* table, std::uint32_t /*round*/,
+               std::uint32_t tile) {
+  const gpu::HashSpan piece = table[find_piece(table, grid.pieces, tile)];
+  gpu::HashKeys keys;
+  ThreadLoop::each([&](std::uint32_t thread) { keys.fill(thread); });
+  ThreadLoop::each([&](std::uint32_t thread) {
+    const hr_hash share = hash_share(piece, tile - piece.first_tile, thread, keys);
+    const std::uint64_t high = piece.sum + sizeof share.low;
+    gpu::store(piece.sum, gpu::load<std::uint64_t>(piece.sum) + share.low);
+    gpu::store(high, gpu::load<std::uint64_t>(high) + share.high);
+  });
+}
+
 }  // namespace headrace::sim

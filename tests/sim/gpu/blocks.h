@@ -12,6 +12,8 @@ void run_block(const gpu::Grid& grid, const gpu::ContiguousCopy* table, std::uin
                std::uint32_t tile);
 void run_block(const gpu::Grid& grid, const gpu::StridedCopy* table, std::uint32_t round,
                std::uint32_t tile);
+void run_block(const gpu::Grid& grid, const gpu::HashSpan* table, std::uint32_t round,
+               std::uint32_t tile);
 void run_block(const gpu::Grid& grid, const gpu::FingerprintSpan* table, std::uint32_t round,
                std::uint32_t tile);
 

@@ -15,6 +15,7 @@ namespace {
 using gpu::ContiguousCopy;
 using gpu::FingerprintSpan;
 using gpu::Grid;
+using gpu::HashSpan;
 using gpu::StridedCopy;
 
 // These turn a piece's addresses into those where its bytes really are.
@@ -30,6 +31,11 @@ void translate(ContiguousCopy& piece, Claims& claims) {
 
 void translate(FingerprintSpan& piece, Claims& claims) {
   translate(piece.sum, sizeof(std::uint64_t), claims);
+  translate(piece.src, piece.bytes, claims);
+}
+
+void translate(HashSpan& piece, Claims& claims) {
+  translate(piece.sum, sizeof(hr_hash), claims);
   translate(piece.src, piece.bytes, claims);
 }
 
@@ -96,6 +102,7 @@ void queue_kernel(const Launch& launch) {
 Kernel find_kernel(std::string_view name) {
   if (name == ContiguousCopy::kernel) return queue_kernel<ContiguousCopy>;
   if (name == StridedCopy::kernel) return queue_kernel<StridedCopy>;
+  if (name == HashSpan::kernel) return queue_kernel<HashSpan>;
   return name == FingerprintSpan::kernel ? queue_kernel<FingerprintSpan> : nullptr;
 }
 
