@@ -68,16 +68,16 @@ struct StepCopier::Holdings {
   bool has_manifest = false;
   std::size_t file_count = 0;
   std::vector<std::size_t> files{};
-  std::vector<std::uint64_t> bytes{};
+  std::vector<FileRecord> records{};  // These have no checksums.
 
   static auto fields(auto& self) {
-    return std::tie(self.has_manifest, self.file_count, self.files, self.bytes);
+    return std::tie(self.has_manifest, self.file_count, self.files, self.records);
   }
 };
 
 // What one rank is to do.
 struct StepCopier::Share {
-  std::vector<std::size_t> files{};
+  std::vector<FileOrder> files{};
   bool sends_manifest = false;
 
   static auto fields(auto& self) { return std::tie(self.files, self.sends_manifest); }
@@ -150,6 +150,8 @@ StepCopier::CopyOrder StepCopier::decide_order(std::uint64_t save,
   CopyOrder order{state_.backlog.drop_copied(), state_.backlog.size()};
   order.update.unpinned = std::move(moved);
   if (!next) return order;
+  parts_.begin(*next, state_.backlog.listing().stored,
+               {state_.options.keep, state_.options.overwrite});
   order.id = next->summary->id();
   order.root = directory.root();
   order.folder = directory.begin(next->step()).lexically_relative(directory.root());
@@ -197,14 +199,16 @@ StepCopier::Holdings StepCopier::holdings(const CopyOrder& order) const {
   for (std::size_t i = 0; i < manifest.files.size(); ++i) {
     if (!present.contains(manifest.files[i].name)) continue;
     held.files.push_back(i);
-    held.bytes.push_back(manifest.files[i].data_bytes);
+    held.records.push_back(manifest.files[i]);
+    held.records.back().checksums = {};
   }
   return held;
 }
 
 // Gives each file, the largest first, to the rank of its node that has the least to copy.
 std::vector<std::string> StepCopier::share_out(const CopyOrder& order,
-                                               const std::vector<std::string>& reports) const {
+                                               const std::vector<std::string>& reports) {
+  const auto scope = CachedLookups::of_any_age();
   using Load = std::pair<std::uint64_t, std::size_t>;  // A rank's bytes, and the rank.
   std::map<std::size_t, std::set<Load>> nodes;
   for (std::size_t rank = 0; rank < reports.size(); ++rank)
@@ -217,9 +221,12 @@ std::vector<std::string> StepCopier::share_out(const CopyOrder& order,
     const auto held = wire::decode<Holdings>(reports[leader]);
     shares[leader].sends_manifest = held.has_manifest && !file_count;
     if (held.has_manifest) file_count = held.file_count;
-    std::multimap<std::uint64_t, std::size_t, std::greater<>> by_size;
+    std::multimap<std::uint64_t, FileOrder, std::greater<>> by_size;
     for (std::size_t i = 0; i < held.files.size(); ++i) {
-      if (given.insert(held.files[i]).second) by_size.emplace(held.bytes[i], held.files[i]);
+      if (!given.insert(held.files[i]).second) continue;
+      FileOrder file = parts_.order_for(held.files[i], held.records[i]);
+      const bool is_read = file.same.empty() || file.checks_same;
+      by_size.emplace(is_read ? held.records[i].data_bytes : 0, std::move(file));
     }
     for (const auto& [bytes, file] : by_size) {
       const auto [load, rank] = loads.extract(loads.begin()).value();
@@ -253,7 +260,8 @@ void StepCopier::copy(const CopyOrder& order) {
         await_folder_of_rank_zero(temporary, Path(order.root) / order.folder,
                                   state_.options.timeout);
       CheckpointSource source(folder);
-      copy_files(source, share.files, temporary, state_.options.memory_budget);
+      copy_files(source, share.files, root, temporary, state_.options.memory_budget,
+                 state_.directory.warnings());
       storage_for(root).sync_folder(temporary);
     }
     return share.sends_manifest ? read_manifest(*open_step(folder)) : std::string();

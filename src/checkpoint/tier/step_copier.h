@@ -10,6 +10,7 @@
 
 #include "checkpoint/coordinator/coordinator.h"
 #include "checkpoint/tier/backlog.h"
+#include "checkpoint/tier/stored_parts.h"
 #include "headrace/checkpointer.h"
 
 namespace headrace {
@@ -71,13 +72,14 @@ class StepCopier {
   std::vector<std::int64_t> move_pins(const std::set<std::int64_t>& pinned);
   void list_directory();
   [[nodiscard]] std::vector<std::string> share_out(const CopyOrder& order,
-                                                   const std::vector<std::string>& reports) const;
+                                                   const std::vector<std::string>& reports);
   StepMetadata commit(const CopyOrder& order, const std::string& manifest);
 
   TierState& state_;
   Coordinator coordinator_;
   DamageSink damage_;
   Catalog catalog_;
+  StoredParts parts_;
 };
 
 }  // namespace headrace
