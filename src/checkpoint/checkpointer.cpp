@@ -146,10 +146,7 @@ struct Checkpointer::Impl {
   // Lets an incremental job reuse the files of the steps that are where it commits.
   void adopt_files(std::optional<std::int64_t> step) {
     if (!reuse || owner_process.inherited()) return;
-    const auto list_steps = [this] {
-      return tier ? Catalog(tier->path_of(0).parent_path(), repository.names()).list()
-                  : repository.list();
-    };
+    const auto list_steps = [this] { return tier ? tier->list_on_node() : repository.list(); };
     reuse->adopt(list_steps, step, foreground.rank(), foreground.size());
   }
 

@@ -326,6 +326,13 @@ std::vector<StepInfo> LocalTier::list() const {
   return list_with_node(state_.directory, state_.options.local, findings());
 }
 
+std::vector<StepInfo> LocalTier::list_on_node() const {
+  if (is_writer_) return Catalog(state_.node.root(), NameFormat()).list();
+  const DirectoryKey key = DirectoryKey::of(state_.directory.root());
+  if (key.identity.empty()) return {};
+  return Catalog(state_.options.local / key.name / key.identity, NameFormat()).list();
+}
+
 TierReader::Findings LocalTier::findings() const {
   if (owner_process_.inherited()) return {};  // A forked child may not take its parent's mutex.
   const std::scoped_lock lock(findings_mutex_);

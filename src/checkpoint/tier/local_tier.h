@@ -65,6 +65,7 @@ class LocalTier final : public SaveTier {
 
   // These need no other rank. The caller of the last three must keep saves from running.
   [[nodiscard]] std::vector<StepInfo> list() const;
+  [[nodiscard]] std::vector<StepInfo> list_on_node() const;
   [[nodiscard]] Path path_of(std::int64_t step) const { return state_.node.path_of(step); }
   void pin(std::int64_t step);
   void unpin(std::int64_t step);
