@@ -159,7 +159,7 @@ StepCopier::CopyOrder StepCopier::decide_order(std::uint64_t save,
 }
 
 // Pins in the directory those of the steps that it has, and returns them.
-std::vector<std::int64_t> StepCopier::move_pins(const std::set<std::int64_t>& pinned) {
+std::vector<std::int64_t> StepCopier::move_pins(const std::set<std::int64_t>& pinned) const {
   const TierListing listing = pinned.empty() ? TierListing() : state_.backlog.listing();
   std::vector<std::int64_t> moved;
   for (const std::int64_t step : pinned) {

@@ -69,7 +69,7 @@ class StepCopier {
 
   // Only rank 0 calls these.
   CopyOrder decide_order(std::uint64_t save, const std::set<std::int64_t>& pinned);
-  std::vector<std::int64_t> move_pins(const std::set<std::int64_t>& pinned);
+  [[nodiscard]] std::vector<std::int64_t> move_pins(const std::set<std::int64_t>& pinned) const;
   void list_directory();
   [[nodiscard]] std::vector<std::string> share_out(const CopyOrder& order,
                                                    const std::vector<std::string>& reports);

@@ -32,10 +32,11 @@ class TieredFolder final : public Folder {
  public:
   TieredFolder(const Path& directory, const Path& on_node, Path stored,
                std::vector<FileInMemory> received)
-      : path_(on_node.empty() ? (stored.empty() ? directory : stored) : on_node),
+      : path_(stored.empty() ? directory : stored),
         stored_(std::move(stored)),
         received_(std::move(received)) {
     if (on_node.empty()) return;
+    path_ = on_node;
     on_node_ = open_step(on_node);
     for (std::string& name : storage_for(on_node).list(on_node)) names_.insert(std::move(name));
   }
