@@ -81,7 +81,7 @@ TEST(KernelPlan, EachBufferLivesFromBeforeItsUsersUntilAfterThem) {
       };
       kernels[i].reads = {recent()};
       if (random() % 3 == 0) kernels[i].makes = {buffers.size()};
-      users.push_back(std::vector<OpIndex>(kernels[i].makes.size(), i));
+      users.emplace_back(kernels[i].makes.size(), i);
       buffers.push_back({4 + (random() % (4 * mib)), false, random() % 10 == 0});
       kernels[i].writes = {recent()};
     }
