@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import safetensors.torch
 import torch
-from lightning_jobs import BATCHES, Stock, contents, fit, names, snapshot, steps
+from lightning_jobs import BATCHES, Model, Stock, contents, fit, names, snapshot, steps
 from support import assert_same, flip
 
 import headrace as hr
@@ -158,3 +158,13 @@ def test_a_stock_save_of_a_process_without_headrace_is_found(run):
     command = str(raised.value).split("`")[1].replace("NAME", str(run / "last.ckpt"))
     subprocess.run(command.split(), check=True)
     assert hr.lightning.load(run / "last.ckpt") == {"global_step": 9}
+
+
+def test_an_incremental_job_links_to_its_frozen_weights(run):
+    model = Model()
+    model.frozen = torch.nn.Linear(1024, 1024).requires_grad_(False)
+    callback = ModelCheckpoint(run, save_top_k=-1, save_last=True, incremental=True)
+    trainer = fit(callback, model=model, epochs=4)
+    largest = max((run / "last.ckpt").iterdir(), key=lambda file: file.stat().st_size)
+    assert largest.stat().st_nlink > 1
+    assert_same(contents(run / "last.ckpt"), snapshot(trainer))

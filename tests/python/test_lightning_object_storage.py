@@ -52,7 +52,7 @@ def test_a_killed_sharded_job_resumes_exactly_from_the_bucket(s3, tmp_path):
 
 
 def test_the_best_and_last_names_work_as_on_a_disk(s3, monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", None)  # as without s3fs
 
     def trained(epochs):
         callback = ModelCheckpoint(s3, monitor="score", save_top_k=2, save_last=True)

@@ -23,7 +23,8 @@ from headrace.lightning._state import check_hyper_parameters
 class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     """Lightning's callback, saving in the background. It takes over all of its Trainer's saves.
 
-    `memory_budget` and `snapshot` are those of `Checkpointer`; all other arguments are Lightning's.
+    `memory_budget`, `snapshot` and `incremental` are those of `Checkpointer`. All other arguments
+    are Lightning's.
     """
 
     def __init__(
@@ -31,11 +32,16 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         *args: Any,
         memory_budget: int | None = None,
         snapshot: Literal["auto", "fenced"] = "auto",
+        incremental: bool = False,
         **kwargs: Any,
     ) -> None:
         with _compat.callback_files_from(_store.files_of_run):
             super().__init__(*args, **kwargs)
-        self._options: dict[str, Any] = {"memory_budget": memory_budget, "snapshot": snapshot}
+        self._options: dict[str, Any] = {
+            "memory_budget": memory_budget,
+            "snapshot": snapshot,
+            "incremental": incremental,
+        }
         self._request: SaveRequest | None = None
         self._last_saved_with: object = None  # the metrics of the latest top-k save
 
