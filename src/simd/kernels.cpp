@@ -135,7 +135,7 @@ std::uint64_t fingerprint(const void* data, std::size_t bytes, std::uint64_t fir
 }
 
 constexpr std::size_t hash_sums = 4;
-constexpr std::size_t row_words = 2 * HR_HASH_COLUMNS;
+constexpr std::size_t row_words = std::size_t{2} * HR_HASH_COLUMNS;
 constexpr std::size_t lanes = sizeof(Vector) / sizeof(std::uint64_t);
 constexpr std::uint64_t low_half = 0xffff'ffffU;
 using Words = std::uint64_t __attribute__((vector_size(sizeof(Vector))));

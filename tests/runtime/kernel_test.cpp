@@ -172,7 +172,7 @@ TEST_P(EachBuild, FingerprintsOfPartsAddUpToThatOfTheWhole) {
 }
 
 TEST_P(EachBuild, HashesOfBlocksAddUpToThatOfTheWhole) {
-  const Bytes data = noise(5 * HR_HASH_BLOCK_BYTES, 1);
+  const Bytes data = noise(5UL * HR_HASH_BLOCK_BYTES, 1);
   for (std::size_t bytes = 0; bytes < data.size(); bytes += 1001) {
     const std::size_t blocks = bytes / 2 / HR_HASH_BLOCK_BYTES;
     const std::size_t cut = blocks * HR_HASH_BLOCK_BYTES;
@@ -189,7 +189,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, EachBuild,
 
 // Each half alone must tell these apart, or the hash would have fewer bits than it seems to.
 TEST(Hash, ChangesWithAnyBitAnyTwoSignsAndTheOrderOfRows) {
-  for (Bytes data : {noise(2 * HR_HASH_BLOCK_BYTES, 1), Bytes(2 * HR_HASH_BLOCK_BYTES)}) {
+  for (Bytes data : {noise(2UL * HR_HASH_BLOCK_BYTES, 1), Bytes(2UL * HR_HASH_BLOCK_BYTES)}) {
     std::set<std::uint64_t> halves;
     const auto is_new = [&] {
       const hr_hash hash = simd::kernels().hash(data.data(), data.size(), 0);
