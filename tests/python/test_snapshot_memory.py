@@ -176,6 +176,9 @@ def test_the_first_save_after_a_restore_uses_the_buffer_and_has_freed_it_on_retu
             assert not cuda.blocks[0].is_live
         with hr.Checkpointer(RUN + "/not restored", snapshot="fenced") as ckpt:
             assert [save(ckpt, 3), save(ckpt, 4)] == [False, True]
+        with hr.Checkpointer(RUN + "/incremental", incremental=True) as ckpt:
+            with pytest.warns(UserWarning, match="no kernel that hashes"):
+                assert [save(ckpt, 5), save(ckpt, 6)] == [False, True]
         assert cuda.mallocs == 1
     """
     script(code, HEADRACE_PLUGINS=str(library))
