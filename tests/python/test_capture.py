@@ -176,6 +176,19 @@ def test_gradients_add_up_and_those_that_the_caller_keeps_are_not_overwritten(se
     assert_like_eager(scenario)
 
 
+def test_a_gradient_whose_storage_is_held_is_not_overwritten(device):
+    def scenario(wrap):
+        model, held = nn.Linear(8, 8).to(device), []
+        backward = wrap(lambda x: model(x).square().mean().backward(), batch(0, device))
+        for seed in range(3):
+            backward(batch(seed, device))
+            held.append(model.weight.grad.untyped_storage())  # A task holds no more than this.
+            model.zero_grad()
+        return [torch.empty(0, device=device).set_(each) for each in held]
+
+    assert_like_eager(scenario)
+
+
 def test_a_result_has_its_gradients(device):
     class TwoHeads(Branches):
         def __init__(self):

@@ -5,6 +5,7 @@ import torch
 from capturing import Branches, batch, use_host_graphs
 from support import assert_same
 
+import headrace as hr
 from headrace.torch._capture import _compat, _inductor
 
 
@@ -60,6 +61,28 @@ def test_forward_and_backward_give_the_bits_of_inductor(device, replays):
     assert len(replays) >= 12
     names = {kernel.name.partition("_")[0] for tape in replays for kernel in tape.kernels}
     assert {"aten.convolution.default", "cpp" if device == "cpu" else "triton"} <= names
+
+
+@pytest.mark.parametrize("around", [False, True])
+def test_offloaded_activations_outlast_a_second_forward_pass(around, device, replays, monkeypatch):
+    monkeypatch.setenv("HEADRACE_REORDER", "7")
+    offload = hr.torch.offload_activations(min_bytes=16, fraction=1)
+
+    def scenario(compiled):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8))
+        forward = compiled(model.to(device))
+
+        def loss(x):
+            hidden = None if around else forward(x)
+            with offload:
+                return (forward(x) if around else hidden).sin().cos().sum()
+
+        for step in range(5):
+            (loss(batch(step, device)) + loss(batch(step + 9, device))).backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_like_inductor(scenario)
+    assert bool(replays) != around
 
 
 def test_graph_breaks_dynamic_shapes_and_what_cannot_be_captured(device, replays, caplog):

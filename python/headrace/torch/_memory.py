@@ -5,6 +5,7 @@ This module implements the `Tensors` and `Streams` protocols of `headrace._frame
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # Results of one offload share an allocation if they are no larger than this on average.
 _PACKED_BYTES = 1 << 20
+
+# A replay overwrites one of these outputs of a graph as soon as nothing else refers to it.
+GRAPH_STORAGES: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 _CPU = torch.device("cpu")
 _EXCHANGE = _native.Exchange(Tensor.__dlpack_c_exchange_api__)

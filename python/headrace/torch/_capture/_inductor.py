@@ -33,7 +33,7 @@ def compile_graph(
     settings = _compat.inductor_options(mode) | dict(options or {})
     if (streams := settings.pop("streams", None)) is not None:
         streams = whole_number("streams", streams, least=1)
-    wrap = functools.partial(CompiledGraph, streams=streams)
+    wrap = functools.partial(CompiledGraph, streams=streams, saw_hooks=threading.Event())
     return _compat.compile_with_inductor(module, inputs, settings | _compat.INDUCTOR_OPTIONS, wrap)
 
 
@@ -50,9 +50,11 @@ class CompiledGraph:
         source: str,
         is_inference: bool,
         streams: int | None,
+        saw_hooks: threading.Event,
     ) -> None:
+        """A forward graph shares `saw_hooks` with its backward graph."""
         self._plain, self._names, self._streams = plain, names, streams
-        self._is_inference = is_inference
+        self._is_inference, self._saw_hooks = is_inference, saw_hooks
         self._cpp_reads = {
             name: [kind.startswith("const ") for kind in ast.literal_eval(kinds)]
             for name, kinds in _CPP_KERNEL.findall(source)
@@ -68,7 +70,10 @@ class CompiledGraph:
         if self._numbers is None:
             self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
             self._is_plain = any(type(inputs[i]) not in {int, bool} for i in self._numbers)
-        if self._is_plain or _replay.is_intercepted():
+        # Hooks for saved tensors are there to free them, and either graph would keep their memory.
+        if not self._is_inference and _compat.changes_autograd():
+            self._saw_hooks.set()
+        if self._is_plain or self._saw_hooks.is_set() or _replay.is_intercepted():
             return self._plain(inputs)
         sizes = [inputs[position] for position in self._numbers]
         key = (*sizes, torch.is_inference_mode_enabled(), *_recording.kernel_settings())

@@ -1,7 +1,9 @@
 """Replays a tape in the fastest way that has been found, without overwriting earlier results."""
 
 import functools
+import operator
 import os
+import sys
 import threading
 import time
 import weakref
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from headrace._base._errors import Error
 from headrace.torch import _compat as _shared
+from headrace.torch import _memory
 from headrace.torch._capture import _compat, _cuda_graph, _program, _tape
 from headrace.torch._capture._program import TapeProgram
 from headrace.torch._capture._tape import Tape, Values
@@ -27,9 +30,6 @@ _SEGMENTS = 22 << 20
 # Code that several layers share needs a graph for the parameters of each.
 _MOST_GRAPHS = 128
 _ALIGNMENT = 16  # Inductor's kernels assume this of their inputs.
-
-# These are the storages of all graphs' outputs, whose addresses never change.
-_graph_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def is_intercepted() -> bool:
@@ -183,7 +183,7 @@ class DeviceReplayer(Replayer):
         storage = tensor.untyped_storage()
         if index in self._seen and self._seen[index]() is not storage:
             del self._seen[index]
-        is_fixed = isinstance(tensor, torch.nn.Parameter) or storage in _graph_storages
+        is_fixed = isinstance(tensor, torch.nn.Parameter) or storage in _memory.GRAPH_STORAGES
         return (is_fixed or index in self._seen) and tensor.data_ptr() % _ALIGNMENT == 0
 
     def _fastest(self, given: Values, restore: Callable[[], None]) -> tuple[Any, Values]:
@@ -234,10 +234,10 @@ class _FixedGraph:
         self._written = [(i, values[i]) for i in staged if i in tape.written]
         self._outputs = [(i, values[i], _is_dense(values[i])) for i in tape.outputs]
         self._storages = [values[index].untyped_storage() for index in tape.outputs]
-        _graph_storages.update(self._storages)
+        _memory.GRAPH_STORAGES.update(self._storages)
         self._ids = list(map(_shared.storage_id, self._storages))
         # The caller's list of values still holds the tensors, but no further ones.
-        self._idle_counts = list(map(_shared.storage_use_count, self._ids))
+        self._idle_counts = self._counts()
 
     def takes(self, values: Values) -> bool:
         tensors = map(values.__getitem__, self._in_place)
@@ -247,11 +247,16 @@ class _FixedGraph:
         return all(storage() is not None for storage in self._read)
 
     def outputs_in_use(self) -> set[int]:
-        counts = list(map(_shared.storage_use_count, self._ids))
+        counts = self._counts()
         if counts == self._idle_counts:
             return set()
         rows = zip(self._outputs, counts, self._idle_counts, strict=True)
         return {output[0] for output, now, idle in rows if now > idle}
+
+    def _counts(self) -> list[int]:
+        """Counts each output's tensors, and the holders of its storage object, such as tasks."""
+        tensors = map(_shared.storage_use_count, self._ids)
+        return list(map(operator.add, tensors, map(sys.getrefcount, self._storages)))
 
     def replay(self, values: Values, copied: Iterable[int]) -> None:
         self.refusals = 0

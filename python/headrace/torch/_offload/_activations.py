@@ -117,7 +117,7 @@ class _Recorder:
         if size < self._min_bytes or _memory.unsupported_reason(tensor) or _is_weight(whole):
             return None
         device = tensor.device
-        if _copies.is_capturing(device):
+        if _copies.is_capturing(device) or storage in _memory.GRAPH_STORAGES:
             return None
 
         key = (
