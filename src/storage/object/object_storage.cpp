@@ -302,7 +302,7 @@ class ObjectStorage final : public Storage {
     const auto listing = bucket_.list(run);
     const bool has_objects =
         listing->names.folders.contains(wanted) || listing->names.files.contains(wanted);
-    lease->update([&, &name = name](Head& head) {
+    lease->update([&](Head& head) {
       // No prefix is used twice, so a late request of another attempt cannot harm this one.
       const bool is_used =
           has_objects || head.claims(wanted) || std::ranges::count(head.retired, wanted) > 0;
@@ -318,7 +318,7 @@ class ObjectStorage final : public Storage {
 
   void make_link(const Path& path, const Path& target) const override {
     const auto [lease, run, name] = held_name(path);
-    lease->update([&, &name = name](Head& head) { head.set(name, {.link = target}); });
+    lease->update([&](Head& head) { head.set(name, {.link = target}); });
   }
 
   void rename(const Path& from, const Path& to) const override {
