@@ -1,9 +1,11 @@
 """`attach` on subclasses that take part in saving."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ from transformers_jobs import (
 )
 
 import headrace as hr
+from headrace.transformers._read_watch import watch_for_reads
 
 pytestmark = pytest.mark.filterwarnings("error:training waits", "error:.*the stock code writes")
 
@@ -169,6 +172,21 @@ def test_a_subclass_that_reads_after_super_finds_the_whole_checkpoint(run, read)
         attached(run, continued_by(action), max_steps=1)
     assert (run / "checkpoint-1/note.txt").read_text() == "begun and ended"
     hr.open(run).load()
+
+
+def test_threads_watch_for_reads_independently(tmp_path):
+    (tmp_path / "link").symlink_to("nowhere")
+    reads, theirs, stat = [], contextlib.ExitStack(), os.stat
+    with ThreadPoolExecutor(1) as other:
+        watch = watch_for_reads(tmp_path / "b", (), lambda: reads.append("b"))
+        other.submit(int).result()  # This starts the thread.
+        with watch_for_reads(tmp_path / "a", (), lambda: reads.append("a")):
+            shutil.copy2(tmp_path / "link", tmp_path / "copy", follow_symlinks=False)
+            other.submit(theirs.enter_context, watch).result()
+        other.submit((tmp_path / "b/manifest.json").exists).result()
+        other.submit(theirs.close).result()
+    assert reads == ["b"]
+    assert os.stat is stat
 
 
 def names_in_a_copy(folder):

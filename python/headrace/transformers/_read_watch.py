@@ -29,6 +29,9 @@ _EVENTS = _ON_FILE | _ON_FOLDER | _UNSEEN
 _TENSOR_FILES = (".safetensors", ".safetensors.index.json", "manifest.json")
 
 _watchers: dict[int, Callable[[str, tuple[Any, ...]], None]] = {}  # by thread
+# The threads that watch share one wrapper of `os.stat`, and the last of them removes it.
+_threads: set[int] = set()
+_unwrap, _lock = contextlib.ExitStack(), threading.Lock()
 
 
 @contextlib.contextmanager
@@ -60,24 +63,48 @@ def watch_for_reads(
         else:
             _watchers[thread] = watcher
 
+    with _lock:
+        _install_hook()
+        if not _threads:
+            _unwrap.enter_context(_reporting_stat())
+        _threads.add(thread)
+    _watchers[thread] = watcher
+    try:
+        yield
+    finally:
+        _watchers.pop(thread, None)
+        with _lock:
+            _threads.remove(thread)
+            if not _threads:
+                _unwrap.close()
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_audit)  # It cannot be removed.
+
+
+@contextlib.contextmanager
+def _reporting_stat() -> Iterator[None]:
+    """Wraps `os.stat`, which raises no event, though `exists` and `isfile` call it."""
+
     @functools.wraps(stat := os.stat)
     def watched_stat(path: Any, *args: Any, **kwargs: Any) -> Any:
         _audit("os.stat", (path,))
         return stat(path, *args, **kwargs)
 
-    _install_hook()
-    # `os.stat` raises no event, but `exists` and `isfile` call it.
-    _watchers[thread], os.stat = watcher, watched_stat
+    # `shutil` looks the function up in these sets.
+    sets = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
+    for each in sets:
+        if stat in each:
+            each.add(watched_stat)
+    os.stat = watched_stat
     try:
         yield
     finally:
         os.stat = stat
-        _watchers.pop(thread, None)
-
-
-@functools.cache
-def _install_hook() -> None:
-    sys.addaudithook(_audit)
+        for each in sets:
+            each.discard(watched_stat)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
