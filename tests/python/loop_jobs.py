@@ -256,14 +256,14 @@ class Loop:
         return [each.detach().clone() for each in self.state["model"].parameters()]
 
 
-def check_resumes(setting, folder, few=False):
+def check_resumes(setting, folder, few=False, kind=Loop):
     """Resumes from each chance to save, in jobs that start from another seed.
 
     With `few`, it takes three around the end of the first epoch, and one in the second.
     """
     epochs = 3 if SOAK else 2
-    unbroken, chances = Loop(setting), []
     with hr.Checkpointer(folder) as ckpt:
+        unbroken, chances = kind(setting), []
 
         def save():
             ckpt.save(len(chances), unbroken.state)
@@ -272,7 +272,7 @@ def check_resumes(setting, folder, few=False):
         unbroken.run(epochs, save)
         end = len(chances) // epochs
         for step in (end - 2, end - 1, end, end + 2) if few and not SOAK else range(len(chances)):
-            resumed = Loop(setting, first_seed=1 + step)
+            resumed = kind(setting, first_seed=1 + step)
             ckpt.restore(resumed.state, step=step)
             resumed.run(epochs)
             assert_same(resumed.seen, unbroken.seen[chances[step] :], f"{setting}, step {step}")

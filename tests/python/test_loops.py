@@ -1,8 +1,15 @@
 """Loops of Accelerate and Fabric, whose prepared objects are in the state as they are."""
 
+import contextlib
+import copy
 import importlib
+import itertools
+import pickle
 import re
+import signal
+import sys
 import types
+import warnings
 from pathlib import Path
 
 import loop_jobs
@@ -18,8 +25,10 @@ from torch.utils.data import DataLoader
 from trainers import launch_forks
 
 import headrace as hr
+from headrace import _loops
 from headrace._base._after_import import after_import
-from headrace._loops import _compat
+from headrace._base._loop_recording import recording
+from headrace._loops import _compat, _passes
 from headrace._state._type_registry import TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,6 +82,60 @@ def test_a_resume_is_exact_wherever_the_save_came(run, setting):
     check_resumes(setting, run, few=bool(setting.workers))
 
 
+class ShortPasses(Loop):
+    """It looks at the first batch, takes three steps an epoch, and evaluates on two batches."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        is_fabric = self.setting.library == "fabric"
+        prepare = self.fabric.setup_dataloaders if is_fabric else self.accelerator.prepare
+        self.state["held_out"] = prepare(self.setting.loader())
+        next(iter(self.state["data"]))
+
+    def run(self, epochs, at_each_chance=lambda: None):
+        at_each_chance()
+        while self.state["epoch"] < epochs:
+            left = 3 * (self.state["epoch"] + 1) - self.state["batches"]
+            for batch in itertools.islice(self.state["data"], left):
+                self.train_on(batch)
+                self.seen += itertools.islice(self.state["held_out"], 2)
+                if self.state["batches"] % 3:
+                    at_each_chance()
+            self.state["epoch"] += 1
+            at_each_chance()
+        return self
+
+
+LEFT_EARLY = [Setting(), Setting("fabric", order="own"), Setting(workers=1, persistent=True)]
+LEFT_EARLY += loop_jobs.SOAK * [
+    Setting(stateful=True),
+    Setting(dispatch=True, order="eager"),
+    Setting(workers=2, persistent=True, stateful=True),
+    Setting("fabric", Stream, workers=2, persistent=True),
+    Setting("fabric", ResumableStream, stateful=True),
+    Setting("fabric", ResumableStream, stateful=True, workers=2, persistent=True),
+]
+
+
+@pytest.mark.parametrize("setting", LEFT_EARLY, ids=str)
+def test_a_pass_that_the_loop_has_left_is_not_continued(run, setting):
+    check_resumes(setting, run, few=bool(setting.workers), kind=ShortPasses)
+
+
+def test_a_short_evaluation_keeps_its_effect_on_accumulation(run):
+    class Evaluating(Loop):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.state["held_out"] = self.accelerator.prepare(self.setting.loader())
+
+        def train_on(self, batch):
+            super().train_on(batch)
+            if self.state["batches"] == 2:
+                self.seen += itertools.islice(self.state["held_out"], 2)
+
+    check_resumes(Setting(accumulation=3), run, few=True, kind=Evaluating)
+
+
 def resume_on_ranks(rank, size, folder):
     loop_jobs.as_launched(rank, size)
     for number, setting in enumerate(ON_TWO_RANKS):
@@ -120,6 +183,7 @@ def test_two_ranks_resume_exactly_and_fsdp2_resumes_on_other_ranks(tmp_path):
     [Setting(stateful=True, workers=1), Setting(dataset=Stream), Setting("fabric")],
     ids=str,
 )
+@pytest.mark.usefixtures("ckpt")
 def test_watching_a_loader_changes_no_batch(monkeypatch, setting):
     watched = Loop(setting).run(2)
     for kind in type(watched.state["data"]).__mro__:
@@ -133,6 +197,17 @@ def test_a_library_is_watched_whenever_it_is_imported(tmp_path, monkeypatch):
     (tmp_path / "later_library.py").write_text("VALUE = 1")
     monkeypatch.syspath_prepend(tmp_path)
     seen = []
+
+    class Asking:
+        """Another library's hook, which also lets the other finders search."""
+
+        @classmethod
+        def find_spec(cls, name, *args):
+            others = sys.meta_path if name == "later_library" else ()
+            specs = (each.find_spec(name, *args) for each in others if each is not cls)
+            return next(filter(None, specs), None)
+
+    monkeypatch.setattr(sys, "meta_path", [Asking, *sys.meta_path])
     after_import("later_library", lambda module: seen.append(module.VALUE))
     assert seen == []
     importlib.import_module("later_library")
@@ -179,6 +254,97 @@ def test_a_resume_loads_no_skipped_sample_and_can_be_saved_again(ckpt):
     assert int(next(iter(loader))) == 2
 
 
+def first_after_restore(ckpt):
+    ckpt.restore(state := {"data": prepared(Counting())})
+    return int(next(iter(state["data"])))
+
+
+def test_a_pass_is_continued_if_the_job_was_stopped(run):
+    with hr.Checkpointer(run, signals=["SIGUSR1"]) as ckpt:
+        with contextlib.suppress(ZeroDivisionError):
+            try:
+                for batch in (loader := prepared(Counting())):
+                    1 / (int(batch) - 2)
+            finally:
+                ckpt.save(0, {"data": loader})
+        assert first_after_restore(ckpt) == 3
+        for batch in loader:
+            if batch == 4:
+                signal.raise_signal(signal.SIGUSR1)
+            if ckpt.stopping():
+                break
+        ckpt.save(1, {"data": loader})
+        assert first_after_restore(ckpt) == int(batch) + 1
+
+
+def test_a_break_that_may_have_been_a_stop_is_reported(ckpt):
+    loader = prepared(Counting())
+    list(itertools.islice(loader, 5))
+    ckpt.save(0, {"data": loader})
+    with pytest.warns(UserWarning, match="data starts a new pass.* at batch 5"):
+        assert first_after_restore(ckpt) == 0
+    list(itertools.islice(loader, 5))
+    ckpt.save(1, {"data": loader})
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert first_after_restore(ckpt) == 0
+
+
+def test_a_look_after_the_restore_is_refused(ckpt):
+    def job():
+        loader = prepared(Counting())
+        ckpt.restore({"data": loader})
+        next(iter(loader))
+        next(batches := iter(loader))
+        ckpt.save(0, {"data": loader})
+        batches.close()
+
+    job()
+    with pytest.raises(hr.MismatchError, match="data has lost its restored position to a look"):
+        job()
+
+
+def test_nothing_is_recorded_until_there_is_a_checkpointer(run, monkeypatch):
+    class Proxy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    monkeypatch.setattr(recording, "has_checkpointer", False)
+    monkeypatch.setattr(_passes.Pass, "begin", None)
+    model = Loop(Setting("fabric")).run(1).state["model"]
+    assert not any(vars(each.grad) for each in model.parameters())
+    loader, persistent = prepared(Counting()), prepared([0], num_workers=1, persistent_workers=True)
+    loader.dataset.remote = Proxy()
+    next(batches := iter(loader))
+    list(persistent)
+    with hr.Checkpointer(run) as ckpt:
+        for each, what in ((loader, "pass"), (persistent, "persistent workers")):
+            with pytest.raises(hr.UsageError, match=f"its {what} began before there was a Check"):
+                ckpt.save(0, {"data": each})
+        batches.close()
+        ckpt.save(0, {"data": loader})
+
+
+@pytest.mark.usefixtures("ckpt")
+def test_a_recorded_loader_can_be_copied():
+    list(loader := prepared(Counting()))
+    assert len(list(pickle.loads(pickle.dumps(loader)))) == 100
+    loader = loop_jobs.new_fabric().setup_dataloaders(DataLoader(Counting()))
+    next(batches := iter(loader))
+    for each in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        assert list(map(int, each)) == [*range(100)]
+    assert int(next(batches)) == 1
+
+
+def test_an_unknown_release_can_still_be_imported(monkeypatch):
+    name = "lightning_fabric.wrappers"
+    monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    monkeypatch.setattr(_loops, "_WATCHERS", {name: "_fabric"})
+    with pytest.warns(UserWarning, match=f"does not know this release of {name}"):
+        _loops.watch_libraries()
+
+
 def test_another_epoch_starts_from_its_beginning(ckpt):
     loader = saved_after(ckpt, 5)
     ckpt.restore({"data": loader})
@@ -210,10 +376,10 @@ def test_a_cache_of_the_dataset_is_left_alone(ckpt):
             return self.shard[index % 10]
 
     old, new = prepared(Cached()), prepared(Cached())
-    next(iter(old)).resize_(1000)
+    next(batches := iter(old)).resize_(1000)
     ckpt.save(0, {"data": old})
     ckpt.restore({"data": new})
-    assert list(map(int, new)) == [*range(1, 100)]
+    assert list(map(int, new)) == list(map(int, batches)) == [*range(1, 100)]
 
 
 def test_a_loader_with_its_own_iterator_keeps_its_own_state(ckpt):
@@ -292,4 +458,5 @@ def test_the_examples_resume_exactly(tmp_path, monkeypatch, example):
 
 def test_private_names_are_used_only_in_compat():
     found = set().union(*private_names_outside(_compat).values())
-    assert found <= {"_accelerate", "_fabric", "_flatten", "_fill", "_iterate", "_load", "_state"}
+    own = {"_accelerate", "_fabric", "_flatten", "_fill", "_iterate", "_load", "_state"}
+    assert found <= own | {"_is_unrecorded"}

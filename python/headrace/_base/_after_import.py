@@ -29,14 +29,18 @@ class _Finder:
         if name not in _callbacks:
             return None
         others = (each for each in sys.meta_path if each is not cls and hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        callback = _callbacks.pop(name)  # Another finder of this kind asks this one in turn.
+        try:
+            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        finally:
+            _callbacks[name] = callback
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_then_call(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # An archive has one loader for all its modules.
-                    _callbacks[name](module)
+                    callback(module)
 
             spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
         return spec

@@ -14,6 +14,7 @@ from headrace._base import _preemption, _signals
 from headrace._base._checks import one_of, printable, seconds, whole_number
 from headrace._base._errors import RankError, UsageError
 from headrace._base._launcher import NotARankError
+from headrace._base._loop_recording import recording
 from headrace._base._paths import as_path
 from headrace._checkpoint import _staging
 from headrace._checkpoint._keep import Keep
@@ -130,6 +131,7 @@ class Checkpointer:
         self._listener = _preemption.SignalListener(stop_signals)
         if stop_signals:
             self._listener.arm()
+        recording.has_checkpointer = True
         _watch_steps()
         load_kernels()
 
@@ -217,6 +219,7 @@ class Checkpointer:
         """
         self._join("stopping")
         stopping = self._native.stopping()
+        recording.stops += stopping
         self._listener.arm()
         return stopping
 

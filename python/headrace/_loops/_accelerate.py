@@ -39,6 +39,18 @@ def watch(module: Any) -> None:
 # Loaders
 
 
+class _LeftLoader:
+    """Stands in for a loader that the saved run had left early, as in a short evaluation.
+
+    Accelerate takes such a loader for the active one, and so ends no accumulation with the epoch.
+    """
+
+    dataset = None
+
+    def __init__(self, end_of_dataloader: bool, remainder: int) -> None:
+        self.end_of_dataloader, self.remainder = end_of_dataloader, remainder
+
+
 class _ShardTracker(LoaderTracker):
     INNER, EPOCH, LOOKS_AHEAD = "base_dataloader", "iteration", True
     # What held the sampler when a stateful loader made its first iterator, and that sampler.
@@ -62,6 +74,16 @@ class _ShardTracker(LoaderTracker):
                 "the loop uses skip_first_batches; remove that, since a restore sets the position"
             )
         return None
+
+    def surroundings(self, wrapper: Any) -> Any:
+        active = wrapper.gradient_state.active_dataloader
+        is_own = active is None or active is wrapper
+        return None if is_own else (active.end_of_dataloader, active.remainder)
+
+    def put_surroundings(self, wrapper: Any, saved: Any) -> None:
+        if saved:
+            self._left_loader = _LeftLoader(*saved)  # Accelerate refers to it weakly.
+            _compat.make_active(wrapper.gradient_state, self._left_loader)
 
     @contextlib.contextmanager
     def while_creating(self, progress: Progress) -> Iterator[None]:

@@ -3,6 +3,7 @@
 The resumes of tests/python/test_loops.py depend on each, and fail when a release changes one.
 """
 
+import contextlib
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -17,6 +18,11 @@ strategy_of = attrgetter("_strategy")
 # Accelerate
 
 drops_last = attrgetter("_drop_last")
+
+
+def make_active(gradient_state: Any, loader: Any) -> None:
+    gradient_state._add_dataloader(loader)
+
 
 # Loaders
 
@@ -44,6 +50,16 @@ def drop_iterator(loader: Any) -> None:
     if hasattr(loader, "next_iter_state"):
         loader.next_iter_state = None
         loader.load_state_dict({})
+
+
+def receive_prefetched(iterator: Any) -> None:
+    """Takes the batches that an iterator has asked its workers for, and asks for no others."""
+    if getattr(iterator, "_tasks_outstanding", 0) or getattr(iterator, "_task_info", None):
+        iterator._sampler_iter = iter(())
+        for _ in range(iterator._send_idx - iterator._rcvd_idx):
+            # The program has left these batches, so it would not see their errors.
+            with contextlib.suppress(Exception):
+                next(iterator)
 
 
 def is_at_snapshot(state: dict[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headrace._base._loop_recording import recording
 from headrace._loops import _compat
 from headrace._state._flatten import FlatEntry, join
 from headrace._state._restore_plan import ABSENT, SavedEntry
@@ -24,7 +25,7 @@ def watch_steps(kind: Any, has_stepped: Callable[[Any], bool]) -> None:
     @functools.wraps(stock)
     def step(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(wrapper, *args, **kwargs)
-        if not torch.compiler.is_compiling() and has_stepped(wrapper):
+        if recording.is_on and not torch.compiler.is_compiling() and has_stepped(wrapper):
             for parameter in _parameters(wrapper):
                 if (gradient := parameter.grad) is not None:
                     setattr(gradient, _USED, _compat.version_of(gradient))

@@ -3,12 +3,14 @@
 import abc
 import contextlib
 import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from headrace._base._errors import MismatchError
+from headrace._base._loop_recording import recording
 from headrace._loops import _compat, _workers
 from headrace._loops._passes import Pass, Source
 from headrace._loops._variables import without_globals
@@ -26,8 +28,10 @@ from headrace._state._unflatten import state_dict_node
 # The key that tells our state of a loader from torchdata's.
 _VARIABLES = "headrace_variables"
 UNTRACKED = "it began before headrace was imported; import headrace before the loop"
+_UNRECORDED = "{} began before there was a Checkpointer; make that before the loader's first pass"
 
 _trackers: weakref.WeakKeyDictionary[Any, "LoaderTracker"] = weakref.WeakKeyDictionary()
+_open_passes: set["Progress"] = set()
 
 
 class Progress:
@@ -37,8 +41,10 @@ class Progress:
         self.inner = inner
         self.epoch = epoch  # The wrapper's counter as the pass began.
         self.batches = 0  # Those that the loop has received.
-        self.is_open = False
         self.is_finished = False
+        # Whether the program has left the pass early, but not because `stopping` told it to.
+        self.is_left = False
+        self.may_be_stop = False  # Whether it may have left in order to end the job.
         self.extra: dict[str, Any] = {}  # What a library's tracker saves besides.
 
 
@@ -58,6 +64,11 @@ class LoaderTracker(abc.ABC):
         self.progress: Progress | None = None
         self._restored: dict[str, Any] | None = None  # It waits for the next pass.
         self._name, self._is_strict = "", True
+        self._has_begun = False  # Whether this process has begun a pass.
+        self._is_unrecorded = False  # Whether the latest pass is open, and has no record.
+        self._left_at = 0  # The batches of the latest pass that the program left.
+        self._has_looked = False  # Whether the run began with a look at the first batch.
+        self._has_lost_position = False  # Whether that look has taken the restored pass.
 
     @classmethod
     def watch(cls, kind: Any) -> None:
@@ -67,8 +78,9 @@ class LoaderTracker(abc.ABC):
         @functools.wraps(stock)
         def iterate(wrapper: Any) -> Iterator[Any]:
             batches = stock(wrapper)
-            is_known = _compat.iterates_as_stock(getattr(wrapper, cls.INNER, None))
-            yield from cls.of(wrapper)._iterate(wrapper, batches) if is_known else batches
+            if _compat.iterates_as_stock(getattr(wrapper, cls.INNER, None)):
+                batches = cls.of(wrapper)._iterate(wrapper, batches)
+            yield from batches
 
         kind.__iter__ = iterate
         register_type(subclass_of(kind), TypeHandler(cls._flatten, cls._fill), first=True)
@@ -78,6 +90,9 @@ class LoaderTracker(abc.ABC):
         if wrapper not in _trackers:
             inner = getattr(wrapper, cls.INNER)
             source = Source(vars(inner), is_stateful_loader=is_stateful(type(inner)))
+            source.has_unrecorded_workers = source.is_persistent and (
+                vars(inner).get(_compat.ITERATOR) is not None
+            )
             cls(source).attach(wrapper)
         return _trackers[wrapper]
 
@@ -100,6 +115,14 @@ class LoaderTracker(abc.ABC):
     def obstacle(cls, wrapper: Any, *, is_tracked: bool) -> str | None:
         """Says why the wrapper's position cannot be saved, or returns None if it can."""
 
+    def surroundings(self, _wrapper: Any) -> Any:
+        """Returns what other loaders have changed in the library since the pass began."""
+        return None
+
+    def put_surroundings(self, _wrapper: Any, _saved: Any) -> None:
+        """Restores that, once the pass has been resumed."""
+        return
+
     def while_creating(self, _progress: Progress) -> contextlib.AbstractContextManager[object]:
         """Returns the context in which a resume makes the iterator of PyTorch's loader."""
         return contextlib.nullcontext()
@@ -111,6 +134,20 @@ class LoaderTracker(abc.ABC):
         return contextlib.nullcontext()
 
     def _iterate(self, wrapper: Any, batches: Any) -> Iterator[Any]:
+        is_first, self._has_begun = not self._has_begun, True
+        self._is_unrecorded = not (recording.is_on or self._restored)
+        if not self._is_unrecorded:
+            yield from self._record(wrapper, batches, is_first=is_first)
+            return
+        self.progress = None
+        self.source.has_unrecorded_workers = self.source.is_persistent
+        try:
+            yield from batches
+        finally:
+            self._is_unrecorded = False
+
+    def _record(self, wrapper: Any, batches: Any, *, is_first: bool) -> Iterator[Any]:
+        self._check_position()
         restored, self._restored = self._restored, None
         saved = restored and restored["pass"]
         if restored and saved and self.is_set_to_other_epoch(wrapper, restored["epoch"]):
@@ -126,12 +163,14 @@ class LoaderTracker(abc.ABC):
             progress.epoch, progress.batches = saved["epoch"], saved["batches"]
             progress.extra = dict(saved["extra"])
             setattr(wrapper, self.EPOCH, saved["epoch"])
-        progress.is_open = True
+        _open_passes.add(progress)
+        stops, before = recording.stops, progress.batches
         try:
             with self._opening(wrapper, progress, restored, saved):
                 first = [next(batches, ABSENT)]
             if restored and saved:
                 setattr(wrapper, self.EPOCH, restored["epoch"])
+                self.put_surroundings(wrapper, saved["surroundings"])
             while first[0] is not ABSENT:
                 self.progress = progress
                 progress.batches += 1
@@ -139,13 +178,39 @@ class LoaderTracker(abc.ABC):
                 first.append(next(batches, ABSENT))
             progress.is_finished = True
         finally:
-            progress.is_open = False
+            _open_passes.discard(progress)
             batches.close()
+            if progress.batches and not progress.is_finished and recording.stops == stops:
+                self._leave(progress)
+                if is_first and progress.batches == before + 1:
+                    self._has_lost_position = bool(saved and restored and restored["has_looked"])
+                    self._has_looked |= not restored
             # A pass inside the training loop, such as an evaluation, leaves that loop's position.
-            if outer is not None and outer.is_open and outer.batches > 1:
+            if outer is not None and outer in _open_passes and outer.batches > 1:
                 self.progress = outer
             elif self.progress is outer:
                 self.progress = progress
+
+    def _leave(self, progress: Progress) -> None:
+        """Ends a pass that the program has left. Its next pass would start from the beginning."""
+        progress.may_be_stop = not _open_passes and progress.batches not in {1, self._left_at}
+        progress.is_left, self._left_at = True, progress.batches
+
+    def _check_position(self) -> None:
+        """Reports a restored position that the pass which is beginning cannot go on from."""
+        if self._has_lost_position:
+            self._has_lost_position = False
+            self._refuse_or_warn(
+                f"{self._name} has lost its restored position to a look at its first batch; take "
+                "that look before the restore"
+            )
+        if self._restored and self._restored["may_be_stop"]:
+            warnings.warn(
+                f"{self._name} starts a new pass, because the loop had left the last one at batch "
+                f"{self._restored['left_at']} before the save. A loop that stops in order to go "
+                "on from there has to save before its break",
+                stacklevel=1,
+            )
 
     def _next_progress(self, wrapper: Any) -> Progress:
         """Returns a new pass, or the one whose iterator the wrapper has made in advance."""
@@ -186,10 +251,12 @@ class LoaderTracker(abc.ABC):
             setattr(wrapper, self.INNER, loader)
 
     def _differs(self, number: int) -> None:
-        message = (
+        self._refuse_or_warn(
             f"{self._name} gives another batch {number} than it did before the save: its data or "
             "settings have changed, or it draws from a generator that cannot be saved"
         )
+
+    def _refuse_or_warn(self, message: str) -> None:
         if self._is_strict:
             raise MismatchError(
                 f"{message}; restore with strict=False to go on from there, or leave it out of "
@@ -206,6 +273,8 @@ class LoaderTracker(abc.ABC):
             return self._restored | state | {_VARIABLES: self._restored[_VARIABLES] | own}
         record = self._pass_state(wrapper)
         is_between = record is None or record["inner"] is None
+        if record is None:
+            source.end_pass(loader)
         has_workers = source.is_persistent and vars(loader)[_compat.ITERATOR] is not None
         workers = _workers.to_state(source.reports) if has_workers else None
         # A dataset with snapshots may go on from where the last pass left it.
@@ -215,11 +284,16 @@ class LoaderTracker(abc.ABC):
             datasets = _compat.dataset_states(vars(loader)[_compat.ITERATOR])
             for worker, report in workers.items():
                 report["variables"]["dataset"] = "object", datasets[worker]
-        return state | {"workers": workers, "pass": record}
+        may_be_stop = bool(record is None and self.progress and self.progress.may_be_stop)
+        habits = {"left_at": self._left_at, "has_looked": self._has_looked}
+        return state | habits | {"may_be_stop": may_be_stop, "workers": workers, "pass": record}
 
     def _pass_state(self, wrapper: Any) -> dict[str, Any] | None:
         progress = self.progress
         if progress is None or progress.is_finished:
+            return None
+        # A save in an `except` or `finally` shows that an exception has ended the loop.
+        if progress.is_left and not (progress.may_be_stop and sys.exc_info()[0]):
             return None
         is_over = progress.batches and self.has_given_last_batch(wrapper)
         position = progress.batches * self.fetches_per_batch(wrapper)
@@ -229,6 +303,7 @@ class LoaderTracker(abc.ABC):
             "length": len(wrapper) if self.source.is_indexed and _has_length(wrapper) else None,
             "inner": None if is_over else progress.inner.state(position),
             "extra": progress.extra,
+            "surroundings": self.surroundings(wrapper),
         }
 
     def _load(self, wrapper: Any, state: dict[str, Any], name: str, is_strict: bool) -> None:
@@ -237,6 +312,8 @@ class LoaderTracker(abc.ABC):
         setattr(wrapper, self.EPOCH, state["epoch"])
         self.progress, self._restored = None, state
         self._name, self._is_strict = name, is_strict
+        self._left_at, self._has_looked = state["left_at"], state["has_looked"]
+        self._is_unrecorded = self._has_lost_position = self.source.has_unrecorded_workers = False
 
     @classmethod
     def _flatten(cls, entry: FlatEntry, wrapper: Any, path: str) -> Node:
@@ -250,7 +327,11 @@ class LoaderTracker(abc.ABC):
             )
         if reason := cls.obstacle(wrapper, is_tracked=wrapper in _trackers):
             raise entry.refusal(path, reason)
-        return entry.flatten(cls.of(wrapper)._state(wrapper), path)
+        tracker = cls.of(wrapper)
+        if tracker._is_unrecorded or tracker.source.has_unrecorded_workers:
+            what = "its pass" if tracker._is_unrecorded else "its persistent workers"
+            raise entry.refusal(path, _UNRECORDED.format(what))
+        return entry.flatten(tracker._state(wrapper), path)
 
     @classmethod
     def _fill(cls, entry: SavedEntry, node: Node, wrapper: Any, path: str) -> Any:

@@ -39,6 +39,12 @@ class Source:
         self._whole_dataset = saves_dataset and self.is_indexed
         self.variables = Variables(settings, whole_dataset=self._whole_dataset)
         self.reports: _workers.Reports = {}
+        self.has_unrecorded_workers = False
+
+    def end_pass(self, loader: Any) -> None:
+        """Brings the reports up to date, since persistent workers run ahead of the loop."""
+        if self.is_persistent and not _compat.has_unused_iterator(loader):
+            _compat.receive_prefetched(vars(loader).get(_compat.ITERATOR))
 
     def reporting_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         whole_dataset = self._whole_dataset
@@ -68,6 +74,7 @@ class Pass:
         """Begins the pass, with persistent workers as an earlier process left them, if given."""
         source, is_resumed = self._source, resumed_workers is not None
         if self._at_creation is None or not _compat.has_unused_iterator(loader):
+            source.end_pass(loader)
             self.note_creation()
             has_workers = source.is_persistent and vars(loader).get(_compat.ITERATOR) is not None
             self._reuses_workers = has_workers or is_resumed

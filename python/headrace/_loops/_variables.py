@@ -161,7 +161,10 @@ def without_globals(values: Values) -> Values:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    found = value if type(value) is dict else getattr(value, "__dict__", None)
+    try:  # A proxy's own lookup could load data, or raise.
+        found = value if type(value) is dict else object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
     return found if type(found) is dict else {}
 
 

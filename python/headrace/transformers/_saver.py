@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from headrace._base._loop_recording import recording
 from headrace._checkpoint import _staging
 from headrace.transformers import _compat, _support
 from headrace.transformers._checkpointer import TrainerCheckpointer
@@ -47,7 +48,8 @@ class Saver:
         self.is_training = self.weights.together = True
         self._lifted_limit = False
         try:
-            yield
+            with recording.paused():
+                yield
         finally:
             self.is_training = self.weights.together = False
             if self._lifted_limit:
