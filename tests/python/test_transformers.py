@@ -116,7 +116,7 @@ def test_a_job_switches_from_the_stock_trainer_past_its_half_written_folder(run)
 def test_the_stock_trainer_does_not_silently_start_a_new_optimizer(unbroken, run, monkeypatch):
     whole, folder = unbroken
     copy = shutil.copytree(folder / "checkpoint-8", run / "checkpoint-8")
-    with pytest.raises(RuntimeError, match=r"resume it with hr\.transformers\.Trainer"):
+    with pytest.raises(RuntimeError, match=r"resume it with hr\.transformers\.Trainer.*attach"):
         trained(run, True, kind=transformers.Trainer)
     (copy / "optimizer.pt").unlink()
     stock = trained(run, True, kind=transformers.Trainer, save_strategy="no")

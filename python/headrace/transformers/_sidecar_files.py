@@ -18,8 +18,9 @@ from headrace.transformers._draft import files_in
 from headrace.transformers._support import has_adapters
 
 _ADVICE = (
-    "headrace wrote this checkpoint, so resume it with hr.transformers.Trainer. To go on with the "
-    f"stock Trainer and a new optimizer and schedule, delete its {OPTIMIZER_NAME}"
+    "headrace wrote this checkpoint, so resume it with hr.transformers.Trainer, or after "
+    "hr.transformers.attach(trainer). To go on with the stock Trainer and a new optimizer and "
+    f"schedule, delete its {OPTIMIZER_NAME}"
 )
 
 
