@@ -195,6 +195,14 @@ class Normalizing(optim.SGD):
         return super().step(closure)
 
 
+class NormalizingLate(optim.Adam):
+    def step(self, closure=None):
+        parameters = [p for g in self.param_groups for p in g["params"]]
+        if (count := self.state[parameters[0]].get("step", 0)) > 1000 and count % 50 == 0:
+            nn.utils.clip_grad_norm_(parameters, 1e-3)
+        return super().step(closure)
+
+
 class Adapting(optim.SGD):
     def step(self, closure=None):
         for group in self.param_groups:
@@ -213,6 +221,7 @@ class Twice(optim.SGD):
     [
         (lambda: optim.LBFGS, "LBFGS"),
         (lambda: Normalizing, "Normalizing: a parameter's update depends on the other"),
+        (lambda: NormalizingLate, "Late: a parameter's update depends on the other"),
         (lambda: Adapting, "Adapting: it keeps a value that depends on all"),
         (lambda: Twice, "closure more than once"),
         (lambda: of_timm("lamb"), "Lamb"),
@@ -327,6 +336,17 @@ def test_the_state_may_be_changed_between_steps(device):
         return run.train(2)
 
     assert_as_plain(scenario)
+
+
+@pytest.mark.parametrize("by_items", [False, True])
+def test_state_that_a_loop_moves_to_the_device_leaves_at_once(device, by_items):
+    run = Run(device, offloaded).train()
+    state, on_device = run.optimizer.state, []
+    for own in (each for _, each in state.items()) if by_items else state.values():
+        assert not any(each() for each in on_device)
+        own["exp_avg"] = own["exp_avg"].to(device, copy=True)
+        on_device.append(weakref.ref(own["exp_avg"].untyped_storage()))
+    assert_same(run.train().snapshot(), Run(device, plain).train().train().snapshot())
 
 
 @pytest.mark.parametrize("second", [plain, offloaded])

@@ -3,7 +3,7 @@
 import collections
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from typing import Any
 
 import torch
@@ -116,9 +116,28 @@ def put(slot: Slot, piece: Tensor) -> None:
 
 
 class WatchedState(collections.defaultdict[Any, Any]):
-    """An optimizer's `state`, which calls `before_access` before it gives out any value."""
+    """An optimizer's `state`, which calls `before_access` before it gives out any value.
+
+    A loop over it calls `after_visit` as it leaves each item. Resuming code often moves all state
+    to the device in such a loop, and the device may have room for only a part.
+    """
 
     before_access: Callable[[], None]
+    after_visit: Callable[[Any, Any], None]
+
+    def items(self) -> Any:
+        self.before_access()
+        return _Items(self)
+
+    def values(self) -> Any:
+        self.before_access()
+        return _Values(self)
+
+    def visit(self) -> Iterator[tuple[Any, Any]]:
+        self.before_access()
+        for key, value in dict.items(self):
+            yield key, value
+            self.after_visit(key, value)
 
     def __reduce__(self) -> Any:
         return collections.defaultdict, (self.default_factory,), None, None, iter(self.items())
@@ -127,6 +146,20 @@ class WatchedState(collections.defaultdict[Any, Any]):
         return collections.defaultdict(self.default_factory, self.items())
 
     __copy__ = copy
+
+
+class _Items(ItemsView[Any, Any]):
+    _mapping: WatchedState
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return self._mapping.visit()
+
+
+class _Values(ValuesView[Any]):
+    _mapping: WatchedState
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in self._mapping.visit())
 
 
 def _watched(name: str) -> Callable[..., Any]:
@@ -140,6 +173,6 @@ def _watched(name: str) -> Callable[..., Any]:
 
 
 # With its own `__iter__`, it is read through these by `dict(state)` too.
-_READERS = "__getitem__ __iter__ __repr__ get items pop popitem setdefault values"
+_READERS = "__getitem__ __iter__ __repr__ get pop popitem setdefault"
 for _name in _READERS.split():
     setattr(WatchedState, _name, _watched(_name))

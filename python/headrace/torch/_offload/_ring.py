@@ -67,7 +67,12 @@ class Ring:
                 if id(piece) in moved:
                     self._names.add(name)
                     _host_state.put(slot, moved[id(piece)][1])
-        if self._device.type != "cpu" and (copy := self._offload([state], {})[0]):
+        if self._device.type != "cpu":
+            self.take_back(state)
+
+    def take_back(self, state: Any) -> None:
+        """Offloads the large tensors of one parameter's state that are on the device."""
+        if copy := self._offload([state], {})[0]:
             copy.wait()
 
     def step(

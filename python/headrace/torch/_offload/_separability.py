@@ -28,6 +28,9 @@ _EXTENT = 8
 _PER_GROUP = 4
 # Clipping and its like act only on gradients of some sizes, and some statistics need a few steps.
 _GRADIENT_SCALES = (1.0, 1e3, 1e-3, 1.0, 30.0, 1.0)
+# Coupling may begin after a warm-up, or come every so many steps. So a second round of steps has
+# the counters pass this number, which most periods divide.
+_LATE_STEP = 504_000
 
 
 def objection_to(optimizer: Optimizer) -> str | None:
@@ -42,21 +45,52 @@ def _compare(optimizer: Optimizer, with_state: bool) -> str | None:
     plain, streamed = (_small_copy(optimizer, with_state) for _ in range(2))
     step = _compat.step_without_hooks(type(optimizer))
     takes_closure = "closure" in inspect.signature(step).parameters
-    calls = _train(plain, lambda kwargs: step(plain, **kwargs), takes_closure)
-    if calls > len(_GRADIENT_SCALES):
-        return "its step evaluates the closure more than once"
     pieces = StreamedStep(ring_bytes=1, min_bytes=1, moves_host=True)
-    try:
-        _train(streamed, lambda kwargs: pieces.run(streamed, (), kwargs), takes_closure)
-    except UsageError:
-        return "it keeps a value that depends on all its parameters"
-    except Exception as error:
-        return f"its step fails for a part of its parameters, with {error!r}"
-    finally:
-        pieces.settle()
-    if not all(map(are_equal, parameters_of(plain), parameters_of(streamed))):
-        return "a parameter's update depends on the other parameters"
+
+    def compare_round() -> str | None:
+        calls = _train(plain, lambda kwargs: step(plain, **kwargs), takes_closure)
+        if calls > len(_GRADIENT_SCALES):
+            return "its step evaluates the closure more than once"
+        try:
+            _train(streamed, lambda kwargs: pieces.run(streamed, (), kwargs), takes_closure)
+        except UsageError:
+            return "it keeps a value that depends on all its parameters"
+        except Exception as error:
+            return f"its step fails for a part of its parameters, with {error!r}"
+        finally:
+            pieces.settle()
+        if not all(map(are_equal, parameters_of(plain), parameters_of(streamed))):
+            return "a parameter's update depends on the other parameters"
+        return None
+
+    first = _numbers_in(plain)
+    if objection := compare_round():
+        return objection
+    # A counter is a number that has grown by the count of steps. One that they made began at zero.
+    steps = len(_GRADIENT_SCALES)
+    counters = {at: n for at, n in _numbers_in(plain).items() if n - first.get(at, 0) == steps}
+    with contextlib.suppress(Exception):  # An optimizer may not be made for so many steps.
+        for tables in map(_tables_of, (plain, streamed)):
+            for (index, key), count in counters.items():
+                tables[index][key] = tables[index][key] + int(_LATE_STEP - steps // 2 - count)
+        return compare_round()
     return None
+
+
+def _tables_of(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    states = [optimizer.state.get(each, {}) for each in parameters_of(optimizer)]
+    return [vars(optimizer), optimizer.state, *optimizer.param_groups, *states]
+
+
+def _numbers_in(optimizer: Optimizer) -> dict[tuple[int, Any], float]:
+    """Returns the optimizer's single numbers, by the position of their table and their key."""
+    return {
+        (index, key): float(value)
+        for index, table in enumerate(_tables_of(optimizer))
+        for key, value in (table.items() if isinstance(table, dict) else ())
+        if type(value) in {int, float}
+        or (isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex())
+    }
 
 
 def _train(optimizer: Optimizer, step: Callable[[dict[str, Any]], Any], takes_closure: bool) -> int:

@@ -87,6 +87,10 @@ class StreamedStep:
                     update(own)
         return results[-1]
 
+    def _take_back(self, parameter: Any, state: Any) -> None:
+        if not self._is_stepping and isinstance(parameter, Tensor) and self.moves(parameter):
+            self._ring_of(parameter).take_back(state)
+
     def _ring_of(self, parameter: Tensor) -> Ring:
         if (device := parameter.device) not in self._rings:
             self._rings[device] = Ring(device, self._ring_bytes, self.min_bytes)
@@ -96,7 +100,7 @@ class StreamedStep:
         if not isinstance(optimizer.state, _host_state.WatchedState):
             factory = getattr(optimizer.state, "default_factory", None)
             state = _host_state.WatchedState(factory, optimizer.state)
-            state.before_access = self.settle
+            state.before_access, state.after_visit = self.settle, self._take_back
             optimizer.state = state
 
     @contextlib.contextmanager
