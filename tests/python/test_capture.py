@@ -1,10 +1,13 @@
 """`hr.torch.capture`. gpu/test_gpu_capture.py runs the same tests on a GPU."""
 
+import collections
+import contextvars
 import copy
 import dataclasses
 import gc
 import itertools
 import random
+import threading
 import time
 import types
 import weakref
@@ -313,6 +316,101 @@ def test_a_change_between_calls_is_followed(change, device, monkeypatch):
     assert_like_eager(scenario)
 
 
+class Options:
+    def __init__(self):
+        self.alpha = 1
+
+
+def _by_key(options):
+    terms = {"alpha": torch.sin}
+    return lambda x: sum(getattr(options, name) * term(x) for name, term in terms.items())
+
+
+INDIRECT_READS = {
+    "a key": _by_key,
+    "vars": lambda options: lambda x: torch.add(x, x, **vars(options)),
+    "a reference": lambda options: lambda x, found=weakref.ref(options): x * found().alpha,  # noqa: B008
+    "a proxy": lambda options: lambda x, found=weakref.proxy(options): x * found.alpha,  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("way", INDIRECT_READS)
+def test_an_attribute_that_is_read_indirectly_is_followed(way, real_device):
+    plain = INDIRECT_READS[way](options := Options())
+    fn = captured(plain, x := batch(0, real_device))
+    options.alpha = 3
+    assert_same(fn(x), plain(x))
+
+
+def test_values_of_a_thread_and_of_a_context_are_followed(real_device):
+    local, variable = threading.local(), contextvars.ContextVar("shift", default=0)
+    fn = captured(lambda x: x * getattr(local, "k", 1) + variable.get(), x := batch(0, real_device))
+    for local.k in (2, 3):
+        assert_same(fn(x), x * local.k)
+    variable.set(5)
+    assert_same(fn(x), x * 3 + 5)
+
+
+class HandWritten(torch.optim.Optimizer):
+    """Its step needs `no_grad` around it, and has one more effect."""
+
+    def __init__(self, parameters, effect):
+        super().__init__(parameters, {})
+        self.effect, self.count = effect, 0
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(each.grad, alpha=0.1)
+        return self.effect(self, each)
+
+
+STEP_EFFECTS = {
+    "nothing": lambda *_: None,
+    "a count": lambda optimizer, _: setattr(optimizer, "count", optimizer.count + 1),
+    "new memory": lambda _, parameter: setattr(parameter, "data", parameter * 0.5),
+    "returns a value": lambda _, parameter: parameter.norm(),
+    "replaces a gradient": lambda optimizer, _: optimizer.zero_grad(),
+}
+
+
+@pytest.mark.parametrize("effect", STEP_EFFECTS)
+def test_the_function_sees_what_an_optimizers_step_does(effect, device, recwarn):
+    def scenario(wrap):
+        model = nn.Linear(8, 8, bias=False).to(device)
+        optimizer = HandWritten(model.parameters(), STEP_EFFECTS[effect])
+
+        def step(x):
+            for _ in range(2):
+                model(x).square().mean().backward()
+                with torch.no_grad():
+                    returned = optimizer.step()
+            optimizer.zero_grad()
+            return model(x).detach(), optimizer.count, returned
+
+        step = wrap(step, batch(0, device))
+        return [step(batch(seed, device)) for seed in range(3)]
+
+    assert_like_eager(scenario)
+    warned = [each for each in recwarn if f"HandWritten.step {effect}" in str(each.message)]
+    assert len(warned) == effect.startswith("re")
+
+
+def test_the_function_sees_the_state_that_the_first_step_makes(device):
+    def scenario(wrap):
+        model = nn.Linear(8, 8).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(x):
+            model(x).sum().backward()
+            optimizer.step()
+            return [each["exp_avg"].norm() for each in optimizer.state.values()]
+
+        step = wrap(step, batch(0, device))
+        return [step(batch(seed, device)) for seed in range(4)]
+
+    assert_like_eager(scenario)
+
+
 def test_arguments_and_modes_choose_among_recordings(device, trials):
     def scenario(wrap):
         model = nn.Linear(8, 8).to(device)
@@ -333,18 +431,19 @@ def test_arguments_and_modes_choose_among_recordings(device, trials):
     assert counts[0] == counts[1]
 
 
-def test_an_attribute_that_the_function_does_not_name_may_change(device, trials):
+def test_an_attribute_that_the_function_does_not_name_may_change(real_device, trials):
     class Trainer:
         def __init__(self):
-            self.model, self.history = nn.Linear(8, 8).to(device), []
+            self.model, self.history = MODELS["llama"]().to(real_device), []
+            self.global_step = 0
 
         def predict(self, x):
-            return self.model(x)
+            return self.model(x).logits
 
     trainer = Trainer()
-    predict = captured(trainer.predict, batch(0, device))
-    for seed in range(3):
-        trainer.history.append(predict(batch(seed, device)))
+    predict = captured(trainer.predict, x := input_for(trainer.model, 0, real_device))
+    for trainer.global_step in range(3):
+        trainer.history.append(predict(x))
     assert len(trials) == 2
 
 
@@ -397,6 +496,14 @@ def test_a_lazy_module_has_to_run_first(real_device):
     with pytest.raises(hr.UsageError, match="a lazy module; call that module once first"):
         captured(model, x)
     assert_same(model(x), captured(model, x)(x))
+
+
+def test_a_new_object_is_not_taken_for_an_earlier_one(real_device):
+    inputs = [batch(seed, real_device) for seed in range(14)]
+    fn = captured(lambda given: given["x"] * 2, collections.UserDict(x=inputs[0]))
+    with pytest.warns(UserWarning, match="argument 0, a UserDict, changes too often.*plain dict"):
+        results = [fn(collections.UserDict(x=x)) for x in inputs]
+    assert_same(results, [x * 2 for x in inputs])
 
 
 def test_nested_inputs_and_outputs(device):
@@ -480,7 +587,12 @@ def test_results_are_overwritten_only_on_request(device):
 
 
 def _refused(model, optimizer, log):
-    batches = (torch.full((1,), float(i), device=model.head.bias.device) for i in itertools.count())
+    scales = itertools.chain([1] * 5, itertools.count())
+
+    def with_rate(_):
+        optimizer.param_groups[0]["lr"] = 0.5
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = 0.1
 
     def rebind(_):
         model.head.bias.data = model.head.bias.data + 1
@@ -495,7 +607,8 @@ def _refused(model, optimizer, log):
         "changes the memory of .* in each call": rebind,
         "a generator of Python": lambda x: x * random.random(),
         "differs between two calls.*aten.mul": lambda x: x * time.perf_counter_ns(),
-        "differs between two calls.*aten.full": lambda x: x + next(batches),
+        "advance the iterator scales": lambda x: x * next(scales),
+        "options both before and after a step": with_rate,
         "closure to SGD.step": lambda x: optimizer.step(lambda: x),
         "sets the state of a generator": lambda x: torch.manual_seed(0) and torch.rand_like(x),
         "checkpointing around dropout": lambda x: (

@@ -28,7 +28,7 @@ class Arguments:
         if not all(isinstance(each, (Tensor, *ATOMS)) for each in self._leaves):
             self._leaves, self._structure = _compat.tree_flatten((args, kwargs))
         self.tensors: list[Tensor] = []
-        self.objects: list[Any] = []  # The guard follows these, and keeps them alive.
+        self.objects: list[Any] = []  # The key has their ids, so they have to be kept alive.
         positions: dict[int, int] = {}
         described: list[Any] = []
         for each in self._leaves:
@@ -45,6 +45,9 @@ class Arguments:
                 described.append(_described(each))
         self.key = self._structure, _settings(), tuple(described)
 
+    def texts(self) -> list[str]:
+        return [each for each in self._leaves if type(each) is str]
+
     def with_tensors(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         others = dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [others.get(id(each), each) for each in self._leaves]
@@ -58,8 +61,10 @@ class Arguments:
             return "grad mode, autocast or one of PyTorch's settings"
         for position, (now, then) in enumerate(zip(self.key[2], key[2], strict=False)):
             if self.key[0] == key[0] and now != then:
-                is_tensor = isinstance(self._leaves[position], Tensor)
-                return f"{'the shape or type of ' if is_tensor else ''}argument {position}"
+                if isinstance(leaf := self._leaves[position], Tensor):
+                    return f"the shape or type of argument {position}"
+                kind = "" if isinstance(leaf, ATOMS) else f", a {type(leaf).__name__},"
+                return f"argument {position}{kind}"
         return "the structure of the arguments"
 
 

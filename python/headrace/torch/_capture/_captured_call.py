@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from headrace.torch import _steps
 from headrace.torch._capture import _compat, _replay, _tape
 from headrace.torch._capture._replay import DeviceReplayer
 from headrace.torch._capture._tape import Layout, Values, View
-from headrace.torch._capture._trial import Trial
+from headrace.torch._capture._trial import Trial, replaced
 
 
 class CapturedCall:
@@ -31,6 +31,10 @@ class CapturedCall:
         recording, stages, backward = trial.recording, trial.stages, trial.backward
         self.guard, self.signature = trial.walk.guard, hash(tuple(trial.signature()))
         self.backward = backward
+        # A plain call has to show that the calls which the trial skipped leave it true.
+        self.is_confirmed, self.objection = not trial.may_miss_effects(), ""
+        self.objects: list[Any] = []  # These are the arguments that are known by their ids.
+        self._live_methods = trial.live_methods
         self.buffers = buffers = recording.buffers
         self._blank = [buffer.resident for buffer in buffers]
         self._sources: dict[str, list[tuple[int, int]]] = {
@@ -92,6 +96,26 @@ class CapturedCall:
             if _strides_of(gradients) != self._gradient_strides:
                 return "which parameters have a gradient"
         return None
+
+    @contextlib.contextmanager
+    def confirming(self) -> Iterator[None]:
+        """Watches the live calls within a plain call of the function."""
+
+        def watched(label: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            before = [each.grad for each in self._leaves]
+            if (result := method(*args, **kwargs)) is not None:
+                self.objection = f"{label} returns a value"
+            if any(x.grad is not old for x, old in zip(self._leaves, before, strict=True)):
+                self.objection = f"{label} replaces a gradient"
+            return result
+
+        with contextlib.ExitStack() as stack:
+            for owner, name in self._live_methods:
+                label = f"{type(owner).__name__}.{name}"
+                method = functools.partial(watched, label, getattr(owner, name))
+                stack.enter_context(replaced(owner, name, method))
+            yield
+        self.is_confirmed = not self.objection and self.guard.first_change() is None
 
     def shares_written_memory(self, tensors: list[Tensor]) -> bool:
         """Whether an argument has the storage of another tensor, and the call writes either."""

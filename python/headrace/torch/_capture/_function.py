@@ -84,7 +84,17 @@ class Captured(Generic[P, T]):
             call = self._call_for(arguments)
         if call is None or call.shares_written_memory(arguments.tensors):
             return self._fn(*args, **kwargs)
-        return call(arguments.tensors)  # type: ignore[no-any-return]
+        if call.is_confirmed:
+            return call(arguments.tensors)  # type: ignore[no-any-return]
+        with call.confirming():
+            result = self._fn(*args, **kwargs)
+        if call.objection and not self._has_warned:
+            self._has_warned = True
+            warn_caller(
+                f"{self._name} runs without a graph, because {call.objection}; make that call "
+                "outside the function"
+            )
+        return result
 
     def __repr__(self) -> str:
         return f"<headrace.torch.Captured {self._name}>"
@@ -114,8 +124,8 @@ class Captured(Generic[P, T]):
             warn_caller(
                 f"{self._name} runs without a graph in some calls, because "
                 f"{change or arguments.difference_from(self._calls[0][0])} changes too often to "
-                "capture each case; pad shapes to a few sizes, and pass a number that changes as "
-                "a tensor"
+                "capture each case; pad shapes to a few sizes, pass a number that changes as a "
+                "tensor, and pass a batch as a tuple or a plain dict"
             )
         return None
 
@@ -131,6 +141,7 @@ class Captured(Generic[P, T]):
         except RefusalError as refusal:
             error = UsageError(f"{self._name} cannot be captured, since it {refusal}")
             raise error.with_traceback(refusal.__traceback__) from None
+        call.objects = arguments.objects
         # A recording whose tensors have moved would only keep their old memory alive.
         kept = [each for each in self._calls if not each[1].guard.has_moved()]
         self._calls = [(arguments.key, call), *kept[: _MOST_KEPT - 1]]

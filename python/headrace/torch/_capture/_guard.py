@@ -7,12 +7,16 @@ whose names occur in the code. So an unrelated attribute, such as a trainer's co
 
 import collections
 import contextlib
+import contextvars
 import dis
 import functools
+import io
 import itertools
 import random
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
@@ -28,6 +32,7 @@ _ABSENT = object()
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 ATOMS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, np.generic)  # type: ignore[assignment]
 _FOLLOWED_IN_LIBRARIES = ("torch.nn.", "torch.optim.", "torch.ao.", "collections")
+_READS_ALL_ATTRIBUTES = {"vars", "asdict", "astuple", "__dict__"}
 
 
 class _Names(NamedTuple):
@@ -89,6 +94,9 @@ class Walk:
         self.attributes: set[str] = set()
         self.strings: set[str] = set()
         self._on_object = on_object
+        self._globals: set[str] = set()  # The user's code has these names.
+        self._iterators: list[str] = []
+        self._texts: set[str] = set()  # These values and keys may be given to `getattr`.
         self._prefixes: tuple[str, ...] = ()  # These may begin a name that `getattr` is given.
         self._todo: list[tuple[Any, str]] = []
         self._guarded: set[tuple[int, Any]] = set()
@@ -96,6 +104,7 @@ class Walk:
         # These wait for code that has their name, that has it as a string, or that is theirs.
         self._by_name: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
         self._by_string: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
+        self._plain_attributes: list[Callable[[], None]] = []  # These wait for `vars`.
         self._by_code: dict[types.CodeType, list[Any]] = collections.defaultdict(list)
         self._undo: list[Callable[[], object]] = []
 
@@ -115,6 +124,11 @@ class Walk:
                 if name in names or not hasattr(sys.modules["builtins"], name):
                     self.add_entry(names, name, name)
             wanted = {*found.attributes, *found.strings} - self.attributes
+            if not _is_library(module):
+                # Packages such as Transformers use the other names only on objects of their own.
+                is_installed = "-packages" in code.co_filename
+                used = found.globals | (found.attributes & _READS_ALL_ATTRIBUTES)
+                self._globals |= used & {"getattr"} if is_installed else used
             if "getattr" in found.globals and not _is_library(module):
                 self._prefixes += tuple(x for x in found.strings if len(x) > 2 and x.isidentifier())
                 wanted.update(name for name in self._by_name if name.startswith(self._prefixes))
@@ -125,6 +139,10 @@ class Walk:
                     for add in waiting.pop(key, ()):
                         add()
         self._drain()
+
+    def advanced_iterator(self) -> str | None:
+        """Names an iterator that the code may advance, which can be neither guarded nor undone."""
+        return self._iterators[0] if self._iterators and "next" in self._globals else None
 
     def add_entry(self, namespace: Any, key: Any, label: str) -> None:
         if (id(namespace), key) not in self._guarded:
@@ -139,6 +157,7 @@ class Walk:
             self._undo.pop()()
         self._by_name.clear()
         self._by_string.clear()
+        self._plain_attributes.clear()
         del self._on_object
 
     def _note(self, value: Any, label: str) -> Any:
@@ -148,11 +167,24 @@ class Walk:
 
     def _drain(self) -> None:
         with _compat.without_dispatch_modes():
-            while self._todo:
+            while self._todo or self._add_computed_names():
                 value, label = self._todo.pop()
-                if not issubclass(type(value), ATOMS) and id(value) not in self.seen:
+                if type(value) is str:
+                    self._texts.add(value)
+                elif not issubclass(type(value), ATOMS) and id(value) not in self.seen:
                     self.seen[id(value)] = value
                     self._add_object(value, label)
+
+    def _add_computed_names(self) -> bool:
+        """Guards attributes that the code may read without naming. Returns whether any is new."""
+        if "getattr" in self._globals:
+            self.attributes |= self._texts
+            while self._texts:
+                for add in self._by_name.pop(self._texts.pop(), ()):
+                    add()
+        while self._plain_attributes and self._globals & _READS_ALL_ATTRIBUTES:
+            self._plain_attributes.pop()()
+        return bool(self._todo)
 
     def _add_object(self, value: Any, label: str) -> None:
         kind = type(value)
@@ -168,6 +200,12 @@ class Walk:
             self._todo += [(owner, type(owner).__name__), (getattr(value, "__func__", None), label)]
         elif issubclass(kind, functools.partial):
             self._todo += [(each, label) for each in (value.func, value.args, value.keywords)]
+        elif issubclass(kind, weakref.ref):
+            self._todo.append((weakref.ref.__call__(value), label))
+        elif kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                self._todo.append((value.__repr__.__self__, label))
+            return
         elif issubclass(kind, types.ModuleType):
             if not _is_library(str(vars(value).get("__name__"))):
                 self._add_namespace(vars(value), label, is_closed=False)
@@ -184,6 +222,11 @@ class Walk:
             if type(names) is dict and id(names) not in self.seen:
                 is_closed = not issubclass(kind, Tensor | torch.optim.Optimizer)
                 self._add_namespace(names, label, is_closed)
+                self._plain_attributes += [
+                    functools.partial(self.add_entry, names, name, f"{label}.{name}")
+                    for name, each in names.items()
+                    if issubclass(type(each), ATOMS)
+                ]
         for base in kind.__mro__:
             for name, each in vars(base).items() if "__slots__" in vars(base) else ():
                 if type(each) is types.MemberDescriptorType:
@@ -234,6 +277,7 @@ class Walk:
                 shown = key if isinstance(key, str | int) else ...
                 name = f"{prefix}.{key}" if is_table else f"{label}[{shown!r}]"
                 self._note(values.add_item(value, key), name)
+            self._texts.update(key for key in items if type(key) is str)
             self._undo.append(functools.partial(_restore_items, value, items))
         elif issubclass(kind, tuple | frozenset):
             self._todo += [(each, f"{label}[{index}]") for index, each in enumerate(value)]
@@ -245,6 +289,16 @@ class Walk:
             kept = value.copy()
             self.guard.checks.append((label, lambda: value.tobytes() == kept.tobytes()))
             self._undo.append(functools.partial(_restore_array, value, kept))
+        elif issubclass(kind, threading.local):
+            self.guard.checks.append((label, _has_keys(value)))
+            for name in list(vars(value)):
+                self._when_named(name, self.add_attribute, value, name, f"{label}.{name}")
+        elif kind is contextvars.ContextVar:
+            held = value.get(_ABSENT)
+            self.guard.checks.append((label, lambda: value.get(_ABSENT) is held))
+            self._todo.append((held, label))
+        elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+            self._iterators.append(label)
 
     def _add_groups(self, optimizer: Any, label: str) -> None:
         """Guards only the options that the code names, since each call runs the step itself."""
@@ -283,6 +337,11 @@ class Walk:
             add(*args)
         else:
             self._by_name[name].append(functools.partial(add, *args))
+
+
+def _has_keys(owner: Any) -> Callable[[], bool]:
+    keys = set(vars(owner))
+    return lambda: vars(owner).keys() == keys
 
 
 def _restore_entry(namespace: Any, key: Any, value: Any) -> None:

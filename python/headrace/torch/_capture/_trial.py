@@ -67,13 +67,17 @@ class Trial:
         self.leaves: list[Tensor] = []
         self.first_gradients: list[Tensor | None] = []
         self.change: str | None = None  # This names a Python value that the call has changed.
+        # These are the owners and names of the live methods, and the options of each optimizer at
+        # each live call.
+        self.live_methods: list[tuple[Any, str]] = []
+        self._options: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._gradients: list[Tensor | None] = []
         self._patches = contextlib.ExitStack()
         self._generators: list[Any] = []
         # For each generator that `get_state` has read, this has None or, while `set_state` has
         # taken it elsewhere, the state that it left and the number of kernels at that time.
         self._left_states: dict[int, tuple[Tensor, int] | None] = {}
-        self._fn, self._arguments = fn, arguments
+        self._fn, self._arguments, self._modes = fn, arguments, _modes()
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -105,7 +109,7 @@ class Trial:
 
         with self._patches, _without_compiling(), recording.running():
             self.walk.add(self._fn, getattr(self._fn, "__name__", type(self._fn).__name__))
-            for each in self._arguments.objects:
+            for each in (*self._arguments.objects, *self._arguments.texts()):
                 self.walk.add(each, type(each).__name__)
             with self._watching():
                 result = self._fn(*args, **kwargs)
@@ -116,6 +120,11 @@ class Trial:
                 "have it change a copy, and return what the caller needs",
             )
         self.change = self.walk.guard.first_change()
+        if not self.change and not all(_are_same(*each) for each in self._options):
+            recording.refuse(
+                "changes an optimizer's options both before and after a step",
+                "set them outside the function",
+            )
         if self._has_drawn():
             self.change = "a generator of Python or NumPy"
         try:
@@ -127,6 +136,12 @@ class Trial:
         if len(self.stages) == 1 and not any(view for _, view in self.stages[0].gradients):
             self._record_backward(self.result.tensors)
         self.result.tensors = []
+
+    def may_miss_effects(self) -> bool:
+        """Whether a skipped call may change what the function reads, besides tensors' elements."""
+        owners = [owner for owner, _ in self.live_methods]
+        is_known = "state" not in self.walk.attributes and all(map(_is_pytorchs_own, owners))
+        return len(self.stages) > 1 and not is_known
 
     def signature(self) -> list[str]:
         stages = [f"{each.end} {each.gradients} {each.name}" for each in self.stages]
@@ -230,6 +245,7 @@ class Trial:
         names, thread = vars(owner), threading.get_ident()
         self.walk.add_entry(names, name, f"{label}.{name}")
         method = getattr(owner, name)
+        self.live_methods.append((owner, name))
 
         def skipped(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() != thread:
@@ -241,14 +257,13 @@ class Trial:
                     "make that call outside the function",
                 )
             shown = [each if isinstance(each, _guard.ATOMS) else id(each) for each in given]
-            self._end_stage(functools.partial(method, *args, **kwargs), f"{call_name} {shown}")
+            for each, _ in self.live_methods:
+                self._options += [(g, dict(g)) for g in vars(each).get("param_groups", ())]
+            call = _in_present_modes(functools.partial(method, *args, **kwargs), self._modes)
+            self._end_stage(call, f"{call_name} {shown}")
             return None
 
-        if name in names:
-            self._patches.callback(names.__setitem__, name, names[name])
-        else:
-            self._patches.callback(names.pop, name, None)
-        names[name] = skipped
+        self._patches.enter_context(replaced(owner, name, skipped))
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -301,6 +316,11 @@ class Trial:
         if is_wrapper or (enters_headrace and is_public) or name == "JITFunction.run":
             self.recording.refuse(f"calls {name} of {module}, whose work a replay would leave out")
         self.walk.add_code(frame.f_code, frame.f_globals)
+        if iterator := self.walk.advanced_iterator():
+            self.recording.refuse(
+                f"may advance the iterator {iterator}, which a replay would not",
+                "call `next` outside the function, and pass the item",
+            )
 
     def _note_builtin(self, function: Any) -> None:
         name, owner = function.__name__, function.__self__
@@ -340,6 +360,20 @@ class Trial:
 
 
 @contextlib.contextmanager
+def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Gives one object another method. A scheduler finds its mark on an optimizer's."""
+    names = vars(owner)
+    vars(method).update(getattr(getattr(owner, name), "__dict__", {}))
+    with contextlib.ExitStack() as stack:
+        if name in names:
+            stack.callback(names.__setitem__, name, names[name])
+        else:
+            stack.callback(names.pop, name, None)
+        names[name] = method
+        yield
+
+
+@contextlib.contextmanager
 def capture_announced() -> Iterator[None]:
     """Makes PyTorch say that a recorded function's stream is capturing, as in a CUDA graph."""
     with _announcing:
@@ -349,6 +383,38 @@ def capture_announced() -> Iterator[None]:
             yield
         finally:
             torch.cuda.is_current_stream_capturing = original
+
+
+def _is_pytorchs_own(owner: Any) -> bool:
+    """Whether its class is PyTorch's, and none of the user's hooks runs with its step."""
+    hooks = [hook for name in _shared.STEP_HOOKS for hook in vars(owner).get(name, {}).values()]
+    modules = (str(getattr(each, "__module__", None)) for each in (type(owner), *hooks))
+    return all(module.startswith(("torch.", "headrace.")) for module in modules)
+
+
+def _are_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    pairs = ((value, second.get(key)) for key, value in first.items())
+    return all(a is b or (type(a) is type(b) is float and a == b) for a, b in pairs)
+
+
+def _modes() -> tuple[Any, ...]:
+    kinds = ("cpu", "cuda")
+    casts = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+    return torch.is_grad_enabled(), *casts
+
+
+def _in_present_modes(call: Callable[[], object], outer: tuple[Any, ...]) -> Callable[[], object]:
+    """Gives the call the grad mode and the autocast that the function has entered."""
+    if (modes := _modes()) == outer:
+        return call
+
+    def run() -> object:
+        with torch.set_grad_enabled(modes[0]), contextlib.ExitStack() as stack:
+            for cast in set(modes[1:]) - set(outer[1:]):
+                stack.enter_context(torch.autocast(*cast))
+            return call()
+
+    return run
 
 
 def _leaves_of(result: Tensor, positions: dict[int, int]) -> set[int]:
