@@ -1,9 +1,12 @@
 #include "checkpoint/coordinator/coordinator.h"
 
 #include <algorithm>
+#include <future>
+#include <thread>
 #include <utility>
 
 #include "base/errors.h"
+#include "base/process.h"
 #include "base/wait_context.h"
 #include "checkpoint/coordinator/serialization.h"
 #include "simd/kernels.h"
@@ -17,6 +20,9 @@ constexpr int digest_bits = 31;
 constexpr std::uint64_t digest_mask = (std::uint64_t{1} << digest_bits) - 1;
 constexpr std::uint64_t failed_bit = std::uint64_t{1} << 62;
 constexpr std::uint64_t yes_bit = std::uint64_t{1} << 63;
+
+// A rank that is at slow work tells the others so at least this often.
+constexpr Peers::Timeout longest_silence = std::chrono::seconds(5);
 
 // The notice of a long wait adds the first text in a call by the program, and the second in the
 // background.
@@ -104,6 +110,24 @@ bool Coordinator::check_all(const std::string& call, const std::exception_ptr& f
   return (all & yes_bit) != 0;
 }
 
+void Coordinator::run_all(const std::string& call, const std::function<void()>& work) {
+  if (!peers_ || !allows_slow_work_) return void(check_all(call, attempt(work)));
+  const Peers::Timeout interval = std::min(timeout_ / 4, longest_silence);
+  std::promise<void> ended;
+  std::exception_ptr lost_rank;
+  std::thread heartbeat = start_thread("rank heartbeat", [&, end = ended.get_future().share()] {
+    lost_rank = attempt([&] {
+      while (check_all(call, {}, end.wait_for(interval) != std::future_status::ready)) {
+      }
+    });
+  });
+  const auto failure = attempt(work);
+  ended.set_value();
+  heartbeat.join();
+  if (lost_rank) std::rethrow_exception(failure ? failure : lost_rank);
+  check_all(call, failure);
+}
+
 void Coordinator::raise(const std::string& call, const std::exception_ptr& failure) {
   const RankStatus own = status_of(rank(), call, failure);
   const auto combined = wire::decode<RankStatus>(with_context(call, [&] {
@@ -123,12 +147,12 @@ std::string Coordinator::gather_scatter(const std::string& call,
                                         const Decide& decide) {
   if (!peers_) return std::move(decide({request()}).front());
   std::string own;
-  check_all(call, attempt([&] { own = request(); }));
+  run_all(call, [&] { own = request(); });
   std::vector<std::string> messages =
       with_context(call, [&] { return peers_->gather(own, timeout_); });
-  check_all(call, attempt([&] {
-              if (rank() == 0) messages = decide(std::move(messages));
-            }));
+  run_all(call, [&] {
+    if (rank() == 0) messages = decide(std::move(messages));
+  });
   return with_context(call, [&] { return peers_->scatter(messages, timeout_); });
 }
 

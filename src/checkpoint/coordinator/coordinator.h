@@ -28,12 +28,17 @@ class Coordinator {
   // Returns an independent coordinator of the same ranks, for work in the background. All ranks
   // call it together.
   Coordinator another() { return {peers_ ? peers_->another() : nullptr, timeout_}; }
+  // From now on, the work that is passed to `run_all` and `gather_scatter` may take any time. The
+  // timeout then ends only a wait for a rank that is dead, stopped or absent. All ranks call it.
+  void allow_slow_work() noexcept { allows_slow_work_ = true; }
 
   // Returns whether any rank passes `yes`. Throws on all ranks if they make different calls, or if
   // any passes a failure. That rank rethrows its own failure, and the others throw an error that
   // names it. A damaged checkpoint is reported as damage on every rank, unless some rank has
   // another failure.
   bool check_all(const std::string& call, const std::exception_ptr& failure = {}, bool yes = false);
+  // Does this rank's `work`, and passes its failure to `check_all`.
+  void run_all(const std::string& call, const std::function<void()>& work);
 
   // Gathers each rank's `request` on rank 0, which computes one reply for each rank with `decide`.
   // Returns this rank's reply.
@@ -54,6 +59,7 @@ class Coordinator {
   std::unique_ptr<Peers> peers_;
   Peers::Timeout timeout_{};
   std::string advice_;
+  bool allows_slow_work_ = false;
 };
 
 }  // namespace headrace

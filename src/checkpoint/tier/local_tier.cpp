@@ -310,8 +310,16 @@ void LocalTier::release(bool retries) noexcept {
   if (retries && queue_.has_failed()) std::ignore = attempt([&] { queue_.push_again(); });
   queue_.close();
   std::ignore = attempt([&] {
-    for (const std::int64_t step : state_.node.pinned_steps()) {
-      if (queue_.has_failed() || !is_uncopied(step)) continue;
+    // The other ranks may have gone, but rank 0 needs none of them for the files of its own node.
+    const bool has_all_files =
+        state_.node.leads() && !state_.leaders.empty() && std::ranges::max(state_.leaders) == 0;
+    if (!retries || !has_all_files || pins_left_behind().empty()) return;
+    queue_.open({});
+    queue_.push_again();
+  });
+  queue_.close();
+  std::ignore = attempt([&] {
+    for (const std::int64_t step : pins_left_behind()) {
       state_.directory.warnings().add(
           text("step ", step, " was pinned after the last copy had skipped it, so it is only in ",
                state_.node.root().native(), "; the next job on these nodes copies it"));
@@ -348,6 +356,14 @@ bool LocalTier::is_uncopied(std::int64_t step) const {
   };
   return !has(StepMark::copied) && !has(StepMark::damaged) &&
          std::ranges::count(findings().lost, sequence) == 0;
+}
+
+// Returns the steps of this node that got a pin after the last copy had skipped them.
+std::vector<std::int64_t> LocalTier::pins_left_behind() const {
+  if (queue_.has_failed()) return {};
+  std::vector<std::int64_t> steps = state_.node.pinned_steps();
+  std::erase_if(steps, [&](std::int64_t step) { return !is_uncopied(step); });
+  return steps;
 }
 
 // A step that awaits its copy is pinned on the node, and the copy moves the pin to the directory.

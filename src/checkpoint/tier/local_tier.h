@@ -74,6 +74,7 @@ class LocalTier final : public SaveTier {
  private:
   void become_writer(Coordinator& coordinator);
   [[nodiscard]] bool is_uncopied(std::int64_t step) const;
+  [[nodiscard]] std::vector<std::int64_t> pins_left_behind() const;
   [[nodiscard]] TierReader::Findings findings() const;
 
   TierState state_;

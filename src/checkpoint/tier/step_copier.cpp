@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "base/wait_context.h"
 #include "checkpoint/coordinator/serialization.h"
 #include "checkpoint/tier/file_copy.h"
 #include "storage/mount.h"
@@ -16,8 +15,6 @@ namespace headrace {
 namespace {
 
 constexpr const char* copy_call = "the copy from the local tier";
-constexpr const char* slow_copy =
-    "The copy goes on in the background, and is committed once every rank has copied its files.";
 
 void await_folder_of_rank_zero(const Path& folder, const Path& there,
                                std::chrono::nanoseconds timeout) {
@@ -87,10 +84,11 @@ StepCopier::StepCopier(TierState& state, Coordinator coordinator, DamageSink dam
     : state_(state),
       coordinator_(std::move(coordinator)),
       damage_(std::move(damage)),
-      catalog_(state.directory.root(), state.directory.names()) {}
+      catalog_(state.directory.root(), state.directory.names()) {
+  coordinator_.allow_slow_work();
+}
 
 void StepCopier::catch_up(std::uint64_t save) try {
-  const WaitContext context(copy_call, slow_copy);
   for (CopyOrder order = agree_on_order(save); order.id.sequence != 0;
        order = agree_on_order(save)) {
     try {
@@ -102,10 +100,10 @@ void StepCopier::catch_up(std::uint64_t save) try {
           Kind::damaged,
           text("step ", order.id.step, " was not copied to ", state_.directory.root().native(),
                ": ", error.what(), "; check the local disk, and save again"))));
-      coordinator_.check_all(copy_call, attempt([&] {
-                               state_.node.mark(StepMark::damaged, order.id.sequence);
-                               if (coordinator_.rank() == 0) state_.directory.collect_garbage();
-                             }));
+      coordinator_.run_all(copy_call, [&] {
+        state_.node.mark(StepMark::damaged, order.id.sequence);
+        if (coordinator_.rank() == 0) state_.directory.collect_garbage();
+      });
     }
   }
 } catch (...) {
@@ -126,11 +124,11 @@ StepCopier::CopyOrder StepCopier::agree_on_order(std::uint64_t save) {
   };
   auto order = wire::decode<CopyOrder>(coordinator_.gather_scatter(copy_call, report, decide));
   state_.note(order.size);
-  coordinator_.check_all(copy_call, attempt([&] {
-                           state_.node.apply(order.update);
-                           pin_lock = {};
-                           state_.node.collect_garbage();
-                         }));
+  coordinator_.run_all(copy_call, [&] {
+    state_.node.apply(order.update);
+    pin_lock = {};
+    state_.node.collect_garbage();
+  });
   return order;
 }
 
@@ -274,15 +272,15 @@ void StepCopier::copy(const CopyOrder& order) {
 
   // The mark comes before the next look for pins, and `pin` does the opposite. So one of the two
   // takes a new pin to the directory.
-  coordinator_.check_all(call, attempt([&] {
-                           state_.node.mark(StepMark::copied, order.id.sequence);
-                           if (!committed) return;
-                           const auto scope = CachedLookups::of_any_age();
-                           if (newest_sequence(catalog_.list_again()) == committed->sequence)
-                             state_.directory.apply_aliases_and_retention(*committed, {});
-                           state_.directory.collect_garbage();
-                           state_.backlog.set_stored(catalog_.list_again());
-                         }));
+  coordinator_.run_all(call, [&] {
+    state_.node.mark(StepMark::copied, order.id.sequence);
+    if (!committed) return;
+    const auto scope = CachedLookups::of_any_age();
+    if (newest_sequence(catalog_.list_again()) == committed->sequence)
+      state_.directory.apply_aliases_and_retention(*committed, {});
+    state_.directory.collect_garbage();
+    state_.backlog.set_stored(catalog_.list_again());
+  });
 }
 
 StepMetadata StepCopier::commit(const CopyOrder& order, const std::string& manifest) {

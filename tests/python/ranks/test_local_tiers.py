@@ -255,3 +255,58 @@ def test_nodes_resume_and_wait_for_their_backlog_in_front_of_a_store(tmp_path, s
     assert "the save waits" in (tmp_path / "go on").read_text()
     assert stored_steps(s3) == [0, 1, 2, 3, 4]
     cli("verify", s3)
+
+
+def copy_slowly(rank, size, folder, nodes, url):
+    with hr.Checkpointer(url, local=move_to_node(folder, nodes[rank]), timeout=2) as ckpt:
+        dist.barrier()
+        for step in (1, 2):
+            ckpt.save(step, job_state(step, rank, size))
+            ckpt.wait()
+
+
+def test_a_copy_may_take_longer_than_the_timeout(tmp_path, s3, proxy):
+    """One rank's upload is slow, and then rank 0's commit."""
+    slow = ("step-1/state-rank1.safetensors", "step-1/manifest.json")
+    proxy.stall = 2.5
+    proxy.choose = lambda each: (
+        "stall" if each.method == "PUT" and each.path.endswith(slow) else None
+    )
+    launch(f"{__name__}:copy_slowly", 2, tmp_path, "gloo", nodes="AB", url=s3)
+    assert (proxy.faults, stored_steps(s3)) == (2, [1, 2])
+
+
+def pin_a_skipped_step(rank, size, folder, nodes, url):
+    with hr.Checkpointer(url, local=move_to_node(folder, nodes[rank])) as ckpt:
+        ckpt.save(1, job_state(1, rank, size))
+        until((folder / "stalled").exists)
+        for step in (2, 3):
+            ckpt.save(step, job_state(step, rank, size)).wait()
+        (folder / "go on").touch()
+        ckpt.wait()
+        assert stored_steps(url) == [1, 3]
+        dist.barrier()
+        if rank == 1:
+            ckpt.pin(2)
+        dist.barrier()
+
+
+def test_close_copies_a_step_that_was_pinned_after_its_skip(tmp_path, s3, proxy, cli):
+    def stall_first_step(request):
+        if request.method != "PUT" or "step-1/" not in request.path:
+            return None
+        (tmp_path / "stalled").touch()
+        return "stall"
+
+    proxy.stall, proxy.choose = 100, stall_first_step
+    threading.Thread(
+        target=lambda: (until((tmp_path / "go on").exists), proxy.released.set()), daemon=True
+    ).start()
+    launch(f"{__name__}:pin_a_skipped_step", 2, tmp_path, "gloo", nodes="AA", url=s3)
+    listed = cli("ls", s3, "--json")["checkpoints"]
+    assert [(each["step"], each["pinned"]) for each in listed] == [
+        (1, False),
+        (2, True),
+        (3, False),
+    ]
+    cli("verify", s3)
