@@ -1,6 +1,8 @@
 """Saves to a real MinIO. tests/checkpoint/object_storage_test.cpp has a fault at each request."""
 
+import contextlib
 import errno
+import itertools
 import json
 import os
 import signal
@@ -287,6 +289,57 @@ def test_a_save_finishes_at_exit_or_when_its_checkpointer_is_dropped(run, script
     assert '"spawn"' in script(code)
     assert hr.Checkpointer(run).steps() == [1, 2]
     assert json.loads(bytes(objects.get(HEAD).bytes()))["writer"] is None
+
+
+def test_ctrl_c_ends_a_restore_at_whichever_lookup_stalls(run, proxy):
+    save(run, [1, 2])
+    proxy.stall = 30
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def stall_one(request):
+        if ".safetensors" in request.path or next(countdown) != 0:
+            return None
+        os.kill(os.getpid(), signal.SIGINT)
+        return "stall"
+
+    try:
+        for passed in itertools.count():
+            countdown, proxy.choose = itertools.count(passed, -1), stall_one
+            with contextlib.suppress(KeyboardInterrupt):
+                assert resumed(run) == 2
+                break
+            assert not any(each.status for each in proxy.requests if each.fault)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert proxy.faults == passed > 2
+
+
+def test_only_a_second_ctrl_c_ends_an_exit_that_waits_for_the_store(run, proxy, spawn):
+    proxy.stall, proxy.choose = 100, lambda each: "stall" if "step-2/" in each.path else None
+    job = spawn("""
+        import atexit
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        atexit.register(print, "exiting")
+        ckpt = hr.Checkpointer(RUN)
+        for step in (1, 2):
+            ckpt.save(step, {"w": np.ones(3)})
+        """)
+    assert job.stdout.readline() == "exiting\n"
+    job.send_signal(signal.SIGINT)
+    assert "Press Ctrl-C again" in job.stderr.readline()
+    job.send_signal(signal.SIGINT)
+    assert job.wait(30) == -signal.SIGINT
+    assert hr.Checkpointer(run).steps() == [1]
+
+
+def test_an_export_uploads_its_configuration_last(run, proxy, cli, tmp_path):
+    names = ["config.json", "generation_config.json", "tokenizer_config.json", "vocab.txt"]
+    with hr.Checkpointer(tmp_path / "local") as ckpt:
+        ckpt.save(1, state_of(1), files=dict.fromkeys(names, "{}"))
+    cli("export", tmp_path / "local", run)
+    uploaded = [each.path.rpartition("/")[2] for each in proxy.requests if each.method == "PUT"]
+    assert set(names) < set(uploaded)
+    assert uploaded[-1] == "config.json"
 
 
 def test_a_followed_step_that_has_expired_says_so(run):

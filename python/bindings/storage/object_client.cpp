@@ -4,9 +4,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <condition_variable>
+#include <csignal>
 #include <mutex>
 #include <utility>
 
@@ -143,6 +145,12 @@ class PythonClient final : public ObjectClient {
     wait();
   }
 
+  void allow_interrupt() const override {
+    if (Py_IsInitialized() == 0) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+
  private:
   void request(const char* action, const std::string& key,
                const std::function<void(nb::handle)>& call) const {
@@ -158,7 +166,12 @@ class PythonClient final : public ObjectClient {
     const nb::gil_scoped_acquire gil;
     const nb::module_ module = nb::module_::import_("headrace._base._object_client");
     try {
-      call(module.attr("client_of")(bucket_));
+      nb::object client = module.attr("client_of")(bucket_);
+      if (const std::atomic<bool>* const flag = is_abandoned; flag != nullptr || !is_our_thread()) {
+        client = module.attr("InterruptibleClient")(
+            client, nb::cpp_function([flag] { return flag != nullptr && *flag; }));
+      }
+      call(client);
     } catch (nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;  // such as Ctrl-C
       const auto [code, why] =
@@ -170,12 +183,27 @@ class PythonClient final : public ObjectClient {
   const std::string bucket_;
 };
 
+void end_at_second_interrupt() {
+  struct sigaction action{};
+  action.sa_handler = [](int) {
+    constexpr std::string_view notice =
+        "headrace: the process is finishing its requests to an object store. Press Ctrl-C again to "
+        "end it now. That keeps the committed steps, and abandons a save or a copy in flight.\n";
+    const int earlier = errno;
+    std::ignore = write(STDERR_FILENO, notice.data(), notice.size());
+    errno = earlier;
+  };
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  if (sigaction(SIGINT, &action, nullptr) != 0) fail(Kind::invalid, "cannot handle SIGINT");
+}
+
 }  // namespace
 
 void bind_object_client(nb::module_& module) {
   use_object_clients([](const std::string& bucket) -> std::unique_ptr<ObjectClient> {
     return std::make_unique<PythonClient>(bucket);
   });
+  module.def("end_at_second_interrupt", &end_at_second_interrupt);
   module.def(
       "close_object_stores",
       [] {

@@ -1,13 +1,19 @@
 """Makes the requests of the C++ `ObjectClient` with obstore, which signs and retries them."""
 
+import atexit
 import errno
+import functools
 import os
 import re
+import signal
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from headrace import _native
 from headrace._base._errors import UsageError
 
 _INSTALL = "run `pip install 'headrace[cloud]'`"
@@ -111,6 +117,35 @@ class Client:
                 self.remove([key])
 
 
+class InterruptibleClient:
+    """Makes a `Client`'s requests on other threads, since obstore lets no signal end a wait."""
+
+    def __init__(self, client: Client, is_abandoned: Callable[[], bool]) -> None:
+        self._client = client
+        self._is_abandoned = is_abandoned
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._call, getattr(self._client, name))
+
+    def _call(self, request: Callable[..., Any], *arguments: Any) -> Any:
+        reply: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                reply.set_result(request(*arguments))
+            except BaseException as error:
+                reply.set_exception(error)
+
+        try:
+            threading.Thread(target=run, name="store request", daemon=True).start()
+        except RuntimeError:  # Python starts no thread during its exit.
+            run()
+        while not wait([reply], timeout=0.05).done:
+            if self._is_abandoned():
+                raise InterruptedError
+        return reply.result()
+
+
 def connect(bucket: str) -> None:
     """Makes this process use the environment's current settings for a bucket."""
     if bucket not in _clients or _clients[bucket].settings != _settings():
@@ -164,6 +199,13 @@ def explain(error: Exception) -> tuple[int, str]:
     if "redirect" in words.lower():
         words += "; set AWS_REGION to the bucket's region"
     return errno.EREMOTEIO, words.encode(errors="backslashreplace").decode()
+
+
+@atexit.register
+def _let_ctrl_c_end_the_exit() -> None:
+    """Runs before the exit's waits, which an outage can draw out to many minutes."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _native.end_at_second_interrupt()
 
 
 def _lacks_bucket(error: Exception) -> bool:

@@ -54,10 +54,16 @@ def _upload(folder: Path, target: Path) -> None:
     check_unused(target)
     files = [each for each in folder.rglob("*") if each.is_file()]
     with contextlib.ExitStack() as undo:
-        for file in sorted(files, key=lambda each: each.name.endswith("config.json")):
+        for file in sorted(files, key=lambda each: _upload_order(each.relative_to(folder))):
             copy_file(file, uploaded := target / file.relative_to(folder))
             undo.callback(uploaded.unlink, missing_ok=True)
         undo.pop_all()
+
+
+def _upload_order(file: Path) -> tuple[bool, bool, Path]:
+    """Sorts last the files by which a loader recognizes a model, and before them the indexes."""
+    is_config = str(file) in {"config.json", "adapter_config.json"}
+    return is_config, file.name.endswith(".index.json"), file
 
 
 def _move(folder: Path, final: Path) -> None:

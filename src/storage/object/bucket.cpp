@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <semaphore>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -292,13 +293,18 @@ void Bucket::in_parallel(std::size_t count, const std::function<void(std::size_t
   }
   std::vector<std::exception_ptr> failures(count);
   std::atomic<std::size_t> next = 0;
+  const bool serves_program = !is_our_thread();
+  std::atomic<bool> is_interrupted = false;
+  std::counting_semaphore<most_lookups_at_once> ended(0);
   const auto take_turns = [&, since = CachedLookups::oldest()] {
+    if (serves_program) ObjectClient::is_abandoned = &is_interrupted;
     const CachedLookups scope(since);
     is_lookup_thread = true;
     for (std::size_t i = next++; i < count; i = next++) {
       failures[i] = attempt([&] { work(i); });
       if (failures[i]) next = count;
     }
+    ended.release();
   };
   std::vector<std::thread> threads;
   threads.reserve(most_lookups_at_once);
@@ -306,7 +312,17 @@ void Bucket::in_parallel(std::size_t count, const std::function<void(std::size_t
     while (threads.size() < std::min(count, most_lookups_at_once))
       threads.push_back(start_thread("store lookup", take_turns));
   });
-  client_->let_others_run([&] { std::ranges::for_each(threads, &std::thread::join); });
+  std::exception_ptr interrupt;
+  client_->let_others_run([&] {
+    interrupt = attempt([&] {
+      for (std::size_t i = 0; serves_program && i < threads.size(); ++i) {
+        while (!ended.try_acquire_for(50ms)) client_->allow_interrupt();
+      }
+    });
+    is_interrupted = interrupt != nullptr;
+    std::ranges::for_each(threads, &std::thread::join);
+  });
+  if (interrupt) std::rethrow_exception(interrupt);
   if (threads.empty()) std::rethrow_exception(unstarted);
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);

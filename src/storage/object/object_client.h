@@ -2,6 +2,7 @@
 // signs and retries them. All that is built on them is in this folder.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -71,6 +72,12 @@ class ObjectClient {
   // Runs `wait`, which waits for requests of other threads. If those need a lock that the caller
   // may hold, such as Python's GIL, this releases it meanwhile.
   virtual void let_others_run(const std::function<void()>& wait) const { wait(); }
+  // Throws if the program wants the calling thread to stop waiting, as after Ctrl-C.
+  virtual void allow_interrupt() const {}
+
+  // A thread that makes requests for one of the program's threads has this. Once it is true, a
+  // request may fail without waiting for its reply.
+  static inline thread_local const std::atomic<bool>* is_abandoned = nullptr;
 };
 
 }  // namespace headrace

@@ -113,7 +113,9 @@ class OrderedUpload {
 
   void run() {
     auto& slots = per_process<UploadSlots>().free;
-    slots.acquire();
+    // libstdc++'s `acquire` can miss its wake-up, and sleep for ever: see GCC's bug 104928.
+    while (!slots.try_acquire_for(std::chrono::milliseconds(100))) {
+    }
     const auto failure = attempt([this] { bucket_.note_written(key_, {upload()}); });
     slots.release();
     if (failure) stop(failure);
