@@ -374,3 +374,9 @@ def test_a_long_parameter_group_resumes(ckpt):
     ckpt.save(0, saved.state)
     ckpt.restore(job.state)
     assert_same(job.snapshot(), saved.snapshot())
+
+
+def test_a_plain_data_loader_is_refused_with_the_loaders_that_resume(ckpt):
+    with pytest.raises(hr.UsageError, match=r"cannot save data: .* StatefulDataLoader") as raised:
+        ckpt.save(1, {"data": torch.utils.data.DataLoader(range(4))})
+    assert "register_type" not in str(raised.value)

@@ -136,14 +136,19 @@ class TypeRegistry(dict[type, TypeHandler]):
 
 
 def _refuse(entry: "FlatEntry", value: Any, path: str) -> Node:
+    remedy = next(
+        (words for kind, words in REMEDIES.items() if isinstance(value, kind)),
+        f"call {_class_names.registering_line(value)} before saving and restoring",
+    )
     raise entry.refusal(
         path,
         f"a {type(value).__qualname__} is not a tensor, a plain value, a config or an object with "
-        f"a state dict; call {_class_names.registering_line(value)} before saving and restoring, "
-        "or leave it out",
+        f"a state dict; {remedy}, or leave it out",
     )
 
 
+# What a refusal advises for the unsupported classes that registering would not help.
+REMEDIES: dict[type, str] = {}
 UNSUPPORTED = TypeHandler(_refuse)
 TYPES = TypeRegistry()
 register_type = TYPES.register

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from headrace import _native
 from headrace._framework._frameworks import (
@@ -16,7 +17,7 @@ from headrace._framework._frameworks import (
     TrainingFramework,
     register_training,
 )
-from headrace._state._type_registry import TypeHandler, register_type, subclass_of
+from headrace._state._type_registry import REMEDIES, TypeHandler, register_type, subclass_of
 from headrace._state._unflatten import DICT_OBSERVERS
 from headrace._state._user_types._named_values import CLASS_TESTS
 from headrace.torch import _compat, _dtensor, _memory, _steps, _tracing
@@ -91,6 +92,10 @@ register_type(
     subclass_of(Optimizer), TypeHandler(_optimizer.flatten_optimizer, _optimizer.fill_optimizer)
 )
 register_type(_loader.is_loader, TypeHandler(_loader.flatten_loader, _loader.fill_loader))
+REMEDIES[DataLoader] = (
+    "to save the position in the data, use torchdata's StatefulDataLoader, or a loader that "
+    "Accelerate or Fabric has prepared"
+)
 DICT_OBSERVERS.update(
     dict.fromkeys(("param_groups", _compat.LAST_LR), _bare_state_dicts.follow_state_dict)
 )
