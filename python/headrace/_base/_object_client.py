@@ -1,6 +1,7 @@
 """Makes the requests of the C++ `ObjectClient` with obstore, which signs and retries them."""
 
 import atexit
+import contextlib
 import errno
 import functools
 import os
@@ -30,6 +31,8 @@ _Info = tuple[int, int, str, str, bool]
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT", "HEADRACE_STORE_TIMEOUT")
 _SECRET_NAME = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS")
 _DEFAULT_TIMEOUT = 120.0
+_THREAD_COUNT = "TOKIO_WORKER_THREADS"
+_MOST_THREADS = 16
 # A file of up to this size is copied and sent in one request. An upload in parts takes three.
 _MOST_JOINED_BYTES = 2 << 20
 # Tells our objects from those that a user has uploaded under the same names.
@@ -37,6 +40,7 @@ _OURS = {"headrace": "1"}
 
 _clients: dict[str, "Client"] = {}
 _requesting_process: int | None = None
+_started = threading.Event()
 
 
 class Client:
@@ -163,7 +167,10 @@ def client_of(bucket: str) -> Client:
             "this process was forked from one that had used an object store, and the client's "
             'threads do not survive that; start it with the "spawn" method'
         )
-    _requesting_process = os.getpid()
+    if _requesting_process is None:
+        _requesting_process = os.getpid()
+        _start_obstores_threads()
+    _started.wait()
     if bucket not in _clients:
         connect(bucket)
     return _clients[bucket]
@@ -206,6 +213,31 @@ def _let_ctrl_c_end_the_exit() -> None:
     """Runs before the exit's waits, which an outage can draw out to many minutes."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.end_at_second_interrupt()
+
+
+def _start_obstores_threads() -> None:
+    """Starts them as our own background threads are started: at a low priority, and a core short.
+
+    obstore starts them at its first request, and they inherit the priority of that thread.
+    """
+
+    def start() -> None:
+        with contextlib.suppress(OSError):  # The priority is only a hint.
+            os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, os.getpid()) + 1)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        obstore.list_with_delimiter(obstore.store.MemoryStore())
+
+    is_chosen = _THREAD_COUNT in os.environ
+    try:
+        count = min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_THREADS)
+        os.environ.setdefault(_THREAD_COUNT, str(count))
+        with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit.
+            (thread := threading.Thread(target=start)).start()
+            thread.join()
+    finally:
+        _started.set()
+        if not is_chosen:
+            os.environ.pop(_THREAD_COUNT, None)
 
 
 def _lacks_bucket(error: Exception) -> bool:
