@@ -20,6 +20,7 @@
 #include "checkpoint/signals/signals.h"
 #include "checkpoint/tier/local_tier.h"
 #include "runtime/operation_scope.h"
+#include "runtime/unobserved.h"
 #include "storage/url.h"
 #include "trace/timeline.h"
 
@@ -104,11 +105,35 @@ struct Checkpointer::Impl {
     return tier ? tier->list() : repository.list();
   }
 
-  // Reports the failures of saves, and of the copy that follows them.
-  void report_all() {
+  // Throws the oldest failure of a save, or else of the copy that follows the saves.
+  void report_next() {
     report();
     if (own_tier() != nullptr) tier->report();
+  }
+
+  void report_all() {
+    report_next();
     deliver_warnings();
+  }
+
+  // No call follows a close, so its error also describes the failures after the first.
+  void report_at_close() {
+    const auto first = attempt([this] { report_next(); });
+    if (!first) return deliver_warnings();
+    std::string others;
+    while (const auto next = attempt([this] { report_next(); }))
+      others += text("\nAnother failure followed: ", message_of_failure(next));
+    if (others.empty()) std::rethrow_exception(first);
+    const std::string message = message_of_failure(first) + others;
+    try {
+      std::rethrow_exception(first);
+    } catch (const RankError& error) {
+      throw RankError(message, error.ranks());
+    } catch (const Error& error) {
+      throw Error(error.kind(), message, error.system_code());
+    } catch (...) {
+      std::throw_with_nested(std::runtime_error(message));
+    }
   }
 
   void refuse_forked_child() const {
@@ -511,7 +536,7 @@ bool Checkpointer::wait_for(std::chrono::nanoseconds timeout) {
 void Checkpointer::close() {
   if (impl_->owner_process.inherited()) return;
   impl_->release(true);
-  impl_->report_all();
+  impl_->report_at_close();
 }
 
 }  // namespace headrace

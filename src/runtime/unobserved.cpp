@@ -25,18 +25,6 @@ namespace {
 constexpr std::chrono::seconds wait_at_exit{5};
 constexpr std::size_t max_remembered_causes = 64;
 
-std::string message_of_failure(const std::exception_ptr& failure) {
-  try {
-    std::rethrow_exception(failure);
-  } catch (const std::exception& error) {
-    return error.what();
-  } catch (const ForeignError& error) {
-    return error.message;
-  } catch (...) {
-    return "an exception of an unknown type";
-  }
-}
-
 bool is_library_error(const std::exception_ptr& failure) noexcept {
   try {
     std::rethrow_exception(failure);
@@ -59,6 +47,18 @@ bool register_exit_check() {
 }
 
 }  // namespace
+
+std::string message_of_failure(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (const ForeignError& error) {
+    return error.message;
+  } catch (...) {
+    return "an exception of an unknown type";
+  }
+}
 
 // Holds the unobserved failures of the whole process, oldest first. Its mutex may be locked while
 // the scheduler's is held. Entries are destroyed outside the mutex, since an exception may own the

@@ -61,6 +61,8 @@ struct ForeignError {
   std::string message;
 };
 
+std::string message_of_failure(const std::exception_ptr& failure);
+
 // The scheduler calls this when a task fails, before any waiter wakes.
 void note_task_failed(TaskState& task) noexcept;
 // A wait calls this when it throws the task's failure.

@@ -40,8 +40,7 @@ class ObjectStore : public testing::Test {
       writer.restore(state);
       writer.save(step, sample(seed)).wait();
     });
-    while (attempt([&] { writer.close(); })) {
-    }
+    std::ignore = attempt([&] { writer.close(); });
     return is_saved;
   }
 

@@ -55,10 +55,8 @@ def train(url, variables, elements, progress, saves_per_job):
                 with _counting_errors(progress):
                     checkpointer.save(step, state_at(step, elements)).wait()
                     progress.acknowledged = step
-        while True:  # Each call raises one of the failures that are left.
-            with _counting_errors(progress):
-                checkpointer.close()
-                break
+        with _counting_errors(progress):
+            checkpointer.close()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -260,6 +261,79 @@ def test_a_step_that_a_user_uploads_over_a_killed_attempt_stays(
     assert resumed(run) == 2
     save(run, [3])
     assert hr.Checkpointer(run).steps() == [2, 3]
+
+
+def contents(objects, prefix):
+    return {key: objects.get(key).bytes() for key in keys(objects) if key.startswith(prefix)}
+
+
+@pytest.mark.parametrize(
+    "late", [["model.safetensors"], ["manifest.json"], ["manifest.json", "model.safetensors"]]
+)
+@pytest.mark.filterwarnings("error")
+def test_uploads_that_outlast_their_step_are_hidden_and_collected(run, objects, late):
+    with hr.Checkpointer(run) as ckpt:
+        ckpt.save(9, state_of(9) | {"other": torch.ones(3)})
+    files = contents(objects, "step-9/")
+    with hr.Checkpointer(run) as ckpt:
+        ckpt.remove(9)
+    save(run, [1])
+    for key in (f"step-9/{name}" for name in late):
+        objects.put(key, files[key], attributes={"headrace": "1"})
+    objects.put("step-9/notes.txt", b"mine")
+    assert resumed(run) == 1
+    save(run, [2])
+    assert list(contents(objects, "step-9")) == ["step-9/notes.txt"]
+
+
+@pytest.mark.parametrize("mark", [{}, {"headrace": "1"}], ids=["uploaded", "copied on the server"])
+def test_a_step_that_a_user_puts_back_stays(run, objects, mark):
+    save(run, [1])
+    files = contents(objects, "step-1/")
+    save(run, [2], keep=1)
+    for key, content in files.items():
+        objects.put(key, content, attributes=mark)
+    save(run, [3])
+    assert hr.Checkpointer(run).steps() == [1, 2, 3]
+    state = state_of(0)
+    hr.open(f"{run}/step-1").restore(state)
+    assert_same(state, state_of(1))
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_one_close_reports_every_failure(run, proxy):
+    is_saving, is_down = threading.Event(), threading.Event()
+
+    def fail_from_the_first_deletion(request):
+        if "?delete" in request.path:
+            is_down.set()
+            is_saving.wait(60)
+        return "503" if is_down.is_set() else None
+
+    ckpt = hr.Checkpointer(run, keep=1)
+    proxy.choose = fail_from_the_first_deletion
+    for step in (1, 2):
+        ckpt.save(step, state_of(step)).wait()
+    ckpt.save(3, state_of(3))
+    is_saving.set()
+    with pytest.raises(hr.StorageError, match=r"(?s)delete.*Another failure") as raised:
+        ckpt.close()
+    assert raised.value.errno == errno.EREMOTEIO
+    ckpt.close()
+
+
+def test_the_clients_threads_leave_a_core_to_the_computation(spawn):
+    job = spawn(
+        "import os, pathlib\n"
+        "hr.Checkpointer(RUN).steps()\n"
+        "threads = pathlib.Path('/proc/self/task').glob('*/comm')\n"
+        "ids = [int(each.parent.name) for each in threads if 'tokio' in each.read_text()]\n"
+        "assert {os.sched_getscheduler(each) for each in ids} == {os.SCHED_BATCH}\n"
+        "assert len(ids) < max(len(os.sched_getaffinity(0)), 2)\n"
+        "assert os.sched_getscheduler(0) != os.SCHED_BATCH\n"
+        "assert 'TOKIO_WORKER_THREADS' not in os.environ"
+    )
+    assert job.wait() == 0
 
 
 def test_a_later_save_makes_no_request_within_its_call(run, proxy):

@@ -38,18 +38,6 @@ def progress():
     return CONTEXT.RawValue(jobs.Progress, -1)
 
 
-def faults_at(seed, rate):
-    """No file arrives late, since one that outlasts its step's deletion looks like damage."""
-    choose = at_random(seed, rate)
-
-    def without_late_files(request):
-        fault = choose(request)
-        is_file = request.method == "PUT" and "/step-" in request.path
-        return "lost reply" if is_file and fault in {"late request", "stall"} else fault
-
-    return without_late_files
-
-
 def wait_until(is_done, *processes):
     deadline = time.monotonic() + 300
     while not is_done():
@@ -112,7 +100,7 @@ def test_kills_lose_no_acknowledged_save(
 
 @pytest.mark.parametrize("elements", [SMALL, LARGE])
 def test_faults_lose_no_acknowledged_save(s3, proxy, objects, start, progress, elements):
-    proxy.choose, proxy.stall = faults_at(elements, 0.1), 0.4
+    proxy.choose, proxy.stall = at_random(elements, 0.1), 0.4
     variables = endpoint() | {"HEADRACE_STORE_TIMEOUT": "0.3"}
     job = start(jobs.train, s3, variables, elements, progress, 2)
     faults = 100 if SOAK else 15
@@ -139,7 +127,7 @@ def test_one_fault_in_a_deletion_is_no_error(s3, proxy, fault):
 @pytest.mark.parametrize("rate", [0, 0.05], ids=["no faults", "faults"])
 def test_racing_writers_never_both_commit(s3, proxy, objects, start, progress, rate):
     rounds = 100 if SOAK else 5
-    proxy.choose, proxy.stall = faults_at(0, rate), 0.1
+    proxy.choose, proxy.stall = at_random(0, rate), 0.1
     barrier, committed = CONTEXT.Barrier(2), CONTEXT.RawArray(ctypes.c_bool, 2 * rounds)
     variables = endpoint() | {"HEADRACE_STORE_TIMEOUT": "10"}
     writers = [start(jobs.race, s3, variables, i, rounds, barrier, committed) for i in range(2)]

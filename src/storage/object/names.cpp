@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "storage/object/leftovers.h"
 #include "storage/url.h"
 
 namespace headrace {
@@ -190,6 +191,8 @@ std::vector<std::string> names_in(Bucket& bucket, const Place& folder) {
   std::set<std::string> names = listing->names.folders;
   for (const auto& [name, info] : listing->names.files) names.insert(name);
   if (own_head) {
+    for (const auto& [prefix, keys] : late_uploads(bucket, *folder.key, *own_head, listing->names))
+      names.erase(prefix);
     apply_head(bucket, *own_head, *folder.key, "", names);
   } else if (folder.entry == nullptr && !folder.path.empty()) {
     // A folder in a run may hold drafts or links.

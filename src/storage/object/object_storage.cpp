@@ -11,6 +11,7 @@
 #include "base/errors.h"
 #include "base/process.h"
 #include "storage/object/lease.h"
+#include "storage/object/leftovers.h"
 #include "storage/object/names.h"
 #include "storage/object/upload.h"
 #include "storage/url.h"
@@ -314,6 +315,13 @@ class ObjectStorage final : public Storage {
         if (is_emptied) head.retire(other);
       }
     });
+    // They are hidden, and the next save tries again, so they are no reason to fail this one.
+    std::ignore = attempt([&, &run = run] {
+      const auto head = bucket_.head(run);
+      if (!head) return;
+      for (const auto& [prefix, keys] : late_uploads(bucket_, run, *head, listing->names))
+        bucket_.remove(keys);
+    });
   }
 
   void make_link(const Path& path, const Path& target) const override {
@@ -392,9 +400,9 @@ class ObjectStorage final : public Storage {
     const Place place = place_of(path, LastLink::keep);
     if (!place.key || type_of(bucket_, place) != FileType::directory) return remove(path);
     std::vector<std::string> keys;
-    add_keys_below(*place.key, keys);
+    add_keys_below(bucket_, *place.key, keys);
     // A draft's prefix has a step's name, so a user may have put files there too.
-    if (place.is_entry && place.entry->is_draft) keep_only_ours(keys);
+    if (place.is_entry && place.entry->is_draft) keep_only_ours(bucket_, keys);
     delete_keys(place, keys);
     remove_entry(path, place);
     return true;
@@ -474,22 +482,6 @@ class ObjectStorage final : public Storage {
         fail_on(bucket_.url_of(place.path), "delete", EBUSY);
     }
     bucket_.remove(keys);
-  }
-
-  // NOLINTNEXTLINE(misc-no-recursion): a key has at most 1,024 bytes
-  void add_keys_below(const std::string& prefix, std::vector<std::string>& keys) const {
-    const auto listing = bucket_.list(prefix);
-    for (const auto& [name, info] : listing->names.files) keys.push_back(join_key(prefix, name));
-    for (const std::string& name : listing->names.folders)
-      add_keys_below(join_key(prefix, name), keys);
-  }
-
-  void keep_only_ours(std::vector<std::string>& keys) const {
-    bucket_.in_parallel(keys.size(), [&](std::size_t i) {
-      const auto found = bucket_.client().get(keys[i], 0, 0, [](std::string_view) {});
-      if (found && !found->is_ours) keys[i].clear();
-    });
-    std::erase(keys, "");
   }
 
   mutable Bucket bucket_;
