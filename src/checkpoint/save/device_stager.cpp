@@ -13,6 +13,25 @@
 #include "transfer/box.h"
 
 namespace headrace {
+namespace {
+
+// Joins the contiguous copies that continue each other at both ends. All must read one allocation.
+void join_adjacent(std::vector<hr_box>& boxes) {
+  std::size_t kept = 0;
+  for (const hr_box& box : boxes) {
+    hr_box* last = kept > 0 ? &boxes[kept - 1] : nullptr;
+    if (last != nullptr && last->rank == 0 && box.rank == 0 &&
+        dst_range(*last).end == dst_range(box).begin &&
+        src_range(*last).end == src_range(box).begin) {
+      last->run += box.run;
+    } else {
+      boxes[kept++] = box;
+    }
+  }
+  boxes.resize(kept);
+}
+
+}  // namespace
 
 void deduct(const Tensor& tensor, DeviceUse& use) {
   const std::size_t taken = std::min(use.spare_bytes, round_up(tensor.bytes(), tensor_alignment));
@@ -97,6 +116,8 @@ Op DeviceStager::take_fingerprints(std::span<WriteItem* const> tensors) {
 Task DeviceStager::offload(std::vector<hr_box> boxes, const Block& block, std::size_t bytes,
                            bool reads_live) {
   block->pin(device());
+  // The driver blocks its caller once a stream has too many commands pending.
+  if (!reads_live) join_adjacent(boxes);
   std::vector<Range> reads(boxes.size());
   std::ranges::transform(boxes, reads.begin(), src_range);
   Op op = batch_op(device(), HR_TO_HOST, std::move(boxes));
