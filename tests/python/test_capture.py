@@ -24,6 +24,7 @@ import headrace as hr
 from headrace.torch._capture import _cuda_graph, _function
 
 SCALE = 2.0
+BERT_READS_ITS_INPUT = "before Transformers 5, BERT branches on its input, and is refused"
 
 
 @pytest.fixture(params=["host", "fixed addresses"])
@@ -72,6 +73,8 @@ def scores(output):
 @pytest.mark.usefixtures("_slow_streams")
 @pytest.mark.parametrize("name", MODELS)
 def test_an_unchanged_model_gives_the_bits_of_eager(name, real_device):
+    if name == "bert":
+        pytest.importorskip("transformers", "5", BERT_READS_ITS_INPUT)
     original = MODELS[name]().to(real_device)
     inputs = [input_for(original, seed, real_device) for seed in range(3)]
 
@@ -536,6 +539,7 @@ def test_a_transformers_output_has_its_own_cache(device):
 
 
 def test_a_transformer_follows_its_mask(real_device):
+    pytest.importorskip("transformers", "5", BERT_READS_ITS_INPUT)
     model = MODELS["bert"]().to(real_device).eval()
     x = input_for(model, 0, real_device)
     with torch.no_grad():

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
+from launch import launch
 from lightning_jobs import BATCHES, Model, after_batch, contents, fit, fit_sharded, snapshot, steps
 from loop_jobs import as_launched, whole
 from support import assert_same
-from trainers import launch_forks
 
 import headrace as hr
 from headrace._base._paths import as_path
@@ -46,8 +46,10 @@ def train(rank, size, url, epochs, killed_at=None):
 
 def test_a_killed_sharded_job_resumes_exactly_from_the_bucket(s3, tmp_path):
     arguments = {"backend": "gloo", "url": s3, "epochs": 5}
-    launch_forks(train, 2, tmp_path, killed=(0, 1), killed_at=3 * BATCHES + 1, **arguments)
-    launch_forks(train, 2, tmp_path, **arguments)
+    # A fork of this process could not use the store's client.
+    job = f"{__name__}:train"
+    launch(job, 2, tmp_path, killed=(0, 1), killed_at=3 * BATCHES + 1, **arguments)
+    launch(job, 2, tmp_path, **arguments)
     assert hr.lightning.load(f"{s3}/last.ckpt")["global_step"] == 5 * BATCHES
 
 
