@@ -112,7 +112,7 @@ void destroy_without_gil(nb::handle checkpointer_type) {
     if (nb::inst_ready(self)) {
       if (PyObject_IS_GC(self) != 0) PyObject_GC_UnTrack(self);
       nb::inst_set_state(self, false, false);
-      Checkpointer* const checkpointer = nb::inst_ptr<Checkpointer>(self);
+      auto* const checkpointer = nb::inst_ptr<Checkpointer>(self);
       const nb::error_scope pending_exception;
       const nb::gil_scoped_release released;
       std::destroy_at(checkpointer);

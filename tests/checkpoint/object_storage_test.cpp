@@ -16,7 +16,7 @@ namespace {
 class ObjectStore : public testing::Test {
  protected:
   ObjectStore() { start_afresh(); }
-  ~ObjectStore() override {
+  void TearDown() override {
     bucket.set_faults();
     bucket.ignores_conditions = false;
     EXPECT_TRUE(finish_saves());

@@ -131,8 +131,10 @@ class MemoryClient final : public ObjectClient {
   bool copy(const std::string& from, const std::string& to) const override {
     const std::scoped_lock lock(bucket_.mutex);
     const auto found = bucket_.objects.find(from);
-    if (found != bucket_.objects.end()) put(to, std::string(found->second.content), std::nullopt);
-    return found != bucket_.objects.end();
+    if (found == bucket_.objects.end()) return false;
+    const std::string content = found->second.content;  // A late request may delete the object.
+    put(to, content, std::nullopt);
+    return true;
   }
 
   void remove(std::span<const std::string> keys) const override {

@@ -1,6 +1,7 @@
 #include "checkpoint/save/stager.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/errors.h"
@@ -104,9 +105,9 @@ void Stager::order_for_upload(std::size_t budget, std::optional<std::size_t> oth
   is_in_file_order_ = true;
   std::vector<FileRange> ranges = plan_.ranges(block_bytes_, block_bytes_);
   auto first_later = ranges.end();
-  if (std::ranges::none_of(devices_, &DeviceStager::uses_buffer))
-    first_later =
-        std::find_if(ranges.rbegin(), ranges.rend(), std::mem_fn(&FileRange::at_call)).base();
+  if (std::ranges::none_of(devices_, &DeviceStager::uses_buffer)) {
+    first_later = std::ranges::find_if(std::views::reverse(ranges), &FileRange::at_call).base();
+  }
   at_call_.ranges.assign(ranges.begin(), first_later);
   later_.ranges.assign(first_later, ranges.end());
 }
