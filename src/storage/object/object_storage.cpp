@@ -316,7 +316,7 @@ class ObjectStorage final : public Storage {
       }
     });
     // They are hidden, and the next save tries again, so they are no reason to fail this one.
-    std::ignore = attempt([&, &run = run] {
+    std::ignore = attempt([&] {
       const auto head = bucket_.head(run);
       if (!head) return;
       for (const auto& [prefix, keys] : late_uploads(bucket_, run, *head, listing->names))
