@@ -87,7 +87,7 @@ TEST_P(ObjectStoreFaults, LoseNoAcknowledgedSave) {
     start_afresh();
     ASSERT_TRUE(try_to_save(1, 1));
     made = 0;
-    bucket.set_faults([&, fault = fault, count = count](const std::string&) {
+    bucket.set_faults([&](const std::string&) {
       const int index = made++;
       return index >= first && index - first < count ? fault : Fault::none;
     });
