@@ -96,7 +96,12 @@ std::vector<StepInfo> Catalog::list_steps(bool checks_known) {
   std::optional<std::vector<StepInfo>> listed;
   std::set<std::string> suspects;
   const CachedLookups scope;
-  while (!(listed = try_to_list(checks_known, suspects))) CachedLookups::renew();
+  // A store's listing and its head are separate requests. If a commit and its retention come
+  // between the two, they agree on no step, which must not be taken for a first run.
+  for (int tries = is_url(root_) ? 2 : 1;; CachedLookups::renew()) {
+    listed = try_to_list(checks_known, suspects);
+    if (listed && (!listed->empty() || --tries == 0)) break;
+  }
   place_stock_steps(*listed);
   // The keys are sorted apart from the steps, which are slow to move.
   std::vector<std::tuple<std::int64_t, std::int64_t, StepInfo*>> order;
