@@ -1,13 +1,52 @@
-"""Models and random programs for the tests of `capture`, and a CUDA graph's stand-in."""
+"""Models, random programs and a CUDA graph's stand-in, for `capture` and the compile back end.
+
+gpu/test_gpu_capture.py runs the tests that take the fixture `device` or `real_device` on a GPU too.
+"""
 
 import contextlib
 import random
 
 import torch
+from support import assert_same
 from torch import nn
 
-from headrace.torch._capture import _cuda_graph, _replay
+import headrace as hr
+from headrace.torch._capture import _compat, _cuda_graph, _replay
 from headrace.torch._capture._program import TapeProgram
+
+
+def captured(fn, *args, **kwargs):
+    return hr.torch.capture(fn, *args, streams=4, **kwargs)
+
+
+def assert_like_eager(scenario):
+    """Runs `scenario(wrap)` with functions that are plain, and that are captured."""
+
+    def outcome(wrap):
+        torch.manual_seed(0)
+        result = scenario(wrap)
+        return result, torch.rand(1), torch.cuda.is_initialized() and torch.rand(1, device="cuda")
+
+    assert_same(outcome(captured), outcome(lambda fn, *_, **__: fn))
+
+
+def assert_like_inductor(scenario, **settings):
+    def outcome(**how):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        return scenario(lambda fn: torch.compile(fn, **how, **settings))
+
+    # The second compilation takes the graphs of the first from Inductor's caches.
+    got = outcome(backend="headrace", options={"streams": 4})
+    assert_same(got, outcome(options=_compat.INDUCTOR_OPTIONS))
+
+
+def gradients(model):
+    return [None if each.grad is None else each.grad.clone() for each in model.parameters()]
+
+
+def scores(output):
+    return getattr(output, "logits", output)
 
 
 class Branches(nn.Module):
@@ -123,6 +162,13 @@ def random_program(seed, device):
         return [each.clone() for each in pool[:3]] + pool[3:]
 
     return program, weight, state
+
+
+def run_random_program(seed, device, wrap):
+    program, weight, state = random_program(seed, device)
+    program = wrap(program, batch(0, device, (6, 6)), batch(1, device, (6, 6)))
+    inputs = [[batch(2 * i + j, device, (6, 6)) for j in (2, 3)] for i in range(2)]
+    return [program(*each) for each in inputs], inputs, weight, weight.grad, state
 
 
 class HostGraph:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from capturing import use_host_graphs
 from hypothesis import HealthCheck, settings
 
 import headrace as hr
 from benchmarks.s3 import server
 from benchmarks.s3.environment import confine_clients
 from benchmarks.s3.proxy import Proxy
+from headrace.torch._capture import _function, _inductor
 
 os.environ.setdefault("HEADRACE_CHECK", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
@@ -111,6 +113,41 @@ def out(tmp_path):
 def _slow_streams(monkeypatch):
     """Streams made from now on lag, so that a missing guard or order shows."""
     monkeypatch.setenv("HEADRACE_REORDER", "7")
+
+
+@pytest.fixture(params=["host", "fixed addresses"])
+def device(request, monkeypatch):
+    """Runs a test of a capture on the host's path, and on a GPU's path with host tensors."""
+    if request.param != "host":
+        use_host_graphs(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture
+def real_device():
+    return "cpu"
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Gives a list with an item for each recorded call."""
+    made, trial = [], _function.Trial
+    monkeypatch.setattr(_function, "Trial", lambda *args: made.append(1) or trial(*args))
+    return made
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gives a list with the tape of each replay that has run in place of Inductor's code."""
+    tapes, call = [], _inductor._Replay.__call__
+
+    def noting(self, inputs):
+        if (outputs := call(self, inputs)) is not None:
+            tapes.append(self.replayer.tape)
+        return outputs
+
+    monkeypatch.setattr(_inductor._Replay, "__call__", noting)
+    return tapes
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ import threading
 
 import pytest
 import torch
-from capturing import batch, random_program
+from capturing import assert_like_eager, batch, captured, random_program, run_random_program
 from support import assert_same
-from test_capture import assert_like_eager, captured, run_random_program
 
 import headrace as hr
 from headrace.torch._capture import _program

@@ -1,44 +1,10 @@
-"""`torch.compile(backend="headrace")`. gpu/test_gpu_capture.py runs the same tests on a GPU."""
+"""`torch.compile(backend="headrace")` on small programs."""
 
 import pytest
 import torch
-from capturing import Branches, batch, use_host_graphs
-from support import assert_same
+from capturing import Branches, assert_like_inductor, batch
 
 import headrace as hr
-from headrace.torch._capture import _compat, _inductor
-
-
-@pytest.fixture(params=["host", "fixed addresses"])
-def device(request, monkeypatch):
-    if request.param != "host":
-        use_host_graphs(monkeypatch)
-    return "cpu"
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """Gives a list with the tape of each replay that has run in place of Inductor's code."""
-    tapes, call = [], _inductor._Replay.__call__
-
-    def noting(self, inputs):
-        if (outputs := call(self, inputs)) is not None:
-            tapes.append(self.replayer.tape)
-        return outputs
-
-    monkeypatch.setattr(_inductor._Replay, "__call__", noting)
-    return tapes
-
-
-def assert_like_inductor(scenario, **settings):
-    def outcome(**how):
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        return scenario(lambda fn: torch.compile(fn, **how, **settings))
-
-    # The second compilation takes the graphs of the first from Inductor's caches.
-    got = outcome(backend="headrace", options={"streams": 4})
-    assert_same(got, outcome(options=_compat.INDUCTOR_OPTIONS))
 
 
 @pytest.mark.usefixtures("_slow_streams")

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from capturing import Branches, batch
+from capturing import Branches, assert_like_eager, batch, captured
 from support import assert_same
 from test_capture import *  # noqa: F403
-from test_capture import assert_like_eager, captured
+from test_capture_changes import *  # noqa: F403
+from test_capture_refusals import *  # noqa: F403
+from test_capture_training import *  # noqa: F403
 from test_compile_backend import *  # noqa: F403
 from torch import nn
 
