@@ -72,6 +72,7 @@ soak: build-dev package $(STAMPS)/extra-tests
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_transformers_libraries.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_loops.py tests/python/test_lightning_sharded.py
 	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_capture_host.py -k many
+	HEADRACE_SOAK=1 $(BIN)/python -m pytest tests/python/test_compile_models.py
 	scripts/fuzz $(ARGS)
 
 packages: $(STAMPS)/tools

@@ -150,6 +150,8 @@ def random_program(seed, device):
                 case 5:
                     pool.append(torch.empty_like(a, memory_format=torch.contiguous_format))
                     pool[-1][:, :2], pool[-1][:, 2:] = a[:, 4:], b[:, :4]
+                case 6 if torch.compiler.is_compiling():  # Dynamo refuses a view as `out`.
+                    p.copy_(q.cos() * torch.rand_like(q))
                 case 6:
                     torch.mul(q.cos(), torch.rand_like(q), out=p)
                 case _:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import types
 
 import torch
 from private_names import untested_names
@@ -86,7 +85,9 @@ def test_settings():
 
 
 def test_inductor():
-    """test_compile_backend.py covers `_compat.compile_with_inductor`."""
+    """test_compile_backend.py covers `_compat.compile_with_inductor`, and test_compile_triton.py
+    covers `_compat.triton_reads`.
+    """
     from torch._inductor import config
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -94,9 +95,4 @@ def test_inductor():
     assert _compat.inductor_options("max-autotune")["max_autotune"]
     nodes = ast.walk(ast.parse(inspect.getsource(CachingAutotuner)))
     names = {getattr(node, "attr", None) or getattr(node, "value", None) for node in nodes}
-    assert names >= {"triton_meta", "inductor_meta", "custom_kernel", "signature"}
-    signature = dict.fromkeys(["in_out_ptr0", "in_ptr0", "in_ptr1", "out_ptr0"])
-    kernel = types.SimpleNamespace(
-        triton_meta={"signature": signature}, inductor_meta={"mutated_arg_names": ["in_ptr1"]}
-    )
-    assert _compat.triton_reads(kernel) == [False, True, False, False]
+    assert names >= {"triton_meta", "mutated_arg_names", "custom_kernel", "signature"}

@@ -5,6 +5,7 @@ import torch
 from capturing import Branches, assert_like_inductor, batch
 
 import headrace as hr
+from headrace.torch._capture import _cuda_graph
 
 
 @pytest.mark.usefixtures("_slow_streams")
@@ -69,3 +70,55 @@ def test_graph_breaks_dynamic_shapes_and_what_cannot_be_captured(device, replays
     assert len(set(replays)) == 2
     assert len(replays) >= 3  # Some releases watch a graph's first call with a dispatch mode.
     assert "aten.nonzero" in caplog.text
+
+
+NOTES = []
+
+
+@torch.library.custom_op("headrace_tests::note", mutates_args=())
+def note(x: torch.Tensor) -> None:
+    NOTES.append(x.shape)
+
+
+@torch.library.custom_op(
+    "headrace_tests::add_notes", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def add_notes(x: torch.Tensor) -> torch.Tensor:
+    NOTES.append(None)
+    return x + len(NOTES)
+
+
+def replace_data(x):
+    x.data = x @ x
+    return x @ x
+
+
+note.register_fake(lambda _: None)
+add_notes.register_fake(torch.empty_like)
+torch.fx.node.has_side_effect(torch.ops.headrace_tests.note.default)
+EFFECTS = {
+    "only for its side effect": lambda x: note(x) or x @ x,
+    "cudagraph_unsafe": add_notes,
+    "the memory of an input": replace_data,
+}
+
+
+@pytest.mark.parametrize("words", EFFECTS)
+def test_an_effect_that_a_replay_would_lose_is_left_to_inductor(words, device, caplog):
+    def scenario(compiled):
+        NOTES.clear()
+        run, inputs = compiled(EFFECTS[words]), [batch(i, device, (4, 4)) for i in range(4)]
+        return list(map(run, inputs)), inputs, NOTES.copy()
+
+    caplog.set_level("INFO", "headrace.compile")
+    assert_like_inductor(scenario, fullgraph=True)
+    assert words in caplog.text
+
+
+def test_slices_of_one_tensor_share_a_graph(device, replays, monkeypatch):
+    made, make = [], _cuda_graph.CudaGraph
+    monkeypatch.setattr(_cuda_graph, "CudaGraph", lambda *args: made.append(1) or make(*args))
+    data = batch(0, device, (6, 4, 4))
+    assert_like_inductor(lambda compiled: list(map(compiled(lambda x: x @ x), data)))
+    assert len(replays) >= 4
+    assert len(made) <= 1

@@ -9,6 +9,7 @@ from test_capture_changes import *  # noqa: F403
 from test_capture_refusals import *  # noqa: F403
 from test_capture_training import *  # noqa: F403
 from test_compile_backend import *  # noqa: F403
+from test_compile_models import *  # noqa: F403
 from torch import nn
 
 import headrace as hr

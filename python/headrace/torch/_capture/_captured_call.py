@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -68,7 +67,7 @@ class CapturedCall:
                 results = {view.index for view in trial.results if view.index is not None}
                 (replayer.overwritten if overwrite else replayer.copied).update(results)
                 gradients = [(i, trial.first_gradients[at]) for i, at in self._sources["gradient"]]
-                replayer.expect({i: weakref.ref(g.untyped_storage()) for i, g in gradients})  # type: ignore[union-attr]
+                replayer.expect({i: _replay.place_of(g) for i, g in gradients})  # type: ignore[arg-type]
         self._stages = [
             (
                 [position for position, _ in stage.gradients],

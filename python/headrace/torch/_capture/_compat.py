@@ -83,6 +83,8 @@ OPERATOR_SETTINGS: dict[str, Callable[[], Any]] = {
 # Inductor
 
 INDUCTOR_OPTIONS = {"allow_buffer_reuse": False, "triton.cudagraphs": False}
+# These are the operands of products, convolutions and attention.
+_TEMPLATE_INPUTS = {"arg_A", "arg_B", "arg_X", "arg_W", "arg_Q", "arg_K", "arg_V"}
 _patching = threading.RLock()
 
 
@@ -137,9 +139,11 @@ def _wrapping(wrap: Callable[..., Any]) -> Iterator[None]:
 
 def triton_reads(kernel: Any) -> list[bool]:
     """Says for each argument of one of Inductor's Triton kernels whether it is only read."""
-    signature = getattr(kernel, "triton_meta", {}).get("signature", {})
-    meta = getattr(kernel, "inductor_meta", {})
-    if getattr(kernel, "custom_kernel", False):  # The user has named its arguments.
+    if getattr(kernel, "custom_kernel", True):  # It is the user's, or a choice among several.
         return []
-    mutated = meta.get("mutated_arg_names", ())
-    return [name.startswith(("in_ptr", "arg_")) and name not in mutated for name in signature]
+    names = list(kernel.triton_meta["signature"])
+    # A template may write any other argument without saying so, as that of FlexAttention does.
+    if any(name.startswith("arg_") and name not in _TEMPLATE_INPUTS for name in names):
+        return [name in _TEMPLATE_INPUTS for name in names]
+    mutated = kernel.mutated_arg_names
+    return [name.startswith(("in_ptr", "arg_")) and name not in mutated for name in names]

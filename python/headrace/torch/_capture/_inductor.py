@@ -1,30 +1,22 @@
 """The back end "headrace" of `torch.compile`, which replays Inductor's kernels."""
 
-import ast
-import contextlib
 import functools
 import logging
-import re
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace._base._checks import whole_number
-from headrace.torch import _compat as _shared
-from headrace.torch._capture import _compat, _recording, _replay, _tape
-from headrace.torch._capture._recording import ACTIVE, Recording, RefusalError
+from headrace.torch._capture import _compat, _generated_code, _recording, _replay, _tape
+from headrace.torch._capture._recording import RefusalError
 
 # With dynamic shapes, a graph is captured for this many sizes, as each comes a second time.
 _MOST_SIZES, _MOST_REMEMBERED = 16, 256
-_CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\((\[.*?\])", re.MULTILINE)
-_ALLOCATORS = ("empty_strided_cpu", "empty_strided_cuda")
 
 _log = logging.getLogger("headrace.compile")
-_intercepting = threading.Lock()
 
 
 def compile_graph(
@@ -53,12 +45,8 @@ class CompiledGraph:
         saw_hooks: threading.Event,
     ) -> None:
         """A forward graph shares `saw_hooks` with its backward graph."""
-        self._plain, self._names, self._streams = plain, names, streams
+        self._plain, self._names, self._source, self._streams = plain, names, source, streams
         self._is_inference, self._saw_hooks = is_inference, saw_hooks
-        self._cpp_reads = {
-            name: [kind.startswith("const ") for kind in ast.literal_eval(kinds)]
-            for name, kinds in _CPP_KERNEL.findall(source)
-        }
         self._numbers: list[int] | None = None  # The positions of the inputs that are no tensors.
         self._first_calls: dict[Any, dict[int, Any]] = {}
         self.replays: dict[Any, _Replay] = {}
@@ -69,11 +57,13 @@ class CompiledGraph:
             return self._plain(inputs)
         if self._numbers is None:
             self._numbers = [i for i, each in enumerate(inputs) if not isinstance(each, Tensor)]
-            self._is_plain = any(type(inputs[i]) not in {int, bool} for i in self._numbers)
+            if others := {type(inputs[i]).__name__ for i in self._numbers} - {"int", "bool"}:
+                self._give_up(f"takes an input of the type {others.pop()}")
         # Hooks for saved tensors are there to free them, and either graph would keep their memory.
-        if not self._is_inference and _compat.changes_autograd():
+        if not self._is_inference and (self._saw_hooks.is_set() or _compat.changes_autograd()):
             self._saw_hooks.set()
-        if self._is_plain or self._saw_hooks.is_set() or _replay.is_intercepted():
+            self._give_up("has run under saved-tensor hooks")
+        if self._is_plain or _replay.is_intercepted():
             return self._plain(inputs)
         sizes = [inputs[position] for position in self._numbers]
         key = (*sizes, torch.is_inference_mode_enabled(), *_recording.kernel_settings())
@@ -82,6 +72,8 @@ class CompiledGraph:
             return self._plain(inputs)
         if (outputs := replay(inputs)) is None:
             self._is_plain = replay.replayer.prefers_rival()
+            if replay.replayer.failure:
+                self._give_up(replay.replayer.failure)
             return self._plain(inputs)
         inputs.clear()
         return outputs
@@ -89,65 +81,31 @@ class CompiledGraph:
     def _record(self, key: Any, inputs: list[Any]) -> "_Replay | None":
         if len(self.replays) >= _MOST_SIZES:
             return None
-        tensors = {i: each for i, each in enumerate(inputs) if isinstance(each, Tensor)}
-        if (storages := self._first_calls.pop(key, None)) is None:
+        if (places := self._first_calls.pop(key, None)) is None:
             if len(self._first_calls) >= _MOST_REMEMBERED:
                 self._first_calls.clear()
             self._first_calls[key] = {
-                position: weakref.ref(each.untyped_storage())
-                for position, each in tensors.items()
-                if each.layout is torch.strided
+                position: _replay.place_of(each)
+                for position, each in enumerate(inputs)
+                if isinstance(each, Tensor) and each.layout is torch.strided
             }
             return None
-        recording, given = Recording(), inputs.copy()
         try:
-            for position, tensor in tensors.items():
-                if not recording.add_input(tensor, position):
-                    given[position] = _tape.stand_in(tensor)
-                    recording.add_input(given[position], position)
-            with recording.undone(), self._intercepted(), recording.running():
-                outputs = self._plain(given.copy())
-            views = [recording.result_view_of(x) if isinstance(x, Tensor) else x for x in outputs]
-            self._refuse_unknown_memory(recording)
-            (tape,) = recording.tapes([len(recording.kernels)], [views])
+            tape, views = _generated_code.record(self._plain, self._names, self._source, inputs)
         except (RefusalError, torch.OutOfMemoryError) as error:
-            _log.info("a graph runs as Inductor would run it, for this reason: %s", error)
-            self._is_plain = True
+            self._give_up(error)
             return None
-        replay = self.replays[key] = _Replay(tape, views, self._streams, storages, self._plain)
-        if self._is_inference and isinstance(replay.replayer, _replay.DeviceReplayer):
-            replay.replayer.copied.update(tape.outputs)  # The caller usually keeps them.
+        replay = self.replays[key] = _Replay(tape, views, self._streams, places, self._plain)
+        if isinstance(replay.replayer, _replay.DeviceReplayer):
+            if replay.replayer.has_seed_on_host:
+                self._give_up("has attention with dropout, whose seed is on the host")
+            if self._is_inference:
+                replay.replayer.copied.update(tape.outputs)  # The caller usually keeps them.
         return replay
 
-    def _refuse_unknown_memory(self, recording: Recording) -> None:
-        """Refuses memory that is no input or constant, since an unseen call has then made it."""
-        constants = (each for each in self._names.values() if isinstance(each, Tensor))
-        known = {each.untyped_storage() for each in constants if each.layout is torch.strided}
-        for buffer in recording.buffers:
-            if buffer.resident is not None and buffer.resident.untyped_storage() not in known:
-                recording.refuse("uses memory that no recorded kernel has made")
-
-    @contextlib.contextmanager
-    def _intercepted(self) -> Iterator[None]:
-        """Replaces the generated code's kernels and allocators by ones that tell the recording."""
-        with _intercepting:
-            names = self._names
-            replaced: dict[str, Any] = {
-                name: functools.partial(_allocate, names[name])
-                for name in _ALLOCATORS
-                if name in names
-            }
-            for name, reads in self._cpp_reads.items():
-                replaced[name] = functools.partial(_call_cpp, name, names[name], reads)
-            for name, each in names.items():
-                if not isinstance(each, type) and callable(getattr(type(each), "run", None)):
-                    replaced[name] = _TritonKernel(name, each)
-            originals = {name: names[name] for name in replaced}
-            names.update(replaced)
-            try:
-                yield
-            finally:
-                names.update(originals)
+    def _give_up(self, reason: object) -> None:
+        _log.info("a graph runs as Inductor would run it, for this reason: %s", reason)
+        self._is_plain = True
 
 
 class _Replay:
@@ -158,7 +116,7 @@ class _Replay:
         tape: _tape.Tape,
         outputs: list[Any],
         streams: int | None,
-        storages: dict[int, Any],
+        places: dict[int, Any],
         plain: Callable[..., Any],
     ) -> None:
         self.replayer = replayer = _replay.replayer_of(tape, streams)
@@ -167,7 +125,7 @@ class _Replay:
         self._sources = [(b.index, b.source) for b in tape.buffers if b.source is not None]
         self._read_outputs = _tape.reader_of_all(outputs, tape.buffers)
         if isinstance(replayer, _replay.DeviceReplayer):
-            replayer.expect({i: storages[each] for i, each in self._sources if each in storages})
+            replayer.expect({i: places[each] for i, each in self._sources if each in places})
 
     def __call__(self, inputs: list[Any]) -> list[Any] | None:
         replayer = self.replayer
@@ -176,44 +134,4 @@ class _Replay:
             values[index] = inputs[position]
         if replayer.streams is None and isinstance(replayer, _replay.HostReplayer):
             replayer.rival = lambda _: self._plain(inputs.copy())
-        if replayer.replay(values):
-            return self._read_outputs(values)  # type: ignore[no-any-return]
-        if replayer.failure:
-            _log.info("a graph runs as Inductor would run it: %s", replayer.failure)
-        return None
-
-
-class _TritonKernel:
-    def __init__(self, name: str, kernel: Any) -> None:
-        self._name, self._kernel = name, kernel
-
-    def run(self, *args: Any, stream: int, **kwargs: Any) -> None:
-        if (recording := ACTIVE.recording) is None:  # Another thread runs the same code.
-            self._kernel.run(*args, stream=stream, **kwargs)
-            return
-        tensors = [each for each in args if isinstance(each, Tensor)]
-        is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in args)
-        if not is_plain or not tensors or not all(each.is_cuda for each in tensors):
-            recording.refuse(f"passes {self._name} something other than numbers and GPU tensors")
-        index = tensors[0].device.index
-        launch = functools.partial(_launch_triton, self._kernel, index, kwargs)
-        recording.add_compiled(self._name, launch, args, _compat.triton_reads(self._kernel))
-
-
-def _launch_triton(kernel: Any, device: int, kwargs: dict[str, Any], *args: Any) -> None:
-    with torch.cuda.device(device):
-        kernel.run(*args, stream=_shared.current_stream_handle(device), **kwargs)
-
-
-def _call_cpp(name: str, kernel: Callable[..., Any], reads: list[bool], *args: Any) -> None:
-    if (recording := ACTIVE.recording) is None:
-        kernel(*args)
-    else:
-        recording.add_compiled(name, kernel, args, reads)
-
-
-def _allocate(allocate: Callable[..., Tensor], *args: Any) -> Tensor:
-    tensor = allocate(*args)
-    if (recording := ACTIVE.recording) is not None:
-        recording.add_empty(tensor)
-    return tensor
+        return self._read_outputs(values) if replayer.replay(values) else None

@@ -15,6 +15,7 @@ _ALLOCATE = {"empty", "empty_like", "empty_permuted", "empty_strided"}
 _ALLOCATE |= {"new_empty", "new_empty_strided"}
 _TAKE_ONLY_A_SHAPE = {"full_like", "ones_like", "zeros_like", "new_full", "new_ones", "new_zeros"}
 _TAKE_ONLY_A_SHAPE |= {"rand_like", "randint_like", "randn_like"}
+_CHANGE_LAYOUT = {"record_stream", "resize_as_", "set_", "shallow_copy_data_"}
 # These operators write arguments of these names, though their schemas do not say so.
 _STATISTICS = {"running_mean", "running_var"}
 _RNN_STATE = {"dropout_state", "reserve", "workspace"}
@@ -51,7 +52,7 @@ def describe(func: Any) -> Operator:
         is_own,
         is_own and name in _ALLOCATE,
         is_own and name in _TAKE_ONLY_A_SHAPE,
-        Tag.inplace_view in func.tags or name in {"record_stream", "resize_as_", "set_"},
+        Tag.inplace_view in func.tags or name in _CHANGE_LAYOUT,
         "c10d" in namespace or namespace in {"fsdp", "symm_mem"},
     )
 

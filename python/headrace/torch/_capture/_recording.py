@@ -207,6 +207,8 @@ class Recording(_shared.TorchDispatchMode):
         operator = _operators.describe(func)
         if operator.is_collective:
             self.refuse(f"calls the collective {func}")
+        if torch.Tag.cudagraph_unsafe in func.tags:
+            self.refuse(f"calls {func}, which has the tag cudagraph_unsafe")
         if func is _aten.lift_fresh.default:
             is_new = _key(args[0]) not in self._known
             return self._add_constants(operator.name, args[0]) if is_new else args[0]

@@ -31,6 +31,13 @@ _SEGMENTS = 22 << 20
 _MOST_GRAPHS = 128
 _ALIGNMENT = 16  # Inductor's kernels assume this of their inputs.
 
+Place = tuple[weakref.ref[torch.UntypedStorage], int]
+
+
+def place_of(tensor: Tensor) -> Place:
+    """Each slice of a storage, such as a batch of a data set, has a place of its own."""
+    return weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset())
+
 
 def is_intercepted() -> bool:
     """Whether something else has to see each operator, so that a replay would be wrong."""
@@ -130,17 +137,18 @@ class DeviceReplayer(Replayer):
         super().__init__(tape, streams)
         self.copied: set[int] = set()  # The outputs to copy.
         self.overwritten: set[int] = set()  # The outputs to overwrite even while they are in use.
-        self._seen: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._seen: dict[int, Place] = {}
         self._graphs: list[_FixedGraph] = []
         self._captures = 0
         crossing = {i for i in tape.inputs + tape.outputs if tape.buffers[i].device != tape.device}
         # Attention keeps the seed of its dropout on the host, unless it is being captured.
-        if any(kernel.draws and crossing.intersection(kernel.buffers) for kernel in tape.kernels):
+        self.has_seed_on_host = any(k.draws and crossing & set(k.buffers) for k in tape.kernels)
+        if self.has_seed_on_host:
             self._captures = _MOST_GRAPHS
 
-    def expect(self, storages: dict[int, Any]) -> None:
-        """Takes weak references to the storages that some inputs have had, and may have again."""
-        self._seen = storages
+    def expect(self, places: dict[int, Place]) -> None:
+        """Takes the places that some inputs have had, and may have again."""
+        self._seen = places
 
     def _replay(self, values: Values) -> bool:
         with _cuda_graph.in_turn(self.tape.device):
@@ -181,7 +189,7 @@ class DeviceReplayer(Replayer):
 
     def _stays(self, index: int, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()
-        if index in self._seen and self._seen[index]() is not storage:
+        if index in self._seen and self._seen[index] != place_of(tensor):
             del self._seen[index]
         is_fixed = isinstance(tensor, torch.nn.Parameter) or storage in _memory.GRAPH_STORAGES
         return (is_fixed or index in self._seen) and tensor.data_ptr() % _ALIGNMENT == 0
