@@ -40,6 +40,7 @@ void bind_paths(nb::module_& module);
 void bind_directory(nb::module_& module);
 void bind_checkpointer(nb::module_& module);
 void bind_signals(nb::module_& module);
+void bind_audit_hook(nb::module_& module);
 
 // Rethrows a DamageError or MismatchError as the matching C++ error, and any other Python error
 // unchanged.

@@ -31,4 +31,5 @@ NB_MODULE(_native, module) {
   bind_directory(module);
   bind_checkpointer(module);
   bind_signals(module);
+  bind_audit_hook(module);
 }

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from transformers_jobs import (
 )
 
 import headrace as hr
+from headrace.transformers import _read_watch
 from headrace.transformers._read_watch import watch_for_reads
 
 pytestmark = pytest.mark.filterwarnings("error:training waits", "error:.*the stock code writes")
@@ -187,6 +189,25 @@ def test_threads_watch_for_reads_independently(tmp_path):
         other.submit(theirs.close).result()
     assert reads == ["b"]
     assert os.stat is stat
+
+
+def test_no_python_runs_for_audit_events_outside_a_watch(tmp_path, monkeypatch):
+    """`id` raises one, so a hook in Python would slow `copy.deepcopy` for good."""
+    events = []
+
+    class Events(set):
+        def __contains__(self, event):
+            events.append(event)
+            return False
+
+    monkeypatch.setattr(_read_watch, "_EVENTS", Events())
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()  # This starts the thread.
+        with watch_for_reads(tmp_path, (), lambda: None):
+            sys.audit("test.within")
+            other.submit(sys.audit, "test.other_thread").result()
+    sys.audit("test.after")
+    assert [each for each in events if each.startswith("test.")] == ["test.within"]
 
 
 def names_in_a_copy(folder):

@@ -7,11 +7,12 @@ second has to find it whole, and the first should not wait. Python's audit event
 import contextlib
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+from headrace import _native
 
 # The first argument of these events is a file, and that of the next ones a folder.
 _ON_FILE = {"open", "os.remove", "os.rename", "os.link", "os.symlink", "os.stat"}
@@ -64,24 +65,20 @@ def watch_for_reads(
             _watchers[thread] = watcher
 
     with _lock:
-        _install_hook()
         if not _threads:
             _unwrap.enter_context(_reporting_stat())
         _threads.add(thread)
     _watchers[thread] = watcher
     try:
+        _native.set_audit_hook(_audit)
         yield
     finally:
+        _native.set_audit_hook(None)
         _watchers.pop(thread, None)
         with _lock:
             _threads.remove(thread)
             if not _threads:
                 _unwrap.close()
-
-
-@functools.cache
-def _install_hook() -> None:
-    sys.addaudithook(_audit)  # It cannot be removed.
 
 
 @contextlib.contextmanager
@@ -108,5 +105,5 @@ def _reporting_stat() -> Iterator[None]:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if _watchers and event in _EVENTS and (watcher := _watchers.get(threading.get_ident())):
+    if event in _EVENTS and (watcher := _watchers.get(threading.get_ident())):
         watcher(event, arguments)
