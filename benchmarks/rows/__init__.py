@@ -77,7 +77,10 @@ def _wide(module: str, about: str, seconds: float) -> Row:
 WIDE = {
     "wide-copies": _wide("copies", "copy, offload, concat and split", 20),
     "wide-states": _wide("states", "save, load and restore", 50),
+    "wide-storages": _wide("storages", "incremental saves, a local tier and MinIO", 60),
     "wide-programs": _wide("programs", "programs and traces", 10),
+    "wide-captures": _wide("steps.captures", "capture and the compile back end", 120),
+    "wide-offloads": _wide("steps.offloads", "both offloads, on the host", 10),
     "wide-training": _wide("training", "training time lost, in less usual jobs", 40),
     "wide-growth": _wide("growth", "200,000 tensors and 2,000 kept steps", 30),
     "wide-ranks": _wide("ranks", "collectives, DataParallel and DTensors", 25),

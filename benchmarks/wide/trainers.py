@@ -7,9 +7,11 @@ import copy
 import gc
 import itertools
 import logging
+import multiprocessing
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,10 @@ import headrace as hr
 from benchmarks.disk import fsync
 from benchmarks.figure import Figure
 from benchmarks.settings import Settings
-from benchmarks.wide.case import Calls, Case, Inputs
+from benchmarks.timing import timed
+from benchmarks.wide.case import Calls, Case, Costs, Inputs
 from benchmarks.wide.race import race
+from headrace.transformers._read_watch import watch_for_reads
 
 STEPS = 3
 # The number of layers, and of heads of 16 channels.
@@ -129,6 +133,24 @@ def _runs(train: Train, shape: tuple[int, int], resumes: bool, inputs: Inputs) -
     return Calls(partial(run, True, resumes), partial(run, False, resumes))
 
 
+def _deepcopy_seconds(count: int, watched: Path | None) -> float:
+    if watched:
+        with watch_for_reads(watched, (), lambda: None):
+            pass
+    value = [{"id": index, "sizes": [index, 2.0], "name": str(index)} for index in range(count)]
+    return min(timed(partial(copy.deepcopy, value)) for _ in range(5))
+
+
+def _after_a_watch(inputs: Inputs) -> Costs:
+    """A subclass's save adds an audit hook for good, so each sample has a process of its own."""
+
+    def sample(watched: Path | None) -> float:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            return pool.submit(_deepcopy_seconds, inputs.size(2000), watched).result()
+
+    return Costs(partial(sample, inputs.folder), partial(sample, None))
+
+
 CASES = [
     Case(
         f"{trainer}: {'a resume and a step' if resumes else f'{STEPS} steps and saves'} of {name}",
@@ -139,6 +161,7 @@ CASES = [
         {"Trainer": _hugging_face, "Lightning": _lightning}.items(), MODELS.items(), (False, True)
     )
 ]
+CASES.append(Case("Trainer: deepcopy after a subclass's save", "before", _after_a_watch))
 
 
 def measure(settings: Settings) -> Iterator[Figure]:
@@ -148,4 +171,6 @@ def measure(settings: Settings) -> Iterator[Figure]:
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     # At a rehearsal's size, the models are all alike.
-    return race([case for case in CASES if not settings.tiny or "tiny" in case.name], settings)
+    return race(
+        [case for case in CASES if not settings.tiny or "layers" not in case.name], settings
+    )

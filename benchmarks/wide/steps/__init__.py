@@ -1,0 +1,1 @@
+"""Forward passes and training steps on the host, captured, compiled or offloaded."""
