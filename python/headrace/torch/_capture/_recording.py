@@ -247,7 +247,8 @@ class Recording(_shared.TorchDispatchMode):
         declared = _tensors([named.get(name) for name in operator.written])
         hidden = _tensors([named.get(name) for name in operator.undeclared_writes(named)])
         written = [each for each in declared + hidden if _size(each)]
-        read = [t for t in tensors if _size(t) and not any(t is each for each in written)]
+        written_ids = set(map(id, written))
+        read = [each for each in tensors if _size(each) and id(each) not in written_ids]
         seeds = {id(named[name]) for name in _operators.SEEDS if name in named}
         data = [each for each in read if sources and each.numel() and id(each) not in seeds]
         if not all(self._buffer_of(each).is_filled for each in data):

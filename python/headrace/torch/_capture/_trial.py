@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import threading
 import types
@@ -173,10 +174,11 @@ class Trial:
 
     def _record_backward(self, results: list[Tensor]) -> None:
         positions = {id(leaf): position for position, leaf in enumerate(self.leaves)}
+        known: dict[Any, int] = {None: 0}
         reaches = {
             index: found
             for index, each in enumerate(results)
-            if each.requires_grad and (found := _leaves_of(each, positions))
+            if each.requires_grad and (found := _leaves_of(each, positions, known))
         }
         if not reaches:
             return
@@ -417,14 +419,23 @@ def _in_present_modes(call: Callable[[], object], outer: tuple[Any, ...]) -> Cal
     return run
 
 
-def _leaves_of(result: Tensor, positions: dict[int, int]) -> set[int]:
-    todo, seen, found = [result.grad_fn], set(), {id(result)}
+def _leaves_of(result: Tensor, positions: dict[int, int], known: dict[Any, int]) -> set[int]:
+    """For each node that has been visited, `known` has a bit for each leaf that it leads to."""
+
+    def bit_of(leaf: Any) -> int:
+        return 1 << positions[id(leaf)] if id(leaf) in positions else 0
+
+    todo: list[Any] = [result.grad_fn]
     while todo:
-        if (node := todo.pop()) is not None and node not in seen:
-            seen.add(node)
-            found.add(id(getattr(node, "variable", None)))
-            todo += [each for each, _ in node.next_functions]
-    return {positions[each] for each in found if each in positions}
+        if (node := todo.pop()) not in known:
+            inputs = [each for each, _ in node.next_functions]
+            if missing := [each for each in inputs if each not in known]:
+                todo += [node, *missing]
+            else:
+                own = bit_of(getattr(node, "variable", None))
+                known[node] = functools.reduce(operator.or_, map(known.get, inputs), own)
+    digits = f"{known[result.grad_fn] | bit_of(result):b}"
+    return {position for position, digit in enumerate(reversed(digits)) if digit == "1"}
 
 
 @contextlib.contextmanager
