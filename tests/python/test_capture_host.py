@@ -2,6 +2,7 @@
 
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from capturing import assert_like_eager, batch, captured, random_program, run_ra
 from support import assert_same
 
 import headrace as hr
-from headrace.torch._capture import _program
+from headrace.torch._capture import _function, _program, _replay
+from headrace.torch._capture._captured_call import CapturedCall
 
 
 @pytest.mark.usefixtures("_slow_streams")
@@ -85,3 +87,36 @@ def test_a_forked_child_may_call_it():
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("is_replay_slower", [False, True])
+def test_a_training_step_is_left_to_eager_if_that_is_faster(is_replay_slower, monkeypatch):
+    now, replay, steps = [0.0], CapturedCall.__call__, []
+
+    def clock():
+        now[0] += 1
+        return now[0]
+
+    def replay_in_other_time(call, tensors):
+        now[0] += 0.5 if is_replay_slower else -0.5
+        return replay(call, tensors)
+
+    def scenario(wrap):
+        weight = torch.nn.Parameter(torch.ones(4))
+        optim = torch.optim.Adam([weight])
+
+        def step(x):
+            optim.zero_grad()
+            (weight * x).sin().sum().backward()
+            optim.step()
+
+        steps.append(step if wrap is None else wrap(step, torch.ones(4)))
+        for index in range(12):
+            steps[-1](torch.full((4,), float(index)))
+        return weight.detach()
+
+    for module in (_function, _replay):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(CapturedCall, "__call__", replay_in_other_time)
+    assert_same(scenario(None), scenario(hr.torch.capture))
+    assert steps[-1].streams == ([] if is_replay_slower else [1])

@@ -33,6 +33,7 @@ class CapturedCall:
         # A plain call has to show that the calls which the trial skipped leave it true.
         self.is_confirmed, self.objection = not trial.may_miss_effects(), ""
         self.objects: list[Any] = []  # These are the arguments that are known by their ids.
+        self.race: _replay.Race | None = None  # It is set while calls are being timed.
         self._live_methods = trial.live_methods
         self.buffers = buffers = recording.buffers
         self._blank = [buffer.resident for buffer in buffers]
@@ -149,6 +150,9 @@ class CapturedCall:
                     replayer.run(values)
                 if replayer.failure:
                     raise replayer.failure
+
+    def is_on_host(self) -> bool:
+        return all(each.tape.device.type == "cpu" for each in self.replayers)
 
     def is_repeatable_on_host(self) -> bool:
         """Whether the call runs on the host, and `undone` covers all of its effects."""

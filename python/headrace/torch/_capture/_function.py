@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -68,6 +69,7 @@ class Captured(Generic[P, T]):
         if not _needs_plain_call() and (call := self._record(example)):
             call.prepare(example.tensors)
             if streams is None and call.is_repeatable_on_host():
+                call.race = None
                 self._is_plain = self._is_slower(call, example)
 
     @property
@@ -79,11 +81,17 @@ class Captured(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if self._is_plain or torch.compiler.is_compiling() or _needs_plain_call():
             return self._fn(*args, **kwargs)
-        arguments = Arguments(args, kwargs)
+        start, arguments = time.perf_counter(), Arguments(args, kwargs)
         with self._lock:
             call = self._call_for(arguments)
         if call is None or call.shares_written_memory(arguments.tensors):
             return self._fn(*args, **kwargs)
+        if call.is_confirmed and (race := call.race):
+            replay = functools.partial(call, arguments.tensors)
+            result: T = race.run(replay, functools.partial(self._fn, *args, **kwargs), start)
+            if race.is_over():
+                call.race, self._is_plain = None, race.prefers_plain()
+            return result
         if call.is_confirmed:
             return call(arguments.tensors)  # type: ignore[no-any-return]
         with call.confirming():
@@ -142,6 +150,8 @@ class Captured(Generic[P, T]):
             error = UsageError(f"{self._name} cannot be captured, since it {refusal}")
             raise error.with_traceback(refusal.__traceback__) from None
         call.objects = arguments.objects
+        if self._streams is None and call.is_on_host():
+            call.race = _replay.Race()
         # A recording whose tensors have moved would only keep their old memory alive.
         kept = [each for each in self._calls if not each[1].guard.has_moved()]
         self._calls = [(arguments.key, call), *kept[: _MOST_KEPT - 1]]

@@ -59,6 +59,31 @@ def best_seconds(calls: Sequence[Callable[[], object]], restore: Callable[[], No
     return [min(seconds[1:]) for seconds in times]
 
 
+class Race:
+    """Times real calls that cannot be undone. They replay and run the plain function in turn."""
+
+    def __init__(self) -> None:
+        self._replays: list[float] = []
+        self._plain: list[float] = []
+        self._total = 0.0
+
+    def run(self, replay: Callable[[], Any], plain: Callable[[], Any], start: float) -> Any:
+        """A replay's time counts from `start`, when the checks before it began."""
+        call, times = replay, self._replays
+        if len(self._plain) < len(times):
+            call, times, start = plain, self._plain, time.perf_counter()
+        result = call()
+        times.append(time.perf_counter() - start)
+        self._total += times[-1]
+        return result
+
+    def is_over(self) -> bool:
+        return len(self._plain) > _TIMED_RUNS and self._total >= _LEAST_TIMED_SECONDS
+
+    def prefers_plain(self) -> bool:
+        return min(self._plain) < min(self._replays)
+
+
 def _on_copy(run: Callable[[Values], object], values: Values) -> None:
     run(values.copy())
 
