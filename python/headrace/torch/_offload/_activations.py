@@ -45,7 +45,7 @@ class ActivationOffload:
 
     def __init__(self, site: Hashable, fraction: float | None, min_bytes: int) -> None:
         self._recorder = functools.partial(_Recorder, site, fraction, min_bytes)
-        self._entered: list[contextlib.ExitStack] = []
+        self._entered: list[contextlib.ExitStack | None] = []
         self._records: list[_history.Record] = []
 
     @property
@@ -54,18 +54,21 @@ class ActivationOffload:
         return sum(each.offloaded_bytes for each in self._records)
 
     def __enter__(self) -> Self:
+        moves_host = _copies.moves_host_tensors()
+        if not (moves_host or torch.cuda.is_initialized()):
+            self._entered.append(None)
+            return self
         with contextlib.ExitStack() as stack:
-            moves_host = _copies.moves_host_tensors()
-            if moves_host or torch.cuda.is_initialized():
-                recorder = self._recorder(moves_host)
-                self._records = recorder.records
-                stack.callback(recorder.end_forward)
-                stack.enter_context(saved_tensors_hooks(_eager(recorder.pack), _eager(_unpack)))
+            recorder = self._recorder(moves_host)
+            self._records = recorder.records
+            stack.callback(recorder.end_forward)
+            stack.enter_context(saved_tensors_hooks(_eager(recorder.pack), _eager(_unpack)))
             self._entered.append(stack.pop_all())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._entered.pop().close()
+        if stack := self._entered.pop():
+            stack.close()
 
 
 def _eager(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -52,7 +52,8 @@ class StreamedStep:
 
     def run(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = _compat.step_without_hooks(type(optimizer))
-        parameters = parameters_of(optimizer)
+        may_move = self._moves_host or torch.cuda.is_initialized()
+        parameters = parameters_of(optimizer) if may_move else []
         if not any(map(self.moves, parameters)):
             return step(optimizer, *args, **kwargs)
         if any(map(_copies.is_capturing, {each.device for each in parameters})):
