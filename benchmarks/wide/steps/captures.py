@@ -32,6 +32,7 @@ WHOLE: dict[str, Draw] = {
     "a decoder with a cache of 64 MiB": w.decoder,
     "a step of one small layer and SGD": partial(w.training, w.ONE_LAYER, w.SGD),
     "a step of the LSTM loop and Adam": partial(w.training, w.LSTM, w.ADAM),
+    "a step of 1,000 tiny operations": partial(w.training, partial(w.recurrence, 500), w.SGD),
     "a step of 1,000 small layers and Adam": partial(w.training, w.SMALL_LAYERS, w.FUSED_ADAM),
     "a step of 4 large layers and Adam": partial(w.training, w.LARGE_LAYERS, w.FUSED_ADAM),
 }
@@ -54,16 +55,20 @@ COMPILED: dict[str, tuple[Draw, bool]] = {
     "one small layer, and backward": (w.ONE_LAYER, True),
     "40 small layers, and backward": (partial(w.layers, 40, 8, 32), True),
 }
-# These take a count, and have the largest one.
-GROWING: dict[str, tuple[Callable[[int], Draw], int]] = {
-    "4,000 tiny operations": (lambda count: partial(w.chain, count), 4000),
-    "2,000 writes to columns": (lambda count: partial(w.columns_written, count), 2000),
-    "2,000 arguments": (lambda count: partial(w.many_arguments, count), 2000),
-    "2,000 results": (lambda count: partial(w.many_results, count), 2000),
-    "a step of 300 layers and Adam": (
-        lambda count: partial(w.training, partial(w.layers, count, 16, 16), w.FUSED_ADAM),
-        300,
-    ),
+
+
+def _step_of_layers(count: int, inputs: Inputs) -> Workload:
+    return w.training(partial(w.layers, count, 16, 16), w.FUSED_ADAM, inputs)
+
+
+Sized = Callable[[int, Inputs], Workload]
+GROWING: dict[str, tuple[Sized, int]] = {
+    "4,000 tiny operations": (w.chain, 4000),
+    "2,000 writes to columns": (w.columns_written, 2000),
+    "2,000 arguments": (w.many_arguments, 2000),
+    "1,000 results that need gradients": (w.all_states, 1000),
+    "an average of 3,000 tensors": (w.moving_average, 3000),
+    "a step of 300 layers and Adam": (_step_of_layers, 300),
 }
 
 
@@ -75,7 +80,8 @@ def _capture(draw: Draw, has_backward: bool, inputs: Inputs) -> Calls:
     ours, peer = w.twins(draw, inputs)
     captured = hr.torch.capture(ours.fn, *ours.batches[0])
     calls = _caller(ours, captured, has_backward), _caller(peer, peer.fn, has_backward)
-    return w.beside(*calls, warm_up=3)
+    # The first calls record again, and time a training step against the plain one.
+    return w.beside(*calls, warm_up=10)
 
 
 def _compile(draw: Draw, has_backward: bool, inputs: Inputs) -> Calls:
@@ -89,9 +95,9 @@ def _compile(draw: Draw, has_backward: bool, inputs: Inputs) -> Calls:
     return w.beside(compiled(ours, "headrace"), compiled(peer, "inductor"), warm_up=4)
 
 
-def _tenfold(draw_of: Callable[[int], Draw], count: int, inputs: Inputs) -> Costs:
+def _tenfold(draw: Sized, count: int, inputs: Inputs) -> Costs:
     def sample(count: int, times: int) -> float:
-        ours, peer = w.twins(draw_of(count), inputs)
+        ours, peer = w.twins(partial(draw, count), inputs)
         made: list[Callable[..., Any]] = []
         gc.collect()
         seconds = timed(lambda: made.append(hr.torch.capture(ours.fn, *ours.batches[0])))

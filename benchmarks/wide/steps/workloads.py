@@ -1,7 +1,7 @@
 """Functions of PyTorch whose time goes to other things than large kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -99,6 +99,40 @@ def chain(operations: int, inputs: Inputs) -> Workload:
         return x
 
     return Workload(fn, [tuple(_random(inputs, 2, inputs.between(16, 256)))])
+
+
+class _Recurrence(nn.Module):
+    def __init__(self, steps: int, decay: Tensor) -> None:
+        super().__init__()
+        self.steps, self.decay = steps, nn.Parameter(decay)
+
+    def states(self, x: Tensor) -> list[Tensor]:
+        return [x := (x * self.decay).cos() for _ in range(self.steps)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.states(x)[-1]
+
+
+def recurrence(steps: int, inputs: Inputs) -> Workload:
+    decay, x = _random(inputs, 2, inputs.between(16, 256))
+    return _of_model(_Recurrence(inputs.size(steps), decay.clone()), x.clone())
+
+
+def all_states(steps: int, inputs: Inputs) -> Workload:
+    """Each result needs a gradient, and depends on all the earlier ones."""
+    work = recurrence(steps, inputs)
+    return replace(work, fn=work.model.states)  # type: ignore[arg-type]
+
+
+def moving_average(count: int, inputs: Inputs) -> Workload:
+    """One operation writes all of these tensors."""
+    averages, values = ([_random(inputs, 16) for _ in range(inputs.size(count))] for _ in range(2))
+
+    def fn() -> Tensor:
+        torch._foreach_lerp_(averages, values, 0.01)
+        return averages[-1].clone()
+
+    return Workload(fn, [()])
 
 
 def columns_written(columns: int, inputs: Inputs) -> Workload:
