@@ -112,8 +112,9 @@ class Captured(Generic[P, T]):
         args, kwargs = example.with_tensors(example.tensors)
         ways = [functools.partial(each, *args, **kwargs) for each in (self, self._fn)]
         with call.undone(example.tensors) as restore:
-            replay, plain = _replay.best_seconds(ways, restore)
-        return plain < replay
+            # The replay has to win twice, since a machine's speed may jump within one timing.
+            timings = (_replay.best_seconds(ways, restore) for _ in range(2))
+            return any(plain < replay for replay, plain in timings)
 
     def _call_for(self, arguments: Arguments) -> CapturedCall | None:
         self._credit = min(self._credit + 1, _FREE_RECORDINGS * _CALLS_PER_RECORDING)

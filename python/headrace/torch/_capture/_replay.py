@@ -81,7 +81,9 @@ class Race:
         return len(self._plain) > _TIMED_RUNS and self._total >= _LEAST_TIMED_SECONDS
 
     def prefers_plain(self) -> bool:
-        return min(self._plain) < min(self._replays)
+        """Compares neighbouring calls, since a machine's speed may jump. The first warm up."""
+        wins = list(map(operator.lt, self._replays[1:], self._plain[1:]))
+        return 2 * sum(wins) <= len(wins)
 
 
 def _on_copy(run: Callable[[Values], object], values: Values) -> None:
