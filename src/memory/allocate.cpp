@@ -1,14 +1,18 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <mutex>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/process.h"
 #include "headrace/error.h"
 #include "headrace/memory.h"
 #include "headrace/op.h"
+#include "memory/pinned_cache.h"
 #include "memory/pool.h"
 #include "runtime/operation_scope.h"
 #include "runtime/stream_capture.h"
@@ -21,6 +25,8 @@ struct PinnedTensors {
     return static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) / 2 * getpagesize());
   }
   std::shared_ptr<Pool> pool = std::make_shared<Pool>(half_of_memory());
+  std::mutex mutex;  // This guards `caches`.
+  std::vector<std::weak_ptr<PinnedCache>> caches;
 };
 
 Pool& pinned_pool() { return *per_process<PinnedTensors>().pool; }
@@ -28,7 +34,7 @@ Pool& pinned_pool() { return *per_process<PinnedTensors>().pool; }
 // Calls `take`, and retries once if the budget is exhausted. A waiter can see the device finish
 // before the task has released its memory, so the retry first waits for such tasks.
 template <typename Take>
-auto within_budget(const Take& take) {
+auto within_spare_budget(const Take& take) {
   try {
     return take();
   } catch (const Error& error) {
@@ -37,6 +43,29 @@ auto within_budget(const Take& take) {
       if (task.done()) task.settle();
     }
     return take();
+  }
+}
+
+bool free_one_cached_buffer() {
+  auto& pinned = per_process<PinnedTensors>();
+  std::unique_lock lock(pinned.mutex);
+  const auto caches = pinned.caches;
+  lock.unlock();
+  return std::ranges::any_of(caches, [](const std::weak_ptr<PinnedCache>& each) {
+    const auto cache = each.lock();
+    return cache && cache->free_one();
+  });
+}
+
+// Calls `take` until it succeeds, or the caches have no more room to give.
+template <typename Take>
+auto within_budget(const Take& take) {
+  for (;;) {
+    try {
+      return within_spare_budget(take);
+    } catch (const Error& error) {
+      if (error.kind() != Kind::memory || !free_one_cached_buffer()) throw;
+    }
   }
 }
 
@@ -76,6 +105,17 @@ Tensor empty_pinned(DType dtype, Dims shape, Device device) {
 
 std::shared_ptr<const void> reserve_pinned(std::size_t bytes) {
   return within_budget([&] { return pinned_pool().reserve_now(bytes); });
+}
+
+std::shared_ptr<const void> reserve_spare_pinned(std::size_t bytes) {
+  return within_spare_budget([&] { return pinned_pool().reserve_now(bytes); });
+}
+
+void register_pinned_cache(std::weak_ptr<PinnedCache> cache) {
+  auto& pinned = per_process<PinnedTensors>();
+  const std::scoped_lock lock(pinned.mutex);
+  std::erase_if(pinned.caches, [](const auto& each) { return each.expired(); });
+  pinned.caches.push_back(std::move(cache));
 }
 
 void set_pinned_budget(std::size_t bytes) { pinned_pool().set_budget(bytes); }

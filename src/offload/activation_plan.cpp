@@ -20,6 +20,8 @@ constexpr double seconds_to_start_a_copy = 20e-6;
 constexpr int passes_to_settle = 4;
 constexpr std::uint64_t retime_period = 64;
 constexpr double tolerated_stall = 0.01;
+// A plan counts on more of the link after this many passes with no stall, equal or not.
+constexpr std::uint64_t passes_to_recover = 16;
 
 SavedTensors freeable(const ActivationTrace& trace) {
   SavedTensors found;
@@ -164,8 +166,10 @@ void ActivationPlanner::learn(const ActivationTrace& trace, std::vector<double> 
     const bool was_as_timed = planned_time > 0 && times.back() > 0.95 * planned_time;
     if (was_as_timed) usable_share_ = std::max(usable_share_ * 0.85, 0.1);
     steady_passes_ = 0;
-  } else if (was_planned && steady_passes_ > passes_to_settle) {
+    share_held_since_ = passes_;
+  } else if (was_planned && passes_ - share_held_since_ >= passes_to_recover) {
     usable_share_ = std::min(usable_share_ * 1.05, 0.9);
+    share_held_since_ = passes_;
   }
   plan_ = plan_within_link(trace, times, rate * usable_share_);
 }

@@ -84,6 +84,7 @@ class ActivationPlanner {
   double usable_share_ = 0.9;  // This is the share of the link's rate that a plan counts on.
   int steady_passes_ = 0;
   std::uint64_t passes_ = 0;
+  std::uint64_t share_held_since_ = 0;  // This is the pass of the last stall, or the last rise.
 };
 
 }  // namespace headrace

@@ -6,7 +6,6 @@
 
 #include "base/errors.h"
 #include "headrace/error.h"
-#include "headrace/memory.h"
 #include "memory/pool.h"
 
 namespace headrace {
@@ -16,10 +15,16 @@ constexpr std::uint64_t most_idle_passes = 32;
 
 }  // namespace
 
-HostBuffer::HostBuffer(std::size_t bytes, Device device)
-    : reservation_(reserve_pinned(round_up(bytes, page_bytes))),
+HostBuffer::HostBuffer(std::size_t bytes, Device device, decltype(&reserve_pinned) reserve)
+    : reservation_(reserve(round_up(bytes, page_bytes))),
       pages_(std::max(bytes, page_bytes), device) {
   pages_.pin(device);
+}
+
+std::shared_ptr<HostBufferCache> HostBufferCache::create(Device device) {
+  std::shared_ptr<HostBufferCache> cache(new HostBufferCache(device));
+  register_pinned_cache(cache);
+  return cache;
 }
 
 std::shared_ptr<HostBuffer> HostBufferCache::take(std::size_t bytes) {
@@ -47,6 +52,13 @@ void HostBufferCache::begin_pass() {
   ++passes_;
 }
 
+bool HostBufferCache::free_one() {
+  std::unique_ptr<HostBuffer> freed;  // This is unpinned after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  if (!idle_.empty()) freed = std::move(idle_.extract(idle_.begin()).mapped().buffer);
+  return freed != nullptr;
+}
+
 std::unique_ptr<HostBuffer> HostBufferCache::reuse(std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto fit = idle_.lower_bound(bytes);
@@ -58,7 +70,7 @@ std::unique_ptr<HostBuffer> HostBufferCache::reuse(std::size_t bytes) {
 std::unique_ptr<HostBuffer> HostBufferCache::allocate(std::size_t bytes) const {
   try {
     // Sizes are rounded as a pool rounds them, so that batches of similar lengths share buffers.
-    return std::make_unique<HostBuffer>(Pool::charge(bytes), device_);
+    return std::make_unique<HostBuffer>(Pool::charge(bytes), device_, reserve_spare_pinned);
   } catch (const Error& error) {
     if (error.kind() != Kind::memory) throw;
     return nullptr;

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
+from headrace import _native
 from headrace.torch._offload import _clock, _copies, _history
 
 everything = functools.partial(hr.torch.offload_activations, fraction=1, min_bytes=256)
@@ -131,6 +132,19 @@ def test_parts_of_one_storage_may_be_written_after_others_are_saved(device, kind
     assert_as_plain(cell, loss_of)
 
 
+def test_a_kernel_may_fill_a_buffer_part_by_part_unseen_by_autograd(device):
+    model = layers(device)
+
+    def loss_of():
+        total, buffer = 0, torch.zeros(len(model), ROWS, 64, device=device)
+        for index, block in enumerate(model):
+            buffer.data[index].normal_()
+            total += block(buffer[index]).sum()
+        return total
+
+    assert_as_plain(model, loss_of, steps=1)
+
+
 def test_a_tensor_that_its_operation_fills_after_saving_it(device):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.RReLU()) for _ in range(6)))
     assert_as_plain(model.to(device), lambda: loss_on(model, device))
@@ -235,6 +249,22 @@ def test_what_exceeds_the_pinned_budget_stays(device):
     with pinned_room(2 * ACTIVATION):
         assert_as_plain(model, lambda: loss_on(model, device), lambda: context, steps=1)
     assert context.offloaded_bytes == 2 * ACTIVATION
+
+
+def test_idle_buffers_make_room_for_other_pinned_memory(device):
+    model = layers(device)
+    with pinned_room(4 * ACTIVATION):
+        gradients(model, lambda: loss_on(model, device), everything)
+        _native.wait_for_current_streams()
+        _native.Reservation(2 * ACTIVATION)
+
+
+def test_the_link_is_measured_even_if_the_first_step_has_filled_the_budget(device):
+    model = layers(device, depth=24)
+    with pinned_room(20 << 20):
+        gradients(model, lambda: loss_on(model, device, rows=4096), everything, steps=1)
+        _native.wait_for_current_streams()
+        assert _history.link_of(device).rate() > 0
 
 
 def offloaded_in_steps(device, monkeypatch, rate, rows=(ROWS,) * 3, **options):

@@ -349,6 +349,15 @@ def test_state_that_a_loop_moves_to_the_device_leaves_at_once(device, by_items):
     assert_same(run.train().snapshot(), Run(device, plain).train().train().snapshot())
 
 
+def test_a_loop_may_replace_each_parameters_whole_state(device):
+    run = Run(device, offloaded).train()
+    state, on_device = run.optimizer.state, []
+    for parameter, own in state.items():
+        assert not any(each() for each in on_device)
+        state[parameter] = own | {"exp_avg": own["exp_avg"].to(device, copy=True)}
+        on_device.append(weakref.ref(state[parameter]["exp_avg"].untyped_storage()))
+
+
 @pytest.mark.parametrize("second", [plain, offloaded])
 @pytest.mark.parametrize("first", [plain, offloaded])
 def test_a_state_dict_goes_through_torch_save(device, first, second):
@@ -408,6 +417,41 @@ def test_an_exhausted_budget_names_the_remedy(device):
     with pinned_room(STATE // 2), pytest.raises(hr.OutOfMemoryError, match="set_pinned_budget"):
         run.train(1)
     assert len(run.optimizer.param_groups[0]["params"]) == 12
+
+
+def test_activations_that_filled_the_budget_make_room_for_the_state(device):
+    def scenario(wrap):
+        run = Run(device, wrap)
+        for _ in range(3):
+            with hr.torch.offload_activations(fraction=1, min_bytes=256):
+                loss = run.model(torch.ones(512, 64, device=device)).square().mean()
+            loss.backward()
+            run.optimizer.step()
+        return run
+
+    with pinned_room(2 * STATE):
+        assert_as_plain(scenario)
+
+
+@pytest.mark.parametrize("when", ["arriving", "leaving"])
+def test_training_may_go_on_after_an_interrupted_step(device, monkeypatch, when):
+    run, put = Run(device, offloaded).train(), _host_state.put
+    first = run.optimizer.param_groups[0]["params"][0]
+    state = run.optimizer.state[first]
+
+    def interrupted(slot, piece):
+        put(slot, piece)
+        if slot[0] is state and _host_state.is_offloaded(piece) == (when == "leaving"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(_host_state, "put", interrupted)
+        run.optimizer.step()
+    wanted = {key: each.to("cpu", copy=True) for key, each in run.optimizer.state[first].items()}
+    first.requires_grad_(False)
+    assert_same(
+        {key: each.cpu() for key, each in run.train().optimizer.state[first].items()}, wanted
+    )
 
 
 def test_dropping_the_optimizer_frees_it(device):

@@ -76,3 +76,16 @@ def test_stalls_lower_what_is_offloaded():
         planner.learn(schedule, [1e-3] * 200, 0.01, 2e9)
         counts.append(sum(len(each.offload) for each in actions))
     assert counts == sorted(set(counts), reverse=True)
+
+
+@pytest.mark.parametrize("variation", [0, 1 << 12])
+def test_what_is_offloaded_recovers_after_stalls_whether_or_not_batches_vary(variation):
+    planner, counts = _native.ActivationPlanner(None), []
+    for step in range(800):
+        is_timed = planner.wants_next_pass()
+        sizes = [(1 << 22) - step % 2 * variation] * 30
+        schedule, actions = run_pass(planner, sizes, range(29, -1, -1))
+        if is_timed:
+            planner.learn(schedule, [1e-3] * 60, 0.01 * (2 <= step < 5), 4e9)
+        counts.append(sum(len(each.offload) for each in actions))
+    assert counts[5] < counts[1] == counts[-1]

@@ -61,7 +61,7 @@ void bind_host_buffers(nb::module_& module) {
   nb::class_<HostBuffer>(module, "HostBuffer", nb::type_slots(slots.data()))
       .def(nb::init<std::size_t, Device>(), WithoutGil());
   nb::class_<HostBufferCache>(module, "HostBufferCache")
-      .def(nb::new_([](Device device) { return std::make_shared<HostBufferCache>(device); }))
+      .def(nb::new_(&HostBufferCache::create))
       .def("take", &HostBufferCache::take, WithoutGil())
       .def("begin_pass", &HostBufferCache::begin_pass, WithoutGil());
 }

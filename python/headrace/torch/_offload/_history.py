@@ -1,6 +1,7 @@
 """Keeps what earlier steps have shown, for context managers that are made anew in each step."""
 
 import collections
+import contextlib
 import functools
 import math
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from headrace import _native
+from headrace._base._errors import OutOfMemoryError
 from headrace.torch._offload import _copies
 from headrace.torch._offload._clock import Clock
 
@@ -32,12 +34,19 @@ class Link:
 
     def rate(self) -> float:
         """Returns the best of a few measurements, since other copies can only slow one down."""
-        if self._samples < 4 and (buffer := self.buffers.take(_SAMPLE_BYTES)):
+        if self._samples < 4 and (buffer := self._sample_buffer()):
             self._samples += 1
             source = torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, device=self._device)
             rate = _native.measure_link_rate(_copies.first_bytes(buffer, _SAMPLE_BYTES), source)
             self._rate = max(self._rate, rate)
         return self._rate
+
+    def _sample_buffer(self) -> _native.HostBuffer | None:
+        """Returns a buffer even if idle ones of other sizes have filled the pinned budget."""
+        with contextlib.suppress(OutOfMemoryError):
+            device = _copies.native_device(self._device)
+            return self.buffers.take(_SAMPLE_BYTES) or _native.HostBuffer(_SAMPLE_BYTES, device)
+        return None
 
 
 link_of = functools.cache(Link)

@@ -1,6 +1,7 @@
 """The tensors of an optimizer's state while they are on the host."""
 
 import collections
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
@@ -30,16 +31,26 @@ def is_offloaded(tensor: Tensor) -> bool:
 
 def new_home(like: Tensor, device: torch.device) -> Tensor:
     """Allocates pinned memory for a dense tensor, with the same strides."""
+    buffer = _pinned_buffer(like.nbytes, _copies.native_device(device))
+    storage = _copies.first_bytes(buffer, like.nbytes).untyped_storage()
+    _homes[_compat.storage_id(storage)] = storage
+    return laid_out_as(like, storage)
+
+
+def _pinned_buffer(size: int, device: _native.Device) -> _native.HostBuffer:
+    # Activations that the device has yet to fetch may hold the budget. The first wait lets those
+    # copies end, and the second drops the buffers that they have held.
+    for _ in range(2):
+        with contextlib.suppress(OutOfMemoryError):
+            return _native.HostBuffer(size, device)
+        _native.wait_for_current_streams()
     try:
-        buffer = _native.HostBuffer(like.nbytes, _copies.native_device(device))
+        return _native.HostBuffer(size, device)
     except OutOfMemoryError as error:
         raise OutOfMemoryError(
             f"cannot offload the optimizer's state: {error}; raise the budget with "
             "headrace.set_pinned_budget"
         ) from None
-    storage = _copies.first_bytes(buffer, like.nbytes).untyped_storage()
-    _homes[_compat.storage_id(storage)] = storage
-    return laid_out_as(like, storage)
 
 
 def host_copy(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -137,7 +148,7 @@ class WatchedState(collections.defaultdict[Any, Any]):
         self.before_access()
         for key, value in dict.items(self):
             yield key, value
-            self.after_visit(key, value)
+            self.after_visit(key, dict.get(self, key))  # The loop may have replaced the value.
 
     def __reduce__(self) -> Any:
         return collections.defaultdict, (self.default_factory,), None, None, iter(self.items())

@@ -35,10 +35,16 @@ class SavedStorage:
         return self.on_host is None or self.written_as == _written_as(alias)
 
 
-def _written_as(tensor: Tensor) -> tuple[int, int]:
-    """Returns a value that views of one tensor share until one of them is written."""
+def _written_as(tensor: Tensor) -> tuple[object, ...]:
+    """Returns a value that views of one tensor share until one of them is written.
+
+    Custom kernels fill a buffer part by part, and change no version. So different parts count as
+    written together only if they are of the result of a recorded operation.
+    """
     base = _compat.view_base(tensor)
-    return _compat.tensor_id(tensor if base is None else base), _compat.version_of(tensor)
+    base = tensor if base is None else base
+    part = None if base.grad_fn else (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _compat.tensor_id(base), _compat.version_of(tensor), part
 
 
 class Pass:

@@ -49,12 +49,14 @@ class Ring:
         self._stateless: set[int] = set()  # The last step made no state for these parameters.
         self._ahead: list[_Piece] = []
         self._offloads: list[Copy] = []
+        self._in_ring: list[Any] = []  # These states may have views of the ring in their slots.
 
     def settle(self) -> None:
         """Waits until the host has the state. That may now change, so it must be fetched again."""
         self._ahead = []
-        while self._offloads:
-            self._offloads.pop().wait()
+        for each in self._offloads:
+            each.wait()
+        self._offloads = []
 
     def adopt(self, state: Any) -> None:
         """Moves the large tensors of one parameter's state into pinned memory, from either side."""
@@ -82,6 +84,8 @@ class Ring:
         update: Callable[[Sequence[Tensor]], None],
     ) -> None:
         """Calls `update` for each piece of the parameters, with its state on the device."""
+        # An interrupted step may have left state in the ring, which a fetch would overwrite.
+        self._offload(self._in_ring, {})
         pieces = self._plan(parameters, states)
         for old, new in zip(self._ahead, pieces, strict=False):
             if not old.is_fetched_as(new):
@@ -181,8 +185,9 @@ class Ring:
             piece.fetch.join()
         views = dict(zip(map(id, piece.homes), piece.views, strict=True))
         homes: dict[tuple[int, Any], Tensor] = {}
-        for parameter in piece.parameters:
-            for _, slot in _host_state.tensor_slots(states.get(parameter)):
+        self._in_ring = [states.get(each) for each in piece.parameters]
+        for state in self._in_ring:
+            for _, slot in _host_state.tensor_slots(state):
                 if id(home := _host_state.piece_in(slot)) in views:
                     homes[id(slot[0]), slot[1]] = home
                     _host_state.put(slot, views[id(home)])
@@ -190,6 +195,7 @@ class Ring:
             update(piece.parameters)
         finally:
             copy, is_outside = self._offload([states.get(each) for each in piece.parameters], homes)
+        self._in_ring = []
         return copy if is_outside else None
 
     def _offload(
