@@ -457,9 +457,11 @@ def test_training_may_go_on_after_an_interrupted_step(device, monkeypatch, when)
 def test_dropping_the_optimizer_frees_it(device):
     Run(device, plain)  # PyTorch's imports may keep the first optimizer of a process in a cycle.
     run = Run(device, offloaded).train(1)
-    optimizer = weakref.ref(run.optimizer)
+    optimizer, step = weakref.ref(run.optimizer), run.optimizer.step
     del run
     assert optimizer() is None
+    with pytest.raises(hr.UsageError, match="keep a reference"):
+        step()
 
 
 def test_leaving_out_the_wait_for_a_piece_changes_the_result(device, monkeypatch):

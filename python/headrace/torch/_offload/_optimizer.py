@@ -68,7 +68,12 @@ def _bound(function: Callable[..., Any], optimizer: Optimizer) -> Callable[..., 
 
     @functools.wraps(function)
     def method(_self: Any, *args: Any, **kwargs: Any) -> Any:
-        return function(reference(), *args, **kwargs)
+        if (alive := reference()) is None:
+            raise UsageError(
+                "this method's offloaded optimizer has been freed; keep a reference to the "
+                "optimizer itself"
+            )
+        return function(alive, *args, **kwargs)
 
     return types.MethodType(method, weakref.proxy(optimizer))
 
