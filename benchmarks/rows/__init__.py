@@ -35,6 +35,7 @@ HOST = {
     "memory": _row("memory:measure", "extra memory, with and without a budget", 3, 60),
     "device-calls": _row("device_calls:measure", "host time of GPU calls, with no GPU", 9, 20),
     "offload": _row("gpu_memory:on_host", "a step on the host under both offloads", 21, 20),
+    "offload-step": _row("offloaded_step:measure", "host time of an offloaded step", 21, 15),
     "all-reduce": _row("all_reduce:measure", "all-reduce from C++, beside Open MPI", 15, 60),
     "collectives": _row("collectives:measure", "torch.distributed, beside Gloo", 15, 60),
     "host-time": _row("host_time:measure", "the host's time in collectives on a device", 25, 15),

@@ -15,6 +15,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import headrace as hr
+from benchmarks.disk import MIB
 from benchmarks.estimate import Estimate
 from benchmarks.figure import Figure
 from benchmarks.gpu import Gpu
@@ -27,23 +28,27 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 Context = Callable[[], AbstractContextManager[Any]]
 
 
+def llama_model(tiny: bool) -> LlamaForCausalLM:
+    width, layers, words = (128, 2, 512) if tiny else (2048, 16, 32000)
+    config = LlamaConfig(
+        hidden_size=width,
+        intermediate_size=3 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=width // 128,
+        vocab_size=words,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
 class Llama:
     def __init__(self, device: str, tiny: bool) -> None:
         self.gpu = Gpu(device)
-        width, layers, self.words = (128, 2, 512) if tiny else (2048, 16, 32000)
-        config = LlamaConfig(
-            hidden_size=width,
-            intermediate_size=3 * width,
-            num_hidden_layers=layers,
-            num_attention_heads=width // 128,
-            vocab_size=self.words,
-            use_cache=False,
-        )
         with self.gpu.device:
-            self.model = LlamaForCausalLM(config)
+            self.model = llama_model(tiny)
 
     def batch(self, rows: int, length: int) -> torch.Tensor:
-        return torch.randint(self.words, (rows, length), device=self.gpu.device)
+        return torch.randint(self.model.config.vocab_size, (rows, length), device=self.gpu.device)
 
     def backward(self, batch: torch.Tensor, context: Context = contextlib.nullcontext) -> Any:
         with context(), torch.autocast("cuda", torch.bfloat16, enabled=self.gpu.real):
@@ -65,6 +70,22 @@ def measure(settings: Settings) -> Iterator[Figure]:
     llama = Llama(settings.gpu, settings.tiny)
     yield from _activations(llama, settings.part(0.55))
     yield from _optimizer(llama, settings)
+    yield _link(llama.gpu, settings)
+
+
+def _link(gpu: Gpu, settings: Settings) -> Figure:
+    """This rate bounds the optimizer's step, which moves the state less one ring each way."""
+    leaving, arriving = (gpu.random(settings.size(256 * MIB) // 4) for _ in range(2))
+    pairs = [(gpu.pinned_like(leaving), leaving), (arriving, gpu.pinned_like(arriving))]
+    streams = [torch.cuda.Stream() if gpu.real else None for _ in pairs]
+
+    def copy_both_ways() -> None:
+        for stream, (target, source) in zip(streams, pairs, strict=True):
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+
+    rates = [leaving.nbytes / gpu.wall_seconds(copy_both_ways) / 1e9 for _ in range(10)]
+    return Figure("bare copies, each way while both run", Estimate.median(rates[1:]), "GB/s")
 
 
 def _activations(llama: Llama, settings: Settings) -> Iterator[Figure]:
