@@ -6,6 +6,7 @@
 
 #include "base/errors.h"
 #include "bindings.h"
+#include "checkpoint/signals/exit_check.h"
 #include "runtime/builtin_backends.h"
 #include "runtime/operation_scope.h"
 #include "runtime/stream_capture.h"
@@ -132,6 +133,7 @@ void bind_runtime(nb::module_& module) {
       "drain_at_exit",
       [] {
         PyObjectRef::stop_scheduling();
+        ExitHook::run_all();
         drain();
       },
       WithoutGil());

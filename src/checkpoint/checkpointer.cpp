@@ -297,7 +297,7 @@ Task Checkpointer::save(std::int64_t step, State state, SaveOptions options) {
       refuse_trainer_options(options.commit);
       stall_host(self.in_flight().committed, storage_stall);
       self.report();
-      self.tier->raise_damage();
+      self.tier->raise_failed_step();
       while (!await_backlog(std::chrono::hours(1))) {
       }
     };

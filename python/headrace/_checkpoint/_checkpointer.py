@@ -256,7 +256,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Blocks until the save in flight has ended, and raises a failure that nobody has seen.
 
-        With `local`, it also waits until `directory` has the newest step.
+        With `local`, it also waits until `directory` has the newest step and the pinned ones.
         """
         self._native.wait()
 

@@ -46,6 +46,11 @@ BacklogSize Backlog::size() {
   return {++version_, listing_.awaiting(retention_).size()};
 }
 
+bool Backlog::has_uncopied() const {
+  const std::scoped_lock lock(mutex_);
+  return !std::ranges::all_of(listing_.local, &LocalStep::copied);
+}
+
 bool Backlog::holds_up(std::int64_t step) const {
   const std::scoped_lock lock(mutex_);
   const std::vector<const LocalStep*> awaiting = listing_.awaiting(retention_);

@@ -42,6 +42,8 @@ class Backlog {
   void forget(std::int64_t step);
 
   [[nodiscard]] BacklogSize size();
+  // Returns whether some step is only on the nodes, whether or not it awaits a copy.
+  [[nodiscard]] bool has_uncopied() const;
   // Returns whether a save of this number has to wait for the copy first. The nodes do not replace
   // a step at one instant, so the old one must be safe in the directory.
   [[nodiscard]] bool holds_up(std::int64_t step) const;

@@ -143,7 +143,6 @@ void LocalTier::become_writer(Coordinator& coordinator) try {
   };
   state_.note(wire::decode<BacklogSize>(coordinator.gather_scatter(opening_call, report, record)));
   queue_.open(coordinator.another());
-  is_alone_ = coordinator.size() == 1;
   is_writer_ = true;
 } catch (...) {
   release(false);
@@ -292,39 +291,21 @@ void LocalTier::restored(const TierReader& reader, bool may_write, Coordinator& 
 
 bool LocalTier::finish_copy(std::chrono::nanoseconds timeout) {
   if (!copy().settle_for(timeout)) return false;
-  if (is_alone_ && is_writer_ && queue_.has_failed() && !is_retrying_.exchange(true)) {
-    queue_.push_again();
-    if (!copy().settle_for(timeout)) return false;
-  }
+  if (!is_retrying_.exchange(true)) queue_.request();
+  if (!queue_.await_request(timeout) || !copy().settle_for(timeout)) return false;
   is_retrying_ = false;
   return true;
 }
 
 void LocalTier::report() {
-  queue_.raise_damage();
+  queue_.raise_failed_step();
   queue_.raise_failure();
 }
 
 void LocalTier::release(bool retries) noexcept {
   stall_host(copy(), copy_stall);
-  if (retries && queue_.has_failed()) std::ignore = attempt([&] { queue_.push_again(); });
+  if (retries) std::ignore = attempt([&] { queue_.request(); });
   queue_.close();
-  std::ignore = attempt([&] {
-    // The other ranks may have gone, but rank 0 needs none of them for the files of its own node.
-    const bool has_all_files =
-        state_.node.leads() && !state_.leaders.empty() && std::ranges::max(state_.leaders) == 0;
-    if (!retries || !has_all_files || pins_left_behind().empty()) return;
-    queue_.open({});
-    queue_.push_again();
-  });
-  queue_.close();
-  std::ignore = attempt([&] {
-    for (const std::int64_t step : pins_left_behind()) {
-      state_.directory.warnings().add(
-          text("step ", step, " was pinned after the last copy had skipped it, so it is only in ",
-               state_.node.root().native(), "; the next job on these nodes copies it"));
-    }
-  });
   is_writer_ = false;
   state_.node.close();
   state_.directory.unlock();
@@ -358,23 +339,11 @@ bool LocalTier::is_uncopied(std::int64_t step) const {
          std::ranges::count(findings().lost, sequence) == 0;
 }
 
-// Returns the steps of this node that got a pin after the last copy had skipped them.
-std::vector<std::int64_t> LocalTier::pins_left_behind() const {
-  if (queue_.has_failed()) return {};
-  std::vector<std::int64_t> steps = state_.node.pinned_steps();
-  std::erase_if(steps, [&](std::int64_t step) { return !is_uncopied(step); });
-  return steps;
-}
-
 // A step that awaits its copy is pinned on the node, and the copy moves the pin to the directory.
 void LocalTier::pin(std::int64_t step) {
   const bool on_node =
       is_writer_ && is_uncopied(step) && add_pin(path_of(step)) && is_uncopied(step);
-  if (on_node) {
-    // The copy may have skipped the step. Several ranks look again after their next save.
-    if (is_alone_) queue_.push_again();
-    return;
-  }
+  if (on_node) return queue_.request(step);  // The copy may have skipped it.
   const auto failure = attempt([&] { state_.directory.pin(step); });
   if (is_writer_) remove_pin(path_of(step));
   if (failure) std::rethrow_exception(failure);
@@ -390,6 +359,7 @@ void LocalTier::unpin(std::int64_t step) {
 
 void LocalTier::remove(std::int64_t step, int rank) {
   stall_host(copy(), copy_stall);
+  const std::scoped_lock no_round(state_.round_mutex);
   {
     const std::scoped_lock lock(findings_mutex_);
     std::erase_if(findings_.uncopied, [&](const NodeStep& each) { return each.step == step; });

@@ -53,14 +53,15 @@ class LocalTier final : public SaveTier {
 
   // Returns the task that ends when the copy has caught up or failed.
   [[nodiscard]] Task copy() const { return queue_.last(); }
-  // Blocks for at most `timeout`, and returns whether the copy has ended. A single rank first tries
-  // a failed copy once more.
+  // Blocks for at most `timeout`, and returns whether the copy has ended. It first has a failed
+  // copy tried once more, and a step copied that any rank has pinned.
   bool finish_copy(std::chrono::nanoseconds timeout);
-  void raise_damage() { queue_.raise_damage(); }
-  // Throws the copy's damage, or its failure if it has ended without catching up.
+  void raise_failed_step() { queue_.raise_failed_step(); }
+  // Throws the error about a step that was not copied, or the copy's failure if it has ended
+  // without catching up.
   void report();
-  // Waits for the copy, and releases both places. With `retries`, all ranks first try a failed copy
-  // once more.
+  // Waits for the copy, and releases both places. With `retries`, it first has a failed copy
+  // tried once more.
   void release(bool retries) noexcept;
 
   // These need no other rank. The caller of the last three must keep saves from running.
@@ -74,13 +75,11 @@ class LocalTier final : public SaveTier {
  private:
   void become_writer(Coordinator& coordinator);
   [[nodiscard]] bool is_uncopied(std::int64_t step) const;
-  [[nodiscard]] std::vector<std::int64_t> pins_left_behind() const;
   [[nodiscard]] TierReader::Findings findings() const;
 
   TierState state_;
   CopyQueue queue_{state_};
   std::atomic<bool> is_writer_ = false;
-  std::atomic<bool> is_alone_ = true;
   std::atomic<bool> is_retrying_ = false;
   std::atomic<std::uint64_t> saves_ = 0;
   std::atomic<std::uint64_t> warned_save_ = 0;

@@ -51,12 +51,14 @@ std::size_t TierState::backlog_steps() const {
 struct StepCopier::CopyOrder {
   NodeUpdate update{};
   BacklogSize size{};
+  bool has_uncopied = false;
   CheckpointId id{};     // The step to copy. Its sequence is 0 if there is none.
   std::string root{};    // The directory's path on rank 0.
   std::string folder{};  // The temporary folder within that.
 
   static auto fields(auto& self) {
-    return std::tie(self.update, self.size, self.id.sequence, self.id.step, self.root, self.folder);
+    return std::tie(self.update, self.size, self.has_uncopied, self.id.sequence, self.id.step,
+                    self.root, self.folder);
   }
 };
 
@@ -80,23 +82,24 @@ struct StepCopier::Share {
   static auto fields(auto& self) { return std::tie(self.files, self.sends_manifest); }
 };
 
-StepCopier::StepCopier(TierState& state, Coordinator coordinator, DamageSink damage)
+StepCopier::StepCopier(TierState& state, Coordinator& coordinator, UnobservedFailures& damage)
     : state_(state),
-      coordinator_(std::move(coordinator)),
-      damage_(std::move(damage)),
+      coordinator_(coordinator),
+      damage_(damage),
       catalog_(state.directory.root(), state.directory.names()) {
   coordinator_.allow_slow_work();
 }
 
-void StepCopier::catch_up(std::uint64_t save) try {
-  for (CopyOrder order = agree_on_order(save); order.id.sequence != 0;
-       order = agree_on_order(save)) {
+bool StepCopier::catch_up(std::uint64_t save) try {
+  for (;;) {
+    const CopyOrder order = agree_on_order(save);
+    if (order.id.sequence == 0) return order.has_uncopied;
     try {
       copy(order);
     } catch (const Error& error) {
       if (error.kind() != Kind::damaged) throw;
       state_.backlog.found_damaged(order.id.sequence);
-      damage_(std::make_exception_ptr(Error(
+      damage_.add(std::make_exception_ptr(Error(
           Kind::damaged,
           text("step ", order.id.step, " was not copied to ", state_.directory.root().native(),
                ": ", error.what(), "; check the local disk, and save again"))));
@@ -145,7 +148,8 @@ StepCopier::CopyOrder StepCopier::decide_order(std::uint64_t save,
     next = state_.backlog.choose(save, pinned);
   }
   std::vector<std::int64_t> moved = move_pins(pinned);
-  CopyOrder order{state_.backlog.drop_copied(), state_.backlog.size()};
+  CopyOrder order{state_.backlog.drop_copied(), state_.backlog.size(),
+                  state_.backlog.has_uncopied()};
   order.update.unpinned = std::move(moved);
   if (!next) return order;
   parts_.begin(*next, state_.backlog.listing().stored,

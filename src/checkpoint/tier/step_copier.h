@@ -2,8 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <exception>
-#include <functional>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -12,6 +10,7 @@
 #include "checkpoint/tier/backlog.h"
 #include "checkpoint/tier/stored_parts.h"
 #include "headrace/checkpointer.h"
+#include "runtime/unobserved.h"
 
 namespace headrace {
 
@@ -31,6 +30,8 @@ struct TierState {
   // Only rank 0 has these two. `leaders` has each rank's leader: see NodeRepository.
   std::vector<int> leaders;
   Backlog backlog;
+  // A round of the copy holds this. Another rank may request one at any time.
+  std::mutex round_mutex;
   // A pin on a node is not removed while it is on its way to the directory.
   std::mutex pin_mutex;
   // A restore has seen the directory, so the job accepts the commits of others that are there now.
@@ -49,14 +50,13 @@ std::set<std::int64_t> union_of_pins(const std::vector<std::string>& reports);
 // use it at a time.
 class StepCopier {
  public:
-  using DamageSink = std::function<void(const std::exception_ptr&)>;
-
-  // `coordinator` must not be one that saves use.
-  StepCopier(TierState& state, Coordinator coordinator, DamageSink damage);
+  // `coordinator` must not be one that saves use. All arguments must outlive this object.
+  StepCopier(TierState& state, Coordinator& coordinator, UnobservedFailures& damage);
 
   // Copies steps until the directory has what the job's save of this number made, or something
-  // later. All ranks call it together. A damaged step goes to the sink, and the copy goes on.
-  void catch_up(std::uint64_t save);
+  // later. All ranks call it together. A damaged step goes to `damage`, and the copy goes on.
+  // Returns whether the nodes still have an uncopied step, such as one that it has skipped.
+  bool catch_up(std::uint64_t save);
 
  private:
   struct CopyOrder;
@@ -76,8 +76,8 @@ class StepCopier {
   StepMetadata commit(const CopyOrder& order, const std::string& manifest);
 
   TierState& state_;
-  Coordinator coordinator_;
-  DamageSink damage_;
+  Coordinator& coordinator_;
+  UnobservedFailures& damage_;
   Catalog catalog_;
   StoredParts parts_;
 };

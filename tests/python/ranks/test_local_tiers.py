@@ -1,11 +1,13 @@
 """`local=` on several nodes, each with a disk that the others cannot see."""
 
+import contextlib
 import fcntl
 import os
 import random
 import shutil
 import signal
 import threading
+import time
 import warnings
 
 import pytest
@@ -188,6 +190,28 @@ def test_ranks_fail_together_and_close_finishes_the_copy_after_an_outage(cluster
     assert stored_steps(run) == [3, 5]
 
 
+def wait_through_an_outage(rank, size, folder, nodes, waiting):
+    with on_node(rank, folder, nodes) as ckpt:
+        ckpt.save(1, job_state(1, rank, size))
+        ckpt.wait()
+        on_rank_zero(rank, lambda: (folder / "mount").rename(folder / "away"))
+        ckpt.save(2, job_state(2, rank, size))
+        with pytest.raises(hr.Error, match="cannot copy the local checkpoints"):
+            ckpt.wait()
+        on_rank_zero(rank, lambda: (folder / "away").rename(folder / "mount"))
+        if rank in waiting:
+            ckpt.wait()
+        dist.barrier()
+        assert stored_steps(folder / "run") == [1, 2]
+        ckpt.save(3, job_state(3, rank, size))
+
+
+@pytest.mark.parametrize(("waiting", "engine"), [([1], "Gloo"), ([0, 1, 2], "shared memory")])
+def test_a_wait_on_any_rank_tries_a_failed_copy_again(cluster, run, waiting, engine):
+    cluster(wait_through_an_outage, "ABB", engine, waiting=waiting)
+    assert stored_steps(run) == [1, 2, 3]
+
+
 def train_until_killed(rank, size, folder, nodes, victim, delay, least):
     ckpt = on_node(rank, folder, nodes, keep=hr.Keep(last=2, every=4))
     taken = checked_restore(ckpt, rank, size)[0]
@@ -276,22 +300,24 @@ def test_a_copy_may_take_longer_than_the_timeout(tmp_path, s3, proxy):
     assert (proxy.faults, stored_steps(s3)) == (2, [1, 2])
 
 
-def pin_a_skipped_step(rank, size, folder, nodes, url):
-    with hr.Checkpointer(url, local=move_to_node(folder, nodes[rank])) as ckpt:
-        ckpt.save(1, job_state(1, rank, size))
-        until((folder / "stalled").exists)
-        for step in (2, 3):
-            ckpt.save(step, job_state(step, rank, size)).wait()
-        (folder / "go on").touch()
-        ckpt.wait()
-        assert stored_steps(url) == [1, 3]
-        dist.barrier()
-        if rank == 1:
-            ckpt.pin(2)
-        dist.barrier()
+def skip_a_step(rank, size, folder, nodes, url):
+    """Returns a checkpointer whose copy has taken steps 1 and 3, and has skipped step 2."""
+    ckpt = hr.Checkpointer(url, local=move_to_node(folder, nodes[rank]))
+    ckpt.save(1, job_state(1, rank, size))
+    until((folder / "stalled").exists)
+    for step in (2, 3):
+        ckpt.save(step, job_state(step, rank, size)).wait()
+    (folder / "go on").touch()
+    ckpt.wait()
+    assert stored_steps(url) == [1, 3]
+    dist.barrier()
+    return ckpt
 
 
-def test_close_copies_a_step_that_was_pinned_after_its_skip(tmp_path, s3, proxy, cli):
+@pytest.fixture
+def skipping(tmp_path, s3, proxy):
+    """Runs a function that calls `skip_a_step`, and returns the directory's steps afterwards."""
+
     def stall_first_step(request):
         if request.method != "PUT" or "step-1/" not in request.path:
             return None
@@ -302,11 +328,59 @@ def test_close_copies_a_step_that_was_pinned_after_its_skip(tmp_path, s3, proxy,
     threading.Thread(
         target=lambda: (until((tmp_path / "go on").exists), proxy.released.set()), daemon=True
     ).start()
-    launch(f"{__name__}:pin_a_skipped_step", 2, tmp_path, "gloo", nodes="AA", url=s3)
+
+    def start(body, engine="shared memory", **arguments):
+        name = f"{__name__}:{body.__name__}"
+        launch(name, 2, tmp_path, "gloo", ENGINES[engine], url=s3, **arguments)
+        return sorted(stored_steps(s3))
+
+    return start
+
+
+LEFT_OPEN = []
+
+
+def pin_late(rank, size, folder, url, ending):
+    """Only rank 1 pins, and only rank 0 waits."""
+    LEFT_OPEN.append(ckpt := skip_a_step(rank, size, folder, "AB", url))
+    if rank == 1:
+        time.sleep(0.3)  # The other rank begins to close or exit first.
+        ckpt.pin(2)
+    if ending == "wait":
+        on_rank_zero(rank, ckpt.wait)
+        assert 2 in stored_steps(url)
+    if ending != "exit":
+        ckpt.close()
+
+
+@pytest.mark.parametrize(
+    ("ending", "engine"), [("wait", "Gloo"), ("close", "shared memory"), ("exit", "Gloo")]
+)
+def test_one_rank_has_a_skipped_step_copied_by_pinning_it(skipping, s3, cli, ending, engine):
+    assert skipping(pin_late, engine, ending=ending) == [1, 2, 3]
     listed = cli("ls", s3, "--json")["checkpoints"]
-    assert [(each["step"], each["pinned"]) for each in listed] == [
-        (1, False),
-        (2, True),
-        (3, False),
-    ]
+    assert [each["step"] for each in listed if each["pinned"]] == [2]
     cli("verify", s3)
+
+
+def pin_after_the_other_rank_has_died(rank, size, folder, url, nodes):
+    ckpt = skip_a_step(rank, size, folder, nodes, url)
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.3)
+    ckpt.pin(2)
+    refusal = pytest.raises(hr.RankError, match="next job on these nodes")
+    with refusal if nodes == "AB" else contextlib.nullcontext():
+        ckpt.close()
+
+
+@pytest.mark.parametrize(("nodes", "stored"), [("AA", [1, 2, 3]), ("AB", [1, 3])])
+def test_a_pin_that_needs_a_lost_rank_is_an_error(skipping, cluster, s3, nodes, stored):
+    assert skipping(pin_after_the_other_rank_has_died, nodes=nodes, killed=[1]) == stored
+    cluster(restore_and_close, nodes, url=s3)
+    assert sorted(stored_steps(s3)) == [1, 2, 3]
+
+
+def restore_and_close(rank, size, folder, nodes, url):
+    with hr.Checkpointer(url, local=move_to_node(folder, nodes[rank])) as ckpt:
+        assert checked_restore(ckpt, rank, size) == (3, "")
