@@ -267,37 +267,43 @@ def contents(objects, prefix):
     return {key: objects.get(key).bytes() for key in keys(objects) if key.startswith(prefix)}
 
 
-@pytest.mark.parametrize(
-    "late", [["model.safetensors"], ["manifest.json"], ["manifest.json", "model.safetensors"]]
-)
+@pytest.mark.parametrize("order", [sorted, reversed], ids=["manifest first", "manifest last"])
 @pytest.mark.filterwarnings("error")
-def test_uploads_that_outlast_their_step_are_hidden_and_collected(run, objects, late):
-    with hr.Checkpointer(run) as ckpt:
-        ckpt.save(9, state_of(9) | {"other": torch.ones(3)})
-    files = contents(objects, "step-9/")
-    with hr.Checkpointer(run) as ckpt:
-        ckpt.remove(9)
+def test_a_step_that_is_being_copied_back_is_hidden_until_it_is_whole(run, objects, order):
+    """A late upload of the deleted step looks just the same."""
     save(run, [1])
-    for key in (f"step-9/{name}" for name in late):
-        objects.put(key, files[key], attributes={"headrace": "1"})
-    objects.put("step-9/notes.txt", b"mine")
-    assert resumed(run) == 1
-    save(run, [2])
-    assert list(contents(objects, "step-9")) == ["step-9/notes.txt"]
+    names = [key.removeprefix("step-1/") for key in contents(objects, "step-1/")]
+    for name in names:
+        objects.copy(f"step-1/{name}", f".backup/{name}")
+    save(run, [2], keep=1)
+    for step, name in enumerate(order(names), 3):
+        assert 1 not in hr.Checkpointer(run).steps()
+        objects.copy(f".backup/{name}", f"step-1/{name}")
+        save(run, [step])
+    assert hr.Checkpointer(run).steps() == [1, 2, 3, 4]
+    assert_same(hr.open(f"{run}/step-1").load(), state_of(1))
 
 
-@pytest.mark.parametrize("mark", [{}, {"headrace": "1"}], ids=["uploaded", "copied on the server"])
-def test_a_step_that_a_user_puts_back_stays(run, objects, mark):
+def test_another_runs_step_that_is_copied_over_a_killed_attempt_stays(run, objects, proxy, spawn):
+    save(f"{run}/.other", [2])
+    save(run, [1])
+    kill_before_the_manifest(spawn, proxy, 2)
+    objects.copy(".other/step-2/model.safetensors", "step-2/model.safetensors")
+    save(run, [3])
+    objects.copy(".other/step-2/manifest.json", "step-2/manifest.json")
+    save(run, [4])
+    assert_same(hr.open(run, step=2).load(), state_of(2))
+
+
+def test_a_step_that_a_user_uploads_again_stays(run, objects):
     save(run, [1])
     files = contents(objects, "step-1/")
     save(run, [2], keep=1)
     for key, content in files.items():
-        objects.put(key, content, attributes=mark)
+        objects.put(key, content)
     save(run, [3])
     assert hr.Checkpointer(run).steps() == [1, 2, 3]
-    state = state_of(0)
-    hr.open(f"{run}/step-1").restore(state)
-    assert_same(state, state_of(1))
+    assert_same(hr.open(f"{run}/step-1").load(), state_of(1))
 
 
 @pytest.mark.usefixtures("_impatient")
@@ -406,14 +412,19 @@ def test_only_a_second_ctrl_c_ends_an_exit_that_waits_for_the_store(run, proxy, 
     assert hr.Checkpointer(run).steps() == [1]
 
 
-def test_an_export_uploads_its_configuration_last(run, proxy, cli, tmp_path):
-    names = ["config.json", "generation_config.json", "tokenizer_config.json", "vocab.txt"]
+@pytest.mark.parametrize("shard_size", ["5GB", "1KB"])
+def test_no_part_of_an_export_opens_as_the_whole(run, objects, proxy, cli, tmp_path, shard_size):
+    state = {"model": {name: torch.randn(200) for name in "abc"}}
     with hr.Checkpointer(tmp_path / "local") as ckpt:
-        ckpt.save(1, state_of(1), files=dict.fromkeys(names, "{}"))
-    cli("export", tmp_path / "local", run)
-    uploaded = [each.path.rpartition("/")[2] for each in proxy.requests if each.method == "PUT"]
-    assert set(names) < set(uploaded)
-    assert uploaded[-1] == "config.json"
+        ckpt.save(1, state, files=dict.fromkeys(["config.json", "vocab.txt"], "{}"))
+    cli("export", tmp_path / "local", run, "--max-shard-size", shard_size)
+    assert_same(hr.open(run).load(), state)
+    written = [each.path.rpartition("/")[2] for each in proxy.requests if each.method == "PUT"]
+    assert sorted(written) == keys(objects)
+    for name in reversed(written):
+        objects.delete(name)
+        with pytest.raises((hr.DamageError, hr.UsageError)):
+            hr.open(run)
 
 
 def test_a_followed_step_that_has_expired_says_so(run):

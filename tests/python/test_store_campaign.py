@@ -1,6 +1,7 @@
 """Kills, faults of the network and racing writers, on MinIO. `make soak` runs it at full length."""
 
 import ctypes
+import json
 import os
 import random
 import signal
@@ -54,12 +55,23 @@ def join(process):
 
 
 def finish(start, url, proxy, objects, elements, progress):
-    """Checks that one more save works, and leaves no object but its own and the run's two."""
+    """Checks that one more save works, and leaves no object but its own and the run's two.
+
+    An upload that was held up until its step had been deleted may stay too.
+    """
     proxy.choose = lambda _: None
     proxy.drain()
     join(start(jobs.finish, url, endpoint(), elements, progress))
     keys = {each["path"] for each in objects.list().collect()}
     keys -= {".headrace/head", ".headrace/lease"}
+    late = [each for each in proxy.requests if each.fault in {"late request", "stall"}]
+    paths = {each.path.partition("?")[0] for each in late}
+    retired = json.loads(bytes(objects.get(".headrace/head").bytes()))["retired"]
+    keys -= {
+        key
+        for key in keys
+        if key.partition("/")[0] in retired and url.removeprefix("s3:/") + f"/{key}" in paths
+    }
     [folder] = {key.partition("/")[0] for key in keys}
     assert folder.partition(".")[0] == f"step-{progress.acknowledged}"
 

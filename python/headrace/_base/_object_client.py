@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import errno
 import functools
+import hashlib
 import os
 import re
 import signal
@@ -35,8 +36,8 @@ _THREAD_COUNT = "TOKIO_WORKER_THREADS"
 _MOST_THREADS = 16
 # A file of up to this size is copied and sent in one request. An upload in parts takes three.
 _MOST_JOINED_BYTES = 2 << 20
-# Tells our objects from those that a user has uploaded under the same names.
-_OURS = {"headrace": "1"}
+# Finds the run in the key of a step's file.
+_RUN_OF_KEY = re.compile(r"(.*/|)(?:step|checkpoint)-\d[^/]*/", re.DOTALL)
 
 _clients: dict[str, "Client"] = {}
 _requesting_process: int | None = None
@@ -48,13 +49,16 @@ class Client:
 
     def __init__(self, bucket: str) -> None:
         self.settings = _settings()
+        self._bucket = bucket
         self._store = _store_of(bucket, self.settings)
 
     def get(self, key: str, offset: int, count: int) -> tuple[_Info, Any] | None:
         options: Any = {"range": (offset, offset + count)} if count else {"head": True}
         try:
             result = obstore.get(self._store, key, options=options)
-            info = _info_of(result.meta, is_ours=_OURS.keys() <= result.attributes.keys())
+            info = _info_of(
+                result.meta, is_ours=self._mark(key).items() <= result.attributes.items()
+            )
             return info, result.bytes() if count else b""
         except FileNotFoundError as error:
             if _lacks_bucket(error):
@@ -80,7 +84,7 @@ class Client:
             e_tag, generation = version.split("\n")
             mode = {"e_tag": e_tag, "version": generation} if generation else {"e_tag": e_tag}
         result = obstore.put(
-            self._store, key, content, mode=mode, attributes=_OURS, use_multipart=False
+            self._store, key, content, mode=mode, attributes=self._mark(key), use_multipart=False
         )
         return _info_of_written(result, len(content))
 
@@ -95,7 +99,7 @@ class Client:
             self._store,
             key,
             pieces() if in_parts else b"".join(map(bytes, pieces())),
-            attributes=_OURS,
+            attributes=self._mark(key),
             use_multipart=in_parts,
             chunk_size=part_size,
         )
@@ -119,6 +123,14 @@ class Client:
         except FileNotFoundError:  # GCS and Azure report a missing key, and stop there.
             for key in keys if len(keys) > 1 else ():
                 self.remove([key])
+
+    def _mark(self, key: str) -> dict[str, str]:
+        """Returns the metadata that tells our objects from a user's under the same names.
+
+        A copy on the server keeps the metadata, so it names the run that the object was made for.
+        """
+        run = found[1] if (found := _RUN_OF_KEY.match(key)) else ""
+        return {"headrace": hashlib.sha256(f"{self._bucket}/{run}".encode()).hexdigest()[:16]}
 
 
 class InterruptibleClient:

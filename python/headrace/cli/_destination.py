@@ -49,21 +49,24 @@ def building(target: Path) -> Iterator[Path]:
 
 
 def _upload(folder: Path, target: Path) -> None:
-    """Uploads the files. The configuration goes last, so no loader takes a part for the whole."""
+    """Uploads the files in an order in which no loader can take a part of them for the whole.
+
+    It deletes nothing after a failure, since the failed upload may yet arrive and stand alone.
+    """
     CachedLookups.renew()
     check_unused(target)
-    files = [each for each in folder.rglob("*") if each.is_file()]
-    with contextlib.ExitStack() as undo:
-        for file in sorted(files, key=lambda each: _upload_order(each.relative_to(folder))):
-            copy_file(file, uploaded := target / file.relative_to(folder))
-            undo.callback(uploaded.unlink, missing_ok=True)
-        undo.pop_all()
+    files = [each.relative_to(folder) for each in folder.rglob("*") if each.is_file()]
+    for file in sorted(files, key=_upload_order):
+        copy_file(folder / file, target / file)
 
 
-def _upload_order(file: Path) -> tuple[bool, bool, Path]:
-    """Sorts last the files by which a loader recognizes a model, and before them the indexes."""
-    is_config = str(file) in {"config.json", "adapter_config.json"}
-    return is_config, file.name.endswith(".index.json"), file
+def _upload_order(file: Path) -> tuple[bool, bool, int, Path]:
+    """Sorts the index first, so that a loader knows which weights it lacks, and the weights last.
+
+    Those of the default adapter follow those in subfolders.
+    """
+    is_index = file.name.endswith(".index.json")
+    return not is_index, file.suffix == ".safetensors", -len(file.parts), file
 
 
 def _move(folder: Path, final: Path) -> None:

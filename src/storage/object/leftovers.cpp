@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <utility>
 
 namespace headrace {
 namespace {
 
-// A user may have put a step under a retired prefix. If the server copied it there, its objects
-// are marked as ours, so only a missing file tells late uploads from it.
+// A user may have put a step back under a retired prefix. If the server copied it there, its
+// objects are marked as ours, so only a missing file tells late uploads from it.
 bool holds_users_step(Bucket& bucket, const std::string& prefix) {
   const std::string key = join_key(prefix, "manifest.json");
   auto manifest = bucket.object(key, 1);
@@ -47,20 +46,12 @@ void keep_only_ours(Bucket& bucket, std::vector<std::string>& keys) {
   std::erase(keys, "");
 }
 
-std::map<std::string, std::vector<std::string>> late_uploads(Bucket& bucket, const std::string& run,
-                                                             const Head& head,
-                                                             const ObjectListing& listing) {
-  std::map<std::string, std::vector<std::string>> late;
-  for (const std::string& prefix : head.retired) {
-    if (!listing.folders.contains(prefix) || head.claims(prefix) ||
-        holds_users_step(bucket, join_key(run, prefix)))
-      continue;
-    std::vector<std::string> keys;
-    add_keys_below(bucket, join_key(run, prefix), keys);
-    keep_only_ours(bucket, keys);
-    if (!keys.empty()) late.emplace(prefix, std::move(keys));
-  }
-  return late;
+bool holds_late_uploads(Bucket& bucket, const std::string& prefix) {
+  if (holds_users_step(bucket, prefix)) return false;
+  std::vector<std::string> keys;
+  add_keys_below(bucket, prefix, keys);
+  keep_only_ours(bucket, keys);
+  return !keys.empty();
 }
 
 }  // namespace headrace

@@ -191,8 +191,11 @@ std::vector<std::string> names_in(Bucket& bucket, const Place& folder) {
   std::set<std::string> names = listing->names.folders;
   for (const auto& [name, info] : listing->names.files) names.insert(name);
   if (own_head) {
-    for (const auto& [prefix, keys] : late_uploads(bucket, *folder.key, *own_head, listing->names))
-      names.erase(prefix);
+    for (const std::string& prefix : own_head->retired) {
+      if (listing->names.folders.contains(prefix) && !own_head->claims(prefix) &&
+          holds_late_uploads(bucket, join_key(*folder.key, prefix)))
+        names.erase(prefix);
+    }
     apply_head(bucket, *own_head, *folder.key, "", names);
   } else if (folder.entry == nullptr && !folder.path.empty()) {
     // A folder in a run may hold drafts or links.

@@ -22,7 +22,7 @@ struct ObjectInfo {
   std::string etag{};
   // A listing gives neither of these two.
   std::string version{};  // What `put` takes to replace the object only if it is unchanged.
-  bool is_ours = false;   // A client of ours wrote it, and not another tool.
+  bool is_ours = false;   // A client of ours wrote it, or its original, for this run.
 };
 
 // What lies directly below a prefix, by name.

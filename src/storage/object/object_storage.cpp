@@ -315,13 +315,6 @@ class ObjectStorage final : public Storage {
         if (is_emptied) head.retire(other);
       }
     });
-    // They are hidden, and the next save tries again, so they are no reason to fail this one.
-    std::ignore = attempt([&] {
-      const auto head = bucket_.head(run);
-      if (!head) return;
-      for (const auto& [prefix, keys] : late_uploads(bucket_, run, *head, listing->names))
-        bucket_.remove(keys);
-    });
   }
 
   void make_link(const Path& path, const Path& target) const override {
