@@ -102,7 +102,9 @@ TEST_P(ObjectStoreFaults, LoseNoAcknowledgedSave) {
     bucket.deliver_late();
     EXPECT_EQ(resumed_seed(), 3);
     ASSERT_TRUE(try_to_save(5, 5));
-    EXPECT_EQ(folders(), Names{"step-5"});
+    EXPECT_EQ(storage_for(url).list(url), (std::vector<std::string>{".headrace", "step-5"}));
+    // An upload that arrives after its committed step has been deleted is hidden, and stays.
+    EXPECT_TRUE(fault == Fault::late || folders() == Names{"step-5"});
   }
 }
 

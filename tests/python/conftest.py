@@ -166,6 +166,18 @@ def slow_run(stalling, run):
 
 
 @pytest.fixture
+def local(run):
+    return run.with_name("run-disk")
+
+
+@pytest.fixture
+def tier_job(script, slow_run):
+    """Runs a script that has the names of tiers.py, and `local` as LOCAL."""
+    start = 'from tiers import *\nLOCAL = RUN + "-disk"\n'
+    return lambda code, status=0: script(start + code, status=status, **slow_run)
+
+
+@pytest.fixture
 def spawn(run, tmp_path):
     """Starts a script in a process of its own, with the run's folder as RUN."""
     started = []

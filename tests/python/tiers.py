@@ -29,6 +29,18 @@ def restored(ckpt, rank=None, **arguments):
     return step
 
 
+def save_steps(run, local, steps, **options):
+    with hr.Checkpointer(run, local=local, **options) as ckpt:
+        restored(ckpt)
+        for step in steps:
+            ckpt.save(step, state_at(step))
+            ckpt.wait()
+
+
+def files_in(folder):
+    return {each.name: each.read_bytes() for each in folder.iterdir()}
+
+
 def local_steps(local):
     return sorted(int(each.name[5:]) for each in Path(local).glob("*/*/step-*"))
 

@@ -1,10 +1,7 @@
 """`Checkpointer`, which flattens a job's state and hands it to the C++ checkpointer."""
 
 import contextlib
-import functools
-import math
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Literal, Self, SupportsFloat
@@ -12,14 +9,16 @@ from typing import Any, Literal, Self, SupportsFloat
 from headrace import _native
 from headrace._base import _preemption, _signals
 from headrace._base._checks import one_of, printable, seconds, whole_number
-from headrace._base._errors import RankError, UsageError
-from headrace._base._launcher import NotARankError
+from headrace._base._errors import UsageError
 from headrace._base._loop_recording import recording
 from headrace._base._paths import as_path
 from headrace._checkpoint import _staging
-from headrace._checkpoint._keep import Keep
+from headrace._checkpoint._keep import Keep, native_keep
+from headrace._checkpoint._ranks import Ranks
 from headrace._checkpoint._save_arguments import SaveFiles, attachments_as_bytes, metrics_as_floats
 from headrace._checkpoint._save_task import SaveTask
+from headrace._checkpoint._snapshot import SnapshotOptions
+from headrace._checkpoint._trained_objects import TrainedObjects
 from headrace._framework import _frameworks
 from headrace._framework._frameworks import TrainingFramework
 from headrace._framework._memory_headroom import SnapshotBuffer
@@ -27,33 +26,8 @@ from headrace._framework._optimizer_step_tracker import between_steps
 from headrace._runtime import _active_runs
 from headrace._runtime._stream import load_kernels
 from headrace._state._flatten import FlatState
-from headrace._state._overlapping_views import merge_overlapping
 from headrace._state._renaming import Rename
 from headrace._state._restore import PerRank, check_arguments, check_state, plan_load, plan_restore
-
-_ALL_RANKS_ADVICE = (
-    "Every rank has to make this call, unless the checkpointer is made with distributed=False."
-)
-
-# The address, size and stream of a `SnapshotBuffer`.
-_BufferFields = tuple[int, int, _native.Stream] | None
-# A device's current stream, and its buffer or a function that takes one of a given size.
-_DeviceUse = tuple[_native.Stream, _BufferFields | Callable[[int], _BufferFields]]
-
-
-class _TrainedObjects:
-    """Remembers the state that a job last restored or saved, without keeping it alive."""
-
-    def __init__(self, state: Mapping[Any, Any]) -> None:
-        self._keys = set(state)
-        owners = (each for each in state.values() if hasattr(each, "state_dict"))
-        self._objects = [weakref.ref(each) for each in owners if hasattr(each, "__weakref__")]
-
-    def differs_from(self, state: Mapping[Any, Any]) -> bool:
-        """Whether `state` lacks some of the remembered keys, or shares none of its objects."""
-        alive = {id(each) for reference in self._objects if (each := reference()) is not None}
-        shares_none = bool(alive) and alive.isdisjoint(map(id, state.values()))
-        return shares_none or not self._keys <= state.keys()
 
 
 class Checkpointer:
@@ -101,32 +75,28 @@ class Checkpointer:
         one_of("snapshot", snapshot, ("auto", "fenced"))
         one_of("distributed", distributed, (None, True, False))
         one_of("incremental", incremental, (True, False))
-        self._timeout = seconds("timeout", timeout)
+        timeout = seconds("timeout", timeout)
         if memory_budget is not None:
             memory_budget = whole_number("memory_budget", memory_budget)
 
         stop_signals = _preemption.signal_numbers(signals)
 
-        self._budget = memory_budget
-        self._never_joins = distributed is not None and not distributed
-        self._fenced = snapshot == "fenced"
-        self._incremental = bool(incremental)
-        self._rank, self._ranks = 0, 1
-        self._trained = _TrainedObjects({})
+        self._snapshot = SnapshotOptions(memory_budget, snapshot == "fenced", bool(incremental))
+        self._ranks = Ranks(timeout, may_join=distributed is None or bool(distributed))
+        self._trained = TrainedObjects({})
         self._last_step = -1  # That of the latest save.
-        self._not_a_rank: str | None = None  # The reason, if this process is a rank's child.
         self._native = _native.Checkpointer(
             as_path("directory", directory),
-            None if keep is None else _native_keep(keep),
+            None if keep is None else native_keep(keep),
             memory_budget,
             None if distributed is None else bool(distributed),
             bool(overwrite),
-            self._fenced,
-            self._timeout,
+            self._snapshot.fenced,
+            timeout,
             stop_signals,
             self._FORMAT,
             "" if local is None else _local_folder(local),
-            self._incremental,
+            self._snapshot.incremental,
         )
         self._listener = _preemption.SignalListener(stop_signals)
         if stop_signals:
@@ -177,16 +147,16 @@ class Checkpointer:
         into_other_objects = self._trained.differs_from(state)
         taken = self._read(
             lambda found: plan_restore(
-                found, state, per_rank, self._rank, self._ranks, rename, cast, strict
+                found, state, per_rank, self._ranks.rank, self._ranks.size, rename, cast, strict
             ),
             step,
             strict,
-            alone=self._not_a_rank is not None,
+            alone=self._ranks.not_a_rank is not None,
             into_other_objects=into_other_objects,
         )
-        _staging.reserve_for(state, self._native, self._ranks)
+        _staging.reserve_for(state, self._native, self._ranks.size)
         if not into_other_objects:
-            self._trained = _TrainedObjects(state)
+            self._trained = TrainedObjects(state)
         return taken
 
     def load(
@@ -302,7 +272,7 @@ class Checkpointer:
         stats = _native.SaveStats()
         with _signals.child_exits_deferred():
             task = self._start_save(step, state, metrics, gather_files, stats)
-        self._trained = _TrainedObjects(state)
+        self._trained = TrainedObjects(state)
         self._last_step = whole_number("step", step)
         return SaveTask(task, self._last_step, self._native.commit_path(self._last_step), stats)
 
@@ -316,10 +286,10 @@ class Checkpointer:
     ) -> _native.Task:
         _active_runs.settle("save")
         adapters = self._join(f"save of step {step}")
-        if self._not_a_rank:
+        if self._ranks.not_a_rank:
             raise UsageError(
-                f"{self._not_a_rank}; to save from this process alone, give it a directory of its "
-                "own and pass distributed=False"
+                f"{self._ranks.not_a_rank}; to save from this process alone, give it a "
+                "directory of its own and pass distributed=False"
             )
         self._native.await_ready()
         self._native.await_backlog()
@@ -332,12 +302,14 @@ class Checkpointer:
                 check_state(state, Mapping)
                 numbers, files = metrics_as_floats(metrics), gather_files()
                 files = files._replace(attached=attachments_as_bytes(files.attached))
-                flat = FlatState.of(state, self._ranks)
+                flat = FlatState.of(state, self._ranks.size)
                 stack.callback(flat.release)
                 # Once the offload is queued, the framework's allocator keeps the buffers for it.
                 buffers: list[SnapshotBuffer] = []
                 stack.callback(buffers.clear)
-                views, fenced, uses = self._prepare(flat, adapters, buffers)
+                views, fenced, uses = self._snapshot.prepare(
+                    flat, adapters, buffers, self._native, self._ranks.size
+                )
             except Exception as error:
                 self._native.decline(number, printable(str(error)))
                 raise
@@ -353,40 +325,9 @@ class Checkpointer:
                 uses,
                 stats,
             )
-        if not self._fenced:  # the current stream then follows every read on a device
+        if not self._snapshot.fenced:  # the current stream then follows every read on a device
             task.release_device_memory()
         return task
-
-    def _prepare(
-        self,
-        flat: FlatState,
-        adapters: tuple[TrainingFramework, ...],
-        buffers: list[SnapshotBuffer],
-    ) -> tuple[_native.Views, list[bool], list[_DeviceUse]]:
-        """Returns the tensors' views, which of them are fenced, and how to use each device.
-
-        It adds the snapshot buffers that it takes to `buffers`.
-        """
-        tensors = flat.tensors()
-        views, devices = _frameworks.describe(tensors)
-        _native.wait_until_filled(views)
-        owners = _owners(tensors, devices, adapters)
-        room = math.inf if self._budget is None else self._budget - views.nbytes
-        fenced = {key for each in adapters for key in each.fence(flat, views, self._native, room)}
-        uses: list[_DeviceUse] = []
-        for device, adapter in owners.items():
-            stream = adapter.streams.current_stream(device)
-            take = functools.partial(_take_buffer, adapter, device, buffers)
-            if self._incremental:  # Only the save knows how much it will copy.
-                uses.append((stream, take))
-                continue
-            # A rank's part of the state has to fit in the budget, or the buffer would go unused.
-            fits = self._budget is None or views.nbytes <= self._budget * self._ranks
-            uses.append((stream, take(views.snapshot_bytes(stream.device)) if fits else None))
-        is_fenced = [id(tensor) in fenced or id(tensor) in flat.constant for tensor in tensors]
-        for index in merge_overlapping(flat, views):
-            is_fenced[index] = False
-        return views, is_fenced, uses
 
     def _load(
         self, step: int | None, only: Iterable[Any] | None, rank: int
@@ -423,42 +364,14 @@ class Checkpointer:
         Every call does this, since the job may import its framework or create its process group
         after it creates the checkpointer.
         """
-        if not self._never_joins and self._ranks == 1 and _frameworks.may_have_ranks():
-            try:
-                _native.call_in_wait_context(call, _ALL_RANKS_ADVICE, self._join_ranks)
-            except NotARankError as error:
-                self._never_joins, self._not_a_rank = True, str(error)
-            except RankError as error:
-                raise RankError(
-                    f"in {call}, {error}; every rank has to make this call, unless the "
-                    "checkpointer is made with distributed=False",
-                    error.ranks,
-                ) from None
+        self._ranks.join(self._native, call)
         return _watch_steps()
-
-    def _join_ranks(self) -> None:
-        if group := _frameworks.launcher().join_to_save(self._timeout):
-            self._native.join(group)
-            self._rank, self._ranks = group.rank, group.size
-            # The native destructor would wait while it holds the GIL, which Gloo needs.
-            weakref.finalize(self, self._native.settle)
 
 
 class _TrainerFolder(Checkpointer):
     """Lets `load` read the directory of a Hugging Face Trainer."""
 
     _FORMAT = _native.DirectoryFormat.hugging_face
-
-
-def _take_buffer(
-    adapter: TrainingFramework, device: str, buffers: list[SnapshotBuffer], wanted: int
-) -> _BufferFields:
-    """Takes device memory for a snapshot, if some is spare, and adds it to `buffers`."""
-    buffer = adapter.snapshot_buffer(device, wanted)
-    if buffer is None:
-        return None
-    buffers.append(buffer)
-    return buffer[:3]
 
 
 def _watch_steps() -> tuple[TrainingFramework, ...]:
@@ -468,34 +381,8 @@ def _watch_steps() -> tuple[TrainingFramework, ...]:
     return adapters
 
 
-def _owners(
-    tensors: list[Any], devices: list[str], adapters: tuple[TrainingFramework, ...]
-) -> dict[str, TrainingFramework]:
-    """Returns, for each device, the framework whose current stream the save follows."""
-    if not devices:
-        return {}
-    if len(adapters) == 1:
-        return dict.fromkeys(devices, adapters[0])
-    owners: dict[str, TrainingFramework] = {}
-    for adapter in adapters:
-        own = [tensor for tensor in tensors if isinstance(tensor, adapter.tensor_type)]
-        for device in _frameworks.describe(own)[1]:
-            if owners.setdefault(device, adapter) is not adapter:
-                raise UsageError(
-                    f"the state has tensors of both PyTorch and Paddle on {device}, and a save "
-                    "can follow only one stream there; give each a checkpointer of its own"
-                )
-    return owners
-
-
 def _local_folder(local: object) -> str:
     path = os.fsdecode(local) if isinstance(local, str | os.PathLike) else ""
     if not path or "\0" in path:
         raise UsageError(f"local must be a folder on each node's own disk, or None, not {local!r}")
     return os.path.expanduser(path)  # noqa: PTH111 (Path would change a URL)
-
-
-def _native_keep(keep: Keep | int) -> _native.Keep:
-    if not isinstance(keep, Keep):
-        keep = Keep(last=whole_number("keep", keep, least=1))
-    return _native.Keep(keep.last, keep.every, keep.best, keep.mode == "max")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from headrace import _native
 from headrace._base._checks import is_text, one_of, whole_number
 from headrace._base._errors import UsageError
 
@@ -33,3 +34,9 @@ class Keep:
         if self.best is not None and not is_text(self.best):
             raise UsageError(f"best must be the name of a metric, not {self.best!r}")
         one_of("mode", self.mode, ("min", "max"))
+
+
+def native_keep(keep: Keep | int) -> _native.Keep:
+    if not isinstance(keep, Keep):
+        keep = Keep(last=whole_number("keep", keep, least=1))
+    return _native.Keep(keep.last, keep.every, keep.best, keep.mode == "max")

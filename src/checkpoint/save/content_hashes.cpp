@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/process.h"
 #include "checkpoint/coordinator/serialization.h"
+#include "checkpoint/save/fingerprints.h"
 #include "headrace/memory.h"
 #include "headrace/op.h"
 #include "simd/kernels.h"
@@ -79,15 +80,7 @@ std::uint64_t identity_of(std::string_view stem, const WriteItem& item) {
   return simd::kernels().checksum(words.data(), words.size());
 }
 
-// Launching an empty batch shows whether the kernel could be loaded.
-bool can_hash(const Stream& stream) {
-  const Device device = stream.device();
-  const auto hash = device.backend().hash;
-  if (hash == nullptr) return false;
-  const hr_status status = hash(device.index(), stream.handle(), nullptr, 0, nullptr);
-  if (status != HR_UNAVAILABLE) device.check(status);
-  return status == HR_OK;
-}
+bool can_hash(const Stream& stream) { return has_kernel(stream, &hr_backend::hash); }
 
 bool can_hash(const Tensor& tensor) { return tensor.device.is_host() || is_dense(tensor); }
 

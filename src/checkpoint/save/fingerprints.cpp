@@ -54,15 +54,7 @@ std::uint64_t fingerprint_on_host(const Tensor& tensor) {
 
 }  // namespace
 
-// Launching an empty batch shows whether the kernel could be loaded.
-bool can_fingerprint(const Stream& stream) {
-  const Device device = stream.device();
-  const auto fingerprint = device.backend().fingerprint;
-  if (fingerprint == nullptr) return false;
-  const hr_status status = fingerprint(device.index(), stream.handle(), nullptr, 0, nullptr);
-  if (status != HR_UNAVAILABLE) device.check(status);
-  return status == HR_OK;
-}
+bool can_fingerprint(const Stream& stream) { return has_kernel(stream, &hr_backend::fingerprint); }
 
 bool can_fingerprint(const Tensor& tensor) {
   return tensor.is_row_major() && tensor.bytes() % tensor_alignment == 0 &&
@@ -91,7 +83,7 @@ Fingerprints::Fingerprints(std::vector<const WriteItem*> tensors, std::span<cons
       return each->tensor.device == stream.device();
     };
     if (std::ranges::none_of(tensors_, is_there)) continue;
-    const bool has_kernel = can_fingerprint(stream);
+    const bool is_on_device = can_fingerprint(stream);
     Queued& queued = queued_.emplace_back();
     std::vector<const Tensor*> taken;
     std::vector<Range> reads;
@@ -99,7 +91,7 @@ Fingerprints::Fingerprints(std::vector<const WriteItem*> tensors, std::span<cons
       if (!is_there(tensors_[i])) continue;
       const Tensor& tensor = tensors_[i]->tensor;
       reads.push_back(tensor.range());
-      if (!has_kernel || !can_fingerprint(tensor)) continue;
+      if (!is_on_device || !can_fingerprint(tensor)) continue;
       queued.indices.push_back(i);
       taken.push_back(&tensor);
     }

@@ -13,6 +13,17 @@
 
 namespace headrace {
 
+// Returns whether the stream's device could load the kernel of this entry of its table, which
+// launching an empty batch shows.
+bool has_kernel(const Stream& stream, auto hr_backend::* entry) {
+  const Device device = stream.device();
+  const auto launch = device.backend().*entry;
+  if (launch == nullptr) return false;
+  const hr_status status = launch(device.index(), stream.handle(), nullptr, 0, nullptr);
+  if (status != HR_UNAVAILABLE) device.check(status);
+  return status == HR_OK;
+}
+
 // The first says whether the stream's device has the fingerprint kernel, and the second whether
 // that kernel accepts the tensor.
 bool can_fingerprint(const Stream& stream);

@@ -3,207 +3,21 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/process.h"
-#include "storage/object/lease.h"
 #include "storage/object/leftovers.h"
 #include "storage/object/names.h"
+#include "storage/object/object_file.h"
+#include "storage/object/object_lock.h"
 #include "storage/object/upload.h"
 #include "storage/url.h"
 
 namespace headrace {
 namespace {
-
-// A read of the start of a file goes through the bucket's cache up to this size.
-constexpr std::size_t most_cached_read_bytes = 1 << 20;
-
-class ObjectFile final : public RandomAccessFile {
- public:
-  ObjectFile(Bucket& bucket, Path path, std::string key, ObjectInfo info)
-      : bucket_(bucket), path_(std::move(path)), key_(std::move(key)), info_(std::move(info)) {}
-
-  std::optional<std::uint64_t> size() const override { return info_.bytes; }
-  bool is_cached(std::uint64_t, std::size_t) const noexcept override { return false; }
-  bool is_remote() const noexcept override { return true; }
-
-  std::size_t read(void* data, std::size_t bytes, std::uint64_t offset) const override {
-    bytes = std::min(bytes, info_.bytes - std::min(offset, info_.bytes));
-    if (bytes == 0) return 0;
-    std::size_t count = 0;
-    const auto take = [&](std::string_view piece) {
-      count += piece.copy(static_cast<char*>(data) + count, bytes - count);
-    };
-    if (offset == 0 && bytes <= most_cached_read_bytes) {
-      const CachedLookups scope(opened_);
-      const auto found = bucket_.object(key_, bytes);
-      check(found ? &found->info : nullptr);
-      take(found->start);
-    } else {
-      const auto found = bucket_.client().get(key_, offset, bytes, take);
-      check(found ? &*found : nullptr);
-    }
-    return count;
-  }
-
-  bool lend(std::size_t bytes, std::uint64_t offset,
-            const std::function<void(const std::byte*)>& use) const override {
-    // A short reply may lie at any address within the client's buffer.
-    if (bytes <= most_cached_read_bytes || offset + bytes > info_.bytes) return false;
-    bool is_used = false;
-    std::exception_ptr failure;
-    const auto found = bucket_.client().get(key_, offset, bytes, [&](std::string_view piece) {
-      const auto address = reinterpret_cast<std::uintptr_t>(piece.data());
-      if (piece.size() != bytes || address % alignof(std::max_align_t) != 0) return;
-      is_used = true;
-      failure = attempt([&] { use(reinterpret_cast<const std::byte*>(piece.data())); });
-    });
-    check(found ? &*found : nullptr);
-    if (failure) std::rethrow_exception(failure);
-    return is_used;
-  }
-
- private:
-  void check(const ObjectInfo* found) const {
-    if (found != nullptr && found->etag == info_.etag) return;
-    CachedLookups::renew();
-    throw Error(Kind::storage,
-                text("cannot read ", path_.native(), ": it has been ",
-                     found != nullptr ? "replaced" : "deleted", " since it was opened"),
-                ESTALE);
-  }
-
-  Bucket& bucket_;
-  const Path path_;
-  const std::string key_;
-  const ObjectInfo info_;
-  const CachedLookups::Clock::time_point opened_ = CachedLookups::oldest();
-};
-
-std::unique_ptr<RandomAccessFile> open_object(Bucket& bucket, const Path& path,
-                                              const std::optional<std::string>& key) {
-  const auto found = key && !key->empty() ? bucket.object(*key) : nullptr;
-  if (!found) fail_on(path, "open", ENOENT);
-  return std::make_unique<ObjectFile>(bucket, path, *key, found->info);
-}
-
-class ObjectFolder final : public Folder {
- public:
-  ObjectFolder(Bucket& bucket, Path path, std::string prefix)
-      : bucket_(bucket), path_(std::move(path)), prefix_(std::move(prefix)) {}
-
-  const Path& path() const noexcept override { return path_; }
-
-  // A caller asks this when something is amiss, so no earlier answer will do.
-  bool is_in_place() const override {
-    const CachedLookups scope;
-    CachedLookups::renew();
-    const Place place = locate(bucket_, Url(path_).key);
-    return place.key == prefix_ && type_of(bucket_, place) == FileType::directory;
-  }
-
-  std::unique_ptr<RandomAccessFile> open(const std::string& name, Io) const override {
-    const CachedLookups scope(opened_);
-    return open_object(bucket_, path_ / name, join_key(prefix_, name));
-  }
-
-  void prefetch(std::span<const std::string> names) const override {
-    const CachedLookups scope(opened_);
-    bucket_.in_parallel(names.size(), [&](std::size_t i) {
-      probe([&] { bucket_.object(join_key(prefix_, names[i]), 1); });
-    });
-  }
-
- private:
-  Bucket& bucket_;
-  const Path path_;
-  const std::string prefix_;
-  const CachedLookups::Clock::time_point opened_ = CachedLookups::oldest();
-};
-
-// The runs of one bucket that this process holds.
-class HeldRuns {
- public:
-  // A held run, and a path within it.
-  struct Name {
-    std::shared_ptr<Lease> lease;
-    std::string run;
-    std::string name;
-  };
-
-  bool add(const std::string& run, std::shared_ptr<Lease> lease) {
-    const std::scoped_lock lock(mutex_);
-    return leases_.emplace(run, std::move(lease)).second;
-  }
-
-  void remove(const std::string& run) {
-    const std::scoped_lock lock(mutex_);
-    leases_.erase(run);
-  }
-
-  std::map<std::string, std::shared_ptr<Lease>> all() {
-    const std::scoped_lock lock(mutex_);
-    return leases_;
-  }
-
-  std::optional<Name> above(const std::string& path) {
-    const std::scoped_lock lock(mutex_);
-    for (std::string run = path; !run.empty();) {
-      run = parent_and_name(run).first;
-      if (const auto found = leases_.find(run); found != leases_.end())
-        return Name{found->second, run, path.substr(run.empty() ? 0 : run.size() + 1)};
-    }
-    return std::nullopt;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Lease>> leases_;
-};
-
-class ObjectLock final : public DirectoryLock {
- public:
-  ObjectLock(Bucket& bucket, HeldRuns& held, std::string run)
-      : held_(held), run_(std::move(run)), lease_(std::make_shared<Lease>(bucket, run_)) {
-    if (!held_.add(run_, lease_)) {
-      throw Error(Kind::storage,
-                  text("another writer holds ", bucket.url_of(run_),
-                       ", in this process; close it, or save to another directory"),
-                  EBUSY);
-    }
-    if (const auto failure = attempt([this] { lease_->acquire(); })) {
-      release();
-      std::rethrow_exception(failure);
-    }
-  }
-  ObjectLock(const ObjectLock&) = delete;
-  ObjectLock& operator=(const ObjectLock&) = delete;
-  ~ObjectLock() override { release(); }
-
-  void refuse_replaced() const override { lease_->refuse_overtaken(); }
-  bool is_held() const override { return lease_->is_held(); }
-
-  bool renew() override {
-    refuse_replaced();
-    if (is_held()) return false;
-    lease_->acquire();
-    return true;
-  }
-
- private:
-  void release() noexcept {
-    lease_->release();
-    held_.remove(run_);
-  }
-
-  HeldRuns& held_;
-  const std::string run_;
-  const std::shared_ptr<Lease> lease_;
-};
 
 class ObjectStorage final : public Storage {
  public:
@@ -249,7 +63,7 @@ class ObjectStorage final : public Storage {
     const FileType found = is_named ? FileType::directory : type_of(bucket_, place);
     if (found != FileType::directory || !place.key)
       fail_on(path, "open", found == FileType::regular ? ENOTDIR : ENOENT);
-    return std::make_unique<ObjectFolder>(bucket_, path, *place.key);
+    return open_prefix(bucket_, path, *place.key);
   }
 
   std::unique_ptr<RandomAccessFile> open(const Path& path) const override {
