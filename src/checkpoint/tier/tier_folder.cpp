@@ -10,6 +10,7 @@
 
 #include "base/errors.h"
 #include "checkpoint/repository/catalog.h"
+#include "checkpoint/repository/pins.h"
 #include "simd/kernels.h"
 
 namespace headrace {
@@ -57,6 +58,7 @@ NodeStep part_on_node(const Path& folder, const StepInfo& listed) {
     part.committed = has(StepMark::committed);
     part.copied = has(StepMark::copied);
     part.damaged = has(StepMark::damaged);
+    part.pinned = has_pin(listed.folder);
     part.summary = to_text({manifest.summary, {}, {}});
   } catch (const Error& error) {
     if (error.kind() != Kind::damaged && error.system_code() != ENOENT) throw;

@@ -60,10 +60,11 @@ struct NodeStep {
   bool committed = false;
   bool copied = false;
   bool damaged = false;
+  bool pinned = false;
 
   static auto fields(auto& self) {
     return std::tie(self.folder, self.step, self.summary, self.damage, self.has_file,
-                    self.committed, self.copied, self.damaged);
+                    self.committed, self.copied, self.damaged, self.pinned);
   }
 };
 

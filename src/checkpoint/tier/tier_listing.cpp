@@ -48,6 +48,7 @@ TierListing TierListing::of(std::vector<StepInfo> stored, const std::vector<Node
     step.committed = step.committed || part.committed;
     step.copied = step.copied || part.copied;
     step.damaged = step.damaged || part.damaged;
+    step.pinned = step.pinned || part.pinned;
   }
   TierListing listing{std::move(stored), {}};
   for (auto& [summary, step] : by_summary) listing.local.push_back(std::move(step));
