@@ -45,15 +45,14 @@ def with_back_end(settings: Settings) -> Iterator[Figure]:
 def on_host(settings: Settings) -> Iterator[Figure]:
     keep_freed_memory()
     cases = [
-        (name, mode, "capture", ["eager"])
-        for name in ("googlenet", "bert")
+        (name, mode, ours, peers)
+        for ours, peers in (("capture", ["eager"]), ("back end", ["eager", "inductor"]))
+        for name in ("googlenet", "bert", "small")
         for mode in (FORWARD, TRAINING)
+        if re.search(settings.only, f"{name}, {mode}, {ours}")
     ]
-    cases += [("small", mode, "capture", ["eager"]) for mode in (FORWARD, TRAINING)]
-    cases += [("small", mode, "back end", ["eager", "inductor"]) for mode in (FORWARD, TRAINING)]
     for done, (name, mode, ours, peers) in enumerate(cases):
-        if not re.search(settings.only, f"{name}, {mode}, {ours}"):
-            continue
+        torch.compiler.reset()
         model, x = models.build("small" if settings.tiny else name, "cpu")
         calls = 50 if name == "small" else 1
         with torch.set_grad_enabled(mode == TRAINING):

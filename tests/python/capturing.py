@@ -4,6 +4,7 @@ gpu/test_gpu_capture.py runs the tests that take the fixture `device` or `real_d
 """
 
 import contextlib
+import os
 import random
 
 import torch
@@ -13,6 +14,8 @@ from torch import nn
 import headrace as hr
 from headrace.torch._capture import _compat, _cuda_graph, _replay
 from headrace.torch._capture._program import TapeProgram
+
+IS_SOAK = bool(os.environ.get("HEADRACE_SOAK"))
 
 
 def captured(fn, *args, **kwargs):
@@ -36,9 +39,9 @@ def assert_like_inductor(scenario, **settings):
         torch.manual_seed(0)
         return scenario(lambda fn: torch.compile(fn, **how, **settings))
 
-    # The second compilation takes the graphs of the first from Inductor's caches.
     got = outcome(backend="headrace", options={"streams": 4})
-    assert_same(got, outcome(options=_compat.INDUCTOR_OPTIONS))
+    # With the back end's options, the second compilation finds its graphs in Inductor's caches.
+    assert_same(got, outcome(options={} if IS_SOAK else _compat.INDUCTOR_OPTIONS))
 
 
 def gradients(model):

@@ -2,11 +2,11 @@
 
 import collections
 import copy
-import os
 
 import pytest
 import torch
 from capturing import (
+    IS_SOAK,
     MODELS,
     assert_like_inductor,
     batch,
@@ -18,16 +18,16 @@ from capturing import (
 
 pytestmark = pytest.mark.usefixtures("_slow_streams")
 # Inductor takes up to minutes to compile each of these.
-_SOAK = pytest.mark.skipif(not os.environ.get("HEADRACE_SOAK"), reason="needs HEADRACE_SOAK")
-CALLS = 4
+_SOAK = pytest.mark.skipif(not IS_SOAK, reason="needs HEADRACE_SOAK")
+CALLS = 6
 
 
 def assert_replayed(replays, graphs, caplog):
-    """Some releases watch a graph's first call with a dispatch mode, which delays the capture."""
+    """Inductor's code runs the first call or two, and one that finds a result still in use."""
     assert [each.message for each in caplog.records if each.name == "headrace.compile"] == []
     counts = collections.Counter(replays).values()
     assert len(counts) == graphs
-    assert min(counts) >= CALLS - 2
+    assert min(counts) >= CALLS - 3
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=_SOAK) for name in MODELS])
