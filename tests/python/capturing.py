@@ -6,6 +6,7 @@ gpu/test_gpu_capture.py runs the tests that take the fixture `device` or `real_d
 import contextlib
 import os
 import random
+import types
 
 import torch
 from support import assert_same
@@ -179,7 +180,8 @@ def run_random_program(seed, device, wrap):
 class HostGraph:
     """Acts as a CUDA graph does: it uses fixed addresses, and keeps no given memory alive."""
 
-    def __init__(self, tape, values, streams, restore):
+    def __init__(self, tape, values, streams, restore, _shrunk=()):
+        self.workspaces = types.SimpleNamespace(are_freed=False)
         self._tape, self._program = tape, TapeProgram(tape, streams)
         self.streams, self.pool_bytes = self._program.streams, 0
         self._program.run(values)

@@ -2,16 +2,17 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
-from capturing import Branches, assert_like_eager, batch, captured, gradients
+from capturing import Branches, assert_like_eager, batch, captured, gradients, use_host_graphs
 from support import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
-from headrace.torch._capture import _cuda_graph
+from headrace.torch._capture import _cuda_graph, _function
 
 
 @pytest.mark.parametrize("kind", ["SGD", "AdamW", "Adagrad", "NAdam"])
@@ -147,15 +148,16 @@ def test_steady_training_keeps_its_graphs_and_copies_no_gradient(inside, device,
         (loss := forward(x).sum()).backward()
         return loss
 
-    step, addresses, losses = captured(step, batch(0, device)) if inside else step, set(), []
+    step, addresses, losses = captured(step, batch(0, device)) if inside else step, [], []
     gc.disable()  # A cycle must not keep a gradient in use.
     try:
         for seed in range(5):
             losses.append(step(batch(seed, device)))
-            addresses.add(model.head.weight.grad.data_ptr())
+            addresses.append(model.head.weight.grad.data_ptr())
     finally:
         gc.enable()
-    assert not made or (len(made), len(addresses)) == (1 if inside else 2, 1)
+    # A whole step is captured again at its second call, which is the first to find gradients.
+    assert not made or (len(made), len(set(addresses[1:]))) == (2, 1)
 
 
 def test_compiled_scripted_and_captured_parts_and_checkpointing_around_it(device):
@@ -281,3 +283,82 @@ def test_a_save_between_replays_holds_its_step(run, mode, by_hand, device):
         step(batch(3, device, (4, 256)))
     for number, state in expected.items():
         assert_same(dict(ckpt.load(number)["model"]), state)
+
+
+def test_a_backward_pass_finds_a_parameter_that_has_moved(device):
+    def scenario(wrap):
+        model, x = nn.LayerNorm(8).to(device), batch(0, device).requires_grad_()
+        forward, found, old = wrap(model, x), [], []
+        for index in range(3):
+            loss = forward(x).square().sum()
+            if index == 2:
+                old.append(model.weight.data)
+                model.weight.data = model.weight.data.clone()
+                old[0].zero_()
+            found.append(torch.autograd.grad(loss, x)[0].clone())
+        return found
+
+    assert_like_eager(scenario)
+
+
+def test_a_step_that_starts_to_move_a_parameter_is_followed(device):
+    def scenario(wrap):
+        model, calls = nn.Linear(8, 8, bias=False).to(device), []
+
+        def move_later(_, parameter):
+            if len(calls) > 2:
+                calls.append(parameter.data)
+                parameter.data = parameter * 0.5
+
+        optimizer = HandWritten(model.parameters(), move_later)
+
+        def step(x):
+            model(x).square().mean().backward()
+            with torch.no_grad():
+                optimizer.step()
+            optimizer.zero_grad()
+            return model(x).detach()
+
+        step = wrap(step, batch(0, device))
+        return [calls.append(None) or step(batch(seed, device)) for seed in range(5)]
+
+    assert_like_eager(scenario)
+
+
+@pytest.mark.parametrize(
+    ("effect", "words"), [("a count", "changed optimizer.count"), ("returns a value", "returned")]
+)
+def test_a_step_that_starts_to_have_an_effect_gives_no_stale_result(effect, words, device):
+    model, x = nn.Linear(8, 8, bias=False).to(device), batch(0, device)
+    optimizer = HandWritten(model.parameters(), STEP_EFFECTS["nothing"])
+
+    def step(x):
+        model(x).sum().backward()
+        with torch.no_grad():
+            returned = optimizer.step()
+        optimizer.zero_grad()
+        return optimizer.count, returned
+
+    step = captured(step, x)
+    assert [step(x) for _ in range(3)] == [(0, None)] * 3
+    optimizer.effect = STEP_EFFECTS[effect]
+    with pytest.raises(hr.UsageError, match=words):
+        step(x)
+
+
+def test_no_graph_keeps_its_memory_during_a_recording(monkeypatch):
+    use_host_graphs(monkeypatch)
+    graphs, alive, make = weakref.WeakSet(), [], _cuda_graph.CudaGraph
+    monkeypatch.setattr(_cuda_graph, "CudaGraph", lambda *a: graphs.add(g := make(*a)) or g)
+    trial = _function.Trial
+    monkeypatch.setattr(_function, "Trial", lambda *a: alive.append(len(graphs)) or trial(*a))
+    model, x = Branches(), batch(0, "cpu")
+
+    def step(x):
+        model.zero_grad()
+        model(x).sum().backward()
+
+    step = captured(step, x)
+    for _ in range(3):  # The second call is the first to find gradients.
+        step(x)
+    assert (alive, len(graphs)) == ([0, 0, 0], 1)

@@ -101,6 +101,20 @@ def test_cuda_signatures(function, name, parameters):
     assert not torch.backends.cuda.is_built() or function is getattr(torch._C, name)
 
 
+def test_inductor_frees_workspaces_through_the_wrapper(monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    # Later releases have moved the function.
+    inductor = sys.modules.get("torch._inductor.graph_tree_backend", cudagraph_trees)
+    calls = []
+    monkeypatch.setattr(
+        torch._C, "_cuda_clearCublasWorkspaces", lambda: calls.append("freed"), raising=False
+    )
+    _compat.wrap_workspace_release(lambda release: calls.append("wrapper") or release())
+    with inductor.clear_cublas_manager():
+        assert calls == ["wrapper", "freed"]
+
+
 def test_trees():
     assert _compat.tree_leaves({"a": [1, ("b",)]}) == [1, "b"]
     assert _compat.tree_map_only(int, str, {"a": [1, None]}) == {"a": ["1", None]}

@@ -8,7 +8,7 @@ of storages and checks its own result, and the `torch.distributed` back end over
 import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -49,6 +49,13 @@ def blank_wrapper(kind: Any, dtype: Any, shape: Any, strides: Any, device: Any) 
 current_stream_handle = _find("_C._cuda_getCurrentRawStream")
 has_context = _find("_C._cuda_hasPrimaryContext")
 end_allocating_to_pool = _find("_C._cuda_endAllocateToPool")
+
+
+def wrap_workspace_release(wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Has `wrapper` make each call that frees all of cuBLAS's workspaces."""
+    release = _find("_C._cuda_clearCublasWorkspaces")
+    torch._C._cuda_clearCublasWorkspaces = functools.partial(wrapper, release)
+
 
 # Autograd and the dispatcher
 

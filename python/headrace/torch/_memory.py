@@ -270,6 +270,12 @@ def stream_at(device: str, handle: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle, torch_name(device))
 
 
+def segments() -> list[dict[str, Any]]:
+    """Lists the memory that PyTorch has reserved on GPUs. Only its native allocator can say."""
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    return torch.cuda.memory_snapshot() if is_native else []
+
+
 def started_gpus() -> list[int]:
     """Returns the indices of the GPUs that have a context in this process."""
     if not torch.cuda.is_initialized():

@@ -94,3 +94,19 @@ def test_memory_is_reused_across_streams(device):
         return fn._calls[0][1].replayers[0]._graphs[0]._graph.pool_bytes
 
     assert reserved(8) <= 1.5 * reserved(1)
+
+
+def test_a_replay_outlasts_the_workspaces_that_pytorch_frees(device):
+    weight, x = batch(0, device, (65536, 16)), batch(1, device, (16, 65536))
+    fn, wanted = captured(lambda x: x @ weight, x), x @ weight
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    others = [torch.zeros(32 << 20, dtype=torch.uint8, device=device) for _ in range(4)]
+    assert_same(fn(x), wanted)
+    assert not any(each.any() for each in others)
+
+
+def test_a_stream_with_little_memory_reserves_little(device):
+    weights = [batch(seed, device, (1 << 19,)) for seed in range(4)]
+    fn = hr.torch.capture(lambda x: [(x * each).sin().sum() for each in weights], weights[0] + 1)
+    assert fn._calls[0][1].replayers[0]._graphs[0]._graph.pool_bytes <= 48 << 20

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace._base._errors import UsageError
 from headrace.torch import _compat as _shared
 from headrace.torch import _steps
 from headrace.torch._capture import _compat, _replay, _tape
@@ -31,7 +32,8 @@ class CapturedCall:
         self.guard, self.signature = trial.walk.guard, hash(tuple(trial.signature()))
         self.backward = backward
         # A plain call has to show that the calls which the trial skipped leave it true.
-        self.is_confirmed, self.objection = not trial.may_miss_effects(), ""
+        self._may_miss_effects = trial.may_miss_effects()
+        self.is_confirmed, self.objection = not self._may_miss_effects, ""
         self.objects: list[Any] = []  # These are the arguments that are known by their ids.
         self.race: _replay.Race | None = None  # It is set while calls are being timed.
         self._live_methods = trial.live_methods
@@ -151,6 +153,11 @@ class CapturedCall:
                 if replayer.failure:
                     raise replayer.failure
 
+    def release(self) -> None:
+        """Frees the graphs, which are captured again at their next use."""
+        for replayer in self.replayers:
+            replayer.release()
+
     def is_on_host(self) -> bool:
         return all(each.tape.device.type == "cpu" for each in self.replayers)
 
@@ -167,16 +174,31 @@ class CapturedCall:
             _steps.fence()
         for position in self._replaced:
             leaves[position].grad = None
+        has_moved = False
         for replayer, (positions, read, call) in zip(self.replayers, self._stages, strict=False):
             with torch.no_grad():
-                replayer.run(values)
+                (replayer.run_in_order if has_moved else replayer.run)(values)
                 for position, gradient in zip(positions, read(values), strict=True):
                     leaves[position].grad = gradient
             if call is not None:
-                call()
+                result = call()
+                if self._may_miss_effects:
+                    self._refuse_new_effect(result)
+                    has_moved = self.guard.has_moved()
         if self._versioned:
             _shared.increment_version([values[index] for index in self._versioned])
         return self._read_results(values)  # type: ignore[no-any-return]
+
+    def _refuse_new_effect(self, result: object) -> None:
+        """Raises if a live call has done what it did not do in the call that confirmed this."""
+        change = self.guard.first_changed_value()
+        if change or result is not None:
+            self.is_confirmed = False
+            effect = f"changed {change}" if change else "returned a value"
+            raise UsageError(
+                f"a step of an optimizer or a scheduler has {effect} for the first time, which the "
+                "rest of the captured function would not see; make that step outside the function"
+            )
 
     def saved_for_backward(self) -> list[int]:
         tape = self.replayers[-1].tape
@@ -199,7 +221,8 @@ class CapturedCall:
             elif Layout.of(seed, Layout.of(seed).offset) != buffer.layout or index in self._written:
                 seed = buffer.allocate().copy_(seed)
             values[index] = seed
-        self.replayers[-1].run(values)
+        replayer = self.replayers[-1]
+        (replayer.run_in_order if self.guard.has_moved() else replayer.run)(values)
         reaches = self.backward.reaches
         reached = set().union(*(reaches[each] for each in reaches if seeds[each] is not None))
         # Autograd calls a leaf's hooks even if it has no gradient, so those get zeros.

@@ -1,9 +1,10 @@
 """Captures a tape as a CUDA graph, and times it. Nothing else in this package needs a GPU."""
 
 import contextlib
+import functools
 import statistics
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -12,8 +13,13 @@ from headrace.torch import _memory
 from headrace.torch._capture._program import TapeProgram
 from headrace.torch._capture._tape import Tape, Values
 from headrace.torch._graph import _recorder
+from headrace.torch._graph._workspaces import Workspaces
 
 _TIMED_REPLAYS = 9
+# PyTorch's allocator reserves a segment for a stream's first block of over 1 MiB. That has the
+# usual size, unless the block has at least the least size. Smaller blocks share a small segment.
+_USUAL_SEGMENT, _LEAST_SEGMENT, _SMALL_SEGMENT = 20 << 20, 10 << 20, 2 << 20
+LEAST_BYTES_PER_STREAM = _LEAST_SEGMENT + _SMALL_SEGMENT
 
 # Graphs share their streams' library workspaces, so they must not overlap. These are the lock for
 # captures and launches, and the stream of the last launch on each device.
@@ -25,12 +31,22 @@ class CudaGraph:
     """Implements `Recorder` in program.h. The graph uses the addresses that `values` have now."""
 
     def __init__(
-        self, tape: Tape, values: Values, streams: int, restore: Callable[[], None]
+        self,
+        tape: Tape,
+        values: Values,
+        streams: int,
+        restore: Callable[[], None],
+        shrunk: Iterable[int] = (),
     ) -> None:
-        """Adds the graph's own outputs to `values`. `restore` undoes the writes of the warm-up."""
+        """Adds the graph's own outputs to `values`. `restore` undoes the writes of the warm-up.
+
+        The streams with the handles `shrunk` start with a segment of the least size.
+        """
         self._tape, self._values, self._restore = tape, values, restore
+        self._shrunk = shrunk
         self._device = _memory.device_name(tape.device)
         self._graph = torch.cuda.CUDAGraph()
+        # The program has to keep its streams, since a graph frees one's workspace when it ends.
         self._program = TapeProgram(tape, streams)
         self.streams = self._program.streams
         self.pool_bytes = 0
@@ -39,7 +55,8 @@ class CudaGraph:
             try:
                 self._program.native.record([_memory.current_stream(self._device)], self)
             finally:
-                del self._program, self._values, self._restore
+                del self._values, self._restore
+        self.workspaces = Workspaces(self._program.handles)
 
     def rehearse(self, run: Callable[[], None]) -> None:
         """Runs the tape once, so that libraries set up each stream."""
@@ -47,10 +64,12 @@ class CudaGraph:
             run()
         self._restore()
         torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        free_unused_memory()
 
     def record(self, stream: int, issue: Callable[[], None]) -> None:
         generators = [each for each in self._tape.generators if each.device.type == "cuda"]
+        reserve = functools.partial(torch.empty, _LEAST_SEGMENT, dtype=torch.uint8, device="cuda")
+        self._program.set_ups.update(dict.fromkeys(self._shrunk, reserve))
         before = torch.cuda.memory_reserved()
         with torch.cuda.stream(_memory.stream_at(self._device, stream)):
             with self._program.bound(self._values):
@@ -58,6 +77,16 @@ class CudaGraph:
             # This waits for the set-up of the generators.
             torch.cuda.current_stream().synchronize()
         self.pool_bytes = torch.cuda.memory_reserved() - before
+
+    def shrinkable(self) -> set[int]:
+        """Returns the streams that have one large segment, of at most the usual size."""
+        sizes: dict[int, list[int]] = {}
+        for each in _memory.segments():
+            if each["segment_pool_id"] == self._graph.pool() and each["segment_type"] == "large":
+                sizes.setdefault(each["stream"], []).append(each["total_size"])
+        return {
+            stream for stream, (size, *more) in sizes.items() if size <= _USUAL_SEGMENT and not more
+        }
 
     def replay(self) -> None:
         self._graph.replay()
@@ -87,6 +116,11 @@ def in_turn(device: torch.device) -> Iterator[None]:
             stream.wait_stream(last)
             _last_streams[device.index] = stream
         yield
+
+
+def free_unused_memory() -> None:
+    """A graph's pool and eager's cache cannot use each other's memory."""
+    torch.cuda.empty_cache()
 
 
 def is_capturing() -> bool:

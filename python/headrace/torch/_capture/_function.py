@@ -94,6 +94,7 @@ class Captured(Generic[P, T]):
             return result
         if call.is_confirmed:
             return call(arguments.tensors)  # type: ignore[no-any-return]
+        call.release()
         with call.confirming():
             result = self._fn(*args, **kwargs)
         if call.objection and not self._has_warned:
@@ -141,6 +142,8 @@ class Captured(Generic[P, T]):
     def _record(self, arguments: Arguments) -> CapturedCall | None:
         """Returns None if the function first has to run once, to make something that it keeps."""
         _steps.fence()
+        for _, each in self._calls:  # A trial needs as much memory as a plain call.
+            each.release()
         try:
             trial, like = self._any_trial(arguments)
             if trial is None:

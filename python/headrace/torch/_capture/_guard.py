@@ -72,10 +72,14 @@ class Guard:
 
     def first_change(self) -> str | None:
         """Returns the name of a value that has changed, or None."""
-        if (index := self.values.first_changed(0)) is not None:
-            return self.labels[index]
         if (index := self.tensors.first_moved(len(self.tensor_labels))) is not None:
             return f"the memory of {self.tensor_labels[index]}"
+        return self.first_changed_value()
+
+    def first_changed_value(self) -> str | None:
+        """Like `first_change`, but a tensor's memory may have moved."""
+        if (index := self.values.first_changed(0)) is not None:
+            return self.labels[index]
         for label, holds in self.checks:
             if not holds():
                 return label

@@ -48,8 +48,11 @@ class TapeProgram:
             )
         ]
         on_host = device == "cpu"
+        # Each of these runs once, before the next kernel on the stream with its handle.
+        self.set_ups: dict[int, Callable[[], object]] = {}
+        on_stream = functools.partial(_on_stream, device, self.set_ups)
         self._operations = [
-            Operation(kernel.name, each if on_host else functools.partial(_on_stream, device, each))
+            Operation(kernel.name, each if on_host else functools.partial(on_stream, each))
             for kernel, each in zip(tape.kernels, self._launchers, strict=True)
         ]
         with torch.no_grad():
@@ -58,6 +61,7 @@ class TapeProgram:
         named = _streams.setdefault(device, [])
         while not on_host and len(named) < plan.streams:
             named.append(_native.Stream(_native.Device(device), 0))
+        self.handles = [each.handle for each in named[: plan.streams]]
         self.native = _native.KernelProgram(plan, works, named)
 
     def run(self, values: Values) -> None:
@@ -84,6 +88,10 @@ class TapeProgram:
             self._values.clear()
 
 
-def _on_stream(device: str, launch: Callable[[], None], stream: int) -> None:
+def _on_stream(
+    device: str, set_ups: dict[int, Callable[[], object]], launch: Callable[[], None], stream: int
+) -> None:
     with torch.cuda.stream(_memory.stream_at(device, stream)):
+        if stream in set_ups:
+            set_ups.pop(stream)()
         launch()

@@ -25,8 +25,6 @@ _HOST_GAIN, _DEVICE_GAIN = 0.9, 0.99
 _WAKING_SECONDS = 1e-4  # Threads that have slept between runs may take this much longer.
 _TIMED_RUNS, _LEAST_TIMED_SECONDS = 3, 0.01
 _GREATEST_PEAK_RATIO = 1.5
-# PyTorch's allocator takes at least this much for each stream that needs a large block.
-_SEGMENTS = 22 << 20
 # Code that several layers share needs a graph for the parameters of each.
 _MOST_GRAPHS = 128
 _ALIGNMENT = 16  # Inductor's kernels assume this of their inputs.
@@ -106,9 +104,16 @@ class Replayer:
 
     def run(self, values: Values) -> None:
         if not self.replay(values):
-            with self._lock:
-                self._in_order = self._in_order or TapeProgram(self.tape, 1)
-                self._in_order.run_in_order(values)
+            self.run_in_order(values)
+
+    def run_in_order(self, values: Values) -> None:
+        """Launches each kernel, so that it finds the tensors where they are now."""
+        with self._lock:
+            self._in_order = self._in_order or TapeProgram(self.tape, 1)
+            self._in_order.run_in_order(values)
+
+    def release(self) -> None:
+        """Frees the memory that it keeps between runs."""
 
     def prefers_rival(self) -> bool:
         return False
@@ -167,6 +172,7 @@ class DeviceReplayer(Replayer):
         self._seen: dict[int, Place] = {}
         self._graphs: list[_FixedGraph] = []
         self._captures = 0
+        self._shrunk: set[int] = set()  # See `CudaGraph`.
         crossing = {i for i in tape.inputs + tape.outputs if tape.buffers[i].device != tape.device}
         # Attention keeps the seed of its dropout on the host, unless it is being captured.
         self.has_seed_on_host = any(k.draws and crossing & set(k.buffers) for k in tape.kernels)
@@ -176,6 +182,13 @@ class DeviceReplayer(Replayer):
     def expect(self, places: dict[int, Place]) -> None:
         """Takes the places that some inputs have had, and may have again."""
         self._seen = places
+
+    def release(self) -> None:
+        with self._lock:
+            if self._graphs:
+                self._captures -= len(self._graphs)
+                self._graphs = []
+                _cuda_graph.free_unused_memory()
 
     def _replay(self, values: Values) -> bool:
         with _cuda_graph.in_turn(self.tape.device):
@@ -226,7 +239,7 @@ class DeviceReplayer(Replayer):
 
         def captured(streams: int) -> tuple[Any, Values]:
             values = given.copy()
-            return _cuda_graph.CudaGraph(self.tape, values, streams, restore), values
+            return _cuda_graph.CudaGraph(self.tape, values, streams, restore, self._shrunk), values
 
         if self.streams is not None:
             return captured(self.streams)
@@ -237,21 +250,28 @@ class DeviceReplayer(Replayer):
             return graph, values
         seconds, pool = graph.seconds(restore), graph.pool_bytes
         peak = pool + sum(self.tape.buffers[index].size for index in self.tape.given)
+        allowed, has_shrunk = (_GREATEST_PEAK_RATIO - 1) * peak, False
         while streams > 1:
             graph = values = None  # type: ignore[assignment]
             try:
                 graph, values = captured(streams)
             except torch.OutOfMemoryError:
                 break
-            allowed = max((_GREATEST_PEAK_RATIO - 1) * peak, graph.streams * _SEGMENTS)
-            if graph.pool_bytes - pool > allowed:
-                streams = graph.streams // 2
+            excess = graph.pool_bytes - pool
+            # A stream that outgrows a smaller segment is better off with the usual one.
+            shrinkable = graph.shrinkable() if excess > allowed else self._shrunk
+            shrunk = shrinkable & self._shrunk if has_shrunk else shrinkable
+            if shrunk != self._shrunk:
+                self._shrunk, has_shrunk = shrunk, True
+            elif excess > max(allowed, graph.streams * _cuda_graph.LEAST_BYTES_PER_STREAM):
+                streams, self._shrunk, has_shrunk = graph.streams // 2, set(), False
             elif graph.seconds(restore) < _DEVICE_GAIN * seconds:
                 self.streams = graph.streams
                 return graph, values
             else:
                 break
         graph = values = None  # type: ignore[assignment]
+        self._shrunk = set()
         return captured(1)
 
 
@@ -276,10 +296,12 @@ class _FixedGraph:
 
     def takes(self, values: Values) -> bool:
         tensors = map(values.__getitem__, self._in_place)
-        return list(map(Tensor.data_ptr, tensors)) == self._addresses
+        is_whole = not self._graph.workspaces.are_freed
+        return is_whole and list(map(Tensor.data_ptr, tensors)) == self._addresses
 
     def is_usable(self) -> bool:
-        return all(storage() is not None for storage in self._read)
+        is_whole = not self._graph.workspaces.are_freed
+        return is_whole and all(storage() is not None for storage in self._read)
 
     def outputs_in_use(self) -> set[int]:
         counts = self._counts()

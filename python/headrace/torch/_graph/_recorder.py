@@ -12,6 +12,7 @@ from torch import Tensor
 from headrace._base._errors import UsageError
 from headrace.torch import _compat, _memory, _steps
 from headrace.torch._graph._warmup import WarmupMode
+from headrace.torch._graph._workspaces import Workspaces
 
 # PyTorch's allocators still point to a graph whose capture failed, so it must stay alive.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
@@ -36,6 +37,7 @@ class Recorder:
         self._used: list[Tensor] = []
         self._places: list[Any] = []
         self._states: list[Any] = []
+        self._workspaces: Workspaces | None = None
 
     def rehearse(self, run: Callable[[], None]) -> None:
         _steps.fence()
@@ -43,6 +45,7 @@ class Recorder:
 
     def record(self, stream: int, issue: Callable[[], None]) -> None:
         warmup = self._warmup
+        self._workspaces = Workspaces(warmup.streams)
         try:
             for leaf in warmup.accumulating:
                 if leaf.grad is None:
@@ -66,7 +69,12 @@ class Recorder:
         self._states = self._optimizer_states()
 
     def check(self) -> None:
-        """Raises if a tensor that the graph uses has moved since the capture."""
+        """Raises if memory that the graph uses has moved since the capture."""
+        if self._workspaces is not None and self._workspaces.are_freed:
+            raise UsageError(
+                "PyTorch has freed the graph's cuBLAS workspaces since the capture, as "
+                'torch.compile(mode="reduce-overhead") does in its first calls; capture again'
+            )
         places = _memory.places(self._used)
         if places != self._places:
             pairs = zip(self._used, self._places, places, strict=True)

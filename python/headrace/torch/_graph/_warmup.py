@@ -40,6 +40,7 @@ class WarmupMode(_compat.TorchDispatchMode):
         self.accumulating: list[Tensor] = []
         # This maps each optimizer that stepped to the parameters that already had state.
         self.optimizers: dict[Optimizer, set[Tensor]] = {}
+        self.streams: set[int] = set()  # The operators ran on the streams with these handles.
         # The program made these storages. The weak references keep their ids from being reused.
         self._made: dict[int, StorageWeakRef] = {}
         # A storage is carried if the first run made it and the second uses it. Its entry says
@@ -111,6 +112,8 @@ class WarmupMode(_compat.TorchDispatchMode):
         return result
 
     def _note_use(self, tensor: Tensor) -> None:
+        if tensor.is_cuda:
+            self.streams.add(_compat.current_stream_handle(tensor.device.index))
         if _key(tensor) in self._made:
             self._note_carried(tensor, is_updated=False)
             return
