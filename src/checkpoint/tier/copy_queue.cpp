@@ -82,6 +82,8 @@ void CopyQueue::serve_request() {
   // Rank 0 needs no other rank for the files of its own node.
   if (!state_.leaders.empty() && std::ranges::max(state_.leaders) == 0)
     return add_round({}, request.delay, Ranks::only_this);
+  // The failure is final now, so `close` reports it even if an earlier call has.
+  if (failure_ && !last_.unreported_failure()) return failed_steps_->add(failure_);
   if (!request.pinned) return;
   failed_steps_->add(std::make_exception_ptr(RankError(
       text("step ", *request.pinned, " was not copied to ", state_.directory.root().native(),

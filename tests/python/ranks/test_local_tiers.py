@@ -212,6 +212,26 @@ def test_a_wait_on_any_rank_tries_a_failed_copy_again(cluster, run, waiting, eng
     assert stored_steps(run) == [1, 2, 3]
 
 
+def close_after_an_outage_and_a_death(rank, size, folder, nodes):
+    ckpt = on_node(rank, folder, nodes)
+    ckpt.save(1, job_state(1, rank, size))
+    ckpt.wait()
+    on_rank_zero(rank, lambda: (folder / "mount").rename(folder / "away"))
+    ckpt.save(2, job_state(2, rank, size)).wait()
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    for call in (ckpt.wait, ckpt.wait, ckpt.close):
+        with pytest.raises(hr.Error, match="cannot copy the local checkpoints"):
+            call()
+
+
+@pytest.mark.usefixtures("cluster")
+def test_close_raises_if_a_failed_copy_cannot_be_tried_again(tmp_path):
+    name = f"{__name__}:close_after_an_outage_and_a_death"
+    launch(name, 2, tmp_path, "gloo", killed=[1], nodes="AB")
+
+
 def train_until_killed(rank, size, folder, nodes, victim, delay, least):
     ckpt = on_node(rank, folder, nodes, keep=hr.Keep(last=2, every=4))
     taken = checked_restore(ckpt, rank, size)[0]
