@@ -15,6 +15,7 @@ from capturing import (
     random_program,
     scores,
 )
+from torch._inductor import config
 
 pytestmark = pytest.mark.usefixtures("_slow_streams")
 # Inductor takes up to minutes to compile each of these.
@@ -63,5 +64,7 @@ def test_a_random_program_gives_the_bits_of_inductor(seed, device, replays, capl
         return [program(*each) for each in inputs], inputs, weight, weight.grad, state
 
     caplog.set_level("INFO", "headrace.compile")
-    assert_like_inductor(scenario)
+    # Inductor's vector code leaves spare lanes undefined, and they can change how `sin` rounds.
+    with config.patch({"cpp.simdlen": 1}):
+        assert_like_inductor(scenario)
     assert_replayed(replays, 3, caplog)
