@@ -119,6 +119,34 @@ TEST_P(EachStaging, NoSaveAllocatesPinsOrSynchronizesOnceItsStagingIsReserved) {
 INSTANTIATE_TEST_SUITE_P(SnapshotBuffers, EachStaging,
                          testing::Values(SnapshotMode::automatic, SnapshotMode::fenced));
 
+// An optimizer has a count of four bytes beside each of its large tensors.
+TEST_F(SnapshotBuffers, SmallTensorsBetweenLargeOnesAddNoCopiesToTheHost) {
+  on_fresh_driver([&] {
+    FrameworkJob job;
+    Checkpointer checkpointer(root);
+    checkpointer.reserve_staging(2 * state_bytes, gpu()).wait();
+    State mixed{{"optimizer"}};
+    constexpr std::size_t pairs = 50;
+    for (std::size_t i = 0; i < 2 * pairs; ++i) {
+      const std::size_t bytes = i % 2 == 0 ? 4 : 128 << 10;
+      mixed[0].tensors.push_back({text("t", i), noise_in(Place::device, bytes, i)});
+    }
+    job.state = mixed;
+    job.save(checkpointer, 0).wait();
+    const std::uint64_t before = calls_of(vendor().copy);
+    job.save(checkpointer, 1).wait();
+    // A back end with no kernel also copies each tensor on the device.
+    EXPECT_EQ(calls_of(vendor().copy) - before, calls_of(vendor().launch) > 0 ? 1 : 2 * pairs + 1);
+
+    for (auto& each : mixed[0].tensors) each.tensor = empty(DType::u8, each.tensor.shape);
+    ASSERT_TRUE(checkpointer.restore(mixed));
+    for (std::size_t i = 0; i < 2 * pairs; ++i) {
+      const Tensor& loaded = mixed[0].tensors[i].tensor;
+      EXPECT_TRUE(same(contents(loaded), noise(loaded.bytes(), i)));
+    }
+  });
+}
+
 // A first save makes fewer blocks than it fills if storage keeps up with it, or as here, if it
 // fails.
 TEST_F(SnapshotBuffers, AFirstSaveLeavesAllTheStagingThatTheNextNeeds) {

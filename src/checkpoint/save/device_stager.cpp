@@ -1,6 +1,7 @@
 #include "checkpoint/save/device_stager.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/errors.h"
@@ -70,12 +71,12 @@ DeviceStager::DeviceStager(std::span<WriteItem> item, const DeviceUse& use, Snap
 }
 
 Op DeviceStager::copy_what_fits(std::span<WriteItem* const> tensors, const DeviceUse& use) {
-  std::vector<std::pair<WriteItem*, std::size_t>> chosen;
+  std::vector<WriteItem*> chosen;
   std::size_t total = 0;
   for (WriteItem* item : tensors) {
     const std::size_t room = round_up(item->tensor.bytes(), tensor_alignment);
     if (room > use.spare_bytes - total) continue;
-    chosen.emplace_back(item, total);
+    chosen.push_back(item);
     total += room;
   }
   if (total == 0) return {};
@@ -88,12 +89,17 @@ Op DeviceStager::copy_what_fits(std::span<WriteItem* const> tensors, const Devic
     return {};
   }
 
-  auto* const memory = static_cast<std::byte*>(uses_buffer_ ? use.buffer : copies_.data);
+  // The copies lie as they will in their files, so that one copy to the host fills a whole block.
+  std::ranges::sort(chosen, {}, [](const WriteItem* item) {
+    return std::tuple(packing_order(item->tensor), item->file, item);
+  });
+  auto* next = static_cast<std::byte*>(uses_buffer_ ? use.buffer : copies_.data);
   std::vector<hr_box> boxes;
-  for (const auto& [item, offset] : chosen) {
+  for (WriteItem* item : chosen) {
     Tensor& tensor = item->tensor;
-    Box::row_major(tensor).pack(0, tensor.bytes(), memory + offset, boxes);
-    tensor = Tensor::over(memory + offset, tensor.dtype, tensor.shape, device());
+    Box::row_major(tensor).pack(0, tensor.bytes(), next, boxes);
+    tensor = Tensor::over(next, tensor.dtype, tensor.shape, device());
+    next += tensor.bytes();
     item->deadline = CopyDeadline::any_time;
   }
   Op op = batch_op(device(), HR_WITHIN_DEVICE, std::move(boxes));

@@ -216,13 +216,9 @@ void SavePlan::spread_over(std::size_t writers, std::size_t smallest_bytes,
 }
 
 void SavePlan::arrange() {
-  // Tensors of aligned size come first. The others follow in order of falling element size, which
-  // aligns each to its elements.
   const auto place = [](const WriteItem* item) {
-    const bool odd = item->tensor.bytes() % tensor_alignment != 0;
-    const auto width = static_cast<int>(size_of(item->tensor.dtype));
-    return std::tuple(odd, odd ? -width : 0, (item->deadline == CopyDeadline::at_call) != odd,
-                      item);
+    const std::size_t order = packing_order(item->tensor);
+    return std::tuple(order, (item->deadline == CopyDeadline::at_call) != (order > 0), item);
   };
   std::vector<WriteItem*> order;
   order.reserve(items_.size());

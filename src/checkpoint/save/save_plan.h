@@ -22,6 +22,12 @@ namespace headrace {
 // Tensors whose size is a multiple of this come first in their file, and so are aligned to it.
 inline constexpr std::size_t tensor_alignment = 16;
 
+// Tensors lie in rising order of this, with no gaps. It is 0 for those of aligned size. The others
+// follow in order of falling element size, which aligns each to its elements.
+inline std::size_t packing_order(const Tensor& tensor) {
+  return tensor.bytes() % tensor_alignment == 0 ? 0 : tensor_alignment / size_of(tensor.dtype);
+}
+
 enum class CopyDeadline : std::uint8_t {
   at_call,   // The caller may write the tensor as soon as `save` returns.
   by_fence,  // The caller does not write the tensor before the fence.
