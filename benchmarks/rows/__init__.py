@@ -47,7 +47,7 @@ HOST = {
     "accelerate": _row("accelerate_loop:measure", "time lost by FSDP2 under Accelerate", 12, 130),
     "commit": _row("commit:measure", "a commit of up to 4,096 ranks, simulated", 3, 90),
     "replay": _row("replay:measure", "a graph of 1,000 nodes, beside Taskflow and oneTBB", 15, 70),
-    "capture": _row("capture:on_host", "capture and the back end, beside plain PyTorch", 15, 90),
+    "capture": _row("capture:on_host", "capture and the back end, beside plain PyTorch", 15, 120),
 }
 
 GPU = {
