@@ -149,13 +149,14 @@ def random_program(seed, device):
                     p.copy_(q * 0.5)
                 case 3:
                     pool.append(torch.cat([p, q]).repeat(1, 2))
+                # Dynamo refuses a view as `out`, and Inductor 2.11 fails at `uniform_` on one.
+                case 4 | 6 if torch.compiler.is_compiling():
+                    p.copy_(q.cos() * torch.rand_like(q))
                 case 4:
                     p.uniform_()
                 case 5:
                     pool.append(torch.empty_like(a, memory_format=torch.contiguous_format))
                     pool[-1][:, :2], pool[-1][:, 2:] = a[:, 4:], b[:, :4]
-                case 6 if torch.compiler.is_compiling():  # Dynamo refuses a view as `out`.
-                    p.copy_(q.cos() * torch.rand_like(q))
                 case 6:
                     torch.mul(q.cos(), torch.rand_like(q), out=p)
                 case _:
