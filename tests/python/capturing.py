@@ -181,9 +181,9 @@ def run_random_program(seed, device, wrap):
 class HostGraph:
     """Acts as a CUDA graph does: it uses fixed addresses, and keeps no given memory alive."""
 
-    def __init__(self, tape, values, streams, restore, _shrunk=()):
+    def __init__(self, tape, values, streams, restore):
         self.workspaces = types.SimpleNamespace(are_freed=False)
-        self._tape, self._program = tape, TapeProgram(tape, streams)
+        self._tape, self._program = tape, TapeProgram(tape, streams.most)
         self.streams, self.pool_bytes = self._program.streams, 0
         self._program.run(values)
         restore()
@@ -197,6 +197,9 @@ class HostGraph:
 
     def seconds(self, _restore):
         return 1 / self.streams
+
+    def shrinkable(self):
+        return frozenset()
 
 
 def _unowned(tensor):

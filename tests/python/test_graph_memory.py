@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from capturing import HostGraph, batch, captured, use_host_graphs
+from capturing import batch, captured, use_host_graphs
 from support import assert_same
+from torch import nn
 
-import headrace as hr
 from headrace.torch import _memory
-from headrace.torch._capture import _cuda_graph, _program
+from headrace.torch._capture import _cuda_graph, _replay
+from headrace.torch._capture._cuda_graph import Streams
+from headrace.torch._capture._stream_search import Measurement, best_streams
 from headrace.torch._graph import _workspaces
 
 
@@ -49,38 +51,43 @@ def test_only_the_graphs_that_lose_a_workspace_are_captured_again(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("needs", "streams", "shrunk"),
+    ("needs", "useful", "chosen"),
     [
-        ([200, 5, 5, 5], 4, set()),
-        ([5, 5, 5, 5], 4, {0, 1, 2, 3}),
-        ([15, 5, 5, 5], 4, {1, 2, 3}),
-        ([20, 15, 40, 40], 2, set()),
-        ([5, 40, 40, 40], 1, set()),
+        ([200, 5, 5, 5], 4, Streams(4)),
+        ([200, 5, 5, 5], 1, Streams(1)),
+        ([5, 5, 5, 5], 4, Streams(4, {0, 1, 2, 3})),
+        ([5, 5, 5, 5], 2, Streams(2, {0, 1})),
+        ([15, 5, 5, 5], 4, Streams(4, {1, 2, 3})),
+        ([20, 15, 40, 40], 4, Streams(2)),
+        ([5, 40, 40, 40], 4, Streams(1)),
+        ([5, 5, 5, 5000], 4, Streams(1)),
     ],
 )
 def test_a_pool_that_is_too_large_gets_smaller_segments_and_then_fewer_streams(
-    needs, streams, shrunk, monkeypatch
+    needs, useful, chosen
 ):
-    class Graph(HostGraph):
-        """Each stream needs so many MiB, in blocks of 5."""
+    def measure(streams):
+        """Each stream needs so many MiB, in blocks of 5. Only `useful` streams save time."""
+        segments = [[10] if stream in streams.shrunk else [] for stream in range(streams.most)]
+        for sizes, need in zip(segments, needs, strict=False):
+            while sum(sizes) < need:
+                sizes.append(20)
+        if (pool := sum(map(sum, segments))) > 1000:
+            raise torch.OutOfMemoryError
+        single = frozenset(stream for stream, sizes in enumerate(segments) if len(sizes) == 1)
+        return Measurement(streams, 1 / min(streams.most, useful), pool << 20, single)
 
-        def __init__(self, tape, values, streams, restore, shrunk):
-            super().__init__(tape, values, streams, restore)
-            self.shrunk, self.segments = shrunk, []
-            for stream, need in enumerate(needs[: self.streams]):
-                self.segments.append([10] if stream in shrunk else [])
-                while sum(self.segments[-1]) < need:
-                    self.segments[-1].append(20)
-            self.pool_bytes = sum(map(sum, self.segments)) << 20
-            made.append(self)
+    assert best_streams(measure, 4, 0) == chosen
 
-        def shrinkable(self):
-            return {stream for stream, sizes in enumerate(self.segments) if len(sizes) == 1}
 
+def test_a_compiled_backward_graph_reads_what_is_saved_where_it_lies(monkeypatch):
     use_host_graphs(monkeypatch)
-    made = []
-    monkeypatch.setattr(_cuda_graph, "CudaGraph", Graph)
-    monkeypatch.setattr(_program, "default_streams", lambda _: 4)
-    fn = hr.torch.capture(lambda x: [x * each for each in range(4)], batch(0, "cpu"))
-    assert (made[-1].streams, made[-1].shrunk) == (streams, shrunk)
-    assert fn.streams in ([streams], [])  # The plain function may be faster on the host.
+    made, make = [], _replay._FixedGraph
+    monkeypatch.setattr(_replay, "_FixedGraph", lambda *a: made.append(make(*a)) or made[-1])
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    compiled = torch.compile(model, backend="headrace")
+    for seed in range(4):
+        model.zero_grad()
+        compiled(batch(seed, "cpu", (4, 8))).sum().backward()
+    # Each copies the batch, and the backward graph also the gradient of the result.
+    assert [len(each._staged) for each in made] == [1, 2]

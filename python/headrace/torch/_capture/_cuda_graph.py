@@ -4,7 +4,8 @@ import contextlib
 import functools
 import statistics
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -27,31 +28,30 @@ _launching = threading.RLock()
 _last_streams: dict[int, torch.cuda.Stream] = {}
 
 
+class Streams(NamedTuple):
+    most: int
+    # The streams with these handles start with a segment of the least size.
+    shrunk: frozenset[int] = frozenset()
+
+
 class CudaGraph:
     """Implements `Recorder` in program.h. The graph uses the addresses that `values` have now."""
 
     def __init__(
-        self,
-        tape: Tape,
-        values: Values,
-        streams: int,
-        restore: Callable[[], None],
-        shrunk: Iterable[int] = (),
+        self, tape: Tape, values: Values, streams: Streams, restore: Callable[[], None]
     ) -> None:
-        """Adds the graph's own outputs to `values`. `restore` undoes the writes of the warm-up.
-
-        The streams with the handles `shrunk` start with a segment of the least size.
-        """
+        """Adds the graph's own outputs to `values`. `restore` undoes the writes of the warm-up."""
         self._tape, self._values, self._restore = tape, values, restore
-        self._shrunk = shrunk
+        self._shrunk = streams.shrunk
         self._device = _memory.device_name(tape.device)
         self._graph = torch.cuda.CUDAGraph()
         # The program has to keep its streams, since a graph frees one's workspace when it ends.
-        self._program = TapeProgram(tape, streams)
+        self._program = TapeProgram(tape, streams.most)
         self.streams = self._program.streams
         self.pool_bytes = 0
         with _launching, torch.cuda.device(tape.device):
             torch.cuda.synchronize()
+            free_unused_memory()
             try:
                 self._program.native.record([_memory.current_stream(self._device)], self)
             finally:
@@ -78,15 +78,14 @@ class CudaGraph:
             torch.cuda.current_stream().synchronize()
         self.pool_bytes = torch.cuda.memory_reserved() - before
 
-    def shrinkable(self) -> set[int]:
+    def shrinkable(self) -> frozenset[int]:
         """Returns the streams that have one large segment, of at most the usual size."""
         sizes: dict[int, list[int]] = {}
         for each in _memory.segments():
             if each["segment_pool_id"] == self._graph.pool() and each["segment_type"] == "large":
                 sizes.setdefault(each["stream"], []).append(each["total_size"])
-        return {
-            stream for stream, (size, *more) in sizes.items() if size <= _USUAL_SEGMENT and not more
-        }
+        single = {stream: found[0] for stream, found in sizes.items() if len(found) == 1}
+        return frozenset(stream for stream, size in single.items() if size <= _USUAL_SEGMENT)
 
     def replay(self) -> None:
         self._graph.replay()

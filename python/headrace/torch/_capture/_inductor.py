@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace._base._checks import whole_number
+from headrace.torch import _compat as _shared
 from headrace.torch._capture import _compat, _generated_code, _recording, _replay, _tape
 from headrace.torch._capture._recording import RefusalError
 
@@ -63,12 +64,12 @@ class CompiledGraph:
         if not self._is_inference and (self._saw_hooks.is_set() or _compat.changes_autograd()):
             self._saw_hooks.set()
             self._give_up("has run under saved-tensor hooks")
-        if self._is_plain or _replay.is_intercepted():
+        if self._is_plain:
             return self._plain(inputs)
         sizes = [inputs[position] for position in self._numbers]
         key = (*sizes, torch.is_inference_mode_enabled(), *_recording.kernel_settings())
         replay = self.replays.get(key) or self._record(key, inputs)
-        if replay is None:
+        if replay is None or _replay.is_intercepted():
             return self._plain(inputs)
         if (outputs := replay(inputs)) is None:
             self._is_plain = replay.replayer.prefers_rival()
@@ -81,13 +82,15 @@ class CompiledGraph:
     def _record(self, key: Any, inputs: list[Any]) -> "_Replay | None":
         if len(self.replays) >= _MOST_SIZES:
             return None
-        if (places := self._first_calls.pop(key, None)) is None:
+        # PyTorch makes the first call of a forward graph under a dispatch mode. That call has to
+        # count, or the backward graph would be captured first, and copy all that is saved for it.
+        if (places := self._first_calls.pop(key, None)) is None or _replay.is_intercepted():
             if len(self._first_calls) >= _MOST_REMEMBERED:
                 self._first_calls.clear()
             self._first_calls[key] = {
                 position: _replay.place_of(each)
                 for position, each in enumerate(inputs)
-                if isinstance(each, Tensor) and each.layout is torch.strided
+                if isinstance(each, Tensor) and _shared.has_plain_storage(each)
             }
             return None
         try:

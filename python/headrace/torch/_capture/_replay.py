@@ -17,14 +17,15 @@ from headrace._base._errors import Error
 from headrace.torch import _compat as _shared
 from headrace.torch import _memory
 from headrace.torch._capture import _compat, _cuda_graph, _program, _tape
+from headrace.torch._capture._cuda_graph import Streams
 from headrace.torch._capture._program import TapeProgram
+from headrace.torch._capture._stream_search import Measurement, best_streams
 from headrace.torch._capture._tape import Tape, Values
 
 # Several streams are kept only if they take less than this share of the time of one.
-_HOST_GAIN, _DEVICE_GAIN = 0.9, 0.99
+_HOST_GAIN = 0.9
 _WAKING_SECONDS = 1e-4  # Threads that have slept between runs may take this much longer.
 _TIMED_RUNS, _LEAST_TIMED_SECONDS = 3, 0.01
-_GREATEST_PEAK_RATIO = 1.5
 # Code that several layers share needs a graph for the parameters of each.
 _MOST_GRAPHS = 128
 _ALIGNMENT = 16  # Inductor's kernels assume this of their inputs.
@@ -172,7 +173,7 @@ class DeviceReplayer(Replayer):
         self._seen: dict[int, Place] = {}
         self._graphs: list[_FixedGraph] = []
         self._captures = 0
-        self._shrunk: set[int] = set()  # See `CudaGraph`.
+        self._chosen = None if streams is None else Streams(streams)
         crossing = {i for i in tape.inputs + tape.outputs if tape.buffers[i].device != tape.device}
         # Attention keeps the seed of its dropout on the host, unless it is being captured.
         self.has_seed_on_host = any(k.draws and crossing & set(k.buffers) for k in tape.kernels)
@@ -220,7 +221,7 @@ class DeviceReplayer(Replayer):
                 for index in staged:
                     own[index] = _tape.stand_in(values[index])
                 with tape.undone(own) as restore:
-                    graph, own = self._fastest(own, restore)
+                    graph = self._fastest(own, restore)
         except (Error, RuntimeError) as error:
             self.failure = error.with_traceback(None)
             return None
@@ -234,45 +235,21 @@ class DeviceReplayer(Replayer):
         is_fixed = isinstance(tensor, torch.nn.Parameter) or storage in _memory.GRAPH_STORAGES
         return (is_fixed or index in self._seen) and tensor.data_ptr() % _ALIGNMENT == 0
 
-    def _fastest(self, given: Values, restore: Callable[[], None]) -> tuple[Any, Values]:
-        """Captures on one stream and on several, and never holds two graphs at once."""
+    def _measure(self, given: Values, restore: Callable[[], None], streams: Streams) -> Measurement:
+        graph = _cuda_graph.CudaGraph(self.tape, given.copy(), streams, restore)
+        used = streams._replace(most=graph.streams)
+        return Measurement(used, graph.seconds(restore), graph.pool_bytes, graph.shrinkable())
 
-        def captured(streams: int) -> tuple[Any, Values]:
-            values = given.copy()
-            return _cuda_graph.CudaGraph(self.tape, values, streams, restore, self._shrunk), values
-
-        if self.streams is not None:
-            return captured(self.streams)
-        graph, values = captured(1)
-        streams = _program.plan_of(self.tape, _program.default_streams(self.tape)).streams
-        self.streams = 1
-        if streams == 1:
-            return graph, values
-        seconds, pool = graph.seconds(restore), graph.pool_bytes
-        peak = pool + sum(self.tape.buffers[index].size for index in self.tape.given)
-        allowed, has_shrunk = (_GREATEST_PEAK_RATIO - 1) * peak, False
-        while streams > 1:
-            graph = values = None  # type: ignore[assignment]
-            try:
-                graph, values = captured(streams)
-            except torch.OutOfMemoryError:
-                break
-            excess = graph.pool_bytes - pool
-            # A stream that outgrows a smaller segment is better off with the usual one.
-            shrinkable = graph.shrinkable() if excess > allowed else self._shrunk
-            shrunk = shrinkable & self._shrunk if has_shrunk else shrinkable
-            if shrunk != self._shrunk:
-                self._shrunk, has_shrunk = shrunk, True
-            elif excess > max(allowed, graph.streams * _cuda_graph.LEAST_BYTES_PER_STREAM):
-                streams, self._shrunk, has_shrunk = graph.streams // 2, set(), False
-            elif graph.seconds(restore) < _DEVICE_GAIN * seconds:
-                self.streams = graph.streams
-                return graph, values
-            else:
-                break
-        graph = values = None  # type: ignore[assignment]
-        self._shrunk = set()
-        return captured(1)
+    def _fastest(self, values: Values, restore: Callable[[], None]) -> Any:
+        """Captures the graph, and adds its outputs to `values`. It never holds two at once."""
+        tape = self.tape
+        if self._chosen is None:
+            most = _program.plan_of(tape, _program.default_streams(tape)).streams
+            measure = functools.partial(self._measure, values, restore)
+            given_bytes = sum(tape.buffers[index].size for index in tape.given)
+            self._chosen = best_streams(measure, most, given_bytes)
+            self.streams = self._chosen.most
+        return _cuda_graph.CudaGraph(tape, values, self._chosen, restore)
 
 
 class _FixedGraph:
