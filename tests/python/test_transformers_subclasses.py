@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,6 +73,7 @@ class Writer(transformers.Trainer):
 
     def _save_rng_state(self, output_dir):
         super()._save_rng_state(output_dir)
+        time.sleep(0.2 * self.args.process_index)  # Rank 0 has to wait for the others' files.
         Path(output_dir, f"own-rng-{self.args.process_index}.txt").write_text("7")
 
 

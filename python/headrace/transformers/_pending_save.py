@@ -121,6 +121,8 @@ class PendingSave:
     def _gather(self) -> _native.LateFiles:
         """Makes the files that go beside the tensors. Only those that rank 0 supplies count."""
         self._on_all_ranks(self._make_files)
+        if self._draft and self._is_main:  # Only now have all ranks written theirs.
+            self._files = files_in(self._given) | self._files
         late = self._late = _native.LateFiles()
         if self._continuation in {None, "reads"}:
             self._supply(is_complete=self._continuation is None)
@@ -141,8 +143,6 @@ class PendingSave:
         adapters = gathered_adapters(trainer)
         if self._is_main:
             self._files = {**self._sidecars.gather(adapters, of_model=not self._has_own_weights)}
-            if self._draft:
-                self._files = files_in(self._given) | self._files
 
     def _supply(self, *, is_complete: bool = True) -> dict[str, Path]:
         """Lets the commit go ahead, and returns the files that it took from `checkpoint-N`."""
