@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import gc
 import threading
 import types
 import weakref
@@ -133,6 +134,32 @@ def test_an_attribute_that_the_function_does_not_name_may_change(real_device, tr
     predict = captured(trainer.predict, x := input_for(trainer.model, 0, real_device))
     for trainer.global_step in range(3):
         trainer.history.append(predict(x))
+    assert len(trials) == 2
+
+
+_collections = 0
+
+
+def _count_collection(*_):
+    global _collections  # noqa: PLW0603
+    _collections += 1
+
+
+def test_a_garbage_collection_is_no_part_of_the_function(real_device, trials):
+    model = Branches().to(real_device)
+
+    def fn(x):
+        many = [[] for _ in range(10 * gc.get_threshold()[0])]
+        return model(x) * len(many)
+
+    gc.callbacks.append(_count_collection)
+    try:
+        fast = captured(fn, batch(0, real_device))
+        for seed in range(3):
+            gc.collect(0)
+            fast(batch(seed, real_device))
+    finally:
+        gc.callbacks.remove(_count_collection)
     assert len(trials) == 2
 
 

@@ -41,6 +41,10 @@ def test_changes_to_autograd():
             assert _compat.changes_autograd()
 
 
+def test_the_function_that_compile_returns():
+    assert torch.compile(torch.sin, backend="eager").__code__.co_name == _compat.COMPILED_CALL
+
+
 def test_operators():
     x = torch.arange(6.0)
     assert _compat.unwrapped_operator(aten.add.Tensor)(x, 1, alpha=2)[0] == 2

@@ -174,6 +174,30 @@ def test_compiled_scripted_and_captured_parts_and_checkpointing_around_it(device
     assert_like_eager(scenario)
 
 
+def test_a_compiled_part_runs_uncompiled_in_calls_without_a_graph_too(device):
+    class OwnSGD(torch.optim.SGD):
+        """The first call runs the function itself, to see what this class changes."""
+
+    torch.compiler.reset()
+    compilations, model = [], Branches().to(device)
+    compiled = torch.compile(model, backend=lambda graph, _: compilations.append(graph) or graph)
+
+    def step(x):
+        optimizer.zero_grad()
+        compiled(x).sum().backward()
+        optimizer.step()
+
+    for optimizer in (kind(model.parameters(), lr=0.01) for kind in (torch.optim.SGD, OwnSGD)):  # noqa: B007
+        fast = hr.torch.capture(step, batch(0, device))
+        for seed in range(6):
+            fast(batch(seed, device))
+        with torch.autograd.graph.save_on_cpu():
+            fast(batch(0, device))
+    assert not compilations
+    compiled(batch(0, device))
+    assert compilations
+
+
 def test_autograd_notices_a_weight_that_changed_before_backward(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device)
     result = captured(model, batch(0, device))(batch(1, device))

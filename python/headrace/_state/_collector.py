@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector during a walk over a state."""
+"""Pauses Python's garbage collector."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A walk makes many containers and no cycles, and collections would double its time."""
+    """Pauses garbage collection, which would double the time of a walk over a state."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -29,6 +29,7 @@ copy_each = _find("_foreach_copy_")
 SYNCHRONIZE = "_cuda_synchronize"  # This is the function behind `torch.cuda.synchronize`.
 TO_COPY = "_to_copy"  # This is the operator behind `Tensor.to`.
 SCHEDULED_VALUES = {"_last_lr", "last_epoch"}  # A scheduler's step changes these attributes.
+COMPILED_CALL = "compile_wrapper"  # This is the function that `torch.compile` returns.
 MODULE_TABLES = {"_modules", "_parameters", "_buffers"}
 GRADIENT_HOOKS, ACCUMULATION_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 

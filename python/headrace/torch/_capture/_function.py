@@ -12,12 +12,13 @@ import torch
 
 from headrace._base._checks import whole_number
 from headrace._base._errors import UsageError, warn_caller
+from headrace._state._type_registry import REMEDIES
 from headrace.torch import _steps
 from headrace.torch._capture import _compat, _replay
 from headrace.torch._capture._arguments import Arguments
 from headrace.torch._capture._captured_call import CapturedCall
 from headrace.torch._capture._recording import USE_THE_BACK_END, RefusalError, ValueReadError
-from headrace.torch._capture._trial import Trial, capture_announced
+from headrace.torch._capture._trial import Trial, capture_announced, without_compiling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -65,10 +66,10 @@ class Captured(Generic[P, T]):
         self._calls: list[tuple[Any, CapturedCall]] = []  # The last one used comes first.
         self._credit = _FREE_RECORDINGS * _CALLS_PER_RECORDING
         self._lock = threading.RLock()
-        self._has_warned = self._is_plain = False
+        self._has_warned = self._is_plain = self._calls_compiled = False
         if not _needs_plain_call() and (call := self._record(example)):
             call.prepare(example.tensors)
-            if streams is None and call.is_repeatable_on_host():
+            if streams is None and call.is_repeatable_on_host() and not self._calls_compiled:
                 call.race = None
                 self._is_plain = self._is_slower(call, example)
 
@@ -79,13 +80,15 @@ class Captured(Generic[P, T]):
         return [each.streams for each in replayers if each.tape.kernels]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if self._is_plain or torch.compiler.is_compiling() or _needs_plain_call():
+        if self._is_plain or torch.compiler.is_compiling():
             return self._fn(*args, **kwargs)
+        if _needs_plain_call():
+            return self._call_plainly(args, kwargs)
         start, arguments = time.perf_counter(), Arguments(args, kwargs)
         with self._lock:
             call = self._call_for(arguments)
         if call is None or call.shares_written_memory(arguments.tensors):
-            return self._fn(*args, **kwargs)
+            return self._call_plainly(args, kwargs)
         if call.is_confirmed and (race := call.race):
             replay = functools.partial(call, arguments.tensors)
             result: T = race.run(replay, functools.partial(self._fn, *args, **kwargs), start)
@@ -96,7 +99,7 @@ class Captured(Generic[P, T]):
             return call(arguments.tensors)  # type: ignore[no-any-return]
         call.release()
         with call.confirming():
-            result = self._fn(*args, **kwargs)
+            result = self._call_plainly(args, kwargs)
         if call.objection and not self._has_warned:
             self._has_warned = True
             warn_caller(
@@ -107,6 +110,11 @@ class Captured(Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<headrace.torch.Captured {self._name}>"
+
+    def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """Compiled kernels round differently, so they are left out here as in a replay."""
+        with without_compiling() if self._calls_compiled else contextlib.nullcontext():
+            return self._fn(*args, **kwargs)
 
     def _is_slower(self, call: CapturedCall, example: Arguments) -> bool:
         """On the host, a replay of very short kernels can cost more than the function does."""
@@ -154,7 +162,7 @@ class Captured(Generic[P, T]):
             error = UsageError(f"{self._name} cannot be captured, since it {refusal}")
             raise error.with_traceback(refusal.__traceback__) from None
         call.objects = arguments.objects
-        if self._streams is None and call.is_on_host():
+        if self._streams is None and call.is_on_host() and not self._calls_compiled:
             call.race = _replay.Race()
         # A recording whose tensors have moved would only keep their old memory alive.
         kept = [each for each in self._calls if not each[1].guard.has_moved()]
@@ -186,6 +194,7 @@ class Captured(Generic[P, T]):
                 with contextlib.ExitStack() as undo:
                     undo.enter_context(trial.undone())
                     trial.run()
+                    self._calls_compiled |= trial.calls_compiled
                     if trial.change:  # The next trial shows whether it happens only once.
                         undo_later.push(undo.pop_all())
                         trial.restore_gradients()
@@ -206,6 +215,9 @@ class Captured(Generic[P, T]):
             f"differs between two calls with the same arguments, first in {where}; pass what "
             "changes, such as a time or the next batch, as an argument"
         )
+
+
+REMEDIES[Captured] = "put the module that was captured in the state in its place"
 
 
 def _needs_plain_call() -> bool:

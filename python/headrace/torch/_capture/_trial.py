@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from headrace._state._collector import collector_paused
 from headrace.torch import _compat as _shared
 from headrace.torch._capture import _compat, _guard, _tape
 from headrace.torch._capture._arguments import Arguments
@@ -68,6 +69,7 @@ class Trial:
         self.leaves: list[Tensor] = []
         self.first_gradients: list[Tensor | None] = []
         self.change: str | None = None  # This names a Python value that the call has changed.
+        self.calls_compiled = False
         # These are the owners and names of the live methods, and the options of each optimizer at
         # each live call.
         self.live_methods: list[tuple[Any, str]] = []
@@ -108,7 +110,7 @@ class Trial:
         args, kwargs = self._arguments.with_tensors(tensors)
         passed = Arguments(args, kwargs).key
 
-        with self._patches, _without_compiling(), recording.running():
+        with self._patches, without_compiling(), recording.running():
             self.walk.add(self._fn, getattr(self._fn, "__name__", type(self._fn).__name__))
             for each in (*self._arguments.objects, *self._arguments.texts()):
                 self.walk.add(each, type(each).__name__)
@@ -298,7 +300,8 @@ class Trial:
                 )
 
         profiler: Any = sys.getprofile()
-        with register_optimizer_step_pre_hook(refuse_step):
+        # A collection's callbacks and finalizers would be taken for the function's own code.
+        with collector_paused(), register_optimizer_step_pre_hook(refuse_step):
             sys.setprofile(watch)
             try:
                 yield
@@ -317,6 +320,7 @@ class Trial:
         is_wrapper = name.removesuffix(".forward") in _PARALLEL_WRAPPERS
         if is_wrapper or (enters_headrace and is_public) or name == "JITFunction.run":
             self.recording.refuse(f"calls {name} of {module}, whose work a replay would leave out")
+        self.calls_compiled |= frame.f_code.co_name == _compat.COMPILED_CALL
         self.walk.add_code(frame.f_code, frame.f_globals)
         if iterator := self.walk.advanced_iterator():
             self.recording.refuse(
@@ -449,7 +453,7 @@ def _without_hooks(leaves: list[Tensor]) -> Iterator[None]:
         yield
 
 
-def _without_compiling() -> contextlib.AbstractContextManager[Any]:
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
     """A compiled function's own kernels would bypass the dispatcher."""
     return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
