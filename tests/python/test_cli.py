@@ -1,5 +1,6 @@
 """The `headrace` command, called in this process unless the process is what is tested."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -100,6 +101,10 @@ def test_bad_input_is_named(cli, tmp_path, monkeypatch, words, status, said):
 def test_help_has_the_exit_codes(cli):
     assert "damage was found" in cli("--help")
     assert "--dtype" in cli("export", "--help")
+
+
+def test_version_is_that_of_the_package(cli):
+    assert cli("--version").split() == ["headrace", importlib.metadata.version("headrace")]
 
 
 def test_show_gives_shapes_layouts_and_values(cli):

@@ -32,6 +32,14 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+class _PrintVersion(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata  # It is slow to import.
+
+        print("headrace", metadata.version("headrace"))
+        sys.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `headrace` command, and returns its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
@@ -88,6 +96,7 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
 
     description = "Look at, compare, check and export checkpoints."
     parser = with_common_options(_Parser("headrace", description=description, allow_abbrev=False))
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the release")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     # Some commands take long to import, so the others are left out where they are not mentioned.
     for name in words[:1] if words and words[0] in _COMMANDS else _COMMANDS:
