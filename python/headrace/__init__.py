@@ -89,5 +89,7 @@ def __getattr__(name: str) -> ModuleType:
         try:
             return importlib.import_module(f"headrace.{name}")
         except ModuleNotFoundError as error:
-            raise AttributeError(f"hr.{name} needs {error.name}, which is not installed") from error
+            raise AttributeError(
+                f"hr.{name} needs {error.name}, which is not installed; install headrace[{name}]"
+            ) from error
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")

@@ -213,6 +213,23 @@ def test_what_cannot_be_stored_is_refused_at_the_call_by_its_path(ckpt, run, mak
     assert not run.exists()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda _: (0, {"rng": hr.torch.Rng}), "put an instance in the state"),
+        (lambda model: (0, {"model": model.state_dict}), "the object that has this method"),
+        (lambda model: (0, {"model": model.parameters()}), "such as the module"),
+        (lambda model: (0, {"model": hr.torch.capture(model, torch.ones(2))}), "was captured"),
+        (lambda model: ({"model": model}, 0), "step must be an integer, not a dict$"),
+        (lambda model: (0, {"model": model}, 2.5), "metrics must be a dict"),
+        (lambda model: (0, {"model": model}, None, ["config.json"]), "files must be a dict"),
+    ],
+)
+def test_a_slip_in_a_save_is_told_its_own_remedy(ckpt, arguments, message):
+    with pytest.raises(hr.UsageError, match=message):
+        ckpt.save(*arguments(torch.nn.Linear(2, 2)))
+
+
 def test_every_mismatch_is_listed_before_anything_is_written(ckpt):
     saved = {"w": torch.ones(2), "shape": torch.ones(2), "old": torch.ones(1), "n": 5}
     ckpt.save(0, {"a": saved, "count": np.array(2**24 + 1, np.int32), "b": 1})

@@ -18,7 +18,8 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
-        raise UsageError(f"{name} must be an integer, not {value!r}")
+        shown = f"a {type(value).__name__}" if isinstance(value, dict | list) else repr(value)
+        raise UsageError(f"{name} must be an integer, not {shown}")
     if not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most}"
         raise UsageError(f"{name} must be {bound}, not {number}")

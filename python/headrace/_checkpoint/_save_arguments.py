@@ -24,7 +24,13 @@ class SaveFiles(NamedTuple):
     removed_aliases: Sequence[Path] = ()
 
 
+def _check_mapping(name: str, value: Any, example: str) -> None:
+    if not hasattr(value, "items"):
+        raise UsageError(f"{name} must be a dict, such as {example}, not a {type(value).__name__}")
+
+
 def metrics_as_floats(metrics: Mapping[str, Any]) -> dict[str, float]:
+    _check_mapping("metrics", metrics, '{"loss": loss}')
     numbers = {}
     for adapter in _frameworks.training():
         for value in metrics.values():
@@ -42,6 +48,7 @@ def metrics_as_floats(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def attachments_as_bytes(files: Mapping[str, Any]) -> dict[str, bytes]:
+    _check_mapping("files", files, '{"config.json": text}')
     for name, content in files.items():
         if not is_text(name) or not (is_text(content) or isinstance(content, bytes | bytearray)):
             raise UsageError(

@@ -8,6 +8,7 @@ tags and never code, so it can build only what a registered handler builds.
 import collections
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -148,7 +149,10 @@ def _refuse(entry: "FlatEntry", value: Any, path: str) -> Node:
 
 
 # What a refusal advises for the unsupported classes that registering would not help.
-REMEDIES: dict[type, str] = {}
+REMEDIES: dict[type, str] = {
+    types.MethodType: "put the object that has this method in the state",
+    types.GeneratorType: "put the object that it comes from, such as the module, in the state",
+}
 UNSUPPORTED = TypeHandler(_refuse)
 TYPES = TypeRegistry()
 register_type = TYPES.register

@@ -7,7 +7,13 @@ from typing import Any
 
 from headrace._state._flatten import FlatEntry
 from headrace._state._restore_plan import ABSENT, SavedEntry
-from headrace._state._type_registry import Node, TypeHandler, register_type, subclass_of
+from headrace._state._type_registry import (
+    Node,
+    TypeHandler,
+    is_stateful,
+    register_type,
+    subclass_of,
+)
 from headrace._state._user_types import _class_names
 
 _is_enum = subclass_of(enum.Enum)
@@ -61,6 +67,12 @@ def _flatten_reference(entry: FlatEntry, value: Any, path: str) -> Node:
     if _find_reference(name) is value:
         return {"reference": name}
     line = _class_names.source_name(value)
+    if is_stateful(value):
+        raise entry.refusal(
+            path,
+            f"{value.__qualname__} is a class, which has no state; put an instance in the state, "
+            f"or call hr.register_type({line}) if only the class's name is to be saved",
+        )
     if value.__name__ == "<lambda>":
         line = 'the_lambda, name="..."'
     raise entry.refusal(
