@@ -43,7 +43,7 @@ def _refused(model, optimizer, log):
         "checkpointing around dropout": lambda x: (
             checkpoint(nn.Dropout(), x.requires_grad_(), use_reentrant=False).sum().backward()
         ),
-        "calls copy of headrace": lambda x: hr.copy(x.detach(), x.detach().clone()),
+        "calls copy of headrace,": lambda x: hr.copy(x.detach(), x.detach().clone()),
         "no operator of PyTorch has filled": lambda x: torch.empty_like(x) + 1,
         "sparse": lambda x: x.to_sparse(),
     }

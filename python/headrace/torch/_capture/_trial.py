@@ -319,7 +319,8 @@ class Trial:
         enters_headrace = module.startswith("headrace.") and not caller.startswith("headrace.")
         is_wrapper = name.removesuffix(".forward") in _PARALLEL_WRAPPERS
         if is_wrapper or (enters_headrace and is_public) or name == "JITFunction.run":
-            self.recording.refuse(f"calls {name} of {module}, whose work a replay would leave out")
+            package = module.partition(".")[0]
+            self.recording.refuse(f"calls {name} of {package}, whose work a replay would leave out")
         self.calls_compiled |= frame.f_code.co_name == _compat.COMPILED_CALL
         self.walk.add_code(frame.f_code, frame.f_globals)
         if iterator := self.walk.advanced_iterator():
