@@ -3,6 +3,8 @@
 import collections
 import contextvars
 import gc
+import multiprocessing
+import os
 import threading
 import types
 import weakref
@@ -90,6 +92,24 @@ def test_an_attribute_that_is_read_indirectly_is_followed(way, real_device):
     fn = captured(plain, x := batch(0, real_device))
     options.alpha = 3
     assert_same(fn(x), plain(x))
+
+
+def test_shared_memory_and_the_environment_are_followed(real_device, monkeypatch):
+    value, row = multiprocessing.Value("d", 1), multiprocessing.Array("i", 2)
+    view = memoryview(bytearray(1))
+
+    def plain(x):
+        return x * value.value + row[1] + view[0] + int(os.getenv("A_SHIFT", "0"))
+
+    fn = captured(plain, x := batch(0, real_device))
+    for change in (
+        lambda: setattr(value, "value", 2),
+        lambda: row.__setitem__(1, 3),
+        lambda: view.__setitem__(0, 4),
+        lambda: monkeypatch.setenv("A_SHIFT", "5"),
+    ):
+        change()
+        assert_same(fn(x), plain(x))
 
 
 def test_values_of_a_thread_and_of_a_context_are_followed(real_device):

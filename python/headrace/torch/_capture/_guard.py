@@ -5,13 +5,16 @@ follows closures, containers, the globals that the code names, and those attribu
 whose names occur in the code. So an unrelated attribute, such as a trainer's count, may change.
 """
 
+import array
 import collections
 import contextlib
 import contextvars
+import ctypes
 import dis
 import functools
 import io
 import itertools
+import os
 import random
 import sys
 import threading
@@ -33,6 +36,9 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...))
 ATOMS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, np.generic)  # type: ignore[assignment]
 _FOLLOWED_IN_LIBRARIES = ("torch.nn.", "torch.optim.", "torch.ao.", "collections")
 _READS_ALL_ATTRIBUTES = {"vars", "asdict", "astuple", "__dict__"}
+_READS_ENVIRONMENT = {"environ", "getenv"}
+# Another process may write the last three, as with the values and arrays of `multiprocessing`.
+_BUFFERS = (bytearray, array.array, memoryview, ctypes.Array, *ctypes.c_int.__bases__)
 
 
 class _Names(NamedTuple):
@@ -133,6 +139,9 @@ class Walk:
                 is_installed = "-packages" in code.co_filename
                 used = found.globals | (found.attributes & _READS_ALL_ATTRIBUTES)
                 self._globals |= used & {"getattr"} if is_installed else used
+            if _READS_ENVIRONMENT & (found.globals | found.attributes):
+                for name in filter(str.isidentifier, found.strings):
+                    self._add_check(f"${name}", functools.partial(os.environ.get, name))
             if "getattr" in found.globals and not _is_library(module):
                 self._prefixes += tuple(x for x in found.strings if len(x) > 2 and x.isidentifier())
                 wanted.update(name for name in self._by_name if name.startswith(self._prefixes))
@@ -293,8 +302,10 @@ class Walk:
             kept = value.copy()
             self.guard.checks.append((label, lambda: value.tobytes() == kept.tobytes()))
             self._undo.append(functools.partial(_restore_array, value, kept))
+        elif issubclass(kind, _BUFFERS):
+            self._add_check(label, functools.partial(bytes, value))
         elif issubclass(kind, threading.local):
-            self.guard.checks.append((label, _has_keys(value)))
+            self._add_check(label, lambda: set(vars(value)))
             for name in list(vars(value)):
                 self._when_named(name, self.add_attribute, value, name, f"{label}.{name}")
         elif kind is contextvars.ContextVar:
@@ -303,6 +314,11 @@ class Walk:
             self._todo.append((held, label))
         elif hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
             self._iterators.append(label)
+
+    def _add_check(self, label: str, read: Callable[[], object]) -> None:
+        """Guards a value that is compared by its content, and that a trial does not restore."""
+        first = read()
+        self.guard.checks.append((label, lambda: read() == first))
 
     def _add_groups(self, optimizer: Any, label: str) -> None:
         """Guards only the options that the code names, since each call runs the step itself."""
@@ -341,11 +357,6 @@ class Walk:
             add(*args)
         else:
             self._by_name[name].append(functools.partial(add, *args))
-
-
-def _has_keys(owner: Any) -> Callable[[], bool]:
-    keys = set(vars(owner))
-    return lambda: vars(owner).keys() == keys
 
 
 def _restore_entry(namespace: Any, key: Any, value: Any) -> None:

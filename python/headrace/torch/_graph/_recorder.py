@@ -1,7 +1,6 @@
 """Captures a program's graph through PyTorch, whose allocator and generators must know of it."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace._base._errors import UsageError
+from headrace._state._collector import collector_paused
 from headrace.torch import _compat, _memory, _steps
 from headrace.torch._graph._warmup import WarmupMode
 from headrace.torch._graph._workspaces import Workspaces
@@ -159,14 +159,11 @@ def _capture_conditions() -> Iterator[None]:
 
     It also turns off the garbage collector, which could free an old graph during the capture.
     """
-    collects, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(), collector_paused():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-        gc.disable()
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-            if collects:
-                gc.enable()
