@@ -120,3 +120,17 @@ def test_a_training_step_is_left_to_eager_if_that_is_faster(is_replay_slower, mo
     monkeypatch.setattr(CapturedCall, "__call__", replay_in_other_time)
     assert_same(scenario(None), scenario(hr.torch.capture))
     assert steps[-1].streams == ([] if is_replay_slower else [1])
+
+
+@pytest.mark.parametrize("case", ["a shared weight", "a shortcut", "neither"])
+def test_no_timing_chooses_between_ways_that_may_round_differently(case, monkeypatch):
+    weight = torch.nn.Parameter(torch.ones(4))
+
+    def fn(x):
+        if case == "a shortcut" and not torch.cuda.is_current_stream_capturing() and x.all():
+            return weight * 1
+        return x * weight * (weight if case == "a shared weight" else 2)
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(_function.Captured, "_is_slower", lambda *_: False)
+    assert bool(hr.torch.capture(fn, torch.ones(4)).streams) == (case == "neither")

@@ -148,7 +148,7 @@ class Captured(Generic[P, T]):
         return None
 
     def _record(self, arguments: Arguments) -> CapturedCall | None:
-        """Returns None if the function first has to run once, to make something that it keeps."""
+        """Returns None if the function has to run itself, as to make something that it keeps."""
         _steps.fence()
         for _, each in self._calls:  # A trial needs as much memory as a plain call.
             each.release()
@@ -163,6 +163,9 @@ class Captured(Generic[P, T]):
             raise error.with_traceback(refusal.__traceback__) from None
         call.objects = arguments.objects
         if self._streams is None and call.is_on_host() and not self._calls_compiled:
+            if trial.may_round_differently:  # A timing must not decide the bits.
+                self._is_plain = True
+                return None
             call.race = _replay.Race()
         # A recording whose tensors have moved would only keep their old memory alive.
         kept = [each for each in self._calls if not each[1].guard.has_moved()]
@@ -179,7 +182,10 @@ class Captured(Generic[P, T]):
             return self._steady_trial(arguments)
         except ValueReadError:
             with capture_announced():
-                return self._steady_trial(arguments)
+                trial, like = self._steady_trial(arguments)
+            if trial is not None:
+                trial.may_round_differently = True
+            return trial, like
 
     def _steady_trial(self, arguments: Arguments) -> tuple[Trial | None, CapturedCall | None]:
         """Records until two calls in a row do the same, and change no Python value.

@@ -70,6 +70,7 @@ class Trial:
         self.first_gradients: list[Tensor | None] = []
         self.change: str | None = None  # This names a Python value that the call has changed.
         self.calls_compiled = False
+        self.may_round_differently = False  # From a plain call of the function.
         # These are the owners and names of the live methods, and the options of each optimizer at
         # each live call.
         self.live_methods: list[tuple[Any, str]] = []
@@ -184,6 +185,10 @@ class Trial:
         }
         if not reaches:
             return
+        # Autograd sums a leaf's gradients from all of its uses, and a replay first sums its own.
+        edges = (each for node in known if node for each, _ in node.next_functions)
+        uses = [each for each in edges if hasattr(each, "variable")]
+        self.may_round_differently = len(set(uses)) < len(uses)
         recording, wanted = self.recording, sorted(set().union(*reaches.values()))
         seeds = [torch.zeros_like(results[index]) for index in reaches]
         for index, seed in zip(reaches, seeds, strict=True):
