@@ -237,7 +237,7 @@ class DeviceReplayer(Replayer):
 
     def _measure(self, given: Values, restore: Callable[[], None], streams: Streams) -> Measurement:
         graph = _cuda_graph.CudaGraph(self.tape, given.copy(), streams, restore)
-        used = streams._replace(most=graph.streams)
+        used = Streams(graph.streams, streams.shrunk)
         return Measurement(used, graph.seconds(restore), graph.pool_bytes, graph.shrinkable())
 
     def _fastest(self, values: Values, restore: Callable[[], None]) -> Any:
