@@ -17,8 +17,9 @@ from headrace.torch import _steps
 from headrace.torch._capture import _compat, _replay
 from headrace.torch._capture._arguments import Arguments
 from headrace.torch._capture._captured_call import CapturedCall
+from headrace.torch._capture._modes import capture_announced, without_compiling
 from headrace.torch._capture._recording import USE_THE_BACK_END, RefusalError, ValueReadError
-from headrace.torch._capture._trial import Trial, capture_announced, without_compiling
+from headrace.torch._capture._trial import Trial
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -200,7 +201,7 @@ class Captured(Generic[P, T]):
                 with contextlib.ExitStack() as undo:
                     undo.enter_context(trial.undone())
                     trial.run()
-                    self._calls_compiled |= trial.calls_compiled
+                    self._calls_compiled |= trial.watcher.calls_compiled
                     if trial.change:  # The next trial shows whether it happens only once.
                         undo_later.push(undo.pop_all())
                         trial.restore_gradients()

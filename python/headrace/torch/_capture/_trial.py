@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import operator
-import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from headrace._state._collector import collector_paused
 from headrace.torch import _compat as _shared
-from headrace.torch._capture import _compat, _guard, _tape
+from headrace.torch._capture import _compat, _guard, _modes, _tape
 from headrace.torch._capture._arguments import Arguments
-from headrace.torch._capture._recording import ACTIVE, USE_THE_BACK_END, Recording
+from headrace.torch._capture._recording import Recording
 from headrace.torch._capture._results import Result
 from headrace.torch._capture._tape import View
+from headrace.torch._capture._watcher import Watcher
 
 # A replay calls these methods itself, between its graphs, and a trial skips them. They keep counts
 # on the host and read options that change at every step.
@@ -30,11 +27,6 @@ _LIVE_METHODS = {
     torch.optim.lr_scheduler.LRScheduler: ("step",),
     torch.amp.GradScaler: ("step", "unscale_", "update"),
 }
-_READS_VALUES = {"tolist", "numpy", "__dlpack__"}
-_SEEDS_GENERATOR = {"manual_seed", "seed", "set_offset", "graphsafe_set_state"}
-_PARALLEL_WRAPPERS = {"DataParallel", "DistributedDataParallel", "FullyShardedDataParallel"}
-
-_announcing = threading.Lock()
 
 
 @dataclass
@@ -62,6 +54,7 @@ class Trial:
     def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:
         self.recording = Recording(self._note_given)
         self.walk = _guard.Walk(self._note_object)
+        self.watcher = Watcher(self.recording, self.walk)
         self.stages: list[Stage] = []
         self.backward: Backward | None = None
         # These are the tensors that gradients may flow into, arguments first, and the gradients
@@ -69,7 +62,6 @@ class Trial:
         self.leaves: list[Tensor] = []
         self.first_gradients: list[Tensor | None] = []
         self.change: str | None = None  # This names a Python value that the call has changed.
-        self.calls_compiled = False
         self.may_round_differently = False  # From a plain call of the function.
         # These are the owners and names of the live methods, and the options of each optimizer at
         # each live call.
@@ -78,10 +70,7 @@ class Trial:
         self._gradients: list[Tensor | None] = []
         self._patches = contextlib.ExitStack()
         self._generators: list[Any] = []
-        # For each generator that `get_state` has read, this has None or, while `set_state` has
-        # taken it elsewhere, the state that it left and the number of kernels at that time.
-        self._left_states: dict[int, tuple[Tensor, int] | None] = {}
-        self._fn, self._arguments, self._modes = fn, arguments, _modes()
+        self._fn, self._arguments, self._modes = fn, arguments, _modes.present()
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
@@ -111,11 +100,11 @@ class Trial:
         args, kwargs = self._arguments.with_tensors(tensors)
         passed = Arguments(args, kwargs).key
 
-        with self._patches, without_compiling(), recording.running():
+        with self._patches, _modes.without_compiling(), recording.running():
             self.walk.add(self._fn, getattr(self._fn, "__name__", type(self._fn).__name__))
             for each in (*self._arguments.objects, *self._arguments.texts()):
                 self.walk.add(each, type(each).__name__)
-            with self._watching():
+            with self.watcher.watching():
                 result = self._fn(*args, **kwargs)
         self._end_stage()
         if layouts != list(map(_tape.Layout.of, tensors)) or Arguments(args, kwargs).key != passed:
@@ -154,8 +143,7 @@ class Trial:
 
     def _refuse_what_a_replay_would_miss(self) -> None:
         recording, walk = self.recording, self.walk
-        if any(self._left_states.values()):
-            self._refuse_seeding()
+        self.watcher.refuse_reseeded_generators()
         reads_rate = "lr" in walk.strings or walk.attributes & _compat.SCHEDULED_VALUES
         if reads_rate and any(each.name.startswith("LRScheduler") for each in self.stages):
             recording.refuse(
@@ -197,7 +185,12 @@ class Trial:
         outputs = [results[index] for index in reaches]
         count = len(recording.kernels)
         try:
-            with _without_hooks(leaves), _without_autocast(), recording.running(), self._watching():
+            with (
+                _without_hooks(leaves),
+                _modes.without_autocast(),
+                recording.running(),
+                self.watcher.watching(),
+            ):
                 gradients = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
         except RuntimeError as error:
             # The function has taken the gradient itself, which leaves none to take.
@@ -268,107 +261,11 @@ class Trial:
             shown = [each if isinstance(each, _guard.ATOMS) else id(each) for each in given]
             for each, _ in self.live_methods:
                 self._options += [(g, dict(g)) for g in vars(each).get("param_groups", ())]
-            call = _in_present_modes(functools.partial(method, *args, **kwargs), self._modes)
+            call = _modes.kept_for(functools.partial(method, *args, **kwargs), self._modes)
             self._end_stage(call, f"{call_name} {shown}")
             return None
 
         self._patches.enter_context(replaced(owner, name, skipped))
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Shows the guard the code that runs, and refuses what would bypass the dispatcher."""
-        seen: set[types.CodeType] = set()
-        importing: list[types.FrameType] = []
-        thread = threading.get_ident()
-
-        def watch(frame: types.FrameType, event: str, function: Any) -> None:
-            if importing:
-                if event == "return" and frame is importing[0]:
-                    importing.clear()
-            elif event == "c_call":
-                self._note_builtin(function)
-            elif event == "c_return" and function.__name__ == "set_state":
-                self._note_new_state(function.__self__)
-            elif event == "call" and frame.f_code not in seen:
-                module = str(frame.f_globals.get("__name__"))
-                if "importlib" in module:
-                    importing.append(frame)
-                else:
-                    seen.add(frame.f_code)
-                    self._note_code(frame, module)
-
-        def refuse_step(optimizer: Any, *_: Any) -> None:
-            if threading.get_ident() == thread:
-                self.recording.refuse(
-                    f"steps a {type(optimizer).__name__} that it reaches in an unusual way",
-                    "call it as `optimizer.step()`, on a variable or an attribute",
-                )
-
-        profiler: Any = sys.getprofile()
-        # A collection's callbacks and finalizers would be taken for the function's own code.
-        with collector_paused(), register_optimizer_step_pre_hook(refuse_step):
-            sys.setprofile(watch)
-            try:
-                yield
-            finally:
-                sys.setprofile(profiler if callable(profiler) else None)
-                if hasattr(profiler, "enable"):  # This is how cProfile is put back.
-                    profiler.enable()
-
-    def _note_code(self, frame: types.FrameType, module: str) -> None:
-        name = frame.f_code.co_qualname
-        caller = str(frame.f_back.f_globals.get("__name__")) if frame.f_back else ""
-        is_public = not name.rpartition(".")[2].startswith("_") and not module.startswith(
-            __package__
-        )
-        enters_headrace = module.startswith("headrace.") and not caller.startswith("headrace.")
-        is_wrapper = name.removesuffix(".forward") in _PARALLEL_WRAPPERS
-        if is_wrapper or (enters_headrace and is_public) or name == "JITFunction.run":
-            package = module.partition(".")[0]
-            self.recording.refuse(f"calls {name} of {package}, whose work a replay would leave out")
-        self.calls_compiled |= frame.f_code.co_name == _compat.COMPILED_CALL
-        self.walk.add_code(frame.f_code, frame.f_globals)
-        if iterator := self.walk.advanced_iterator():
-            self.recording.refuse(
-                f"may advance the iterator {iterator}, which a replay would not",
-                "call `next` outside the function, and pass the item",
-            )
-
-    def _note_builtin(self, function: Any) -> None:
-        name, owner = function.__name__, function.__self__
-        if name in _READS_VALUES and isinstance(owner, Tensor):
-            if not self.recording.is_constant(owner):
-                self.recording.refuse(f"reads a tensor's values with {name}()")
-        elif isinstance(owner, torch.Generator):
-            key = _shared.generator_address(owner)
-            if name in _SEEDS_GENERATOR or (name == "set_state" and key not in self._left_states):
-                self._refuse_seeding()
-            if name == "get_state":
-                self._left_states.setdefault(key, None)
-            elif name == "set_state" and self._left_states[key] is None:
-                self._left_states[key] = (
-                    self.recording.restore_at_end(owner),
-                    len(self.recording.kernels),
-                )
-        elif name == _compat.SYNCHRONIZE or (name == "synchronize" and "torch" in str(type(owner))):
-            self.recording.refuse("waits for the GPU with synchronize()")
-
-    def _note_new_state(self, generator: Any) -> None:
-        """Allows a generator to be set and put back, if nothing draws meanwhile."""
-        key = isinstance(generator, torch.Generator) and _shared.generator_address(generator)
-        if left := self._left_states.get(key):
-            state, count = left
-            if any(kernel.draws for kernel in self.recording.kernels[count:]):
-                self._refuse_seeding()
-            with _compat.without_dispatch_modes():
-                if torch.equal(generator.get_state(), state):
-                    self._left_states[key] = None
-
-    def _refuse_seeding(self) -> None:
-        self.recording.refuse(
-            "sets the state of a generator, as activation checkpointing around dropout does",
-            f"seed before the call, {USE_THE_BACK_END}",
-        )
 
 
 @contextlib.contextmanager
@@ -385,18 +282,6 @@ def replaced(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None
         yield
 
 
-@contextlib.contextmanager
-def capture_announced() -> Iterator[None]:
-    """Makes PyTorch say that a recorded function's stream is capturing, as in a CUDA graph."""
-    with _announcing:
-        original = torch.cuda.is_current_stream_capturing
-        torch.cuda.is_current_stream_capturing = lambda: ACTIVE.recording is not None or original()
-        try:
-            yield
-        finally:
-            torch.cuda.is_current_stream_capturing = original
-
-
 def _is_pytorchs_own(owner: Any) -> bool:
     """Whether its class is PyTorch's, and none of the user's hooks runs with its step."""
     hooks = [hook for name in _shared.STEP_HOOKS for hook in vars(owner).get(name, {}).values()]
@@ -407,26 +292,6 @@ def _is_pytorchs_own(owner: Any) -> bool:
 def _are_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
     pairs = ((value, second.get(key)) for key, value in first.items())
     return all(a is b or (type(a) is type(b) is float and a == b) for a, b in pairs)
-
-
-def _modes() -> tuple[Any, ...]:
-    kinds = ("cpu", "cuda")
-    casts = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
-    return torch.is_grad_enabled(), *casts
-
-
-def _in_present_modes(call: Callable[[], object], outer: tuple[Any, ...]) -> Callable[[], object]:
-    """Gives the call the grad mode and the autocast that the function has entered."""
-    if (modes := _modes()) == outer:
-        return call
-
-    def run() -> object:
-        with torch.set_grad_enabled(modes[0]), contextlib.ExitStack() as stack:
-            for cast in set(modes[1:]) - set(outer[1:]):
-                stack.enter_context(torch.autocast(*cast))
-            return call()
-
-    return run
 
 
 def _leaves_of(result: Tensor, positions: dict[int, int], known: dict[Any, int]) -> set[int]:
@@ -457,15 +322,3 @@ def _without_hooks(leaves: list[Tensor]) -> Iterator[None]:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield
-
-
-def without_compiling() -> contextlib.AbstractContextManager[Any]:
-    """A compiled function's own kernels would bypass the dispatcher."""
-    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
-
-
-def _without_autocast() -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        stack.enter_context(torch.autocast(kind, enabled=False))
-    return stack
