@@ -1,5 +1,9 @@
 """A run on MinIO beside other tools: their downloads, uploads and copies, and the command."""
 
+import subprocess
+import sys
+import threading
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -112,12 +116,65 @@ def test_no_part_of_an_export_opens_as_the_whole(run, objects, proxy, cli, tmp_p
         ckpt.save(1, state, files=dict.fromkeys(["config.json", "vocab.txt"], "{}"))
     cli("export", tmp_path / "local", run, "--max-shard-size", shard_size)
     assert_same(hr.open(run).load(), state)
-    written = [each.path.rpartition("/")[2] for each in proxy.requests if each.method == "PUT"]
+    _lock, *written = [r.path.rpartition("/")[2] for r in proxy.requests if r.method == "PUT"]
     assert sorted(written) == keys(objects)
     for name in reversed(written):
         objects.delete(name)
         with pytest.raises((hr.DamageError, hr.UsageError)):
             hr.open(run)
+
+
+@pytest.mark.parametrize(("stalled", "winner"), [(1, 2), (2, 1), (4, 1)])
+def test_of_two_exports_to_one_url_one_is_refused(
+    run, objects, proxy, cli, tmp_path, stalled, winner
+):
+    """The export of step 2 runs from start to end during one write of that of step 1."""
+    states = {step: {"model": {name: torch.randn(200) for name in "abc"}} for step in (1, 2)}
+    with hr.Checkpointer(tmp_path) as ckpt:
+        for step, state in states.items():
+            ckpt.save(step, state)
+    writes, reached = [], threading.Event()
+
+    def stall(request):
+        if request.method == "PUT":
+            writes.append(request)
+            if len(writes) == stalled:
+                reached.set()
+                return "stall"
+        return None
+
+    proxy.choose, proxy.stall = stall, 100
+    words = ["export", str(tmp_path), run, "--max-shard-size", "1KB", "--step"]
+    with subprocess.Popen([sys.executable, "-m", "headrace", *words, "1"]) as first:
+        try:
+            assert reached.wait(100)
+            cli(*words, 2, status=0 if winner == 2 else 2)
+        finally:
+            proxy.released.set()
+    assert first.returncode == (0 if winner == 1 else 2)
+    assert_same(hr.open(run).load(), states[winner])
+    assert ".headrace-export" not in keys(objects)
+
+
+def test_an_export_tells_its_own_lock_from_a_rivals(run, objects, proxy, cli, tmp_path):
+    save(tmp_path, [1])
+
+    def lose_the_first_reply(request):
+        is_first = not any(each.method == "PUT" for each in proxy.requests)
+        return "lost reply" if request.method == "PUT" and is_first else None
+
+    proxy.choose = lose_the_first_reply
+    cli("export", tmp_path, f"{run}/a")
+    assert proxy.faults == 1
+
+    def lock_first(request):
+        if request.method == "PUT":
+            objects.put("b/.headrace-export", b"a rival's token")
+
+    proxy.choose = lock_first
+    for _ in ("as it takes the lock", "before it starts"):
+        assert "another export is writing" in cli("export", tmp_path, f"{run}/b", status=2)
+    assert keys(objects) == ["a/model.safetensors", "b/.headrace-export"]
 
 
 def test_every_command_takes_a_url(run, objects, cli, out):

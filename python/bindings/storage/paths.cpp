@@ -81,6 +81,10 @@ void bind_paths(nb::module_& module) {
       "open_file", [](const Path& path) { return storage_for(path).open(path); }, WithoutGil());
   module.def("replace_file", &replace_file);
   module.def(
+      "create_file",
+      [](const Path& path, const std::string& text) { storage_for(path).write_file(path, text); },
+      WithoutGil());
+  module.def(
       "remove_tree", [](const Path& path) { storage_for(path).remove_tree(path); }, WithoutGil());
   module.def("copy_file", &copy_between_stores, WithoutGil());
   module.def("status", &status_row);
