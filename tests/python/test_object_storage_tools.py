@@ -174,7 +174,8 @@ def test_an_export_tells_its_own_lock_from_a_rivals(run, objects, proxy, cli, tm
     proxy.choose = lock_first
     for _ in ("as it takes the lock", "before it starts"):
         assert "another export is writing" in cli("export", tmp_path, f"{run}/b", status=2)
-    assert keys(objects) == ["a/model.safetensors", "b/.headrace-export"]
+    exported = ["a/model.safetensors", "a/model.safetensors.index.json"]
+    assert keys(objects) == [*exported, "b/.headrace-export"]
 
 
 def test_every_command_takes_a_url(run, objects, cli, out):
