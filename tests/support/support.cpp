@@ -6,13 +6,18 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <string>
 #include <system_error>
+#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -36,9 +41,32 @@ class DiscardFailures final : public testing::EmptyTestEventListener {
   void OnTestEnd(const testing::TestInfo& /*test*/) override { discard_unobserved_failures(); }
 };
 
+bool is_another_thread_awake() {
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    if (thread.path().filename() == std::to_string(gettid())) continue;
+    std::string stat;  // The state follows the thread's name, which is in parentheses.
+    std::getline(std::ifstream(thread.path() / "stat"), stat);
+    if (stat.find(") S ") == std::string::npos) return true;
+  }
+  return false;
+}
+
+// A stream's thread may still be releasing the stream after its last task has ended. LeakSanitizer
+// skips the stack of a thread that has the id of an earlier one, as happens in a long suite on a
+// busy machine, and would then report that stream as a leak.
+class AwaitIdleThreads final : public testing::EmptyTestEventListener {
+  void OnTestProgramEnd(const testing::UnitTest& /*tests*/) override {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    while (is_another_thread_awake() && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+};
+
 // NOLINTNEXTLINE(cert-err58-cpp,bugprone-throwing-static-initialization)
-[[maybe_unused]] const bool discards_failures = [] {
+[[maybe_unused]] const bool has_listeners = [] {
   testing::UnitTest::GetInstance()->listeners().Append(new DiscardFailures);
+  testing::UnitTest::GetInstance()->listeners().Append(new AwaitIdleThreads);
   return true;
 }();
 
