@@ -19,7 +19,8 @@ if(HEADRACE_NCCL_INCLUDE_DIR AND HEADRACE_CUDA_INCLUDE_DIR)
     ${HEADRACE_NCCL_INCLUDE_DIR} ${HEADRACE_CUDA_INCLUDE_DIR})
 endif()
 
-add_executable(cuda_test captured_nccl_test.cpp driver_test.cpp kernel_test.cpp machines_test.cpp)
+add_executable(cuda_test captured_nccl_test.cpp driver_test.cpp kernel_test.cpp machines_test.cpp
+  simulator_test.cpp)
 target_link_libraries(cuda_test PRIVATE comm_on_threads sim_vendors sim_kernels)
 
 add_executable(no_nccl_test no_nccl_test.cpp)
